@@ -1,0 +1,184 @@
+"""This machine as a TVM target, and targets as people write them."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import platform
+import shlex
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from tvm.target import Target, codegen, list_tags
+
+from .errors import InputError, suggest
+
+# Attributes that do not change which instructions a kernel may use.
+_INCIDENTAL = ("tag", "keys", "num-cores", "host")
+
+
+def host_target(*, threads: int | None = None) -> Target:
+    """Describe this CPU, with its vector instructions and the cores that the process may use.
+
+    Parameters
+    ----------
+    threads : int, optional
+        The threads that kernels run on. By default ``TVM_NUM_THREADS`` if it is set, or else
+        every core that the affinity mask and the container's CPU limit allow.
+    """
+    config = {"kind": "llvm", "mcpu": codegen.llvm_get_system_cpu()}
+    if platform.machine().lower() not in ("x86_64", "amd64"):
+        # MetaSchedule finds Arm's and RISC-V's features through the triple.
+        config["mtriple"] = codegen.llvm_get_system_triple()
+    return Target({**config, "num-cores": _thread_count(threads)})
+
+
+def resolve_target(spec: Target | Mapping[str, Any] | str | None, threads: int | None) -> Target:
+    """Make a target from a name, a tag, JSON or ``llvm -mcpu=...``, with its thread count."""
+    if spec is None or spec == "llvm":
+        return host_target(threads=threads)
+    config = target_config(spec if isinstance(spec, Target) else _parse(spec))
+    if config["kind"] == "llvm":
+        config["num-cores"] = _thread_count(threads, config.get("num-cores"))
+    return Target(config)
+
+
+def target_config(target: Target) -> dict[str, Any]:
+    """The target as plain JSON values."""
+    return {k: v for k, v in json.loads(str(target)).items() if not k.startswith("feature.")}
+
+
+def same_machine(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    """Whether two target configurations differ at most in their threads and labels."""
+
+    def essence(config: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            k: v for k, v in config.items() if k not in _INCIDENTAL and not k.startswith("feature.")
+        }
+
+    return essence(first) == essence(second)
+
+
+def describe_target(config: Mapping[str, Any]) -> str:
+    """A target's kind and the attributes that matter, on one line."""
+    options = (
+        f"-{key}={','.join(value) if isinstance(value, list) else value}"
+        for key, value in config.items()
+        if key not in ("kind", *_INCIDENTAL) and not key.startswith("feature.")
+    )
+    return " ".join([config["kind"], *options])
+
+
+def require_runnable(target: Target) -> None:
+    """Refuse a target whose kernels would crash here."""
+    name = describe_target(target_config(target))
+    if target.kind.name != "llvm":
+        raise InputError(f"cannot tune for '{name}': only this machine's CPU can time kernels")
+    host_arch = codegen.llvm_get_system_triple().split("-")[0]
+    if str(target.attrs.get("mtriple", host_arch)).split("-")[0] != host_arch:
+        raise InputError(f"this {host_arch} machine cannot run kernels for '{name}'")
+    missing = _vector_features(target) - _vector_features(host_target(threads=1))
+    if missing:
+        raise InputError(
+            f"this CPU ({codegen.llvm_get_system_cpu()}) cannot run kernels for '{name}': "
+            f"it lacks {', '.join(sorted(missing)[:4])}"
+        )
+
+
+def usable_cores(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
+    """The cores in the affinity mask, cut down to the container's CPU limit."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, math.floor(min([cores or 1, *_cpu_limits(cgroups)])))
+
+
+def _cpu_limits(cgroups: Path) -> Iterable[float]:
+    folders = [cgroups, cgroups / "cpu"]
+    membership = Path("/proc/self/cgroup")
+    if membership.exists():
+        for line in membership.read_text().splitlines():
+            group = Path(line.split(":", 2)[2].lstrip("/"))
+            folders += [cgroups / part for part in (group, *group.parents)]
+    for folder in folders:
+        for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            try:
+                quota, period = " ".join((folder / name).read_text() for name in files).split()
+            except (OSError, ValueError):
+                continue
+            if quota.isdigit():  # "max" and -1 mean no limit
+                yield int(quota) / int(period)
+
+
+def _thread_count(asked: int | None, in_target: int | None = None) -> int:
+    variable = os.environ.get("TVM_NUM_THREADS")
+    if asked is None and variable:
+        if not variable.strip().isdecimal() or int(variable) < 1:
+            raise InputError(f"TVM_NUM_THREADS must be a positive whole number, not '{variable}'")
+        return int(variable)
+    threads = in_target if asked is None else asked
+    if threads is None:
+        return usable_cores()
+    if isinstance(threads, bool) or not isinstance(threads, int) or threads < 1:
+        raise InputError(f"threads must be a positive whole number, not {threads!r}")
+    return threads
+
+
+def _vector_features(target: Target) -> set[str]:
+    """Instruction sets only: LLVM lists tuning hints among a CPU's features too."""
+    prefixes = ("avx", "sse", "ssse", "fma", "f16c", "amx", "xop", "bmi", "sve", "dotprod", "i8mm")
+    return {
+        str(feature)
+        for feature in codegen.llvm_get_cpu_features(target)
+        if feature.startswith(prefixes) and feature != "sse-unaligned-mem"
+    }
+
+
+def _parse(spec: Mapping[str, Any] | str) -> Target:
+    try:
+        if isinstance(spec, str) and spec.strip() in list_tags():
+            return Target(spec.strip())
+        config = _read_text(spec.strip()) if isinstance(spec, str) else dict(spec)
+        kind = str(config.get("kind", config.get("tag")))
+        names = [*Target.list_kinds(), *list_tags()]
+        if kind not in names:
+            raise InputError(f"unknown target '{kind}'{suggest(kind, names)}")
+        if kind == "llvm" and "mcpu" in config:
+            _check_cpu_name(str(config["mcpu"]), config.get("mtriple"))
+        return Target(config)
+    except InputError:
+        raise
+    except Exception as error:  # TVM's parser raises many types
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(f"cannot read the target {spec!r}: {cause}") from None
+
+
+def _read_text(text: str) -> dict[str, Any]:
+    if text.startswith("{"):
+        return json.loads(text)
+    kind, *words = shlex.split(text) or [""]
+    if kind not in Target.list_kinds():
+        return {"kind": kind}
+    types = dict(Target(kind).kind.options)
+    config: dict[str, Any] = {"kind": kind}
+    while words:
+        key, equals, value = words.pop(0).lstrip("-").partition("=")
+        if key not in types:
+            raise InputError(f"target '{kind}' has no option '{key}'{suggest(key, types)}")
+        if not equals:
+            value = words.pop(0) if words and types[key] != "bool" else ""
+        if types[key] == "int":
+            config[key] = int(value)
+        elif types[key] == "bool":
+            config[key] = value.lower() not in ("0", "false")
+        else:
+            config[key] = value.split(",") if types[key].startswith("Array") else value
+    return config
+
+
+def _check_cpu_name(cpu: str, triple: str | None) -> None:
+    """LLVM would fall back to a generic CPU, without vector instructions."""
+    family = Target({"kind": "llvm", **({"mtriple": triple} if triple else {})})
+    known = [str(name) for name in codegen.llvm_get_cpu_archlist(family)]
+    if cpu not in known:
+        raise InputError(f"unknown CPU '{cpu}' in the target{suggest(cpu, known)}")
