@@ -1,0 +1,1 @@
+"""Whole models: import, graph passes, compilation, checking and loading."""

@@ -1,0 +1,59 @@
+"""Questions about the blocks of an unscheduled kernel."""
+
+import tvm
+from tvm import tirx
+from tvm.s_tir import SBlock, Schedule
+from tvm.s_tir.schedule import SBlockRV
+
+
+def leaf_blocks(schedule: Schedule) -> list[SBlockRV]:
+    """The blocks under the root, producers first."""
+    body = schedule.mod["main"].body
+    if not isinstance(body, tvm.s_tir.SBlockRealize):
+        return []
+    return list(schedule.get_child_blocks(schedule.get_sblock(body.block.name_hint)))
+
+
+def is_reduction(block: SBlock) -> bool:
+    return any(axis.iter_type == tirx.IterVar.CommReduce for axis in block.iter_vars)
+
+
+def contraction_operands(block: SBlock) -> list[tirx.Var]:
+    """The two buffers of a sum of products, as in a convolution or a matmul; otherwise none."""
+    if not is_reduction(block) or not isinstance(block.body, tirx.BufferStore):
+        return []
+    total = block.body.value
+    if not isinstance(total, tirx.Add) or not isinstance(product := _uncast(total.b), tirx.Mul):
+        return []
+    factors = [_uncast(product.a), _uncast(product.b)]
+    if all(isinstance(factor, tvm.ir.TensorLoad) for factor in factors):
+        return [factor.source for factor in factors]
+    return []
+
+
+def has_contraction(func: tirx.PrimFunc) -> bool:
+    return any(contraction_operands(block) for block in _blocks_of(func))
+
+
+def packable_parameters(func: tirx.PrimFunc) -> set[int]:
+    """The positions of the parameters that one contraction reads, and nothing else."""
+    blocks = _blocks_of(func)
+    positions = set()
+    for position, param in enumerate(func.params):
+        readers = [b for b in blocks if any(read.source.same_as(param) for read in b.reads)]
+        if len(readers) == 1:
+            uses = sum(operand.same_as(param) for operand in contraction_operands(readers[0]))
+            if uses == 1:
+                positions.add(position)
+    return positions
+
+
+def _blocks_of(func: tirx.PrimFunc) -> list[SBlock]:
+    schedule = Schedule(tvm.IRModule({"main": func}))
+    return [schedule.get(block) for block in leaf_blocks(schedule)]
+
+
+def _uncast(value: tirx.Expr) -> tirx.Expr:
+    while isinstance(value, tirx.Cast):
+        value = value.value
+    return value

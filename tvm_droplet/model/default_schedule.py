@@ -1,0 +1,235 @@
+"""A parallel, vectorised schedule for any kernel, chosen by rule and without measuring."""
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+from tvm.s_tir import SBlock, Schedule, ScheduleError
+from tvm.s_tir.schedule import LoopRV, SBlockRV
+from tvm.target import Target
+
+from tvm_droplet.model.blocks import contraction_operands, is_reduction, leaf_blocks
+from tvm_droplet.model.cpu import vector_bits
+
+# Waking the other threads costs about as much as this many iterations.
+_LEAST_PARALLEL_WORK = 8192
+# Vector registers for running sums. Every supported CPU has 16 registers or more.
+_ACCUMULATORS = 14
+
+
+def default_schedule(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
+    """Return ``func`` scheduled for ``target``.
+
+    Every step is a schedule primitive that checks its own preconditions. A block that one plan
+    does not fit gets the next, simpler one.
+    """
+    mod = tvm.IRModule({"main": func})
+    if "gpu" in target.keys:
+        with target:
+            return tvm.s_tir.transform.DefaultGPUSchedule()(mod)["main"]
+    schedule = Schedule(mod, error_render_level="none")
+    _inline_cheap_blocks(schedule)
+    bits = vector_bits(target)
+    done: set[str] = set()
+    for name in [schedule.get(block).name_hint for block in leaf_blocks(schedule)]:
+        if name in done:
+            continue
+        for plan in (_across_rows, _tiled_with_epilogue, _tiled, _parallel_only):
+            attempt = schedule.copy()
+            with contextlib.suppress(ScheduleError, _DoesNotFit):
+                done.update(plan(_Nest(attempt, attempt.get_sblock(name), bits)))
+                schedule = attempt
+                break
+    return schedule.mod["main"].with_attr("tirx.is_scheduled", True)
+
+
+class _DoesNotFit(Exception):
+    """The plan is not meant for this block."""
+
+
+class _Nest:
+    """A block and the loops around it, one for each of its axes."""
+
+    def __init__(self, schedule: Schedule, block: SBlockRV, bits: int) -> None:
+        self.schedule, self.block = schedule, block
+        self.statement: SBlock = schedule.get(block)
+        loops, axes = schedule.get_loops(block), self.statement.iter_vars
+        static = all(isinstance(schedule.get(loop).extent, tirx.IntImm) for loop in loops)
+        if len(loops) != len(axes) or not static or not self.statement.writes:
+            raise _DoesNotFit
+        self.work = math.prod(map(self.extent, loops))
+        pairs = [pair for pair in zip(loops, axes, strict=True) if self.extent(pair[0]) > 1]
+        self.spatial = [loop for loop, axis in pairs if axis.iter_type == axis.DataPar]
+        self.reduced = [loop for loop, axis in pairs if axis.iter_type == axis.CommReduce]
+        self.units = [loop for loop in loops if self.extent(loop) == 1]
+        self.reduced_variables = [a.var for _, a in pairs if a.iter_type == a.CommReduce]
+        self.lanes = bits // max(tvm.DataType(self.statement.writes[0].source.dtype).bits, 32)
+        if self.work == 0:
+            raise _DoesNotFit
+
+    def extent(self, loop: LoopRV) -> int:
+        return int(self.schedule.get(loop).extent)
+
+    def share_out(self, loops: Sequence[LoopRV]) -> LoopRV:
+        """Fuse the outer loops, and run them in parallel if there is work enough."""
+        fused = self.schedule.fuse(*loops)
+        if self.work >= _LEAST_PARALLEL_WORK and self.extent(fused) > 1:
+            self.schedule.parallel(fused)
+        return fused
+
+
+def _inline_cheap_blocks(schedule: Schedule) -> None:
+    """Merge chains of element-wise blocks, so that they pass over memory once."""
+    for block in leaf_blocks(schedule):
+        statement = schedule.get(block)
+        if is_reduction(statement):
+            continue
+        consumers = [schedule.get(consumer) for consumer in schedule.get_consumers(block)]
+        if not any(_would_repeat(statement, consumer) for consumer in consumers):
+            with contextlib.suppress(ScheduleError):
+                schedule.compute_inline(block)
+
+
+def _would_repeat(producer: SBlock, consumer: SBlock) -> bool:
+    """Whether inlining would compute each value many times, or put a branch in a reduction."""
+    if not isinstance(producer.body, tirx.BufferStore):
+        return True
+    if isinstance(producer.body.value, tvm.ir.TensorLoad) and all(
+        isinstance(index, tirx.Var | tirx.IntImm) for index in producer.body.value.indices
+    ):
+        return bool(contraction_operands(consumer)) and not _is_plain_copy(producer)
+    return is_reduction(consumer) or _size(consumer) > _size(producer)
+
+
+def _is_plain_copy(block: SBlock) -> bool:
+    return bool(tvm_ffi.structural_equal(block.body.indices, block.body.value.indices))
+
+
+def _size(block: SBlock) -> int:
+    extents = [axis.dom.extent for axis in block.iter_vars]
+    return math.prod(int(extent) for extent in extents if isinstance(extent, tirx.IntImm))
+
+
+def _across_rows(nest: _Nest) -> list[str]:
+    """A reduction along contiguous memory keeps one partial result in each vector lane."""
+    if not nest.reduced or not _reduces_contiguously(nest):
+        raise _DoesNotFit
+    schedule = nest.schedule
+    width = _largest_divisor(nest.extent(nest.reduced[-1]), 2 * nest.lanes, nest.lanes)
+    if width < 4 or width == nest.extent(nest.reduced[-1]):
+        raise _DoesNotFit
+    schedule.reorder(*nest.units, *nest.spatial, *nest.reduced)
+    rows = [*nest.units, *nest.spatial] or [schedule.add_unit_loop(nest.reduced[0])]
+    schedule.fuse(*rows)
+    _, lane = schedule.split(nest.reduced[-1], [None, width])
+    partial_results = schedule.rfactor(lane, factor_axis=-1)
+    row, *inner = schedule.get_loops(partial_results)
+    schedule.reverse_compute_at(nest.block, row, preserve_unit_loops=True)
+    nest.share_out([row])
+    schedule.vectorize(inner[-1])
+    schedule.decompose_reduction(partial_results, inner[0])
+    return []
+
+
+def _reduces_contiguously(nest: _Nest) -> bool:
+    """Whether every operand that varies with the innermost reduction does so in its last axis."""
+    variable = nest.reduced_variables[-1]
+    positions = []
+    for read in nest.statement.reads:
+        long_axes = [
+            span.min
+            for span, extent in zip(read.region, read.source.shape, strict=True)
+            if not (isinstance(extent, tirx.IntImm) and extent.value == 1)
+        ]
+        positions += [index is long_axes[-1] for index in long_axes if index.same_as(variable)]
+    return bool(positions) and all(positions)
+
+
+def _tile(nest: _Nest, *, with_epilogue: bool) -> list[str]:
+    """Vectorise the last axis, and keep a small tile of any running sums in registers."""
+    if not nest.spatial:
+        raise _DoesNotFit
+    schedule = nest.schedule
+    *outer, last = nest.spatial
+    reuses_operands = bool(outer and contraction_operands(nest.statement))
+    if reuses_operands:
+        height, width = _register_tile(nest.extent(outer[-1]), nest.extent(last), nest.lanes)
+    else:
+        width = _vector_width(nest.extent(last), 4 if nest.reduced else 2, nest.lanes)
+    columns, lane = schedule.split(last, [None, width])
+    tile = [lane]
+    if reuses_operands:
+        rows, row = schedule.split(outer[-1], [None, height])
+        # Columns before rows, so that a panel of weights stays in the cache while rows go by.
+        outer, tile = [*outer[:-2], columns, *outer[-2:-1], rows], [row, lane]
+    else:
+        outer = [*outer, columns]
+    schedule.reorder(*nest.units, *outer, *nest.reduced, *tile)
+    if not nest.reduced:
+        # A serial loop over the last axis spares a division for every vector.
+        nest.share_out([*nest.units, *(outer[:-1] or outer)])
+        schedule.vectorize(lane)
+        return []
+    tiles = schedule.fuse(*nest.units, *outer)
+    writer = _epilogue(nest) if with_epilogue else schedule.cache_write(nest.block, 0, "global")
+    schedule.reverse_compute_at(writer, tiles, preserve_unit_loops=False)
+    nest.share_out([tiles])
+    writer_loops = schedule.get_loops(writer)
+    if len(writer_loops) > 1:
+        schedule.vectorize(writer_loops[-1])
+    schedule.vectorize(lane)
+    for row in tile[:-1]:
+        schedule.unroll(row)
+    schedule.decompose_reduction(nest.block, nest.reduced[0])
+    return [schedule.get(writer).name_hint]
+
+
+def _vector_width(extent: int, vectors: int, lanes: int) -> int:
+    width = _largest_divisor(extent, vectors * lanes, lanes)
+    if width >= min(lanes // 2, extent):
+        return width
+    # Below half a vector, one wide and ragged vector does better than an exact divisor.
+    return extent if extent <= 8 * lanes else lanes
+
+
+def _register_tile(rows: int, columns: int, lanes: int) -> tuple[int, int]:
+    """The height and width of the tile that does the most multiplications for each load."""
+    tiles = []
+    for width in {_vector_width(columns, vectors, lanes) for vectors in range(1, 5)}:
+        vectors = math.ceil(width / lanes)
+        height = _largest_divisor(rows, max(_ACCUMULATORS // vectors, 1))
+        tiles.append((height * width / (height + vectors), height, width))
+    return max(tiles)[1:]
+
+
+def _epilogue(nest: _Nest) -> SBlockRV:
+    """The one element-wise block that consumes a reduction, such as bias and activation."""
+    consumers = nest.schedule.get_consumers(nest.block)
+    if len(consumers) != 1:
+        raise _DoesNotFit
+    statement = nest.schedule.get(consumers[0])
+    if is_reduction(statement) or _size(statement) != nest.work // math.prod(
+        map(nest.extent, nest.reduced)
+    ):
+        raise _DoesNotFit
+    return consumers[0]
+
+
+_tiled_with_epilogue: Callable[[_Nest], list[str]] = partial(_tile, with_epilogue=True)
+_tiled: Callable[[_Nest], list[str]] = partial(_tile, with_epilogue=False)
+
+
+def _parallel_only(nest: _Nest) -> list[str]:
+    if not nest.spatial:
+        raise _DoesNotFit
+    nest.share_out(nest.spatial[:1])
+    return []
+
+
+def _largest_divisor(extent: int, limit: int, preferred_multiple: int = 1) -> int:
+    divisors = [size for size in range(1, min(extent, limit) + 1) if extent % size == 0]
+    return max(divisors, key=lambda size: (size % preferred_multiple == 0, size))

@@ -1,0 +1,52 @@
+"""From a network and its tuning records to a verified library."""
+
+import os
+from pathlib import Path
+
+from tvm.s_tir import meta_schedule as ms
+from tvm.target import Target
+
+from tvm_droplet.errors import TuningError
+from tvm_droplet.model.agreement import disagreement
+from tvm_droplet.model.build import apply_schedules, compile_module
+from tvm_droplet.model.library import check_exportable, write_library
+from tvm_droplet.model.network import Network
+from tvm_droplet.model.runtime import Library
+from tvm_droplet.model.tensors import Arrays, sample_inputs
+
+
+def export_network(
+    network: Network,
+    database: ms.Database | None,
+    target: Target,
+    path: str | os.PathLike[str],
+    *,
+    inputs: Arrays | None = None,
+    cc: str | None = None,
+) -> list[str]:
+    """Write the library to ``path`` if it agrees with the reference, on ``inputs`` if given.
+
+    Returns the names of the tasks that had no record, and so got the default schedule.
+    """
+    check_exportable(target, path, cc)
+    sample, expected = network.sample, network.expected
+    if inputs:
+        sample = sample_inputs(network.inputs, 0, {**network.sample, **inputs})
+        expected = network.reference(sample)
+
+    def verify(library: Library) -> None:
+        names = [spec.name for spec in network.outputs]
+        if problem := disagreement(names, library.run(sample), expected, network.tolerance):
+            raise TuningError(f"{path} was not written, for the tuned model is wrong: {problem}")
+
+    mod, untuned = apply_schedules(network.mod, database, target)
+    write_library(
+        lambda machine: compile_module(mod, machine),
+        "model",
+        [network.signature],
+        target,
+        Path(path),
+        verify=verify,
+        cc=cc,
+    )
+    return [task.task_name for task in network.tasks(target) if task.task_name in untuned]

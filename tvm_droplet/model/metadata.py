@@ -1,0 +1,104 @@
+"""The description that a library carries inside its one file."""
+
+import json
+import mmap
+import struct
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from tvm_droplet.errors import InputError
+from tvm_droplet.model.tensors import TensorSpec
+
+FORMAT_VERSION = 1
+_MARKER = b"tvm_droplet metadata: "
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The parameters of one function in a library."""
+
+    name: str
+    symbol: str
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    #: Where a kernel takes its outputs among its parameters. A model returns them instead.
+    output_positions: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Metadata:
+    kind: str  # "model" or "kernels"
+    functions: tuple[Signature, ...]
+    threads: int
+    architecture: str
+    cpu: str
+    cpu_features: tuple[str, ...]
+
+
+def as_c_source(metadata: Metadata) -> str:
+    """A C file that puts the metadata into whatever library it is linked into."""
+    text = _MARKER + json.dumps({"format": FORMAT_VERSION, **asdict(metadata)}).encode()
+    return f"char tvm_droplet_metadata[] = {{{','.join(map(str, text))},0}};\n"
+
+
+def read_metadata(path: Path) -> Metadata:
+    """Read the metadata from the file's bytes, so that none of its code runs unchecked."""
+    try:
+        with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            cut_short = _is_cut_short(data)
+            start = data.rfind(_MARKER)
+            text = data[start + len(_MARKER) : data.find(b"\0", start)] if start >= 0 else b""
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError:
+        raise InputError(f"{path} is empty") from None
+    if cut_short:
+        raise InputError(f"{path} is truncated")
+    try:
+        fields = json.loads(text)
+        if (version := fields["format"]) == FORMAT_VERSION:
+            return _from_json(fields)
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{path} is not a library that tvm_droplet exported") from None
+    raise InputError(
+        f"{path} has library format {version}, and this tvm_droplet reads format {FORMAT_VERSION}"
+    )
+
+
+def _is_cut_short(data: mmap.mmap) -> bool:
+    """Whether a 64-bit ELF file ends before its section table, which would crash the loader."""
+    if data[:6] != b"\x7fELF\x02\x01":
+        return False
+    header = struct.Struct("<40xQ10xHH")
+    if len(data) < header.size:
+        return True
+    table_start, entry_size, entries = header.unpack_from(data)
+    return bool(table_start + entry_size * entries > len(data))
+
+
+def _from_json(fields: dict[str, Any]) -> Metadata:
+    def specs(items: list[dict[str, Any]]) -> tuple[TensorSpec, ...]:
+        return tuple(
+            TensorSpec(item["name"], tuple(item["shape"]), item["dtype"], item["index_limit"])
+            for item in items
+        )
+
+    functions = tuple(
+        Signature(
+            item["name"],
+            item["symbol"],
+            specs(item["inputs"]),
+            specs(item["outputs"]),
+            tuple(item["output_positions"]),
+        )
+        for item in fields["functions"]
+    )
+    return Metadata(
+        fields["kind"],
+        functions,
+        fields["threads"],
+        fields["architecture"],
+        fields["cpu"],
+        tuple(fields["cpu_features"]),
+    )

@@ -1,0 +1,55 @@
+"""Reading an ONNX file, with a plain reason when that fails."""
+
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx.external_data_helper import ExternalDataInfo, uses_external_data
+
+from tvm_droplet.errors import InputError
+from tvm_droplet.model.failures import cause
+
+_OTHER_FORMATS = {
+    b"version https://git-lfs": "a Git LFS pointer; fetch the model with `git lfs pull`",
+    b"PK\x03\x04": "a zip archive, such as a PyTorch or Keras checkpoint; export it to ONNX",
+    b"\x89HDF": "an HDF5 file; export it to ONNX",
+    b"\x80\x02": "a Python pickle; export it to ONNX",
+    b"\x80\x04": "a Python pickle; export it to ONNX",
+    b"\x1f\x8b": "a gzip archive; unpack it",
+    b"\x7fELF": "a compiled library",
+    b"GGUF": "a GGUF file",
+    b"<!DOCTYPE": "a web page",
+    b"<!doctype": "a web page",
+    b"<html": "a web page",
+}
+_FIRST_FIELD = b"\x08"  # protobuf's tag of ir_version, with which every exporter begins
+
+
+def read_onnx(path: Path) -> onnx.ModelProto:
+    """Return the model with its external data, if any, read in."""
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    if not content:
+        raise InputError(f"{path} is empty")
+    for start, description in _OTHER_FORMATS.items():
+        if content.startswith(start):
+            raise InputError(f"{path} is not an ONNX model but {description}")
+    try:
+        model = onnx.load_model_from_string(content)
+    except DecodeError:
+        model = onnx.ModelProto()
+    if not model.graph.output or not model.opset_import:
+        truncated = content.startswith(_FIRST_FIELD)
+        raise InputError(
+            f"{path} is {'truncated or damaged' if truncated else 'not an ONNX model'}"
+        )
+    for tensor in filter(uses_external_data, model.graph.initializer):
+        if not (data := path.parent / ExternalDataInfo(tensor).location).is_file():
+            raise InputError(f"{path} keeps its weights in {data}, which is missing")
+    try:
+        onnx.load_external_data_for_model(model, str(path.parent))
+    except (OSError, ValueError, onnx.checker.ValidationError) as error:
+        raise InputError(f"cannot read the external data of {path}: {cause(error)}") from None
+    return model

@@ -1,0 +1,74 @@
+"""ONNX Runtime, as the reference and as the constant folder."""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+from google.protobuf.message import EncodeError
+
+from tvm_droplet.errors import InputError
+from tvm_droplet.model.failures import cause
+from tvm_droplet.model.tensors import Arrays
+
+Source = Path | onnx.ModelProto
+_Level = onnxruntime.GraphOptimizationLevel
+_FATAL_ONLY = 4
+
+
+def open_session(source: Source, threads: int) -> onnxruntime.InferenceSession:
+    """A session with all of ONNX Runtime's optimisations."""
+    options = _options(_Level.ORT_ENABLE_ALL)
+    options.intra_op_num_threads = threads
+    return _session(source, options)
+
+
+def run_session(session: onnxruntime.InferenceSession, inputs: Arrays) -> list[np.ndarray]:
+    try:
+        outputs = session.run(None, dict(inputs))
+    except Exception as error:
+        raise InputError(
+            f"ONNX Runtime cannot run the model on its inputs: {cause(error)}"
+        ) from None
+    return list(outputs)
+
+
+def reference_outputs(source: Source, inputs: Arrays) -> list[np.ndarray]:
+    """The outputs of the graph as it stands, node by node."""
+    return run_session(_session(source, _options(_Level.ORT_DISABLE_ALL)), inputs)
+
+
+def fold_constants(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Fold constants, shape arithmetic and batch norms, and drop what inference does not need."""
+    options = _options(_Level.ORT_ENABLE_BASIC)
+    with tempfile.TemporaryDirectory() as folder:
+        options.optimized_model_filepath = str(Path(folder, "folded.onnx"))
+        # This rewrite puts reshapes between a matmul and its activation, which stops their fusion.
+        _session(model, options, disabled_optimizers=["MatMulAddFusion"])
+        return onnx.load(options.optimized_model_filepath)
+
+
+def _options(level: onnxruntime.GraphOptimizationLevel) -> onnxruntime.SessionOptions:
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = level
+    options.log_severity_level = _FATAL_ONLY
+    if level != _Level.ORT_ENABLE_ALL:  # such a session runs once at most
+        options.intra_op_num_threads = 1
+        options.add_session_config_entry("session.disable_prepacking", "1")
+    return options
+
+
+def _session(
+    source: Source, options: onnxruntime.SessionOptions, **settings: list[str]
+) -> onnxruntime.InferenceSession:
+    try:
+        model = str(source) if isinstance(source, Path) else source.SerializeToString()
+    except (EncodeError, ValueError):
+        raise InputError("models of more than 2 GB are not supported") from None
+    try:
+        return onnxruntime.InferenceSession(
+            model, options, providers=["CPUExecutionProvider"], enable_fallback=False, **settings
+        )
+    except Exception as error:
+        raise InputError(f"ONNX Runtime cannot load the model: {cause(error)}") from None
