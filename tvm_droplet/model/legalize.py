@@ -1,5 +1,6 @@
-"""Loop forms of the operators whose stock forms call the C library, and so cannot vectorise."""
+"""Loop forms of the operators whose stock forms do not vectorise."""
 
+import itertools
 import math
 from collections.abc import Callable
 
@@ -9,7 +10,7 @@ _Rule = Callable[[relax.BlockBuilder, relax.Call], relax.Expr]
 
 
 def vectorisable_rules() -> dict[str, _Rule]:
-    """Rules for ``LegalizeOps``. They use TOPI's polynomials, which exist for float32 only."""
+    """Rules for ``LegalizeOps``. Polynomials stand in for calls of the C library, in float32."""
     rules: dict[str, _Rule] = {
         "relax.erf": lambda builder, call: builder.call_te(topi.fast_erf, call.args[0]),
         "relax.tanh": lambda builder, call: builder.call_te(topi.fast_tanh, call.args[0]),
@@ -19,7 +20,7 @@ def vectorisable_rules() -> dict[str, _Rule]:
             topi.nn.fast_softmax, call.args[0], call.attrs.axis, primfunc_name_hint="softmax"
         ),
     }
-    return {name: _for_float32(rule) for name, rule in rules.items()}
+    return {name: _for_float32(rule) for name, rule in rules.items()} | {"relax.concat": _concat}
 
 
 def _for_float32(rule: _Rule) -> _Rule:
@@ -28,6 +29,36 @@ def _for_float32(rule: _Rule) -> _Rule:
         return chosen(builder, call)
 
     return apply
+
+
+def _concat(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+    parts, axis = call.args[0], call.attrs.axis
+    if isinstance(parts, relax.Tuple) and axis is not None:
+        sizes = [part.ty.shape[int(axis)] for part in parts.fields]
+        if all(isinstance(size, tirx.IntImm) and size.value > 0 for size in sizes):
+            return builder.call_te(concat, list(parts.fields), int(axis) % call.ty.ndim)
+    return call.op.get_attr("FLegalize")(builder, call)
+
+
+def concat(parts: list[te.Tensor], axis: int) -> te.Tensor:
+    """Choose the part by groups of elements, so that all lanes of a vector choose alike."""
+    sizes = [int(part.shape[axis]) for part in parts]
+    group = math.gcd(*sizes)
+    starts = [0, *itertools.accumulate(sizes)]
+
+    def element(*i: tirx.Var) -> tirx.Expr:
+        def read(number: int) -> tirx.Expr:
+            return parts[number](*i[:axis], i[axis] - starts[number], *i[axis + 1 :])
+
+        value = read(len(parts) - 1)
+        for number in reversed(range(len(parts) - 1)):
+            inside = i[axis] // group < starts[number + 1] // group
+            value = tirx.if_then_else(inside, read(number), value)
+        return value
+
+    shape = list(parts[0].shape)
+    shape[axis] = tirx.const(starts[-1], "int64")
+    return te.compute(shape, element, name="concat")
 
 
 def sigmoid(x: te.Tensor) -> te.Tensor:

@@ -9,7 +9,6 @@ from tvm.relax import transform
 
 from tvm_droplet.model.blocks import packable_parameters
 from tvm_droplet.model.legalize import vectorisable_rules
-from tvm_droplet.model.relax_graph import call_order
 
 _CHANNELS_LAST = {
     "relax.nn.conv2d": ["NHWC", "HWIO"],
@@ -20,10 +19,9 @@ _CHANNELS_LAST = {
 
 def front_passes(mod: tvm.IRModule, *, channels_last: bool) -> tvm.IRModule:
     """Lower a Relax module to fused kernels whose constant weights may be repacked."""
-    mod = mod.clone()
-    # Parameters past this count would be marked as weights, and repacked in every call.
-    mod["main"] = mod["main"].without_attr("num_input")
     steps = [
+        transform.InlinePrivateFunctions(),
+        transform.ConvertToDataflow(min_size=1),
         transform.CanonicalizeBindings(),
         transform.FoldBatchnormToConv2D(),
         transform.DecomposeOpsForInference(),
@@ -42,35 +40,46 @@ def front_passes(mod: tvm.IRModule, *, channels_last: bool) -> tvm.IRModule:
         # A reshape on its own becomes a view.
         transform.RewriteDataflowReshape(),
         transform.DeadCodeElimination(),
-        transform.AttachAttrLayoutFreeBuffers(),
     ]
     with tvm.target.Target("llvm"):
         for step in steps:
             mod = step(mod)
-    return _with_plain_names(_keep_packable_weights(mod))
+    return _KernelLabeller(mod).labelled()
 
 
 def kernels(mod: tvm.IRModule) -> dict[tvm.ir.GlobalVar, tirx.PrimFunc]:
     return {name: func for name, func in mod.functions_items() if isinstance(func, tirx.PrimFunc)}
 
 
-def _keep_packable_weights(mod: tvm.IRModule) -> tvm.IRModule:
-    """Unmark biases and tables: repacking gains them nothing, and slows every trial."""
-    for name, func in kernels(mod).items():
-        marked = {int(position) for position in func.attrs.get("layout_free_buffers", [])}
-        weights = sorted(marked & packable_parameters(func)) if marked else []
-        func = func.without_attr("layout_free_buffers")
-        mod[name] = func.with_attr("layout_free_buffers", weights) if weights else func
-    return mod
+@relax.expr_functor.mutator
+class _KernelLabeller(relax.PyExprMutator):
+    """Marks the weights that a schedule may repack, and names kernels like conv2d_add_relu_3.
 
+    TVM's own pass also marks biases and tables, whose repacking only slows every trial.
+    """
 
-def _with_plain_names(mod: tvm.IRModule) -> tvm.IRModule:
-    """Turn names like fused_conv2d10_add7_relu41 into conv2d_add_relu_3, counting in call order."""
-    seen: Counter[str] = Counter()
-    names = {}
-    for old in call_order(mod):
-        words = [re.sub(r"\d+$", "", word) for word in old.removeprefix("fused_").split("_")]
-        stem = "_".join(filter(None, words))
-        seen[stem] += 1
-        names[old] = f"{stem}_{seen[stem]}"
-    return mod.replace_global_vars(names)
+    def __init__(self, mod: tvm.IRModule) -> None:
+        super().__init__(mod)
+        self._mod = mod
+        self._counts: Counter[str] = Counter()
+
+    def labelled(self) -> tvm.IRModule:
+        self.builder_.update_func(
+            self._mod.get_global_var("main"), self.visit_expr(self._mod["main"])
+        )
+        return transform.DeadCodeElimination()(self.builder_.get())
+
+    def visit_call_(self, call: relax.Call) -> relax.Expr:
+        call = self.visit_expr_post_order(call)
+        if not call.op.same_as(tvm.ir.Op.get("relax.call_tir")):
+            return call
+        old, arguments = call.args[0], call.args[1].fields
+        func = self._mod[old]
+        constants = {i for i, arg in enumerate(arguments) if isinstance(arg, tvm.ir.GenericConst)}
+        weights = sorted(constants & packable_parameters(func)) if constants else []
+        func = func.with_attr("layout_free_buffers", weights).without_attr("global_symbol")
+        stem = re.sub(r"^fused_|(?<=[a-z])\d+(?=_|$)", "", old.name_hint)
+        name = f"{stem}_{self._counts[stem] + 1}"
+        new = self.builder_.add_func(func, name)  # or an equal kernel that it already has
+        self._counts[stem] += new.name_hint == name
+        return relax.Call(call.op, [new, *call.args[1:]], call.attrs, call.ty_args)
