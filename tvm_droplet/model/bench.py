@@ -70,13 +70,14 @@ def compare(
 def _onnxruntime_call(path: Path, signature: Signature, sample: Arrays, threads: int) -> _Call:
     from tvm_droplet.model.onnx_file import read_onnx
     from tvm_droplet.model.onnx_inputs import input_specs
-    from tvm_droplet.model.onnx_runtime import open_session, run_session
+    from tvm_droplet.model.onnx_runtime import open_session, run_session, within_reach
 
+    model = within_reach(read_onnx(path))
     try:
-        sample_inputs(input_specs(read_onnx(path).graph, {}, sample), 0, sample)
+        sample_inputs(input_specs(model.graph, {}, sample), 0, sample)
     except InputError as error:
         raise InputError(f"cannot compare the library with {path}: {error}") from None
-    call = partial(run_session, open_session(path, threads), sample)
+    call = partial(run_session, open_session(model, threads), sample)
     theirs = ", ".join(format_shape(output.shape) for output in call())
     ours = ", ".join(format_shape(spec.shape) for spec in signature.outputs)
     if ours != theirs:

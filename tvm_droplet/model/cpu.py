@@ -1,5 +1,6 @@
 """What a target's CPU needs, what this one has, and the threads that run a library."""
 
+import contextlib
 import os
 import threading
 from collections.abc import Callable, Iterable
@@ -7,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import TypeVar
 
+import psutil
 import tvm
 from tvm.target import Target, codegen
 
@@ -93,6 +95,11 @@ def _spare_thread(process_id: int) -> ThreadPoolExecutor:
 
 @cache
 def _usable_cores() -> tuple[int, ...]:
-    if hasattr(os, "sched_getaffinity"):
-        return tuple(sorted(os.sched_getaffinity(0)))
-    return tuple(range(os.cpu_count() or 1))
+    if not hasattr(os, "sched_getaffinity"):
+        return tuple(range(os.cpu_count() or 1))
+    cores = os.sched_getaffinity(0)
+    # TVM's default pool ties the thread that starts it to half the cores. Others keep them all.
+    for thread in psutil.Process().threads():
+        with contextlib.suppress(ProcessLookupError):
+            cores |= os.sched_getaffinity(thread.id)
+    return tuple(sorted(cores))

@@ -34,11 +34,18 @@ def default_schedule(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
     schedule = Schedule(mod, error_render_level="none")
     _inline_cheap_blocks(schedule)
     bits = vector_bits(target)
+    # A plan returns the names of the other blocks that it has scheduled along with its own.
+    plans: list[Callable[[_Nest], list[str]]] = [
+        _across_rows,
+        partial(_tile, with_epilogue=True),
+        partial(_tile, with_epilogue=False),
+        _parallel_only,
+    ]
     done: set[str] = set()
     for name in [schedule.get(block).name_hint for block in leaf_blocks(schedule)]:
         if name in done:
             continue
-        for plan in (_across_rows, _tiled_with_epilogue, _tiled, _parallel_only):
+        for plan in plans:
             attempt = schedule.copy()
             with contextlib.suppress(ScheduleError, _DoesNotFit):
                 done.update(plan(_Nest(attempt, attempt.get_sblock(name), bits)))
@@ -89,24 +96,33 @@ def _inline_cheap_blocks(schedule: Schedule) -> None:
         if is_reduction(statement):
             continue
         consumers = [schedule.get(consumer) for consumer in schedule.get_consumers(block)]
-        if not any(_would_repeat(statement, consumer) for consumer in consumers):
+        if not any(_stays_apart(statement, consumer) for consumer in consumers):
             with contextlib.suppress(ScheduleError):
                 schedule.compute_inline(block)
 
 
-def _would_repeat(producer: SBlock, consumer: SBlock) -> bool:
-    """Whether inlining would compute each value many times, or put a branch in a reduction."""
+def _stays_apart(producer: SBlock, consumer: SBlock) -> bool:
+    """Whether inlining would compute each value many times, or slow the consumer's inner loop."""
     if not isinstance(producer.body, tirx.BufferStore):
         return True
-    if isinstance(producer.body.value, tvm.ir.TensorLoad) and all(
-        isinstance(index, tirx.Var | tirx.IntImm) for index in producer.body.value.indices
-    ):
-        return bool(contraction_operands(consumer)) and not _is_plain_copy(producer)
+    value = producer.body.value
+    if isinstance(value, tvm.ir.TensorLoad):
+        if tvm_ffi.structural_equal(producer.body.indices, value.indices):
+            return False
+    elif _pads_outer_axes(producer):
+        return bool(contraction_operands(consumer))
     return is_reduction(consumer) or _size(consumer) > _size(producer)
 
 
-def _is_plain_copy(block: SBlock) -> bool:
-    return bool(tvm_ffi.structural_equal(block.body.indices, block.body.value.indices))
+def _pads_outer_axes(block: SBlock) -> bool:
+    """Whether the block pads a tensor, with one branch serving a whole vector."""
+    value = block.body.value
+    if not isinstance(value, tvm.ir.Call) or "if_then_else" not in getattr(value.op, "name", ""):
+        return False
+    if len(block.reads) != 1 or not isinstance(inside := value.args[1], tvm.ir.TensorLoad):
+        return False
+    before, after = list(inside.source.shape), list(block.writes[0].source.shape)
+    return bool(tvm_ffi.structural_equal(before[-1:], after[-1:]))
 
 
 def _size(block: SBlock) -> int:
@@ -217,10 +233,6 @@ def _epilogue(nest: _Nest) -> SBlockRV:
     ):
         raise _DoesNotFit
     return consumers[0]
-
-
-_tiled_with_epilogue: Callable[[_Nest], list[str]] = partial(_tile, with_epilogue=True)
-_tiled: Callable[[_Nest], list[str]] = partial(_tile, with_epilogue=False)
 
 
 def _parallel_only(nest: _Nest) -> list[str]:

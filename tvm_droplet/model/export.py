@@ -1,15 +1,16 @@
 """From a network and its tuning records to a verified library."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
 from tvm_droplet.errors import TuningError
-from tvm_droplet.model.agreement import disagreement
 from tvm_droplet.model.build import apply_schedules, compile_module
 from tvm_droplet.model.library import check_exportable, write_library
+from tvm_droplet.model.metadata import Signature
 from tvm_droplet.model.network import Network
 from tvm_droplet.model.runtime import Library
 from tvm_droplet.model.tensors import Arrays, sample_inputs
@@ -29,21 +30,20 @@ def export_network(
     Returns the names of the tasks that had no record, and so got the default schedule.
     """
     check_exportable(target, path, cc)
-    sample, expected = network.sample, network.expected
+    example = network.example
     if inputs:
-        sample = sample_inputs(network.inputs, 0, {**network.sample, **inputs})
-        expected = network.reference(sample)
+        arrays = sample_inputs(network.inputs, 0, {**example.arrays, **inputs})
+        example = replace(example, arrays=arrays, expected=network.reference(arrays))
 
     def verify(library: Library) -> None:
-        names = [spec.name for spec in network.outputs]
-        if problem := disagreement(names, library.run(sample), expected, network.tolerance):
+        if problem := example.problem_with(library.run, network.tolerance):
             raise TuningError(f"{path} was not written, for the tuned model is wrong: {problem}")
 
     mod, untuned = apply_schedules(network.mod, database, target)
     write_library(
         lambda machine: compile_module(mod, machine),
         "model",
-        [network.signature],
+        [Signature(network.name, "main", network.inputs, network.outputs)],
         target,
         Path(path),
         verify=verify,

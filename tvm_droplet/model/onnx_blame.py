@@ -10,7 +10,7 @@ from tvm_droplet.errors import InputError
 from tvm_droplet.model.onnx_import import describe
 from tvm_droplet.model.onnx_normalise import value_info
 from tvm_droplet.model.onnx_runtime import reference_outputs
-from tvm_droplet.model.tensors import Arrays, TensorSpec
+from tvm_droplet.model.tensors import Arrays, specs_of
 
 #: Takes a model, its inputs and its right outputs, and returns what is wrong, if anything.
 Check = Callable[[onnx.ModelProto, Arrays, list[np.ndarray]], str | None]
@@ -48,4 +48,4 @@ def first_faulty_node(model: onnx.ModelProto, inputs: Arrays, check: Check) -> s
 
 
 def _value_infos(arrays: Arrays) -> list[onnx.ValueInfoProto]:
-    return [value_info(TensorSpec(name, a.shape, a.dtype.name)) for name, a in arrays.items()]
+    return [value_info(spec) for spec in specs_of(arrays, arrays.values())]

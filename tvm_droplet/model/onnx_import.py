@@ -12,8 +12,9 @@ from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter, _get_conver
 
 from tvm_droplet.errors import InputError
 from tvm_droplet.model.failures import cause
-from tvm_droplet.model.onnx_normalise import opset_of
-from tvm_droplet.model.onnx_operators import CONVERTERS, Node
+from tvm_droplet.model.onnx_node import Node
+from tvm_droplet.model.onnx_operators import CONVERTERS
+from tvm_droplet.model.onnx_runtime import opset_of
 
 # Sums of many float16 values stall, so these compute in float32, as ONNX Runtime's do.
 _SUMMING = ("Conv", "Gemm", "MatMul", "Einsum", "Reduce", "Global", "Average", "LRN", "Log")

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from onnx import helper, version_converter
 
-from tvm_droplet.model.onnx_runtime import fold_constants
+from tvm_droplet.model.onnx_runtime import fold_constants, opset_of
 from tvm_droplet.model.tensors import TensorSpec
 
 # Best first. From 17 on, ONNX Runtime joins the pieces of a layer norm into one node.
@@ -25,10 +25,6 @@ def normalise(original: onnx.ModelProto, inputs: Sequence[TensorSpec]) -> onnx.M
     for node in model.graph.node:
         node.name = node.name or next(filter(None, node.output), "")
     return model
-
-
-def opset_of(model: onnx.ModelProto) -> int:
-    return next((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), 1)
 
 
 def value_info(spec: TensorSpec) -> onnx.ValueInfoProto:

@@ -1,58 +1,34 @@
 """Converters for the ONNX operators that TVM gets wrong, or imports in a form that fuses badly."""
 
 import functools
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import tvm
 from tvm import relax, te
 from tvm.relax import op
 
+from tvm_droplet.model import onnx_windows
 from tvm_droplet.model.legalize import layer_norm
-
-
-@dataclass(frozen=True)
-class Node:
-    """An ONNX node whose inputs are converted. An input that is left out reads as None."""
-
-    builder: relax.BlockBuilder
-    inputs: list[Any]
-    attributes: dict[str, Any]
-    opset: int
-    #: TVM's own converter of this operator, for other inputs and attributes.
-    stock: Callable[[list[Any], dict[str, Any]], relax.Expr]
-
-    def optional(self, position: int) -> relax.Expr | None:
-        return self.inputs[position] if position < len(self.inputs) else None
-
-    @property
-    def output_count(self) -> int:
-        return int(self.attributes["tvm_custom"]["num_outputs"])
-
-
-def _shape_of(value: relax.Expr) -> list[int]:
-    return [int(size) for size in value.ty.shape]
-
-
-def _constant_of(value: relax.Expr | None) -> np.ndarray | None:
-    return value.value.numpy() if isinstance(value, tvm.ir.GenericConst) else None
-
-
-def _constant(content: Any, dtype: str) -> relax.Expr:
-    # Unless it is told the type, relax.const narrows 64 bits to 32.
-    return relax.const(np.asarray(content, dtype), dtype)
-
-
-def _like(value: relax.Expr, content: Any) -> relax.Expr:
-    return _constant(content, str(value.ty.dtype))
+from tvm_droplet.model.onnx_node import Node, constant, constant_like, constant_of, shape_of
 
 
 def _shape(node: Node) -> relax.Expr:
     start, end = node.attributes.get("start"), node.attributes.get("end")
-    return _constant(_shape_of(node.inputs[0])[start:end], "int64")
+    return constant(shape_of(node.inputs[0])[start:end], "int64")
+
+
+def _reshape(node: Node) -> relax.Expr:
+    wanted = constant_of(node.optional(1))
+    if wanted is not None and node.attributes.get("allowzero") and 0 in wanted:
+        # There are no elements to move, and TVM would take the 0 to mean "as before".
+        return node.builder.emit_te(
+            lambda x: te.compute(wanted.tolist(), lambda *_: tvm.tirx.const(0, x.dtype)),
+            node.inputs[0],
+            primfunc_name_hint="empty",
+        )
+    return node.stock(node.inputs, node.attributes)
 
 
 def _pairwise(combine: Callable[[relax.Expr, relax.Expr], relax.Expr], node: Node) -> relax.Expr:
@@ -60,16 +36,16 @@ def _pairwise(combine: Callable[[relax.Expr, relax.Expr], relax.Expr], node: Nod
 
 
 def _mean(node: Node) -> relax.Expr:
-    return op.divide(_pairwise(op.add, node), _like(node.inputs[0], len(node.inputs)))
+    return op.divide(_pairwise(op.add, node), constant_like(node.inputs[0], len(node.inputs)))
 
 
 def _dropout(node: Node) -> relax.Expr:
-    data, training = node.inputs[0], node.optional(2)
-    if training is not None and _constant_of(training) != np.False_:
-        raise ValueError("training mode is not supported")
+    data, ratio, training = node.inputs[0], node.optional(1), node.optional(2)
+    if training is not None and constant_of(training) != np.False_ and constant_of(ratio) != 0:
+        raise ValueError("dropping values at random, in training mode, is not supported")
     if node.output_count == 1:
         return data
-    mask = op.ones(_shape_of(data), "bool" if node.opset >= 10 else str(data.ty.dtype))
+    mask = op.ones(shape_of(data), "bool" if node.opset >= 10 else str(data.ty.dtype))
     return relax.Tuple([data, node.builder.emit(mask)])
 
 
@@ -78,7 +54,7 @@ def _clip(node: Node) -> relax.Expr:
     for position, name, limit in ((1, "min", op.maximum), (2, "max", op.minimum)):
         bound = node.optional(position)
         if name in node.attributes:
-            bound = _like(node.inputs[0], node.attributes[name])
+            bound = constant_like(node.inputs[0], node.attributes[name])
         if bound is not None:
             result = limit(result, bound)
     return result
@@ -86,7 +62,7 @@ def _clip(node: Node) -> relax.Expr:
 
 def _pow(node: Node) -> relax.Expr:
     base, exponent = node.inputs
-    known = _constant_of(exponent)
+    known = constant_of(exponent)
     if known is not None and known.size == 1 and known.ndim <= base.ty.ndim:
         power = known.item()
         if power in (1, 2, 3, 4):
@@ -99,30 +75,54 @@ def _pow(node: Node) -> relax.Expr:
 def _batch_norm(node: Node) -> relax.Expr:
     """What is left of these after folding follows no convolution: a scale and a shift."""
     if node.attributes.get("training_mode"):
-        raise ValueError("training mode is not supported")
+        return _batch_norm_in_training(node)
     data, *statistics = node.inputs
     per_channel = [1, -1] + [1] * (data.ty.ndim - 2)
     epsilon = node.attributes.get("epsilon", 1e-5)
-    known = [array for array in map(_constant_of, statistics) if array is not None]
+    known = [array for array in map(constant_of, statistics) if array is not None]
     if len(known) == len(statistics):
         scale, bias, mean, variance = (a.astype("float64").reshape(per_channel) for a in known)
         factor = scale / np.sqrt(variance + epsilon)
-        return op.add(op.multiply(data, _like(data, factor)), _like(data, bias - mean * factor))
+        return op.add(
+            op.multiply(data, constant_like(data, factor)),
+            constant_like(data, bias - mean * factor),
+        )
     scale, bias, mean, variance = (op.reshape(value, per_channel) for value in statistics)
-    factor = op.divide(scale, op.sqrt(op.add(variance, _like(data, epsilon))))
+    factor = op.divide(scale, op.sqrt(op.add(variance, constant_like(data, epsilon))))
     return op.add(op.multiply(op.subtract(data, mean), factor), bias)
+
+
+def _batch_norm_in_training(node: Node) -> relax.Expr:
+    """Normalise by the batch's own statistics, and update the running ones."""
+    data, scale, bias, *running = node.inputs
+    axes = [0, *range(2, data.ty.ndim)]
+    current = [node.builder.emit(statistic(data, axes)) for statistic in (op.mean, op.variance)]
+    inference = replace(
+        node,
+        inputs=[data, scale, bias, *current],
+        attributes=node.attributes | {"training_mode": 0},
+    )
+    momentum = node.attributes.get("momentum", 0.9)
+    updated = [
+        op.add(
+            op.multiply(old, constant_like(old, momentum)),
+            op.multiply(new, constant_like(new, 1 - momentum)),
+        )
+        for old, new in zip(running, current, strict=True)
+    ]
+    return relax.Tuple([_batch_norm(inference), *updated])
 
 
 def _layer_norm(node: Node) -> relax.Expr:
     data, scale, bias = node.inputs[0], node.inputs[1], node.optional(2)
     first_axis = node.attributes.get("axis", -1) % data.ty.ndim
     epsilon = node.attributes.get("epsilon", 1e-5)
-    bias = _like(data, 0) if bias is None else bias
+    bias = constant_like(data, 0) if bias is None else bias
     result = node.builder.emit_te(layer_norm, data, scale, bias, first_axis, epsilon)
     if node.output_count == 1:
         return result
     axes = list(range(first_axis, data.ty.ndim))
-    variance = op.add(op.variance(data, axes, keepdims=True), _like(data, epsilon))
+    variance = op.add(op.variance(data, axes, keepdims=True), constant_like(data, epsilon))
     return relax.Tuple([result, op.mean(data, axes, keepdims=True), op.rsqrt(variance)])
 
 
@@ -156,81 +156,33 @@ def _local_response_norm(node: Node) -> relax.Expr:
 def _gather(node: Node) -> relax.Expr:
     data, indices = node.inputs
     axis = node.attributes.get("axis", 0) % data.ty.ndim
-    length = _shape_of(data)[axis]
-    known = _constant_of(indices)
+    length = shape_of(data)[axis]
+    known = constant_of(indices)
     if known is not None:
-        indices = _like(indices, np.where(known < 0, known + length, known))
+        indices = constant_like(indices, np.where(known < 0, known + length, known))
     else:
-        negative = op.less(indices, _like(indices, 0))
-        indices = op.where(negative, op.add(indices, _like(indices, length)), indices)
+        negative = op.less(indices, constant_like(indices, 0))
+        indices = op.where(negative, op.add(indices, constant_like(indices, length)), indices)
     # Clipping keeps a bad index from reading outside the table.
     return op.take(data, indices, axis, mode="clip")
 
 
-def _window(node: Node) -> tuple[list[int], list[int]]:
-    """The extents that a sliding window covers, and its strides."""
-    kernel = node.attributes.get("kernel_shape") or _shape_of(node.inputs[1])[2:]
-    dilations = node.attributes.get("dilations", [1] * len(kernel))
-    spans = [(size - 1) * gap + 1 for size, gap in zip(kernel, dilations, strict=True)]
-    return spans, list(node.attributes.get("strides", [1] * len(kernel)))
-
-
-def _with_pads(node: Node, totals: Sequence[int], *, more_at_end: bool) -> relax.Expr:
-    less, more = [total // 2 for total in totals], [total - total // 2 for total in totals]
-    attributes = {k: v for k, v in node.attributes.items() if k not in ("auto_pad", "output_shape")}
-    return node.stock(
-        node.inputs, attributes | {"pads": less + more if more_at_end else more + less}
-    )
-
-
-def _sliding(node: Node) -> relax.Expr:
-    """A convolution or pooling, with its automatic padding spelt out."""
-    if node.output_count > 1:
-        raise ValueError("the output of indices is not supported")
-    mode = node.attributes.get("auto_pad", b"NOTSET")
-    if mode in (b"NOTSET", b""):
-        return node.stock(
-            node.inputs, {k: v for k, v in node.attributes.items() if k != "auto_pad"}
-        )
-    sizes = _shape_of(node.inputs[0])[2:]
-    totals = [
-        0 if mode == b"VALID" else max((math.ceil(size / stride) - 1) * stride + span - size, 0)
-        for size, span, stride in zip(sizes, *_window(node), strict=True)
-    ]
-    return _with_pads(node, totals, more_at_end=mode == b"SAME_UPPER")
-
-
-def _conv_transpose(node: Node) -> relax.Expr:
-    if "output_shape" not in node.attributes:
-        return node.stock(node.inputs, node.attributes)
-    sizes = _shape_of(node.inputs[0])[2:]
-    extra = node.attributes.get("output_padding", [0] * len(sizes))
-    wanted = node.attributes["output_shape"][-len(sizes) :]
-    totals = [
-        (size - 1) * stride + span + more - goal
-        for size, span, stride, more, goal in zip(sizes, *_window(node), extra, wanted, strict=True)
-    ]
-    # An output larger than the windows reach is filled up at its end.
-    node.attributes["output_padding"] = [m - min(t, 0) for m, t in zip(extra, totals, strict=True)]
-    more_at_end = node.attributes.get("auto_pad") == b"SAME_UPPER"
-    return _with_pads(node, [max(total, 0) for total in totals], more_at_end=more_at_end)
-
-
 CONVERTERS: dict[str, Callable[[Node], relax.Expr]] = {
-    "AveragePool": _sliding,
+    "AveragePool": onnx_windows.average_pool,
     "BatchNormalization": _batch_norm,
     "Clip": _clip,
-    "Conv": _sliding,
-    "ConvTranspose": _conv_transpose,
+    "Conv": onnx_windows.conv,
+    "ConvTranspose": onnx_windows.conv_transpose,
     "Dropout": _dropout,
     "Gather": _gather,
     "LRN": _local_response_norm,
     "LayerNormalization": _layer_norm,
     "Max": functools.partial(_pairwise, op.maximum),
-    "MaxPool": _sliding,
+    "MaxPool": onnx_windows.max_pool,
     "Mean": _mean,
     "Min": functools.partial(_pairwise, op.minimum),
     "Pow": _pow,
+    "Reshape": _reshape,
     "Shape": _shape,
     "Sum": functools.partial(_pairwise, op.add),
 }

@@ -1,5 +1,8 @@
 """ONNX Runtime, as the reference and as the constant folder."""
 
+import contextlib
+import copy
+import functools
 import tempfile
 from pathlib import Path
 
@@ -7,6 +10,7 @@ import numpy as np
 import onnx
 import onnxruntime
 from google.protobuf.message import EncodeError
+from onnx import helper, version_converter
 
 from tvm_droplet.errors import InputError
 from tvm_droplet.model.failures import cause
@@ -15,6 +19,28 @@ from tvm_droplet.model.tensors import Arrays
 Source = Path | onnx.ModelProto
 _Level = onnxruntime.GraphOptimizationLevel
 _FATAL_ONLY = 4
+_SAFE_OPSET, _SAFE_IR_VERSION = 17, 8
+
+
+def within_reach(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The model itself, or a copy in an older opset if ONNX Runtime does not know its own yet."""
+    opset, ir_version = _newest_versions()
+    if opset_of(model) > opset:
+        try:
+            model = version_converter.convert_version(model, opset)
+        except Exception as error:
+            raise InputError(
+                f"the model needs opset {opset_of(model)}, and ONNX Runtime reads up to {opset}: "
+                f"{cause(error)}"
+            ) from None
+    elif model.ir_version > ir_version:
+        model = copy.deepcopy(model)
+    model.ir_version = min(model.ir_version, ir_version)
+    return model
+
+
+def opset_of(model: onnx.ModelProto) -> int:
+    return next((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), 1)
 
 
 def open_session(source: Source, threads: int) -> onnxruntime.InferenceSession:
@@ -47,6 +73,28 @@ def fold_constants(model: onnx.ModelProto) -> onnx.ModelProto:
         # This rewrite puts reshapes between a matmul and its activation, which stops their fusion.
         _session(model, options, disabled_optimizers=["MatMulAddFusion"])
         return onnx.load(options.optimized_model_filepath)
+
+
+@functools.cache
+def _newest_versions() -> tuple[int, int]:
+    """The newest opset and IR version that ONNX Runtime loads. It has no call that tells them."""
+    x, y = (helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1]) for name in "xy")
+    graph = helper.make_graph([helper.make_node("Abs", ["x"], ["y"])], "probe", [x], [y])
+
+    def loads(opset: int, ir_version: int) -> bool:
+        opsets = [helper.make_opsetid("", opset)]
+        probe = helper.make_model(graph, opset_imports=opsets, ir_version=ir_version)
+        with contextlib.suppress(InputError):
+            _session(probe, _options(_Level.ORT_DISABLE_ALL))
+            return True
+        return False
+
+    opsets = range(onnx.defs.onnx_opset_version(), _SAFE_OPSET, -1)
+    ir_versions = range(onnx.IR_VERSION, _SAFE_IR_VERSION, -1)
+    return (
+        next((opset for opset in opsets if loads(opset, _SAFE_IR_VERSION)), _SAFE_OPSET),
+        next((ir for ir in ir_versions if loads(_SAFE_OPSET, ir)), _SAFE_IR_VERSION),
+    )
 
 
 def _options(level: onnxruntime.GraphOptimizationLevel) -> onnxruntime.SessionOptions:

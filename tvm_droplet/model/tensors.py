@@ -1,6 +1,6 @@
 """Descriptions of a model's inputs and outputs, and arrays that fit them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,10 @@ class TensorSpec:
     dtype: str
     #: For an input that indexes a table: the length of the shortest such table.
     index_limit: int | None = None
+
+
+def specs_of(names: Iterable[str], arrays: Iterable[np.ndarray]) -> tuple[TensorSpec, ...]:
+    return tuple(TensorSpec(n, a.shape, a.dtype.name) for n, a in zip(names, arrays, strict=True))
 
 
 def format_shape(shape: Sequence[object]) -> str:

@@ -1,0 +1,101 @@
+"""Small ONNX graphs, and the way from one to a loaded library."""
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from onnx import helper, numpy_helper
+
+from tvm_droplet.model.export import export_network
+from tvm_droplet.model.library import load
+from tvm_droplet.model.network import from_onnx
+from tvm_droplet.model.tensors import sample_inputs
+from tvm_droplet.target import host_target
+
+
+def _value(name, description):
+    shape, dtype = description if isinstance(description, tuple) else (description, "float32")
+    element = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    return helper.make_tensor_value_info(name, element, shape)
+
+
+def _make_model(nodes, inputs, constants=None, *, outputs=None, opset=17):
+    """A tensor is a list of sizes or (sizes, dtype). A constant given as a tuple is random."""
+    generator = np.random.default_rng(1)
+    arrays = {
+        name: generator.standard_normal(value, "float32") if isinstance(value, tuple) else value
+        for name, value in (constants or {}).items()
+    }
+    graph = helper.make_graph(
+        nodes,
+        "small",
+        [_value(name, description) for name, description in inputs.items()],
+        [_value(name, (None, dtype)) for name, dtype in (outputs or {"y": "float32"}).items()],
+        [numpy_helper.from_array(np.asarray(array), name) for name, array in arrays.items()],
+    )
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=8)
+
+
+@pytest.fixture(scope="session")
+def make_model():
+    return _make_model
+
+
+@pytest.fixture(scope="session")
+def target():
+    return host_target()
+
+
+@pytest.fixture(scope="session")
+def residual_model():
+    """Two padded convolutions with batch norm, a shortcut, pooling and a classifier."""
+    node = helper.make_node
+    nodes = [
+        node("Conv", ["image", "w1"], ["a"], pads=[1] * 4),
+        node("BatchNormalization", ["a", "scale", "bias", "mean", "variance"], ["b"]),
+        node("Relu", ["b"], ["c"]),
+        node("Conv", ["c", "w2", "bias"], ["d"], pads=[1] * 4),
+        node("Sum", ["d", "c"], ["e"]),
+        node("Relu", ["e"], ["f"]),
+        node("MaxPool", ["f"], ["g"], kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4),
+        node("GlobalAveragePool", ["g"], ["h"]),
+        node("Flatten", ["h"], ["i"]),
+        node("Gemm", ["i", "w3"], ["y"], transB=1),
+    ]
+    constants = {"w1": (16, 3, 3, 3), "w2": (16, 16, 3, 3), "w3": (8, 16)}
+    constants |= {"scale": (16,), "bias": (16,), "mean": (16,)}
+    constants["variance"] = np.linspace(0.5, 2, 16, dtype="float32")
+    return _make_model(nodes, {"image": [1, 3, 12, 12]}, constants)
+
+
+@pytest.fixture(scope="session")
+def residual_network(residual_model, target):
+    return from_onnx(residual_model, target=target)
+
+
+@pytest.fixture(scope="session")
+def assert_agrees():
+    """Compare a library with ONNX Runtime, on inputs that no earlier check has seen."""
+
+    def check(library, model, network):
+        inputs = sample_inputs(network.inputs, seed=99)
+        source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
+        expected = onnxruntime.InferenceSession(source).run(None, inputs)
+        for ours, theirs in zip(library.run(inputs), expected, strict=True):
+            tolerance = 1e-2 if theirs.dtype == "float16" else 1e-4
+            scale = np.abs(theirs.astype("float64")).max(initial=0)
+            np.testing.assert_allclose(ours, theirs, atol=tolerance * scale, strict=True)
+
+    return check
+
+
+@pytest.fixture
+def compile_and_compare(target, tmp_path, assert_agrees):
+    def run(model, **options):
+        network = from_onnx(model, target=target, **options)
+        export_network(network, None, target, tmp_path / "model.so")
+        library = load(tmp_path / "model.so")
+        assert_agrees(library, model, network)
+        return library
+
+    return run

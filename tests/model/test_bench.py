@@ -1,0 +1,41 @@
+"""Timing a library against ONNX Runtime."""
+
+import onnx
+import pytest
+from onnx.helper import make_node as node
+
+from tvm_droplet.errors import InputError
+from tvm_droplet.model.bench import compare
+from tvm_droplet.model.export import export_network
+from tvm_droplet.target import host_target
+
+
+@pytest.fixture(scope="module")
+def library_file(residual_network, tmp_path_factory):
+    path = tmp_path_factory.mktemp("bench") / "model.so"
+    export_network(residual_network, None, host_target(threads=1), path)
+    return path
+
+
+def test_both_sides_are_timed_on_the_librarys_threads(library_file, residual_model, tmp_path):
+    onnx.save(residual_model, tmp_path / "model.onnx")
+    result = compare(library_file, tmp_path / "model.onnx", duration=0.05)
+    assert result.threads == 1
+    assert min(result.seconds, result.seconds_alone, result.onnxruntime_seconds_alone) > 0
+    assert result.ratio == result.seconds / result.onnxruntime_seconds
+
+
+def test_a_library_alone(library_file):
+    result = compare(library_file, duration=0.01)
+    assert result.seconds > 0
+    assert result.ratio is None
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"), [("x", "no input 'image'"), ("image", "another model")]
+)
+def test_another_model_is_refused(name, reason, library_file, make_model, tmp_path):
+    other = make_model([node("Relu", [name], ["y"])], {name: [1, 3, 12, 12]})
+    onnx.save(other, tmp_path / "other.onnx")
+    with pytest.raises(InputError, match=reason):
+        compare(library_file, tmp_path / "other.onnx")

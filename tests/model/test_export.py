@@ -1,0 +1,87 @@
+"""Applying records, and the check that guards the exported file."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import tvm
+from tvm import relax
+from tvm.s_tir import Schedule
+from tvm.s_tir import meta_schedule as ms
+
+from tvm_droplet.errors import InputError, TuningError
+from tvm_droplet.model.blocks import contraction_operands, leaf_blocks
+from tvm_droplet.model.build import apply_schedules
+from tvm_droplet.model.export import export_network
+from tvm_droplet.model.library import load
+from tvm_droplet.model.relax_graph import call_order
+
+
+@pytest.fixture(scope="module")
+def database(residual_network, target):
+    """A record for the second convolution, which repacks its weights in panels of 4 channels."""
+    workload = residual_network.tasks(target)[1].dispatched[0]
+    schedule = Schedule(workload)
+    found = next(b for b in leaf_blocks(schedule) if contraction_operands(schedule.get(b)))
+    name = schedule.get(found).name_hint
+    schedule = Schedule(workload)
+    _, _, _, channels, *reductions = schedule.get_loops(schedule.get_sblock(name))
+    panels, lanes = schedule.split(channels, [None, 4])
+    schedule.reorder(panels, *reductions, lanes)
+    schedule.enter_postproc()
+    assert ms.postproc.RewriteLayout().apply(schedule)
+    database = ms.database.MemoryDatabase()
+    record = ms.database.TuningRecord(
+        schedule.trace, database.commit_workload(workload), [1e-3], target
+    )
+    database.commit_tuning_record(record)
+    return database
+
+
+def test_records_apply_and_the_other_tasks_are_named(
+    residual_model, residual_network, database, target, tmp_path, assert_agrees
+):
+    untuned = export_network(residual_network, database, target, tmp_path / "model.so")
+    assert untuned == ["conv2d_add_relu_1", "matmul_1"]
+    assert_agrees(load(tmp_path / "model.so"), residual_model, residual_network)
+    assert [path.name for path in tmp_path.iterdir()] == ["model.so"]
+
+
+def test_weights_are_repacked_at_compile_time(residual_network, database, target):
+    mod, _ = apply_schedules(residual_network.mod, database, target)
+    assert len(call_order(mod)) == len(call_order(residual_network.mod))
+    assert tuple(mod["conv2d_add_add_relu_1_prepacked"].params[1].shape) == (4, 3, 3, 16, 4)
+
+
+def test_stock_tvm_runs_the_file(residual_network, target, tmp_path):
+    export_network(residual_network, None, target, tmp_path / "model.so")
+    machine = relax.VirtualMachine(tvm.runtime.load_module(str(tmp_path / "model.so")), tvm.cpu())
+    example = residual_network.example
+    output = machine["main"](tvm.runtime.tensor(example.arrays["image"]))
+    np.testing.assert_allclose(output.numpy(), example.expected[0], rtol=1e-3)
+
+
+def test_a_disagreement_on_the_users_inputs_keeps_the_old_file(residual_network, target, tmp_path):
+    def slightly_off(inputs):
+        return [output * np.float32(1.01) for output in residual_network.reference(inputs)]
+
+    network = dataclasses.replace(residual_network, reference=slightly_off)
+    path = tmp_path / "model.so"
+    path.write_text("old")
+    with pytest.raises(TuningError, match=r"was not written.*output 'y' differs"):
+        export_network(network, None, target, path, inputs={"image": np.ones((1, 3, 12, 12), "f")})
+    assert (list(tmp_path.iterdir()), path.read_text()) == ([path], "old")
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "reason"),
+    [
+        ("absent/model.so", {}, "not a writable directory"),
+        (".", {}, "is a directory"),
+        ("model.so", {"cc": "no-such-compiler"}, "no-such-compiler is not on PATH"),
+        ("model.so", {"inputs": {"image": np.ones(3, "float32")}}, "shape 1x3x12x12, not 3"),
+    ],
+)
+def test_bad_options(name, options, reason, residual_network, target, tmp_path):
+    with pytest.raises(InputError, match=reason):
+        export_network(residual_network, None, target, tmp_path / name, **options)

@@ -1,0 +1,102 @@
+"""The front passes, the tasks that they leave, and Relax modules as input."""
+
+import numpy as np
+import pytest
+import tvm
+from onnx.helper import make_node as node
+from tvm import relax
+
+from tvm_droplet.errors import InputError
+from tvm_droplet.model import passes
+from tvm_droplet.model.export import export_network
+from tvm_droplet.model.library import load
+from tvm_droplet.model.network import from_onnx, from_relax
+from tvm_droplet.model.relax_graph import call_order
+
+
+def relax_module(shape, body, *, dataflow=True):
+    builder, x = relax.BlockBuilder(), relax.Var("x", relax.TensorType(shape, "float32"))
+    with builder.function("main", [x]):
+        if dataflow:
+            with builder.dataflow():
+                result = builder.emit_output(body(x))
+        else:
+            result = builder.emit(body(x))
+        builder.emit_func_output(result)
+    return builder.get()
+
+
+def test_bias_norm_shortcut_and_activation_join_their_convolution(residual_network):
+    assert call_order(residual_network.mod) == [
+        "transpose_1",
+        "conv2d_add_relu_1",
+        "conv2d_add_add_relu_1",
+        "max_pool2d_1",
+        "mean_1",
+        "transpose_reshape_1",
+        "matmul_1",
+    ]
+
+
+def test_tasks_are_the_contractions_in_call_order(residual_network, target):
+    tasks = residual_network.tasks(target)
+    assert [t.task_name for t in tasks] == [
+        "conv2d_add_relu_1",
+        "conv2d_add_add_relu_1",
+        "matmul_1",
+    ]
+    first = tasks[0].dispatched[0]["main"]
+    assert [tuple(param.shape) for param in first.params[:2]] == [(1, 12, 12, 3), (3, 3, 3, 16)]
+    assert list(first.attrs["layout_free_buffers"]) == [1]
+
+
+def test_a_second_import_gives_the_same_workloads(residual_model, residual_network, target):
+    again = from_onnx(residual_model, target=target, seed=5)
+    for first, second in zip(residual_network.tasks(target), again.tasks(target), strict=True):
+        tvm.ir.assert_structural_equal(first.dispatched[0], second.dispatched[0])
+
+
+def test_a_model_without_contractions_offers_its_other_kernels(make_model, target):
+    network = from_onnx(make_model([node("Softmax", ["x"], ["y"])], {"x": [4, 8]}), target=target)
+    assert [task.task_name for task in network.tasks(target)] == ["softmax_1"]
+
+
+def test_a_failing_layout_gives_way_to_the_models_own(
+    residual_model, compile_and_compare, monkeypatch, caplog
+):
+    monkeypatch.setitem(passes._CHANNELS_LAST, "relax.nn.conv2d", ["NCHW4c", "OIHW4i4o"])
+    compile_and_compare(residual_model)
+    assert "keeps its own, slower layout" in caplog.text
+
+
+@pytest.mark.parametrize("dataflow", [True, False])
+def test_a_relax_module_is_fused_and_exported(dataflow, target, tmp_path):
+    weight = np.arange(32, dtype="float32").reshape(8, 4) - 16
+    mod = relax_module(
+        (2, 8),
+        lambda x: relax.Tuple([relax.op.nn.relu(relax.op.matmul(x, relax.const(weight))), -x]),
+        dataflow=dataflow,
+    )
+    network = from_relax(mod, target=target)
+    assert export_network(network, None, target, tmp_path / "m.so") == ["matmul_relu_1"]
+    x = np.linspace(-1, 1, 16, dtype="float32").reshape(2, 8)
+    product, negated = load(tmp_path / "m.so")(x)
+    np.testing.assert_allclose(product, np.maximum(x @ weight, 0), atol=1e-4)
+    np.testing.assert_array_equal(negated, -x)
+
+
+def test_a_relax_batch_norm_folds_into_its_convolution(target):
+    def body(x):
+        kernel = relax.const(np.linspace(-1, 1, 16, dtype="float32").reshape(4, 4, 1, 1))
+        statistics = [relax.const(np.linspace(1, n, 4, dtype="float32")) for n in range(2, 6)]
+        conv = relax.op.nn.conv2d(x, kernel)
+        return relax.op.nn.batch_norm(conv, *statistics, axis=1, training=False)[0]
+
+    network = from_relax(relax_module((1, 4, 5, 5), body), target=target)
+    assert [task.task_name for task in network.tasks(target)] == ["conv2d_add_1"]
+
+
+def test_a_symbolic_dimension_is_named(target):
+    mod = relax_module((tvm.tirx.Var("N", "int64"), 8), relax.op.nn.relu)
+    with pytest.raises(InputError, match=r"symbolic dimension N; .*BindSymbolicVars"):
+        from_relax(mod, target=target)

@@ -1,0 +1,142 @@
+"""ONNX files as users have them."""
+
+import logging
+
+import numpy as np
+import onnx
+import pytest
+from onnx.helper import make_node as node
+
+from tvm_droplet.errors import InputError
+from tvm_droplet.model.network import from_onnx
+from tvm_droplet.model.onnx_file import read_onnx
+from tvm_droplet.model.onnx_inputs import input_specs
+
+
+@pytest.fixture
+def dense(make_model):
+    return make_model([node("MatMul", ["x", "w"], ["y"])], {"x": [2, 80]}, {"w": (80, 8)})
+
+
+@pytest.fixture
+def with_external_data(dense, tmp_path):
+    path = tmp_path / "modèle léger" / "a b.onnx"
+    path.parent.mkdir()
+    onnx.save(dense, path, save_as_external_data=True, location="weights.bin", size_threshold=0)
+    return path
+
+
+@pytest.fixture
+def text_graph(make_model):
+    inputs = {"ids": (["batch", "tokens"], "int64"), "mask": ["batch", "tokens"]}
+    return make_model([], inputs).graph
+
+
+@pytest.mark.parametrize(
+    ("content", "reason"),
+    [
+        (b"", "is empty"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "Git LFS pointer"),
+        (b"PK\x03\x04archive/data.pkl", "zip archive"),
+        (b"name,score\nanna,3\n", "not an ONNX model"),
+    ],
+)
+def test_other_files_are_recognised(content, reason, tmp_path):
+    (tmp_path / "model.onnx").write_bytes(content)
+    with pytest.raises(InputError, match=reason):
+        read_onnx(tmp_path / "model.onnx")
+
+
+def test_a_missing_file(tmp_path):
+    with pytest.raises(InputError, match="No such file"):
+        read_onnx(tmp_path / "model.onnx")
+
+
+@pytest.mark.parametrize("kept", [2, 500, -6, -1])
+def test_a_truncated_file(kept, dense, tmp_path):
+    (tmp_path / "model.onnx").write_bytes(dense.SerializeToString()[:kept])
+    with pytest.raises(InputError, match="truncated"):
+        read_onnx(tmp_path / "model.onnx")
+
+
+def test_external_data_under_an_accented_path(with_external_data, compile_and_compare):
+    assert list(compile_and_compare(with_external_data)) == ["a b"]
+
+
+def test_missing_external_data(with_external_data):
+    with_external_data.with_name("weights.bin").unlink()
+    with pytest.raises(InputError, match=r"weights\.bin, which is missing"):
+        read_onnx(with_external_data)
+
+
+def test_truncated_external_data(with_external_data):
+    with_external_data.with_name("weights.bin").write_bytes(b"\0" * 16)
+    with pytest.raises(InputError, match="external data"):
+        read_onnx(with_external_data)
+
+
+def test_weights_listed_as_inputs_are_not_asked_for(dense, compile_and_compare):
+    dense.graph.input.append(onnx.helper.make_tensor_value_info("w", 1, [80, 8]))
+    dense.ir_version = 3
+    dense.opset_import[0].version = 8
+    assert compile_and_compare(dense)(np.ones((2, 80), "float32")).shape == (2, 8)
+
+
+def test_odd_names_and_several_outputs_are_kept(make_model, compile_and_compare):
+    nodes = [node("Sub", ["input.1", "0"], ["z:0"]), node("Less", ["0", "input_1"], ["a/b"])]
+    inputs = {"input.1": [3], "0": [3], "input_1": [3], "unused": [1]}
+    outputs = {"z:0": "float32", "a/b": "bool"}
+    library = compile_and_compare(make_model(nodes, inputs, outputs=outputs))
+    arrays = {name: np.full(inputs[name], i, "float32") for i, name in enumerate(inputs)}
+    difference, less = library.run(dict(reversed(arrays.items())))
+    assert (difference.tolist(), less.tolist()) == ([-1] * 3, [True] * 3)
+
+
+def test_an_index_outside_its_table_is_an_error(make_model, compile_and_compare):
+    nodes = [node("Gather", ["table", "ids"], ["y"])]
+    library = compile_and_compare(make_model(nodes, {"ids": ([2], "int32")}, {"table": (10, 4)}))
+    last, also_last = library(np.array([9, -1], "int32"))
+    np.testing.assert_array_equal(last, also_last)
+    with pytest.raises(InputError, match="index 10, but its table has only 10"):
+        library(np.array([0, 10], "int32"))
+
+
+@pytest.mark.parametrize("batch", ["N", None, -1])
+def test_a_dynamic_batch_becomes_one(batch, make_model, target, caplog):
+    with caplog.at_level(logging.INFO):
+        network = from_onnx(
+            make_model([node("Abs", ["x"], ["y"])], {"x": [batch, 3]}), target=target
+        )
+    assert network.outputs[0].shape == (1, 3)
+    assert "dynamic batch size, which becomes 1" in caplog.text
+
+
+def test_other_dynamic_dimensions_need_a_flag(text_graph):
+    with pytest.raises(InputError, match=r"\(tokens\).*--shape ids=1x128 --shape mask=1x128$"):
+        input_specs(text_graph, {}, {})
+
+
+def test_a_named_dimension_is_given_once_for_all_inputs(text_graph):
+    by_flag = input_specs(text_graph, {"ids": (2, 7)}, {})
+    by_array = input_specs(text_graph, {}, {"mask": np.ones((2, 7), "float32")})
+    assert by_flag == by_array
+    assert [spec.shape for spec in by_flag] == [(2, 7), (2, 7)]
+
+
+@pytest.mark.parametrize(
+    ("shapes", "reason"),
+    [
+        ({"idz": (1, 7)}, "no input 'idz'; the inputs are 'ids', 'mask'"),
+        ({"ids": (7,)}, "contradicts the file"),
+        ({"ids": (1, 0)}, "contradicts the file"),
+        ({"ids": (1, 7), "mask": (1, 8)}, "'tokens' is given as both 7 and 8"),
+    ],
+)
+def test_wrong_shapes(shapes, reason, text_graph):
+    with pytest.raises(InputError, match=reason):
+        input_specs(text_graph, shapes, {})
+
+
+def test_a_fixed_size_cannot_be_overridden(dense):
+    with pytest.raises(InputError, match=r"4x80 .* contradicts the file, which says \[2, 80\]"):
+        input_specs(dense.graph, {"x": (4, 80)}, {})

@@ -1,0 +1,118 @@
+"""Run the front passes, and prove them on an example before any time goes into tuning."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import tvm
+from tvm.target import Target
+
+from tvm_droplet.errors import InputError
+from tvm_droplet.model import cpu
+from tvm_droplet.model.agreement import disagreement, tolerance_for
+from tvm_droplet.model.build import apply_schedules, compile_module
+from tvm_droplet.model.failures import cause
+from tvm_droplet.model.metadata import Signature
+from tvm_droplet.model.passes import front_passes, kernels
+from tvm_droplet.model.relax_graph import uses_operator
+from tvm_droplet.model.runtime import model_function
+from tvm_droplet.model.tensors import Arrays, TensorSpec, sample_inputs, specs_of
+from tvm_droplet.target import host_target
+
+logger = logging.getLogger(__name__)
+
+#: Computes a model's right outputs for any inputs.
+Reference = Callable[[Arrays], list[np.ndarray]]
+
+
+class Unsound(Exception):
+    """The model does not compile, or not to the right results."""
+
+
+@dataclass(frozen=True, eq=False)
+class Example:
+    """Inputs of a model, and its right outputs for them."""
+
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    arrays: Arrays
+    expected: Sequence[np.ndarray]
+
+    def problem_with(self, run: Reference, tolerance: float) -> str | None:
+        names = [spec.name for spec in self.outputs]
+        return disagreement(names, run(self.arrays), self.expected, tolerance)
+
+
+@dataclass(frozen=True, eq=False)
+class Lowered:
+    """A module of fused kernels, and the check that its untuned build has passed."""
+
+    mod: tvm.IRModule
+    example: Example
+    tolerance: float
+
+
+def draw_example(
+    specs: Sequence[TensorSpec],
+    reference: Reference,
+    given: Arrays,
+    seed: int,
+    output_names: Sequence[str] | None = None,
+) -> Example:
+    """Complete the ``given`` inputs with seeded ones, and compute the right outputs."""
+    arrays, expected = sample_inputs(specs, seed, given), None
+    with contextlib.suppress(InputError):
+        expected = reference(arrays)
+    if expected is None or not all(np.isfinite(array).all() for array in expected):
+        # Divisions by zero, and roots of negative numbers, would leave little to compare.
+        arrays = sample_inputs(specs, seed, given, positive=True)
+        expected = reference(arrays)
+    names = output_names or [f"output{index}" for index in range(len(expected))]
+    return Example(tuple(specs), specs_of(names, expected), arrays, expected)
+
+
+def lower(mod: tvm.IRModule, example: Example, target: Target, least_tolerance: float) -> Lowered:
+    """Lower in the first layout whose untuned build gives the right results."""
+    host = checking_target(target)
+    if not uses_operator(mod, "relax.nn.conv2d"):
+        return _lower(mod, example, host, least_tolerance, channels_last=False)
+    try:
+        return _lower(mod, example, host, least_tolerance, channels_last=True)
+    except Unsound as failure:
+        lowered = _lower(mod, example, host, least_tolerance, channels_last=False)
+        logger.warning("the model keeps its own, slower layout; with channels last, %s", failure)
+        return lowered
+
+
+def checking_target(target: Target) -> Target:
+    return target if cpu.runs_here(target) else host_target()
+
+
+def _lower(
+    mod: tvm.IRModule,
+    example: Example,
+    host: Target,
+    least_tolerance: float,
+    *,
+    channels_last: bool,
+) -> Lowered:
+    signature = Signature("main", "main", example.inputs, example.outputs)
+    try:
+        mod = front_passes(mod, channels_last=channels_last)
+        built = compile_module(apply_schedules(mod, None, host)[0], host)
+        tolerance = max(least_tolerance, tolerance_for(_dtypes(mod, example.outputs)))
+        untuned = model_function(built, signature, cpu.thread_count(host))
+        problem = example.problem_with(untuned.run, tolerance)
+    except Exception as error:
+        raise Unsound(f"it does not compile and run: {cause(error)}") from error
+    if problem:
+        raise Unsound(problem)
+    return Lowered(mod, example, tolerance)
+
+
+def _dtypes(mod: tvm.IRModule, outputs: Sequence[TensorSpec]) -> Iterator[str]:
+    yield from (spec.dtype for spec in outputs)
+    for func in kernels(mod).values():
+        yield from (str(param.dtype) for param in func.params if tvm.tirx.is_buffer_var(param))

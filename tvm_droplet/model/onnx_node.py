@@ -1,0 +1,45 @@
+"""What a converter is given of one ONNX node."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relax
+
+
+@dataclass(frozen=True)
+class Node:
+    """An ONNX node whose inputs are converted. An input that is left out reads as None."""
+
+    builder: relax.BlockBuilder
+    inputs: list[Any]
+    attributes: dict[str, Any]
+    opset: int
+    #: TVM's own converter of this operator, for other inputs and attributes.
+    stock: Callable[[list[Any], dict[str, Any]], relax.Expr]
+
+    def optional(self, position: int) -> relax.Expr | None:
+        return self.inputs[position] if position < len(self.inputs) else None
+
+    @property
+    def output_count(self) -> int:
+        return int(self.attributes["tvm_custom"]["num_outputs"])
+
+
+def shape_of(value: relax.Expr) -> list[int]:
+    return [int(size) for size in value.ty.shape]
+
+
+def constant_of(value: relax.Expr | None) -> np.ndarray | None:
+    return value.value.numpy() if isinstance(value, tvm.ir.GenericConst) else None
+
+
+def constant(content: Any, dtype: str) -> relax.Expr:
+    # Unless it is told the type, relax.const narrows 64 bits to 32.
+    return relax.const(np.asarray(content, dtype), dtype)
+
+
+def constant_like(value: relax.Expr, content: Any) -> relax.Expr:
+    return constant(content, str(value.ty.dtype))
