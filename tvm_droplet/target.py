@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import json
-import math
 import os
 import platform
 import shlex
-from collections.abc import Iterable, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 from tvm.target import Target, codegen, list_tags
 
-from .errors import InputError, suggest
+from .errors import InputError, first_line, require_count, suggest
+from .machine import usable_cores
 
 # Attributes that do not change which instructions a kernel may use.
 _INCIDENTAL = ("tag", "keys", "num-cores", "host")
@@ -32,7 +31,7 @@ def host_target(*, threads: int | None = None) -> Target:
     if platform.machine().lower() not in ("x86_64", "amd64"):
         # MetaSchedule finds Arm's and RISC-V's features through the triple.
         config["mtriple"] = codegen.llvm_get_system_triple()
-    return Target({**config, "num-cores": _thread_count(threads)})
+    return Target({**config, "num-cores": thread_count(threads)})
 
 
 def resolve_target(spec: Target | Mapping[str, Any] | str | None, threads: int | None) -> Target:
@@ -41,7 +40,7 @@ def resolve_target(spec: Target | Mapping[str, Any] | str | None, threads: int |
         return host_target(threads=threads)
     config = target_config(spec if isinstance(spec, Target) else _parse(spec))
     if config["kind"] == "llvm":
-        config["num-cores"] = _thread_count(threads, config.get("num-cores"))
+        config["num-cores"] = thread_count(threads, config.get("num-cores"))
     return Target(config)
 
 
@@ -87,41 +86,14 @@ def require_runnable(target: Target) -> None:
         )
 
 
-def usable_cores(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
-    """The cores in the affinity mask, cut down to the container's CPU limit."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, math.floor(min([cores or 1, *_cpu_limits(cgroups)])))
-
-
-def _cpu_limits(cgroups: Path) -> Iterable[float]:
-    folders = [cgroups, cgroups / "cpu"]
-    membership = Path("/proc/self/cgroup")
-    if membership.exists():
-        for line in membership.read_text().splitlines():
-            group = Path(line.split(":", 2)[2].lstrip("/"))
-            folders += [cgroups / part for part in (group, *group.parents)]
-    for folder in folders:
-        for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
-            try:
-                quota, period = " ".join((folder / name).read_text() for name in files).split()
-            except (OSError, ValueError):
-                continue
-            if quota.isdigit():  # "max" and -1 mean no limit
-                yield int(quota) / int(period)
-
-
-def _thread_count(asked: int | None, in_target: int | None = None) -> int:
+def thread_count(asked: int | None, in_target: int | None = None) -> int:
+    """What the caller asks for, else ``TVM_NUM_THREADS``, else the target's cores, else all."""
     variable = os.environ.get("TVM_NUM_THREADS")
     if asked is None and variable:
         if not variable.strip().isdecimal() or int(variable) < 1:
             raise InputError(f"TVM_NUM_THREADS must be a positive whole number, not '{variable}'")
         return int(variable)
-    threads = in_target if asked is None else asked
-    if threads is None:
-        return usable_cores()
-    if isinstance(threads, bool) or not isinstance(threads, int) or threads < 1:
-        raise InputError(f"threads must be a positive whole number, not {threads!r}")
-    return threads
+    return require_count("threads", in_target if asked is None else asked) or usable_cores()
 
 
 def _vector_features(target: Target) -> set[str]:
@@ -149,8 +121,7 @@ def _parse(spec: Mapping[str, Any] | str) -> Target:
     except InputError:
         raise
     except Exception as error:  # TVM's parser raises many types
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(f"cannot read the target {spec!r}: {cause}") from None
+        raise InputError(f"cannot read the target {spec!r}: {first_line(error)}") from None
 
 
 def _read_text(text: str) -> dict[str, Any]:

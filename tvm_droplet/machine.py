@@ -1,0 +1,67 @@
+"""The cores and the memory that this process may use, container limits included."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+def allowed_cpus() -> list[int]:
+    if not hasattr(os, "sched_getaffinity"):
+        return list(range(os.cpu_count() or 1))
+    cpus = os.sched_getaffinity(0)
+    # TVM's default pool ties the thread that starts it to half the cores. Others keep them all.
+    for thread in psutil.Process().threads():
+        with contextlib.suppress(ProcessLookupError):
+            cpus |= os.sched_getaffinity(thread.id)
+    return sorted(cpus)
+
+
+def usable_cores(cgroups: Path = _CGROUPS) -> int:
+    """The cores in the affinity mask, cut down to the container's CPU limit."""
+    limits = [
+        *_limits(cgroups, "cpu.max"),
+        *_limits(cgroups / "cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us"),
+    ]
+    return max(1, min([len(allowed_cpus()), *(quota // period for quota, period in limits)]))
+
+
+def available_memory(cgroups: Path = _CGROUPS) -> int:
+    """The bytes that are free, cut down to the container's memory limit."""
+    limits = [
+        *_limits(cgroups, "memory.max"),
+        *_limits(cgroups / "memory", "memory.limit_in_bytes"),
+    ]
+    return min([psutil.virtual_memory().available, *(limit for (limit,) in limits)])
+
+
+def thread_environment(threads: int) -> dict[str, str]:
+    """The variables that make TVM's runtime use `threads` threads, on cores that are ours."""
+    # TVM pins its threads to the machine's first cores, whatever the affinity mask says.
+    pin = threads == len(allowed_cpus()) == os.cpu_count()
+    return {
+        "TVM_NUM_THREADS": str(threads),
+        "TVM_BIND_THREADS": os.environ.get("TVM_BIND_THREADS", str(int(pin))),
+    }
+
+
+def _limits(root: Path, *names: str) -> Iterator[list[int]]:
+    """The numbers in these files, for each control group above us that sets a limit."""
+    groups = {Path()}
+    membership = Path("/proc/self/cgroup")
+    for line in membership.read_text().splitlines() if membership.exists() else []:
+        group = Path(line.split(":", 2)[2].lstrip("/"))
+        groups |= {group, *group.parents}
+    for group in groups:
+        try:
+            words = " ".join((root / group / name).read_text() for name in names).split()
+        except OSError:
+            continue
+        if words and all(word.isdecimal() for word in words):  # "max" and -1 mean no limit
+            yield [int(word) for word in words]

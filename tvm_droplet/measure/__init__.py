@@ -1,0 +1,1 @@
+"""Building and timing candidates in warm, expendable worker processes."""

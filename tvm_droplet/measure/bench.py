@@ -1,0 +1,93 @@
+"""What the timing worker does: hold one task's tensors, and run kernels on them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tvm
+
+from . import repacking
+from .data import Supplied, guess_parameters, make_arguments
+from .reference import Reference
+from .timing import Timer
+
+
+@dataclass(frozen=True)
+class Kernel:
+    path: str
+    tensors: tuple[tuple[str, tuple[int, ...]], ...]  # type and shape of each argument
+    device: str
+    reference: Path | None  # the task's stored `Reference`, if the task is known
+
+
+class Bench:
+    def __init__(self) -> None:
+        self._case: object = None
+        self._reference: Reference | None = None
+        self._tensors: list[Any] = []
+        self._loaded: dict[Kernel, Timer] = {}
+
+    def make_reference(
+        self, mod: tvm.IRModule, target_json: str, supplied: Supplied, path: Path
+    ) -> float:
+        """Run the unscheduled kernel, store its `Reference` at `path` and return its time."""
+        on_cpu = tvm.target.Target(target_json).kind.name == "llvm"
+        reference = Reference.compute(mod, target_json if on_cpu else "llvm", supplied)
+        reference.save(path)
+        return reference.secs
+
+    def look(self, kernel: Kernel, supplied: Supplied) -> float:
+        return self._load(kernel, supplied).look()
+
+    def sample(self, kernel: Kernel, supplied: Supplied) -> float:
+        return self._load(kernel, supplied).sample()
+
+    def check(self, kernel: Kernel, supplied: Supplied) -> tuple[bool, str | None]:
+        """Whether the output could be compared, and what is wrong with it."""
+        loaded, reference = self._load(kernel, supplied), self._reference
+        repackings = repacking.load(kernel.path)
+        if reference is None or (repackings is None and reference.may_repack):
+            return False, None
+        arrays = list(reference.arguments)
+        for change in repackings or []:
+            arrays[change.position] = change.apply(arrays[change.position])
+        for tensor, array in zip(loaded.arguments, arrays, strict=True):
+            tensor.copyfrom(array)
+        loaded.call()
+        return True, reference.judge({i: loaded.arguments[i].numpy() for i in reference.outputs})
+
+    def keep_only(self, kernels: Collection[Kernel]) -> None:
+        self._loaded = {k: loaded for k, loaded in self._loaded.items() if k in kernels}
+
+    def _load(self, kernel: Kernel, supplied: Supplied) -> Timer:
+        if kernel not in self._loaded:
+            self._hold_tensors_of(kernel, supplied)
+            # Repacked weights are views, so that all of a task's kernels use the same memory.
+            arguments = [
+                tensor._create_view(shape)
+                if math.prod(shape) == math.prod(tensor.shape)
+                else tvm.runtime.tensor(np.resize(tensor.numpy(), shape), tensor.device)
+                for tensor, (_, shape) in zip(self._tensors, kernel.tensors, strict=True)
+            ]
+            self._loaded[kernel] = Timer(
+                tvm.runtime.load_module(kernel.path), arguments, tvm.device(kernel.device)
+            )
+        return self._loaded[kernel]
+
+    def _hold_tensors_of(self, kernel: Kernel, supplied: Supplied) -> None:
+        case = kernel.reference or [(dtype, math.prod(shape)) for dtype, shape in kernel.tensors]
+        if case == self._case:
+            return
+        self._case, self._tensors, self._loaded = None, [], {}
+        self._reference = Reference.load(kernel.reference) if kernel.reference else None
+        if self._reference:
+            arrays = self._reference.arguments
+        else:
+            arrays = make_arguments(guess_parameters(kernel.tensors), supplied)
+        self._tensors = [tvm.runtime.tensor(array, tvm.device(kernel.device)) for array in arrays]
+        self._case = case

@@ -1,0 +1,105 @@
+"""A MetaSchedule builder whose workers stay alive between batches."""
+
+from __future__ import annotations
+
+import math
+import shutil
+import time
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+from tvm.ir.utils import derived_object
+from tvm.s_tir.meta_schedule.builder import BuilderInput, BuilderResult, PyBuilder
+
+from ..errors import require_count, require_seconds
+from ..machine import available_memory, usable_cores
+from .compiler import Compiler, find_linker
+from .workers import OUT_OF_TIME, Worker, WorkerError, Workplace, first_done
+
+
+class _WarmBuilder(PyBuilder):
+    def __init__(
+        self,
+        *,
+        max_workers: int | None = None,
+        timeout_sec: float = 15.0,
+        memory_limit: int | None = None,
+    ) -> None:
+        self._size = require_count("max_workers", max_workers) or usable_cores()
+        self._timeout = require_seconds("timeout_sec", timeout_sec)
+        self._memory_limit = require_count("memory_limit", memory_limit) or max(
+            available_memory() // (self._size + 1), 1 << 30
+        )
+        self._linker = find_linker()
+        self._workplace = Workplace()
+        self._workers: list[Worker] = []
+        self._deadline = math.inf
+        self._batch_secs = 0.0
+
+    def build(self, build_inputs: list[BuilderInput]) -> list[BuilderResult]:
+        while len(self._workers) < min(self._size, len(build_inputs)):
+            self._workers.append(self._workplace.worker(Compiler, memory_limit=self._memory_limit))
+        start = time.monotonic()
+        try:
+            results = self._build_all(build_inputs)
+        except BaseException:
+            self.close()
+            raise
+        self._batch_secs = time.monotonic() - start
+        return results
+
+    def close(self) -> None:
+        """End the workers and delete their files. A later batch starts new ones."""
+        self._workplace.close()
+        self._workers = []
+
+    def _build_all(self, build_inputs: list[BuilderInput]) -> list[BuilderResult]:
+        results = [BuilderResult(None, OUT_OF_TIME)] * len(build_inputs)
+        waiting = deque(enumerate(build_inputs))
+        busy: dict[Worker, tuple[int, Path]] = {}
+        while True:
+            for worker in self._workers:
+                if waiting and worker not in busy and time.monotonic() < self._deadline:
+                    position, job = waiting.popleft()
+                    busy[worker] = position, self._submit(worker, job)
+            if not busy:
+                return results
+            worker = first_done(list(busy))
+            position, folder = busy.pop(worker)
+            try:
+                results[position] = BuilderResult(worker.result(), None)
+            except WorkerError as error:
+                message = str(error) if str(error) == OUT_OF_TIME else f"build failed: {error}"
+                results[position] = BuilderResult(None, message)
+                shutil.rmtree(folder, ignore_errors=True)
+            worker.recycle_if_grown()
+
+    def _submit(self, worker: Worker, job: BuilderInput) -> Path:
+        folder = self._workplace.new_folder()  # MetaSchedule deletes an artifact's whole folder
+        arguments = job.mod, str(job.target), folder, self._linker
+        worker.submit("build", *arguments, timeout=self._timeout, deadline=self._deadline)
+        return folder
+
+
+class WarmBuilder(derived_object(_WarmBuilder)):  # type: ignore[misc]
+    """Build candidates into shared libraries, in workers that outlive the batch.
+
+    A candidate that crashes its worker, compiles for too long or takes too much memory fails
+    alone. Use it as a context manager, or call ``close()``.
+
+    Parameters
+    ----------
+    max_workers : int, optional
+        By default one for each core that the process may use.
+    timeout_sec : float
+        How long one candidate may compile.
+    memory_limit : int, optional
+        The bytes that one worker may take. By default its share of the free memory.
+    """
+
+    def __enter__(self) -> WarmBuilder:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.close()

@@ -1,0 +1,56 @@
+"""What a build worker does: turn a scheduled module into a shared library."""
+
+from __future__ import annotations
+
+import importlib
+import platform
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+import tvm
+from tvm.s_tir.transform import RemoveWeightLayoutRewriteBlock
+from tvm.support import cc
+
+from ..errors import TuningError
+from . import repacking
+
+
+def find_linker() -> list[str]:
+    """The C compiler's command, chosen as TVM chooses it."""
+    command = shlex.split(cc.get_cc() or "")
+    path = shutil.which(command[0]) if command else None
+    if path is None:
+        missing = f"the C compiler '{command[0]}' was" if command else "a C compiler was"
+        raise TuningError(f"{missing} not found: install gcc or clang, or set CC to one")
+    return [path, *command[1:]]
+
+
+class Compiler:
+    def build(self, mod: tvm.IRModule, target_json: str, folder: Path, linker: list[str]) -> str:
+        target = tvm.target.Target(target_json)
+        if target.kind.name != "llvm":
+            # Lowering tensor-core code looks up index maps that this slow import registers.
+            importlib.import_module("tvm.s_tir.tensor_intrin")
+        repacking.save(mod, folder)
+        built = tvm.tirx.build(
+            RemoveWeightLayoutRewriteBlock(skip_tensor_rewrite=True)(mod), target
+        )
+        library = folder / "kernel.so"
+        if target.kind.name == "llvm" and platform.system() == "Linux":
+            _link_bare(built, library, linker)
+        else:
+            built.export_library(str(library))
+        return str(library)
+
+
+def _link_bare(built: tvm.runtime.Module, library: Path, linker: list[str]) -> None:
+    """Leave libc and libm to the loading process: scanning them triples the link time."""
+    code = library.with_suffix(".o")
+    built.write_to_file(str(code))
+    command = [*linker, "-shared", "-nostdlib", "-o", str(library), str(code), "-lgcc"]
+    linked = subprocess.run(command, capture_output=True, text=True, check=False)
+    if linked.returncode:
+        raise RuntimeError(f"linking failed: {linked.stderr.strip()}")
+    code.unlink()

@@ -1,0 +1,43 @@
+"""Time one loaded kernel."""
+
+from __future__ import annotations
+
+import math
+import time
+from typing import Any
+
+_SAMPLE_SECS = 1.5e-3  # shorter kernels are called repeatedly for one sample
+_COLD_SECS = 4e-3  # in a first call shorter than this, page faults and waking threads weigh much
+
+
+class Timer:
+    def __init__(self, module: Any, arguments: list[Any], device: Any) -> None:
+        self.arguments = arguments
+        self._module = module
+        self._function = module[module.entry_name]
+        self._device = device
+        self._calls = 0  # in one sample
+
+    def call(self) -> float:
+        start = time.perf_counter()
+        self._function(*self.arguments)
+        self._device.sync()
+        return time.perf_counter() - start
+
+    def look(self, first_secs: float | None = None) -> float:
+        """The quickest usable time, which is one call of a long kernel. It sizes the samples."""
+        first_secs = first_secs or self.call()
+        self._calls = 1
+        if first_secs > _COLD_SECS:
+            return first_secs
+        self._calls = math.ceil(_SAMPLE_SECS / min(first_secs, self.call()))
+        return self.sample()
+
+    def sample(self) -> float:
+        if not self._calls:
+            self.look()
+        if self._calls == 1:  # TVM's timer would add a warm-up call
+            return self.call()
+        name = self._module.entry_name
+        timer = self._module.time_evaluator(name, self._device, number=self._calls)
+        return float(timer(*self.arguments).mean)
