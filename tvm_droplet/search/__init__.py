@@ -1,0 +1,1 @@
+"""The Droplet search strategy. It needs only TVM, NumPy and SciPy."""

@@ -1,0 +1,86 @@
+"""Droplet coordinate descent (Canesche et al., TACO 2024), as ask and tell over any points."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Generic, TypeVar
+
+from .significance import is_faster
+
+P = TypeVar("P", bound=Hashable)
+
+MAX_STRIDE = 4
+
+
+class Descent(Generic[P]):
+    """Move from `start` to significantly faster neighbours, until there is none.
+
+    Parameters
+    ----------
+    start, samples
+        The first centre and its timings.
+    neighbours
+        Gives the points at a stride from a point, the most promising first. It is called for
+        every `ask`, so it may learn in between.
+    pvalue
+        The level of the test that a move must pass.
+    """
+
+    def __init__(
+        self,
+        start: P,
+        samples: Sequence[float],
+        neighbours: Callable[[P, int], Iterable[P]],
+        pvalue: float,
+    ) -> None:
+        self.centre = start
+        self.samples = samples
+        self.trials_since_move = 0
+        self._neighbours = neighbours
+        self._pvalue = pvalue
+        self._visited = {start}
+        self._exhausted: P | None = None
+        self._batch_open = False
+
+    @property
+    def at_optimum(self) -> bool:
+        """No unvisited neighbour is left. The next `tell` can still move it."""
+        return self._exhausted == self.centre
+
+    def ask(self, count: int, admit: Callable[[P], bool] = lambda _: True) -> list[P]:
+        """Up to `count` unvisited points, of those that `admit` accepts.
+
+        Where the neighbours do not fill the batch, points at longer strides do (speculation).
+        """
+        batch: list[P] = []
+        for stride in range(1, MAX_STRIDE + 1):
+            fresh = filter(admit, self._unvisited(stride))
+            while len(batch) < count and (point := next(fresh, None)) is not None:
+                batch.append(point)
+            if len(batch) == count:
+                break
+            if stride == 1:
+                self._exhausted = self.centre
+                if not batch and not self._batch_open:
+                    break
+        self._batch_open = self._batch_open or bool(batch)
+        self.trials_since_move += len(batch)
+        return batch
+
+    def tell(self, timings: Mapping[P, Sequence[float] | None]) -> bool:
+        """Take timings, with `None` for a failure, and say whether the centre moved."""
+        self._batch_open = False
+        self._visited.update(timings)
+        measured = [(point, samples) for point, samples in timings.items() if samples]
+        for point, samples in sorted(measured, key=lambda pair: statistics.fmean(pair[1])):
+            if is_faster(samples, self.samples, self._pvalue):
+                self.centre, self.samples, self.trials_since_move = point, samples, 0
+                return True
+        return False
+
+    def _unvisited(self, stride: int) -> Iterator[P]:
+        for point in self._neighbours(self.centre, stride):
+            if point not in self._visited:
+                self._visited.add(point)
+                yield point

@@ -1,0 +1,117 @@
+"""What has been tried for one task, in this run or an earlier one, and what that predicts."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tvm_ffi
+from tvm.s_tir import Schedule, Trace
+
+from .family import Family
+from .space import Point, Space
+from .surrogate import Surrogate
+
+Samples = Sequence[float] | None  # `None` for a failure
+
+_FAILED_SECS = 1e9  # MetaSchedule stores a failure as 1e10 seconds
+_FASTEST_KEPT, _LATEST_KEPT = 120, 80  # the surrogate's cost is cubic in their sum
+_FEWEST_TO_PREDICT = 4
+
+
+def samples_of(run_secs: Any) -> Samples:
+    samples = [float(secs) for secs in run_secs or ()]
+    return samples if samples and all(0 < secs < _FAILED_SECS for secs in samples) else None
+
+
+def tiles_of(trace: Trace) -> tuple[tuple[int, ...], ...]:
+    tiles = (decision for decision in trace.decisions.values() if not isinstance(decision, int))
+    return tuple(tuple(tile) for tile in tiles if isinstance(tile, Sequence))
+
+
+class History:
+    """
+    Parameters
+    ----------
+    records
+        The task's stored tuning records, fastest first.
+    """
+
+    def __init__(self, space: Space, records: Sequence[Any]) -> None:
+        self.timings: dict[Point, Samples] = {}
+        self.best: Point | None = None
+        self._space = space
+        self._secs: dict[Point, float] = {}
+        self._claimed: set[Point] = set()
+        self._hashes: set[int] = set()
+        self._surrogates: dict[tuple[Family, int], Surrogate | None] = {}
+        # Replaying every record would take as long again as opening the database. Equal modules
+        # have equal tiles, so a record is replayed only when a candidate has its tiles.
+        self._unhashed: dict[Any, list[Any]] = defaultdict(list)
+        for record in records:
+            self._unhashed[tiles_of(record.trace)].append(record)
+        rest = records[_FASTEST_KEPT:]
+        for record in [*records[:_FASTEST_KEPT], *rest[:: len(rest) // _LATEST_KEPT + 1]]:
+            point = space.locate(record.trace)
+            if point not in self.timings:
+                self.add(point, samples_of(record.run_secs))
+
+    def is_known(self, point: Point) -> bool:
+        return point in self._claimed
+
+    def claim(self, point: Point, schedule: Schedule) -> bool:
+        """Reserve a schedule for measuring, unless the same module has been tried."""
+        self._claimed.add(point)
+        for record in self._unhashed.pop(tiles_of(schedule.trace), ()):
+            self._hashes.add(tvm_ffi.structural_hash(record.as_measure_candidate().sch.mod))
+        digest = tvm_ffi.structural_hash(schedule.mod)
+        is_new = digest not in self._hashes
+        self._hashes.add(digest)
+        return is_new
+
+    def dismiss(self, point: Point) -> None:
+        self._claimed.add(point)
+
+    def add(self, point: Point, samples: Samples) -> None:
+        self._claimed.add(point)
+        self.timings[point] = samples
+        self._secs[point] = statistics.fmean(samples) if samples else math.inf
+        if samples and (self.best is None or self._secs[point] < self._secs[self.best]):
+            self.best = point
+        self._surrogates.clear()
+
+    def speed(self, point: Point) -> float:
+        """As a share of the best."""
+        return self._secs[self.best] / self._secs[point] if self.best else 0.0
+
+    def predict(self, point: Point) -> float:
+        surrogate = self._surrogate(self._space.family(point.sketch))
+        if surrogate is None:
+            return 0.5
+        return float(surrogate.predict(np.array([self._space.features(point)]))[0])
+
+    def rank(self, points: Sequence[Point], rng: np.random.Generator) -> list[Point]:
+        """The untried ones of these points, which are of one family, most promising first."""
+        fresh = [point for point in dict.fromkeys(points) if point not in self._claimed]
+        surrogate = self._surrogate(self._space.family(fresh[0].sketch)) if fresh else None
+        if surrogate is None:
+            return fresh
+        features = np.array([self._space.features(point) for point in fresh])
+        return [fresh[index] for index in surrogate.rank(features, rng)]
+
+    def _surrogate(self, family: Family) -> Surrogate | None:
+        key = family, len(family.sketches)  # each sketch has a feature of its own
+        if key not in self._surrogates:
+            points = [point for point in self._secs if point.sketch in family.sketches]
+            fastest = sorted(points, key=self._secs.__getitem__)[:_FASTEST_KEPT]
+            kept = list(dict.fromkeys(fastest + points[-_LATEST_KEPT:]))
+            self._surrogates[key] = None
+            if len(kept) >= _FEWEST_TO_PREDICT and self.best:
+                features = np.array([self._space.features(point) for point in kept])
+                speeds = np.array([self.speed(point) for point in kept])
+                self._surrogates[key] = Surrogate(features, speeds)
+        return self._surrogates[key]

@@ -1,0 +1,83 @@
+"""What a tiled loop means to its block, and what the target offers it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm.s_tir import SBlockRealize
+from tvm.target import Target, codegen
+
+from .register_tile import LoopRole, VectorUnit
+
+
+def vector_unit_of(target: Target | None) -> VectorUnit | None:
+    """`None` for a target that is not a CPU."""
+    if target is None or target.kind.name != "llvm":
+        return None
+    features = set(codegen.llvm_get_cpu_features(target))
+    cores = int(target.attrs.get("num-cores", 1))
+    if "avx512f" in features:
+        return VectorUnit(512, 32, cores)
+    if "avx" in features:
+        return VectorUnit(256, 16, cores)
+    if "sse2" in features:
+        return VectorUnit(128, 16, cores)
+    # NEON, SVE and RVV. A scalable vector is only sure to be longer if the target says so.
+    return VectorUnit(int(target.attrs.get("vector-width", 0)) or 128, 32, cores)
+
+
+def role_of(loop: Any, mod: tvm.IRModule) -> LoopRole | None:
+    """`None` unless the loop is about to be tiled with spatial loops inside the reductions."""
+    for realize in _nodes(loop, SBlockRealize):
+        block = realize.block
+        if not str(block.annotations.get("meta_schedule.tiling_structure", "")).endswith("RS"):
+            continue
+        for axis, value in zip(block.iter_vars, realize.iter_values, strict=True):
+            if _uses(value, loop.loop_var):
+                return _describe(block, axis, mod)
+    return None
+
+
+def _describe(block: Any, axis: Any, mod: tvm.IRModule) -> LoopRole:
+    repackable = list(block.annotations.get("layout_free_placeholders", []))
+    for func in mod.functions.values():
+        repackable += [func.params[int(i)] for i in func.attrs.get("layout_free_buffers", [])]
+    reads, strided = set(), set()
+    for operand, access in enumerate(block.reads):
+        indices = [dimension.min for dimension in access.region]
+        if any(_uses(index, axis.var) for index in indices):
+            reads.add(operand)
+            if not _is_contiguous(indices, access.source.shape, axis.var) and not any(
+                access.source.same_as(tensor) for tensor in repackable
+            ):
+                strided.add(operand)
+    return LoopRole(
+        block=str(block.name_hint),
+        is_reduction=axis.iter_type == tvm.tirx.IterVar.CommReduce,
+        element_bits=tvm.DataType(str(block.writes[0].source.dtype)).bits,
+        operands=len(block.reads),
+        reads=frozenset(reads),
+        strided_reads=frozenset(strided),
+    )
+
+
+def _is_contiguous(indices: list[Any], shape: Any, variable: Any) -> bool:
+    *outer, last = [
+        index
+        for index, extent in zip(indices, shape, strict=True)
+        if getattr(extent, "value", 0) != 1 or _uses(index, variable)
+    ]
+    scaled = any(_uses(product, variable) for product in _nodes(last, tvm.tirx.Mul))
+    return not scaled and not any(_uses(index, variable) for index in outer)
+
+
+def _uses(expression: Any, variable: Any) -> bool:
+    return any(variable.same_as(other) for other in _nodes(expression, tvm.ir.Var))
+
+
+def _nodes(root: Any, kind: Any) -> list[Any]:
+    found: list[Any] = []
+    tvm_ffi.structural_walk(root, (kind, found.append))
+    return found
