@@ -1,0 +1,96 @@
+"""Which task gets the next batch. It has no clock: it is told what each batch cost."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from .arm import Arm
+from .belief import Belief
+from .selection import Rule
+
+_MOST_HEADROOM = 2.5
+_PEAK_MARGIN = 1.15  # over the best FLOP/s of any task, which stands in for the machine's peak
+
+
+class Bandit:
+    """
+    Parameters
+    ----------
+    patience
+        The trials without a gain after which a task leaves the pool.
+    persist
+        Whether to go on with the heaviest tasks once all have left it.
+    """
+
+    def __init__(
+        self,
+        arms: Sequence[Arm],
+        rule: Rule,
+        *,
+        slot_secs: float,
+        patience: int,
+        persist: bool,
+        seed: int,
+    ) -> None:
+        self.arms = list(arms)
+        self._rule = rule
+        self._slot_secs = slot_secs
+        self._patience = patience
+        self._persist = persist
+        self._rng = np.random.default_rng(seed)
+        self._improvements: dict[int, tuple[int, float]] = {}  # with the curve's length then
+        self._peak = 0.0
+        self._current: int | None = None
+        self._slot_end = 0.0
+
+    def uncovered(self) -> list[int]:
+        return [i for i, arm in enumerate(self.arms) if not (arm.is_covered or arm.closed)]
+
+    def choose(self) -> int | None:
+        if uncovered := self.uncovered():
+            # The heaviest first, but a task whose trials fail waits for the others' first try.
+            self._current = None
+            task = min(uncovered, key=lambda i: (self.arms[i].slots, -self._work(i)))
+            self.arms[task].slots += 1
+            return task
+        open_arms = {i: arm for i, arm in enumerate(self.arms) if not arm.closed}
+        pool = {i: arm for i, arm in open_arms.items() if arm.trials_without_gain < self._patience}
+        if self._current in pool and pool[self._current].secs < self._slot_end:
+            return self._current
+        if len(pool) > 1:
+            self._peak = max(arm.flop / arm.latency for arm in self.arms)
+            task = self._rule(pool, self, self._rng)
+        elif pool:
+            (task,) = pool
+        elif open_arms and self._persist:
+            task = max(
+                open_arms, key=lambda i: self.arms[i].cost / self.arms[i].trials_without_gain
+            )
+        else:
+            return None
+        self._current, self._slot_end = task, self.arms[task].secs + self._slot_secs
+        self.arms[task].slots += 1
+        return task
+
+    def expected(self, task: int) -> float:
+        arm = self.arms[task]
+        if self._improvements.get(task, (None,))[0] != len(arm.curve):
+            secs, latencies = zip(*arm.curve, strict=True)
+            belief = Belief(secs, [1 / x for x in latencies], self._headroom(task), self._rng)
+            self._improvements[task] = len(arm.curve), belief.expected_improvement(self._slot_secs)
+        return arm.cost * self._improvements[task][1]
+
+    def at_most(self, task: int) -> float:
+        arm = self.arms[task]
+        if self._improvements.get(task, (None,))[0] == len(arm.curve):
+            return self.expected(task)
+        return arm.cost * (1 - 1 / self._headroom(task))
+
+    def _headroom(self, task: int) -> float:
+        arm = self.arms[task]
+        return min(_PEAK_MARGIN * self._peak * arm.latency / arm.flop, _MOST_HEADROOM)
+
+    def _work(self, task: int) -> float:
+        return self.arms[task].calls * self.arms[task].flop

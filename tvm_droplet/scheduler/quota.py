@@ -1,0 +1,33 @@
+"""How many trials the next batch may have."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from .arm import Arm
+
+
+@dataclass
+class Quota:
+    """A scheduler cannot size batches, so it writes `trials` here for the strategies to read."""
+
+    full_batch: int
+    workers: int
+    trials: int = 0
+
+    def plan(
+        self, arm: Arm, *, uncovered: int, trials_left: int, secs_left: float, slot_secs: float
+    ) -> None:
+        size = float(self.full_batch)
+        if arm.secs and arm.trials:
+            secs_per_trial = arm.secs / arm.trials
+            size = min(size, max(self.workers, slot_secs / secs_per_trial))
+            size = min(size, secs_left / secs_per_trial)
+        if uncovered > 1:
+            # Leave some for every task. A round of builds takes about a second.
+            rounds = min(secs_left / (2 * uncovered), self.full_batch / self.workers / 2)
+            size = min(size, max(rounds, 1) * self.workers, trials_left // uncovered)
+        if size > self.workers:
+            size = math.floor(size / self.workers) * self.workers  # no builder idles
+        self.trials = max(1, min(int(size), trials_left))
