@@ -1,0 +1,1 @@
+"""What a run stores. docs/work-directory.md gives the format."""

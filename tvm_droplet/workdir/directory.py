@@ -1,0 +1,194 @@
+"""A work directory that is open for writing: locked, checked and mended."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import filelock
+import tvm
+import tvm_ffi
+from tvm.s_tir.meta_schedule.database import JSONDatabase, TuningRecord, Workload
+from tvm.target import Target
+
+from ..errors import InputError, TuningError
+from ..target import describe_target, require_runnable, same_machine, target_config
+from . import manifest, trial_log
+from .json_lines import append_lines, is_exactly, replace_file
+from .manifest import Manifest, TaskEntry, read_manifest
+from .records import RECORDS, WORKLOADS, RecordFiles, does_not_replay
+from .trial_log import Trial
+
+logger = logging.getLogger(__name__)
+
+SET_ASIDE = "droplet_set_aside.txt"
+_LOCK = "droplet.lock"
+
+
+class WorkDirectory:
+    def __init__(self, path: Path, target: Target | None) -> None:
+        """Every refusal comes before the first write."""
+        self.path = path
+        self.manifest = read_manifest(path)
+        files = RecordFiles(path)
+        stored = [self.manifest.target, *files.targets] if self.manifest else files.targets
+        self.target = self._agreed_target(stored, target)
+        self._check_tvm_version(files)
+        self.workloads = files.workloads
+        with self._writing():
+            self.trials = self._mend_trial_log()
+            if self.manifest is None and (path / manifest.FILE_NAME).exists():
+                self._set_aside(manifest.FILE_NAME, [(path / manifest.FILE_NAME).read_bytes()])
+                (path / manifest.FILE_NAME).unlink()
+            self.database = self._open_database(files)
+
+    @classmethod
+    @contextlib.contextmanager
+    def open(cls, path: Path, target: Target | None) -> Iterator[WorkDirectory]:
+        """Refuse a directory that was tuned for another target. `None` takes the stored one."""
+        with _locked(path):
+            yield cls(path, target)
+
+    def line_of(self, mod: tvm.IRModule) -> int:
+        """The workload's line in its file, which is appended if it is new."""
+        digest = tvm_ffi.structural_hash(mod)
+        if digest not in self._lines:
+            with self._appending(WORKLOADS):
+                self.workloads.append(self.database.commit_workload(mod))
+            self._lines[digest] = len(self.workloads) - 1
+        return self._lines[digest]
+
+    def describe(self, name: str, target: Target, tasks: list[TaskEntry]) -> None:
+        config = target_config(target)
+        self.manifest = Manifest(tvm.__version__, config, config.get("num-cores", 1), name, tasks)
+        with self._writing():
+            self.manifest.write(self.path)
+
+    def store(self, records: Sequence[TuningRecord], trials: Sequence[Trial]) -> None:
+        for record in records:
+            with self._appending(RECORDS):
+                self.database.commit_tuning_record(record)
+        with self._writing():
+            trial_log.append_trials(self.path, trials)
+        self.trials += trials
+
+    def withdraw(self, records: Sequence[TuningRecord]) -> None:
+        """Set records aside, which would otherwise lead the database for ever."""
+        marks = {_mark(record.workload, record.run_secs) for record in records}
+        files = RecordFiles(self.path)
+        files.set_aside(lambda workload, record: _mark(workload, record[1]) in marks)
+        with self._writing():
+            self.database = self._open_database(files)
+
+    def _agreed_target(self, stored: list[dict[str, Any]], wanted: Target | None) -> Target:
+        if wanted is None:
+            if not stored:
+                raise InputError(f"{self.path} has no record that names a target")
+            wanted = Target(stored[0])
+            require_runnable(wanted)
+        for config in stored:
+            if not same_machine(config, target_config(wanted)):
+                raise InputError(
+                    f"{self.path} was tuned for '{describe_target(config)}', not for "
+                    f"'{describe_target(target_config(wanted))}': use another work directory"
+                )
+        return wanted
+
+    def _check_tvm_version(self, files: RecordFiles) -> None:
+        version = files.foreign_version
+        written_by = self.manifest.tvm_version if self.manifest else tvm.__version__
+        if written_by != tvm.__version__ and (version or files.set_aside(does_not_replay)):
+            version = written_by
+        if version:
+            raise InputError(
+                f"{self.path} was written by TVM {version}, and TVM {tvm.__version__} cannot read "
+                "its records: use that TVM, or another work directory"
+            )
+
+    def _open_database(self, files: RecordFiles) -> JSONDatabase:
+        self._lines = {
+            tvm_ffi.structural_hash(workload.mod): line
+            for line, workload in enumerate(self.workloads)
+            if workload is not None
+        }
+        try:
+            return self._mend_and_open(files)
+        except (ValueError, RuntimeError, TypeError):  # well-formed, but some trace does not apply
+            files.set_aside(does_not_replay)
+            return self._mend_and_open(files)
+
+    def _mend_and_open(self, files: RecordFiles) -> JSONDatabase:
+        for name, pieces in files.unreadable.items():
+            self._set_aside(name, pieces)
+            pieces.clear()
+        if files.mend():
+            logger.info("mended the record files in %s", self.path)
+        return JSONDatabase(work_dir=str(self.path))
+
+    def _mend_trial_log(self) -> list[Trial]:
+        lines = list(trial_log.read_trials(self.path))
+        whole = [text for text, trial in lines if trial]
+        self._set_aside(trial_log.FILE_NAME, [text for text, trial in lines if not trial])
+        if not is_exactly(self.path / trial_log.FILE_NAME, whole):
+            replace_file(self.path / trial_log.FILE_NAME, whole)
+        return [trial for _, trial in lines if trial]
+
+    def _set_aside(self, source: str, pieces: list[bytes]) -> None:
+        if pieces:
+            append_lines(self.path / SET_ASIDE, [b"", b"# " + source.encode(), *pieces], sync=True)
+            logger.warning(
+                "%d unusable line(s) of %s were moved to %s",
+                len(pieces),
+                source,
+                self.path / SET_ASIDE,
+            )
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise TuningError(
+                f"cannot write to {self.path}: {error.strerror or error}; what it holds is safe"
+            ) from None
+
+    @contextlib.contextmanager
+    def _appending(self, name: str) -> Iterator[None]:
+        """TVM does not notice when its write fails."""
+        with self._writing(), (self.path / name).open("rb") as file:
+            file.seek(0, os.SEEK_END)
+            yield
+            if not file.read(1 << 28).endswith(b"\n"):
+                raise OSError("a line was cut short, as on a full disk")
+
+
+def _mark(workload: Workload, run_secs: Any) -> tuple[int, tuple[str, ...]]:
+    return tvm_ffi.structural_hash(workload.mod), tuple(f"{float(t):.6e}" for t in run_secs or ())
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """The operating system holds the lock, so it ends with its process."""
+    lock = filelock.FileLock(path / _LOCK, timeout=0)
+    was_there = os.path.lexists(path / _LOCK)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise InputError(
+            f"another run is writing to {path}: wait, or use another directory"
+        ) from None
+    except OSError as error:
+        raise InputError(f"cannot write to the work directory {path}: {error.strerror}") from None
+    try:
+        yield
+    except InputError:
+        if not was_there:
+            (path / _LOCK).unlink(missing_ok=True)
+        raise
+    finally:
+        lock.release()

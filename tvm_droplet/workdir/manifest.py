@@ -1,0 +1,54 @@
+"""What a work directory was made for."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError
+from .json_lines import replace_file
+
+FILE_NAME = "droplet_manifest.json"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class TaskEntry:
+    name: str
+    workload: int  # its line in the workload file, from 0
+    calls: float
+    flop: float
+
+
+@dataclass(frozen=True)
+class Manifest:
+    tvm_version: str
+    target: dict[str, Any]
+    threads: int
+    workload: str
+    tasks: list[TaskEntry]
+
+    def write(self, folder: Path) -> None:
+        content = {"format_version": FORMAT_VERSION, **asdict(self)}
+        replace_file(folder / FILE_NAME, [json.dumps(content, indent=1).encode()])
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    """`None` if there is none, or it is damaged."""
+    try:
+        content = json.loads((folder / FILE_NAME).read_bytes())
+        if content["format_version"] <= FORMAT_VERSION:
+            content["tasks"] = [_build(TaskEntry, task) for task in content["tasks"]]
+            return _build(Manifest, content) if "kind" in content["target"] else None
+    except (FileNotFoundError, ValueError, TypeError, KeyError):
+        return None
+    raise InputError(
+        f"{folder} has format version {content['format_version']}, but this release reads up to "
+        f"version {FORMAT_VERSION}: upgrade tvm_droplet, or use another work directory"
+    )
+
+
+def _build(kind: Any, content: dict[str, Any]) -> Any:
+    return kind(**{field.name: content[field.name] for field in fields(kind)})

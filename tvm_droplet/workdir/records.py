@@ -1,0 +1,147 @@
+"""MetaSchedule's two database files, checked before TVM sees them: it crashes on a blank line."""
+
+from __future__ import annotations
+
+import base64
+import importlib
+import json
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm.s_tir.meta_schedule.database import TuningRecord, Workload
+
+from .json_lines import is_exactly, read_lines, replace_file
+
+WORKLOADS, RECORDS = "database_workload.json", "database_tuning_record.json"
+
+_WORKLOAD_START = r'\[\s*"\d+"\s*,\s*"'
+_RECORD_START = r"\[\s*\d+\s*,\s*\[\s*\[\s*\[\s*[\[\]]"
+_LOST = "tvm_droplet.lost_workload"
+
+
+@dataclass(frozen=True)
+class _Record:
+    workload: int
+    text: bytes
+
+
+class RecordFiles:
+    """The files' contents, sorted into what can be read and what cannot. Only `mend` writes."""
+
+    def __init__(self, folder: Path) -> None:
+        self.workloads: list[Workload | None] = []  # by line, since records name them so
+        self.targets: list[dict[str, Any]] = []
+        self.unreadable: dict[str, list[bytes]] = {WORKLOADS: [], RECORDS: []}
+        self.foreign_version: str | None = None  # of a TVM whose workloads this one cannot load
+        self._folder = folder
+        self._workload_lines: list[bytes] = []
+        self._records: list[_Record] = []
+        self._read_records(self._read_workloads())
+
+    def set_aside(self, is_bad: Callable[[Workload, Any], bool]) -> int:
+        """Count as unreadable the records that `is_bad` picks by their workload and JSON."""
+        kept = []
+        for record in self._records:
+            if is_bad(self.workloads[record.workload], json.loads(record.text)[1]):
+                self.unreadable[RECORDS].append(record.text)
+            else:
+                kept.append(record)
+        count, self._records = len(self._records) - len(kept), kept
+        return count
+
+    def mend(self) -> bool:
+        """Rewrite the files without what is unreadable, and say whether they had to be."""
+        changed = False
+        # Records first: should we be killed in between, none names a workload that has gone.
+        contents = {RECORDS: [r.text for r in self._records], WORKLOADS: self._workload_lines}
+        for name, lines in contents.items():
+            if not is_exactly(self._folder / name, lines):
+                replace_file(self._folder / name, lines)
+                changed = True
+        return changed
+
+    def _read_workloads(self) -> dict[int, int]:
+        """For each readable line, the first line with the same workload."""
+        first_line: dict[int, int] = {}
+        by_hash: dict[int, int] = {}
+        lines = list(read_lines(self._folder / WORKLOADS, _WORKLOAD_START))
+        for number, line in enumerate(lines):
+            workload = self._load_workload(line.value)
+            if workload is None:
+                self.unreadable[WORKLOADS].append(line.text)
+            else:
+                digest = tvm_ffi.structural_hash(workload.mod)
+                first_line[number] = by_hash.setdefault(digest, number)
+            # TVM numbers a new workload by counting distinct ones, so every line must stay one.
+            is_kept = workload is not None and first_line[number] == number
+            self._workload_lines.append(line.text if is_kept else _placeholder(number))
+            self.workloads.append(workload if is_kept and workload.mod.functions else None)
+        while self.workloads and self.workloads[-1] is None:
+            del self.workloads[-1], self._workload_lines[-1]
+        return {
+            n: first
+            for n, first in first_line.items()
+            if self.workloads[first : first + 1] not in ([], [None])
+        }
+
+    def _load_workload(self, value: Any) -> Workload | None:
+        try:
+            source = base64.b64decode(value[1], validate=True)
+            json.loads(source)
+        except (ValueError, TypeError, LookupError):
+            return None
+        try:
+            return Workload.from_json(value)
+        except Exception:  # TVM raises many types
+            version = re.search(rb'"tvm_version":\s*"([^"]*)"', source)
+            if version and version[1].decode() != _serialised_version():
+                self.foreign_version = version[1].decode()
+            return None
+
+    def _read_records(self, first_line: dict[int, int]) -> None:
+        needs_intrinsics = False
+        for line in read_lines(self._folder / RECORDS, _RECORD_START):
+            if not _is_record(line.value) or line.value[0] not in first_line:
+                self.unreadable[RECORDS].append(line.text)
+                continue
+            number, record = line.value
+            text = line.text
+            if first_line[number] != number:
+                text = json.dumps([first_line[number], record], separators=(",", ":")).encode()
+            self._records.append(_Record(first_line[number], text))
+            if record[2] and record[2] not in self.targets:
+                self.targets.append(record[2])
+            needs_intrinsics = needs_intrinsics or b'"Tensorize"' in text
+        if needs_intrinsics:
+            importlib.import_module("tvm.s_tir.tensor_intrin")
+
+
+def does_not_replay(workload: Workload, record: Any) -> bool:
+    try:
+        TuningRecord.from_json(record, workload)
+    except Exception:  # TVM raises many types
+        return True
+    return False
+
+
+def _is_record(value: Any) -> bool:
+    match value:
+        case [int(), [[list(), list()], list() | None as times, dict() | None, list() | None]]:
+            # A time of zero or less would rank first for ever.
+            return all(isinstance(t, int | float) and 0 < t < math.inf for t in times or ())
+    return False
+
+
+def _placeholder(number: int) -> bytes:
+    return json.dumps(Workload(tvm.IRModule({}, attrs={_LOST: number})).as_json()).encode()
+
+
+def _serialised_version() -> str:
+    source = base64.b64decode(Workload(tvm.IRModule({})).as_json()[1])
+    return str(json.loads(source)["metadata"]["tvm_version"])
