@@ -1,0 +1,36 @@
+"""Fast tuning for Apache TVM's MetaSchedule.
+
+Importing the package registers the names ``"droplet"``, ``"dynatune"``, ``"warm"`` and
+``"adaptive"`` with MetaSchedule. Only what `__all__` lists is public.
+"""
+
+# ruff: noqa: E402 (the check has to come before TVM is imported)
+from .compatibility import check_installation
+
+check_installation()
+
+from .errors import InputError, TuningError
+from .measure.builder import WarmBuilder
+from .measure.runner import AdaptiveRunner
+from .model.library import load
+from .registry import register
+from .scheduler.dynatune import DynaTune
+from .search.strategy import DropletSearch
+from .target import host_target
+from .tuning import refine, tune
+
+register()
+del check_installation, register
+
+__all__ = [
+    "AdaptiveRunner",
+    "DropletSearch",
+    "DynaTune",
+    "InputError",
+    "TuningError",
+    "WarmBuilder",
+    "host_target",
+    "load",
+    "refine",
+    "tune",
+]

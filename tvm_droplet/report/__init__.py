@@ -1,0 +1,1 @@
+"""What a run shows: progress, the summary, plots and the HTML page."""

@@ -1,0 +1,97 @@
+"""A bar on a terminal or in a notebook, and plain lines elsewhere."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from . import units
+
+_LINE_SECS = 10.0
+
+
+class Progress:
+    def __init__(self, enabled: bool) -> None:
+        self._enabled = enabled
+        self._bar: Any = None
+        self._start = self._last_line = 0.0
+        self._deadline = math.inf
+        self._budget: int | None = None
+        self._trials = 0
+        self._phases: set[str] = set()
+
+    @contextlib.contextmanager
+    def showing_messages(self) -> Iterator[None]:
+        """Print the package's notices, unless the program has set up logging itself."""
+        logger = logging.getLogger(__name__.partition(".")[0])
+        if not self._enabled or logger.hasHandlers():
+            yield
+            return
+        handler, level = _Printer(self), logger.level
+        logger.addHandler(handler)
+        logger.setLevel(level or logging.INFO)
+        try:
+            yield
+        finally:
+            logger.removeHandler(handler)
+            logger.setLevel(level)
+
+    @contextlib.contextmanager
+    def bar(self, deadline: float, trials: int | None) -> Iterator[None]:
+        self._start = self._last_line = time.monotonic()
+        self._deadline, self._budget = deadline, trials
+        if self._enabled and (sys.stderr.isatty() or "ipykernel" in sys.modules):
+            from tqdm import tqdm
+
+            layout = "{percentage:3.0f}% |{bar:20}| {desc}"
+            self._bar = tqdm(
+                total=1.0, desc="starting", bar_format=layout, mininterval=0, miniters=0
+            )
+        try:
+            yield
+        finally:
+            if self._bar is not None:
+                self._bar.close()
+                self._bar = None
+
+    def advance(self, trials: int, phase: str, latency: float, covered: int, tasks: int) -> None:
+        self._trials += trials
+        now = time.monotonic()
+        elapsed, left = now - self._start, max(self._deadline - now, 0.0)
+        if self._budget and self._trials:
+            left = min(left, elapsed / self._trials * (self._budget - self._trials))
+        best = f"best {units.latency(latency)}" if covered else "no result yet"
+        if tasks > 1 and covered:
+            best = f"estimate {units.latency(latency)}"
+            best += f" for {covered} of {tasks} tasks" if covered < tasks else ""
+        text = f"{phase}: {self._trials} trials, {best}"
+        text += f", {units.duration(left)} left" if left < math.inf else ""
+        if self._bar is not None:
+            self._bar.n = elapsed / (elapsed + left)
+            self._bar.set_description_str(text)
+        elif self._enabled and (phase not in self._phases or now > self._last_line + _LINE_SECS):
+            self._last_line = now
+            self.write(text)
+        self._phases.add(phase)
+
+    def write(self, text: str) -> None:
+        if self._bar is not None:
+            self._bar.write(text, file=sys.stderr)
+        elif self._enabled:
+            print(text, file=sys.stderr, flush=True)
+
+
+class _Printer(logging.Handler):
+    def __init__(self, progress: Progress) -> None:
+        super().__init__()
+        self._progress = progress
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._progress.write(
+            "warning: " * (record.levelno >= logging.WARNING) + record.getMessage()
+        )

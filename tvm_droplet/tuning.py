@@ -1,0 +1,147 @@
+"""`tune()` and `refine()`."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import re
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tvm.target import Target
+
+from .errors import InputError, require_count, require_seconds
+from .measure.compiler import find_linker
+from .measure.workers import ForkServer
+from .report.progress import Progress
+from .run.job import Job, Task
+from .run.loop import Budget, Interrupted, Run
+from .run.result import Result
+from .run.sources import load_job
+from .target import require_runnable, resolve_target
+from .workdir.directory import WorkDirectory
+from .workdir.records import RECORDS
+
+_DEFAULT_SECS = 60.0
+
+
+def tune(
+    workload: Any,
+    *,
+    target: Target | Mapping[str, Any] | str | None = None,
+    work_dir: str | os.PathLike[str] | None = None,
+    time_limit: float | None = None,
+    trials: int | None = None,
+    seed: int = 0,
+    threads: int | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    inputs: Mapping[str, np.ndarray] | None = None,
+    progress: bool = True,
+) -> Result:
+    """Tune a kernel or a model. The same call resumes, with a new budget.
+
+    Parameters
+    ----------
+    workload : PrimFunc, IRModule, ModelProto, path or str
+        A kernel, a module of kernels, a Relax module, an ONNX model or file, ``"file.py:name"``,
+        or a built-in name such as ``"matmul:m=512"``.
+    target : Target, dict or str, optional
+        By default this CPU.
+    work_dir : path, optional
+        By default ``tuning_logs/<the workload's name>``.
+    time_limit : float, optional
+        Seconds, counted from the call. With neither budget, 60; with both, the first to run out.
+    trials : int, optional
+        Schedules to measure. With 0, the result holds what is stored.
+    seed : int
+        For the search. Timings differ from run to run, and so does its course.
+    threads : int, optional
+        As in `host_target`.
+    shapes : mapping, optional
+        The shapes of an ONNX model's inputs, by name.
+    inputs : mapping, optional
+        Arrays to check (and, for kernels, to time) on, by name.
+    progress : bool
+        Whether to show progress and notices on stderr.
+
+    Raises
+    ------
+    InputError
+        Before any tuning, if the workload, an option or the directory cannot be used.
+    TuningError
+        If nothing could be measured or stored.
+    """
+    budget = _budget(time_limit, trials)
+    require_count("seed", seed, minimum=0)
+    resolved = resolve_target(target, threads)
+    require_runnable(resolved)
+    with _running(progress) as display:
+        job = load_job(workload, resolved, shapes=shapes, inputs=inputs, seed=seed)
+        folder = re.sub(r"[^\w=.-]+", "_", job.name).lstrip(".")[:100] or "main"
+        path = Path("tuning_logs", folder) if work_dir is None else Path(work_dir)
+        with WorkDirectory.open(path, resolved) as directory:
+            return Run(job, resolved, directory, budget, seed=seed, progress=display).finish()
+
+
+def refine(
+    work_dir: str | os.PathLike[str],
+    *,
+    time_limit: float | None = None,
+    trials: int | None = None,
+    seed: int = 0,
+    threads: int | None = None,
+    progress: bool = True,
+) -> Result:
+    """Descend from the best records of every workload in a MetaSchedule work directory.
+
+    The target is that of the records, and what is found is appended to them. The other
+    parameters are those of `tune`.
+    """
+    budget = _budget(time_limit, trials)
+    require_count("seed", seed, minimum=0)
+    path = Path(work_dir)
+    if not (path / RECORDS).is_file():
+        raise InputError(f"{path} is not a MetaSchedule work directory: it has no {RECORDS}")
+    with _running(progress) as display, WorkDirectory.open(path, None) as directory:
+        job = _stored_job(directory)
+        target = resolve_target(directory.target, threads)
+        run = Run(job, target, directory, budget, seed=seed, progress=display)
+        return run.finish(refining=True)
+
+
+def _budget(time_limit: float | None, trials: int | None) -> Budget:
+    trials = require_count("trials", trials, minimum=0)
+    if time_limit is None:
+        return Budget(time.monotonic(), _DEFAULT_SECS if trials is None else math.inf, trials)
+    return Budget(time.monotonic(), require_seconds("time_limit", time_limit), trials)
+
+
+@contextlib.contextmanager
+def _running(progress: bool) -> Iterator[Progress]:
+    find_linker()
+    display = Progress(progress)
+    # The workers import TVM while the workload is being read.
+    with display.showing_messages(), ForkServer.lease():
+        try:
+            yield display
+        except Interrupted as interruption:
+            display.write(repr(interruption.result))
+            raise
+
+
+def _stored_job(directory: WorkDirectory) -> Job:
+    manifest = directory.manifest
+    known = {entry.workload: entry for entry in manifest.tasks} if manifest else {}
+    tasks = []
+    for line, workload in enumerate(directory.workloads):
+        if workload is not None and directory.database.get_top_k(workload, 1):
+            entry = known.get(line)
+            name, calls = (entry.name, entry.calls) if entry else (f"workload_{line}", 1.0)
+            tasks.append(Task(name, workload.mod, calls))
+    if not tasks:
+        raise InputError(f"{directory.path} has no successful record to descend from")
+    return Job(manifest.workload if manifest else directory.path.resolve().name, tasks)
