@@ -1,10 +1,12 @@
 """Applying records, and the check that guards the exported file."""
 
+import copy
 import dataclasses
 
 import numpy as np
 import pytest
 import tvm
+from onnx import helper, numpy_helper
 from tvm import relax
 from tvm.s_tir import Schedule
 from tvm.s_tir import meta_schedule as ms
@@ -14,6 +16,7 @@ from tvm_droplet.model.blocks import contraction_operands, leaf_blocks
 from tvm_droplet.model.build import apply_schedules
 from tvm_droplet.model.export import export_network
 from tvm_droplet.model.library import load
+from tvm_droplet.model.network import from_onnx
 from tvm_droplet.model.relax_graph import call_order
 
 
@@ -51,6 +54,19 @@ def test_weights_are_repacked_at_compile_time(residual_network, database, target
     mod, _ = apply_schedules(residual_network.mod, database, target)
     assert len(call_order(mod)) == len(call_order(residual_network.mod))
     assert tuple(mod["conv2d_add_add_relu_1_prepacked"].params[1].shape) == (4, 3, 3, 16, 4)
+
+
+def test_records_apply_beside_a_kernel_without_blocks(
+    residual_model, database, target, tmp_path, assert_agrees
+):
+    model = copy.deepcopy(residual_model)
+    model.graph.initializer.append(numpy_helper.from_array(np.array(1), "axis"))
+    model.graph.node.append(helper.make_node("CumSum", ["y", "axis"], ["running"]))
+    model.graph.output[0].name = "running"
+    network = from_onnx(model, target=target)
+    untuned = export_network(network, database, target, tmp_path / "model.so")
+    assert untuned == ["conv2d_add_relu_1", "matmul_1"]
+    assert_agrees(load(tmp_path / "model.so"), model, network)
 
 
 def test_stock_tvm_runs_the_file(residual_network, target, tmp_path):

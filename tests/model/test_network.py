@@ -50,6 +50,22 @@ def test_tasks_are_the_contractions_in_call_order(residual_network, target):
     assert list(first.attrs["layout_free_buffers"]) == [1]
 
 
+def test_the_layout_changes_only_at_the_ends(make_model, target):
+    nodes = [
+        node("Conv", ["x", "w"], ["a"]),
+        node("LRN", ["a"], ["b"], size=3),
+        node("Concat", ["b", "a"], ["c"], axis=1),
+        node("Mul", ["c", "per_channel"], ["d"]),
+        node("MaxPool", ["d"], ["e"], kernel_shape=[2, 2]),
+        node("LeakyRelu", ["e"], ["f"]),
+        node("HardSwish", ["f"], ["g"]),
+        node("Conv", ["g", "v"], ["y"]),
+    ]
+    constants = {"w": (4, 3, 1, 1), "per_channel": (8, 1, 1), "v": (4, 8, 1, 1)}
+    network = from_onnx(make_model(nodes, {"x": [1, 3, 6, 6]}, constants), target=target)
+    assert not [name for name in call_order(network.mod)[1:-1] if "transpose" in name]
+
+
 def test_a_second_import_gives_the_same_workloads(residual_model, residual_network, target):
     again = from_onnx(residual_model, target=target, seed=5)
     for first, second in zip(residual_network.tasks(target), again.tasks(target), strict=True):

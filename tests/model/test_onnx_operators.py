@@ -11,6 +11,7 @@ from tvm_droplet.model.network import from_onnx
 IMAGE = {"x": [1, 4, 7, 6]}
 DOUBLING = {"scales": np.array([1, 1, 2, 3], "float32")}
 CONV = node("Conv", ["x", "w"], ["a"], pads=[1] * 4)
+ACTIVATIONS = ("Erf", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Sigmoid", "Tanh")
 KERNEL = {"w": (4, 4, 3, 3)}
 
 
@@ -58,6 +59,7 @@ CASES = [
     case("old softmax over several axes", [node("Softmax", ["x"], ["y"], axis=2)], opset=11),
     case("integer power", [node("Pow", ["x", "p"], ["y"])], constants={"p": np.int32(5)}),
     case("shape as output", [node("Shape", ["x"], ["y"], start=1)], outputs={"y": "int64"}),
+    case("tanh gelu", [node("Gelu", ["x"], ["y"], approximate="tanh")], opset=20),
     case("identity", [node("Identity", ["x"], ["y"])]),
     case("scalar", [node("Neg", ["x"], ["y"])], {"x": []}),
     case(
@@ -86,8 +88,8 @@ CASES = [
     ),
     case(
         "activations",
-        [node(name, ["x"], [name]) for name in ("Erf", "Gelu", "Sigmoid", "Tanh")],
-        outputs=dict.fromkeys(("Erf", "Gelu", "Sigmoid", "Tanh"), "float32"),
+        [node(name, ["x"], [name]) for name in ACTIVATIONS],
+        outputs=dict.fromkeys(ACTIVATIONS, "float32"),
         opset=20,
     ),
     case(
@@ -144,3 +146,9 @@ def test_a_shape_that_depends_on_data_is_refused_quietly(make_model, target, cap
 def test_a_logarithm_is_checked_on_positive_inputs(make_model, target):
     network = from_onnx(make_model([node("Log", ["x"], ["y"])], IMAGE), target=target)
     assert np.isfinite(network.example.expected[0]).all()
+
+
+def test_infinities_of_one_sign(make_model, compile_and_compare):
+    nodes = [node("IsInf", ["x"], ["y"], detect_positive=0)]
+    library = compile_and_compare(make_model(nodes, {"x": [3]}, outputs={"y": "bool"}))
+    assert library(np.array([np.inf, -np.inf, np.nan], "float32")).tolist() == [False, True, False]

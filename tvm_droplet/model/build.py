@@ -5,7 +5,7 @@ import logging
 import tvm
 import tvm_ffi
 from tvm import relax, tirx
-from tvm.s_tir import Schedule
+from tvm.s_tir import SBlock, SBlockRealize, Schedule
 from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
@@ -24,27 +24,42 @@ def apply_schedules(
     Returns the new module, and the names of the kernels that got the default schedule.
     """
     mod = mod.clone()
-    untuned = {}
+    untuned = set()
     for name, func in kernels(mod).items():
         if func.attrs.get("tirx.is_scheduled"):
             continue
         tuned = None if database is None else _replay_best(name.name_hint, func, database, target)
         if tuned is None:
-            untuned[name.name_hint] = func
+            untuned.add(name.name_hint)
         else:
             mod[name] = tuned
     if len(untuned) < len(kernels(mod)):
-        mod = relax.transform.SplitLayoutRewritePreproc()(mod)
-        mod = relax.transform.FoldConstant()(mod)
-        mod = relax.transform.DeadCodeElimination()(mod)
+        mod = _prepack_weights(mod)
     for name, func in kernels(mod).items():
         if name.name_hint in untuned:
             mod[name] = default_schedule(func, target)
-    return mod, set(untuned)
+    return mod, untuned
 
 
 def compile_module(mod: tvm.IRModule, target: Target) -> tvm.runtime.Module:
     return relax.build(mod, target=target).mod
+
+
+def _prepack_weights(mod: tvm.IRModule) -> tvm.IRModule:
+    """Split the repacking of weights off the kernels that have it, and do it now."""
+    # TVM's pass fails on a kernel without inner blocks, such as a sort, so it sees a blank instead.
+    weightless = {n: f for n, f in kernels(mod).items() if not f.attrs.get("layout_free_buffers")}
+    blank = _block("root", _block("blank", tirx.Evaluate(0)))
+    for name, func in weightless.items():
+        mod[name] = func.with_body(blank)
+    mod = relax.transform.SplitLayoutRewritePreproc()(mod)
+    for name, func in weightless.items():
+        mod[name] = func
+    return relax.transform.DeadCodeElimination()(relax.transform.FoldConstant()(mod))
+
+
+def _block(name: str, body: tirx.Stmt) -> tirx.Stmt:
+    return SBlockRealize([], True, SBlock([], [], [], name, body))
 
 
 def _replay_best(

@@ -96,6 +96,8 @@ def _inline_cheap_blocks(schedule: Schedule) -> None:
         if is_reduction(statement):
             continue
         consumers = [schedule.get(consumer) for consumer in schedule.get_consumers(block)]
+        if len(consumers) > 1 and _branches(statement):
+            continue
         if not any(_stays_apart(statement, consumer) for consumer in consumers):
             with contextlib.suppress(ScheduleError):
                 schedule.compute_inline(block)
@@ -114,12 +116,16 @@ def _stays_apart(producer: SBlock, consumer: SBlock) -> bool:
     return is_reduction(consumer) or _size(consumer) > _size(producer)
 
 
+def _branches(block: SBlock) -> bool:
+    value = block.body.value if isinstance(block.body, tirx.BufferStore) else None
+    return isinstance(value, tvm.ir.Call) and "if_then_else" in getattr(value.op, "name", "")
+
+
 def _pads_outer_axes(block: SBlock) -> bool:
     """Whether the block pads a tensor, with one branch serving a whole vector."""
-    value = block.body.value
-    if not isinstance(value, tvm.ir.Call) or "if_then_else" not in getattr(value.op, "name", ""):
+    if not _branches(block) or len(block.reads) != 1:
         return False
-    if len(block.reads) != 1 or not isinstance(inside := value.args[1], tvm.ir.TensorLoad):
+    if not isinstance(inside := block.body.value.args[1], tvm.ir.TensorLoad):
         return False
     before, after = list(inside.source.shape), list(block.writes[0].source.shape)
     return bool(tvm_ffi.structural_equal(before[-1:], after[-1:]))

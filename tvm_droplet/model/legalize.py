@@ -16,6 +16,7 @@ def vectorisable_rules() -> dict[str, _Rule]:
         "relax.tanh": lambda builder, call: builder.call_te(topi.fast_tanh, call.args[0]),
         "relax.sigmoid": lambda builder, call: builder.call_te(sigmoid, call.args[0]),
         "relax.nn.gelu": lambda builder, call: builder.call_te(gelu, call.args[0]),
+        "relax.nn.gelu_tanh": lambda builder, call: builder.call_te(gelu_tanh, call.args[0]),
         "relax.nn.softmax": lambda builder, call: builder.call_te(
             topi.nn.fast_softmax, call.args[0], call.attrs.axis, primfunc_name_hint="softmax"
         ),
@@ -70,6 +71,16 @@ def gelu(x: te.Tensor) -> te.Tensor:
     scaled = te.compute(x.shape, lambda *i: x(*i) * math.sqrt(0.5), name="scaled")
     erf = topi.fast_erf(scaled)
     return te.compute(x.shape, lambda *i: 0.5 * x(*i) * (1.0 + erf(*i)), name="gelu")
+
+
+def gelu_tanh(x: te.Tensor) -> te.Tensor:
+    cubic = te.compute(
+        x.shape,
+        lambda *i: math.sqrt(2 / math.pi) * x(*i) * (1.0 + 0.044715 * x(*i) * x(*i)),
+        name="cubic",
+    )
+    tanh = topi.fast_tanh(cubic)
+    return te.compute(x.shape, lambda *i: 0.5 * x(*i) * (1.0 + tanh(*i)), name="gelu")
 
 
 def layer_norm(

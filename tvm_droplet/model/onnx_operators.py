@@ -60,6 +60,34 @@ def _clip(node: Node) -> relax.Expr:
     return result
 
 
+# TVM's forms of the next three would transpose an image to channels first and back.
+
+
+def _leaky_relu(node: Node) -> relax.Expr:
+    x = node.inputs[0]
+    zero, slope = constant_like(x, 0), constant_like(x, node.attributes.get("alpha", 0.01))
+    return op.add(op.maximum(x, zero), op.multiply(op.minimum(x, zero), slope))
+
+
+def _hard_sigmoid(node: Node, default_slope: float = 0.2) -> relax.Expr:
+    x = node.inputs[0]
+    slope = constant_like(x, node.attributes.get("alpha", default_slope))
+    line = op.add(op.multiply(x, slope), constant_like(x, node.attributes.get("beta", 0.5)))
+    return op.minimum(op.maximum(line, constant_like(x, 0)), constant_like(x, 1))
+
+
+def _hard_swish(node: Node) -> relax.Expr:
+    return op.multiply(node.inputs[0], _hard_sigmoid(node, default_slope=1 / 6))
+
+
+def _is_inf(node: Node) -> relax.Expr:
+    x = node.inputs[0]
+    # Nothing equals NaN, so it stands for a sign that is not to be detected.
+    high = np.inf if node.attributes.get("detect_positive", 1) else np.nan
+    low = -np.inf if node.attributes.get("detect_negative", 1) else np.nan
+    return op.logical_or(op.equal(x, constant_like(x, high)), op.equal(x, constant_like(x, low)))
+
+
 def _pow(node: Node) -> relax.Expr:
     base, exponent = node.inputs
     known = constant_of(exponent)
@@ -127,30 +155,23 @@ def _layer_norm(node: Node) -> relax.Expr:
 
 
 def _local_response_norm(node: Node) -> relax.Expr:
-    """Work with the channels last, where the window is contiguous."""
+    """Made of operators that follow their input's layout, which TVM's form does not."""
     data, size = node.inputs[0], node.attributes["size"]
     alpha, beta = node.attributes.get("alpha", 1e-4), node.attributes.get("beta", 0.75)
-    bias = node.attributes.get("bias", 1.0)
-
-    def lrn(x: te.Tensor) -> te.Tensor:
-        others = [0] * (len(x.shape) - 1)
-        squares = tvm.topi.nn.pad(x * x, [*others, (size - 1) // 2], [*others, size // 2])
-        k = te.reduce_axis((0, size), name="k")
-        total = te.compute(x.shape, lambda *i: te.sum(squares(*i[:-1], i[-1] + k), k), name="total")
-
-        def normalised(*i: tvm.tirx.Var) -> tvm.tirx.Expr:
-            base = total(*i) * (alpha / size) + bias
-            # Square roots vectorise, and a call of pow does not.
-            if beta == 0.75:
-                return x(*i) / te.sqrt(base * te.sqrt(base))
-            return x(*i) / te.power(base, beta)
-
-        return te.compute(x.shape, normalised, name="normalised")
-
-    rank = data.ty.ndim
-    channels_last = node.builder.emit(op.permute_dims(data, [0, *range(2, rank), 1]))
-    result = node.builder.emit_te(lrn, channels_last)
-    return op.permute_dims(result, [0, rank - 1, *range(1, rank - 1)])
+    channels = shape_of(data)[1]
+    squares = node.builder.emit(op.multiply(data, data))
+    # A constant in its place would impose its own layout on the concatenation.
+    zeros = node.builder.emit(
+        op.minimum(op.strided_slice(squares, [1], [0], [1]), constant_like(data, 0))
+    )
+    parts = [zeros] * ((size - 1) // 2) + [squares] + [zeros] * (size // 2)
+    padded = node.builder.emit(op.concat(parts, axis=1))
+    shifted = [op.strided_slice(padded, [1], [start], [start + channels]) for start in range(size)]
+    mean = op.multiply(functools.reduce(op.add, shifted), constant_like(data, alpha / size))
+    base = node.builder.emit(op.add(mean, constant_like(data, node.attributes.get("bias", 1.0))))
+    if beta == 0.75:  # Square roots vectorise, and a call of pow does not.
+        return op.divide(data, op.sqrt(op.multiply(base, op.sqrt(base))))
+    return op.divide(data, op.power(base, constant_like(data, beta)))
 
 
 def _gather(node: Node) -> relax.Expr:
@@ -175,8 +196,12 @@ CONVERTERS: dict[str, Callable[[Node], relax.Expr]] = {
     "ConvTranspose": onnx_windows.conv_transpose,
     "Dropout": _dropout,
     "Gather": _gather,
+    "HardSigmoid": _hard_sigmoid,
+    "HardSwish": _hard_swish,
+    "IsInf": _is_inf,
     "LRN": _local_response_norm,
     "LayerNormalization": _layer_norm,
+    "LeakyRelu": _leaky_relu,
     "Max": functools.partial(_pairwise, op.maximum),
     "MaxPool": onnx_windows.max_pool,
     "Mean": _mean,

@@ -8,6 +8,7 @@ from tvm import relax, tirx
 from tvm.relax import transform
 
 from tvm_droplet.model.blocks import packable_parameters
+from tvm_droplet.model.constants import align_operands, rearrange_weights
 from tvm_droplet.model.legalize import vectorisable_rules
 
 _CHANNELS_LAST = {
@@ -15,7 +16,6 @@ _CHANNELS_LAST = {
     # TVM has loops for this operator in its channels-first form only.
     "relax.nn.conv2d_transpose": ["NCHW", "IOHW"],
 }
-_ARITHMETIC = ("add", "subtract", "multiply", "divide", "power", "maximum", "minimum")
 
 
 def front_passes(mod: tvm.IRModule, *, channels_last: bool) -> tvm.IRModule:
@@ -26,13 +26,15 @@ def front_passes(mod: tvm.IRModule, *, channels_last: bool) -> tvm.IRModule:
         transform.CanonicalizeBindings(),
         transform.FoldBatchnormToConv2D(),
         transform.DecomposeOpsForInference(),
-        _scalars_as_tensors,
         transform.CanonicalizeBindings(),
+        align_operands,
         transform.DeadCodeElimination(),
         *([transform.ConvertLayout(_CHANNELS_LAST)] if channels_last else []),
         # A value that several operators read would be transposed once for each.
         transform.EliminateCommonSubexpr(call_only=True),
+        rearrange_weights,
         transform.CanonicalizeBindings(),
+        transform.DeadCodeElimination(),
         relax.backend.DispatchSortScan(),
         transform.LegalizeOps(vectorisable_rules()),
         transform.FoldConstant(),
@@ -51,29 +53,6 @@ def front_passes(mod: tvm.IRModule, *, channels_last: bool) -> tvm.IRModule:
 
 def kernels(mod: tvm.IRModule) -> dict[tvm.ir.GlobalVar, tirx.PrimFunc]:
     return {name: func for name, func in mod.functions_items() if isinstance(func, tirx.PrimFunc)}
-
-
-def _scalars_as_tensors(mod: tvm.IRModule) -> tvm.IRModule:
-    """``ConvertLayout`` crashes on arithmetic with a bare number, as folded batch norms have."""
-    mod = mod.clone()
-    mod["main"] = _ScalarWrapper(mod).visit_expr(mod["main"])
-    return mod
-
-
-@relax.expr_functor.mutator
-class _ScalarWrapper(relax.PyExprMutator):
-    def visit_call_(self, call: relax.Call) -> relax.Expr:
-        call = self.visit_expr_post_order(call)
-        name = call.op.name.removeprefix("relax.") if isinstance(call.op, tvm.ir.Op) else ""
-        if name not in _ARITHMETIC or not isinstance(call.ty, relax.TensorType):
-            return call
-        operands = [
-            relax.const(operand.value, str(call.ty.dtype))
-            if isinstance(operand, tirx.FloatImm | tirx.IntImm)
-            else operand
-            for operand in call.args
-        ]
-        return relax.Call(call.op, operands, call.attrs)
 
 
 @relax.expr_functor.mutator

@@ -51,7 +51,9 @@ def _draw(
     if node.op_type == "Conv" and position == 1:
         return weights.kernel(shape)
     if node.op_type == "Gemm" and position == 1:
-        return weights.kernel(shape[-2:]).reshape(shape)
+        kernel = weights.kernel(shape[-2:]).reshape(shape)
+        # Large scores would saturate the softmax, and hide errors in all but the best class.
+        return kernel * 0.25 if readers[node.output[0]][0].op_type == "Softmax" else kernel
     if node.op_type == "BatchNormalization" and position == 1:
         following, _ = readers[node.output[0]]
         return weights.scale(shape, residual=following.op_type in ("Sum", "Concat"))

@@ -1,0 +1,74 @@
+"""Rewrites of a Relax module's constants, before and after its layout changes."""
+
+import numpy as np
+import tvm
+from tvm import relax, tirx
+
+_ARITHMETIC = ("add", "subtract", "multiply", "divide", "power", "maximum", "minimum")
+_IMAGE_RANK = 4
+
+
+def align_operands(mod: tvm.IRModule) -> tvm.IRModule:
+    """Give the constants of arithmetic the form in which ``ConvertLayout`` carries them along.
+
+    It crashes on a bare number, and transposes an image back for a constant of lower rank.
+    """
+    return _rewrite(mod, _OperandAligner(mod))
+
+
+def rearrange_weights(mod: tvm.IRModule) -> tvm.IRModule:
+    """Transpose and reshape constants in NumPy. ``FoldConstant`` compiles a kernel for each."""
+    return _rewrite(mod, _WeightRearranger(mod))
+
+
+def _rewrite(mod: tvm.IRModule, mutator: relax.PyExprMutator) -> tvm.IRModule:
+    mod = mod.clone()
+    mod["main"] = mutator.visit_expr(mod["main"])
+    return mod
+
+
+@relax.expr_functor.mutator
+class _OperandAligner(relax.PyExprMutator):
+    def visit_call_(self, call: relax.Call) -> relax.Expr:
+        result = call.ty
+        call = self.visit_expr_post_order(call)
+        if _operator(call) not in _ARITHMETIC or not isinstance(result, relax.TensorType):
+            return call
+        return relax.Call(call.op, [_aligned(operand, result) for operand in call.args], call.attrs)
+
+
+@relax.expr_functor.mutator
+class _WeightRearranger(relax.PyExprMutator):
+    def visit_call_(self, call: relax.Call) -> relax.Expr:
+        result = call.ty
+        call = self.visit_expr_post_order(call)
+        if _operator(call) not in ("permute_dims", "reshape"):
+            return call
+        source = call.args[0]
+        source = self.lookup_binding(source) if isinstance(source, relax.Var) else source
+        if not isinstance(source, tvm.ir.GenericConst):
+            return call
+        array = source.value.numpy()
+        if _operator(call) == "reshape":
+            return _constant(array.reshape([int(size) for size in result.shape]))
+        axes = call.attrs.axes
+        return _constant(array.transpose(None if axes is None else [int(axis) for axis in axes]))
+
+
+def _aligned(operand: relax.Expr, result: relax.TensorType) -> relax.Expr:
+    if isinstance(operand, tirx.FloatImm | tirx.IntImm):
+        return relax.const(operand.value, str(result.dtype))
+    if (
+        isinstance(operand, tvm.ir.GenericConst)
+        and 0 < operand.ty.ndim < result.ndim == _IMAGE_RANK
+    ):
+        return _constant(np.array(operand.value.numpy(), ndmin=_IMAGE_RANK))
+    return operand
+
+
+def _operator(call: relax.Call) -> str:
+    return call.op.name.removeprefix("relax.") if isinstance(call.op, tvm.ir.Op) else ""
+
+
+def _constant(array: np.ndarray) -> relax.Expr:
+    return relax.const(np.asarray(array, order="C"), array.dtype.name)
