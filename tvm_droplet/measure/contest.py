@@ -23,7 +23,7 @@ _BEHIND = (1.3, 1.12)  # times slower at its best, after one round and after two
 _MIN_ROUNDS, _MAX_ROUNDS = 4, 12
 _STAGE_SECS = 0.12  # beyond the fewest rounds, a stage stops when it has taken this long
 _SHORTEST_SAMPLE_SECS = 1.5e-3
-_LEAST_GAIN = 0.005
+_LEAST_GAIN = 0.008
 
 
 class KernelError(Exception):

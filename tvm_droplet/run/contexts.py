@@ -17,7 +17,9 @@ from tvm.target import Target, codegen
 
 from ..machine import usable_cores
 from ..measure.tir_analysis import tensor_dtypes
+from ..search.loop_nest import vector_unit_of
 from .job import Task
+from .padding import PadProducts
 
 _TVM_LOGGER = "tvm.s_tir.meta_schedule"
 _IN_NOTEBOOK = "s_tir.meta_schedule.using_ipython"
@@ -68,12 +70,15 @@ class _QuietFileHandler(logging.FileHandler):
 
 
 def _space_generator(task: Task, target: Target) -> ms.SpaceGenerator:
-    if target.kind.name == "llvm":
+    if unit := vector_unit_of(target):
         # TVM's x86 dot-product intrinsics saturate or fail to build; others are for bytes only.
         is_x86 = "sse2" in codegen.llvm_get_cpu_features(target)
         if is_x86 or not tensor_dtypes(task.func) & {"int8", "uint8"}:
+            rules = list(ms.ScheduleRule.create("llvm"))
+            inlining = [isinstance(rule, ms.schedule_rule.AutoInline) for rule in rules]
+            rules.insert(inlining.index(True) + 1, PadProducts(unit.bits))
             return ms.space_generator.PostOrderApply(
-                sch_rules=ms.ScheduleRule.create("llvm"),
+                sch_rules=rules,
                 postprocs=ms.Postproc.create("llvm"),
                 mutator_probs=ms.Mutator.create("llvm"),
             )

@@ -37,6 +37,7 @@ logger = logging.getLogger(__name__)
 
 _UNLIMITED = 1 << 30
 _GRACE_SECS = 2.0  # for the batch that is in flight at the time limit
+_BUILD_TIMEOUT_SECS = 5.0  # a schedule that takes longer has a near twin that does not
 _SMALLEST_BATCH = 8
 _TRIALS_PER_CORE_SEC = 2.0  # only to size exploration
 _EXPLORED_SHARE, _FEWEST_EXPLORED, _MOST_EXPLORED = 0.2, 8, 48
@@ -82,7 +83,7 @@ class Run:
     ) -> None:
         self._job, self._target, self._directory, self._budget = job, target, directory, budget
         self._seed, self._progress, self._parts = seed, progress, parts
-        self._builder = WarmBuilder()
+        self._builder = WarmBuilder(timeout_sec=_BUILD_TIMEOUT_SECS)
         self._runner = AdaptiveRunner(threads=target.attrs.get("num-cores"), inputs=job.inputs)
         self._recorder = Recorder(directory, self._builder, self._runner, budget.start, self._show)
         cores = self._builder._size

@@ -149,4 +149,19 @@ class Parallelism:
         return f"parallel jobs: {old} to {new}"
 
 
-Axis = Tile | Choice | Location | Parallelism
+@dataclass(frozen=True)
+class WholeVectors:
+    """Whether vectors whose length is no power of two stay in one piece. See `vector_split`."""
+
+    def moves(self, whole: bool, stride: int) -> Iterator[bool]:
+        if stride == 1:
+            yield not whole
+
+    def features(self, whole: bool) -> list[float]:
+        return [1.5 * whole]
+
+    def describe(self, old: bool, new: bool) -> str:
+        return "vectors: split to whole" if new else "vectors: whole to split"
+
+
+Axis = Tile | Choice | Location | Parallelism | WholeVectors

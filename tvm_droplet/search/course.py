@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -16,9 +17,11 @@ from .history import History, Samples
 from .space import Point, Space
 
 # After the first descent has begun, each portion of a batch goes to the best bid. A descent bids
-# its centre's share of the best speed, less a little for each trial since it last moved.
+# its centre's share of the best speed, less a little for each trial since it last moved, and
+# more if its latest trials were slow: the ranking offers those last.
 _PORTION = 8
-_FATIGUE = 0.003
+_FATIGUE = 0.002
+_DISAPPOINTMENT = 0.3
 _RESTART_DISCOUNT = 0.05
 _EXPLORATION_BID = 0.9
 
@@ -66,6 +69,7 @@ class Course:
         self._descents: list[Descent[Point]] = []
         self._askers: dict[Point, Descent[Point]] = {}
         self._starts = [point for point, samples in history.timings.items() if samples]
+        self._shortfalls: dict[Descent[Point], float] = {}
         self._entered: set[object] = set()
         self._fruitless_exploration = 0
 
@@ -105,6 +109,10 @@ class Course:
             asked = [point for point, asker in self._askers.items() if asker is descent]
             if descent.tell({point: self._history.timings[point] for point in asked}):
                 self._entered.add(self._space.basin(descent.centre))
+                self._shortfalls[descent] = 0.0
+            elif asked:
+                typical = statistics.median(map(self._history.speed, asked))
+                self._shortfalls[descent] = max(self._history.speed(descent.centre) - typical, 0.0)
         best = self._history.best
         if best and best != former_best and best not in self._askers:
             self._fruitless_exploration = 0
@@ -131,7 +139,9 @@ class Course:
     def _bids(self) -> dict[Descent[Point] | Point | Exploration, float]:
         speed = self._history.speed
         bids: dict[Descent[Point] | Point | Exploration, float] = {
-            descent: speed(descent.centre) - _FATIGUE * descent.trials_since_move
+            descent: speed(descent.centre)
+            - _FATIGUE * descent.trials_since_move
+            - _DISAPPOINTMENT * self._shortfalls.get(descent, 0.0)
             for descent in self._descents
             if not descent.at_optimum
         }
@@ -171,5 +181,5 @@ def _neighbours(
 ) -> list[Point]:
     points = list(space.neighbours(centre, stride, reshape=mechanisms.reshapes))
     if mechanisms.ranking:
-        return history.rank(points, rng)
+        return sorted(history.rank(points, rng), key=space.is_slow_to_compile)
     return [points[index] for index in rng.permutation(len(points))]

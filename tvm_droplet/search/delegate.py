@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -57,7 +57,7 @@ class SurrogateModel(PyCostModel):
         self._history = history
 
     def predict(self, context: TuneContext, candidates: list[MeasureCandidate]) -> np.ndarray:
-        points = [self._space.locate(candidate.sch.trace) for candidate in candidates]
+        points = [self._space.settled(self._space.locate(c.sch.trace)) for c in candidates]
         # Parents are drawn in proportion to their score, so a power sharpens the selection.
         return np.maximum([self._history.predict(point) for point in points], 0.01) ** 4
 
@@ -84,15 +84,23 @@ class Delegate:
         strategy._initialize_with_tune_context(context)
         strategy.pre_tuning(_UNLIMITED, batch_size, design_spaces, database, cost_model)
 
-    def fill(self, batch: Batch, count: int, locate: Callable[[Any], Point]) -> int:
-        """Add up to `count` candidates, and say how many."""
+    def fill(self, batch: Batch, count: int, space: Space, *, verbatim: bool) -> int:
+        """Add up to `count` candidates, and say how many.
+
+        Unless `verbatim`, they get the postprocessing of our own, and must be quick to compile.
+        """
         added = rounds = 0
         while added < count:
             if self._waiting:
                 candidate = self._waiting.popleft()
-                point = locate(candidate.sch.trace)
-                if batch.offer_schedule(point, candidate.sch):
-                    self._in_flight[point] = candidate
+                point = space.locate(candidate.sch.trace)
+                if verbatim:
+                    is_taken = batch.offer_schedule(point, candidate.sch)
+                else:
+                    point = space.settled(point)
+                    is_taken = not space.is_slow_to_compile(point) and batch.offer(point)
+                if is_taken:
+                    self._in_flight[batch.proposals[-1].point] = candidate
                     added += 1
             elif self._in_flight or self.finished:
                 break

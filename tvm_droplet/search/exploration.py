@@ -8,6 +8,7 @@ import numpy as np
 
 from .batch import Batch
 from .delegate import Delegate
+from .family import Family
 from .history import History
 from .space import Point, Space
 
@@ -52,13 +53,13 @@ class Exploration:
         """Add up to `count` candidates, and say how many."""
         goal = batch.room - count
         if self._leads:
-            self.delegate.fill(batch, count, self._space.locate)
+            self.delegate.fill(batch, count, self._space, verbatim=True)
             if not self.delegate.finished:
                 return count - (batch.room - goal)
         while batch.room > goal and (start := next(self._borrowed, None)):
             batch.offer(start)
         if self._history.best and len(self._history.timings) >= _OPENING_TRIALS:
-            self.delegate.fill(batch, (batch.room - goal) // 2, self._space.locate)
+            self.delegate.fill(batch, (batch.room - goal) // 2, self._space, verbatim=False)
         while batch.room > goal and not self.exhausted:
             self.exhausted = not self._draw(batch)
         return count - (batch.room - goal)
@@ -74,17 +75,24 @@ class Exploration:
         return False
 
     def _next_sketch(self) -> int:
-        """Each in turn, but less often those whose family has proved slow."""
+        """Each in turn, but less often those of a family that looks or has proved slow."""
         sketches = self._space.design_sketches
         while True:
             self._turn += 1
             sketch = sketches[self._turn % len(sketches)]
-            family = self._space.family(sketch)
-            speeds = [
-                self._history.speed(p) for p in self._history.timings if p.sketch in family.sketches
-            ]
-            if len(speeds) < 3 or self._rng.random() < max(*speeds, 0.3) ** 2:
+            if self._rng.random() < max(self._standing(self._space.family(sketch)), 0.2) ** 2:
                 return sketch
+
+    def _standing(self, family: Family) -> float:
+        speeds = [
+            self._history.speed(p) for p in self._history.timings if p.sketch in family.sketches
+        ]
+        if len(speeds) >= 3:
+            return max(speeds)
+        rivals = [
+            other for other in map(self._space.family, self._space.design_sketches) if other.can_fit
+        ]
+        return family.promise / max(other.promise for other in rivals) if family.can_fit else 1.0
 
     def _fitted(self, sketch: int) -> Point:
         family = self._space.family(sketch)

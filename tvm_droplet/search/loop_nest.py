@@ -30,7 +30,7 @@ def vector_unit_of(target: Target | None) -> VectorUnit | None:
 
 def role_of(loop: Any, mod: tvm.IRModule) -> LoopRole | None:
     """`None` unless the loop is about to be tiled with spatial loops inside the reductions."""
-    for realize in _nodes(loop, SBlockRealize):
+    for realize in nodes_of(loop, SBlockRealize):
         block = realize.block
         if not str(block.annotations.get("meta_schedule.tiling_structure", "")).endswith("RS"):
             continue
@@ -69,15 +69,15 @@ def _is_contiguous(indices: list[Any], shape: Any, variable: Any) -> bool:
         for index, extent in zip(indices, shape, strict=True)
         if getattr(extent, "value", 0) != 1 or _uses(index, variable)
     ]
-    scaled = any(_uses(product, variable) for product in _nodes(last, tvm.tirx.Mul))
+    scaled = any(_uses(product, variable) for product in nodes_of(last, tvm.tirx.Mul))
     return not scaled and not any(_uses(index, variable) for index in outer)
 
 
 def _uses(expression: Any, variable: Any) -> bool:
-    return any(variable.same_as(other) for other in _nodes(expression, tvm.ir.Var))
+    return any(variable.same_as(other) for other in nodes_of(expression, tvm.ir.Var))
 
 
-def _nodes(root: Any, kind: Any) -> list[Any]:
+def nodes_of(root: Any, kind: Any) -> list[Any]:
     found: list[Any] = []
     tvm_ffi.structural_walk(root, (kind, found.append))
     return found

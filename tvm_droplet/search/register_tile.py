@@ -33,20 +33,29 @@ class LoopRole:
     strided_reads: frozenset[int]  # those among them where its steps are not adjacent in memory
 
 
+def is_power_of_two(number: int) -> bool:
+    return number & (number - 1) == 0
+
+
+def vector_axes(roles: Mapping[int, LoopRole], extents: Mapping[int, int]) -> dict[str, int]:
+    """For each block, the last spatial loop that has more than one step."""
+    return {role.block: i for i, role in roles.items() if not role.is_reduction and extents[i] > 1}
+
+
 class RegisterTile:
     """The tiled loops of one block, by the index of their axis.
 
-    The innermost spatial tiles hold the accumulators, with the last one as the vector, and the
+    The innermost spatial tiles hold the accumulators, with one of them as the vector, and the
     innermost reduction tiles say how many steps pass before they go back to memory.
     """
 
-    def __init__(self, roles: Mapping[int, LoopRole], extents: Mapping[int, int], unit: VectorUnit):
+    def __init__(self, roles: Mapping[int, LoopRole], vector: int, unit: VectorUnit) -> None:
         self.unit = unit
+        self.vector = vector
         self.spatial = [i for i, role in roles.items() if not role.is_reduction]
         self.reductions = [i for i, role in roles.items() if role.is_reduction]
         self._roles = roles
-        self._vector = ([i for i in self.spatial if extents[i] > 1] or self.spatial)[-1]
-        self._lanes = max(1, unit.bits // roles[self._vector].element_bits)
+        self._lanes = max(1, unit.bits // roles[vector].element_bits)
 
     def shapes(self, options: Mapping[int, Sequence[int]]) -> Iterator[dict[int, int]]:
         """Every choice of innermost spatial tiles whose accumulators come near to fitting."""
@@ -57,34 +66,48 @@ class RegisterTile:
                 return
             for size in options[axes[0]]:
                 wider = {**shape, axes[0]: size}
-                if self.accumulators(wider) <= 1.5 * self.unit.registers:
+                if self.rows(wider) * self.registers(wider, True) <= 1.5 * self.unit.registers:
                     yield from extend(wider, axes[1:])
 
         return extend({}, self.spatial)
 
-    def accumulators(self, sizes: Mapping[int, int]) -> int:
-        return self.rows(sizes) * math.ceil(sizes.get(self._vector, 1) / self._lanes)
-
     def rows(self, sizes: Mapping[int, int]) -> int:
-        return math.prod(sizes.get(i, 1) for i in self.spatial if i != self._vector)
+        return math.prod(sizes.get(i, 1) for i in self.spatial if i != self.vector)
 
-    def efficiency(self, sizes: Mapping[int, int], depth: int) -> float:
+    def registers(self, sizes: Mapping[int, int], whole: bool) -> int:
+        """How many one row takes."""
+        full, rest = divmod(sizes.get(self.vector, 1), self._lanes)
+        return full + (min(rest, 1) if whole else rest.bit_count())
+
+    def efficiency(self, sizes: Mapping[int, int], depth: int, whole: bool) -> float:
         """The expected share of the peak, for these innermost sizes and `depth` reduction steps."""
-        width, accumulators = sizes[self._vector], self.accumulators(sizes)
-        vector_role = self._roles[self._vector]
-        pieces = width // self._lanes + (width % self._lanes).bit_count()
-        loads = []
-        for operand in range(vector_role.operands):
+        width, role = sizes[self.vector], self._roles[self.vector]
+        per_row, pieces = self.registers(sizes, whole), self.registers(sizes, False)
+        accumulators = self.rows(sizes) * per_row
+        loads = 0
+        for operand in range(role.operands):
             rows = self.rows({i: sizes[i] for i in self.spatial if operand in self._roles[i].reads})
-            per_row = width if operand in vector_role.strided_reads else pieces
-            loads.append(rows * per_row if operand in vector_role.reads else rows)
-        # One operand stays in registers while the others stream past it.
-        held = min(loads) + 1 if len(loads) > 1 else 1
-        spills = max(0, accumulators + min(held, 4) - self.unit.registers)
+            vector_loads = width if operand in role.strided_reads else pieces
+            loads += rows * vector_loads if operand in role.reads else rows
+        # One row of an operand stays in registers while the other is broadcast past it.
+        held = per_row + 1 + (width % self._lanes > 0)
+        spills = max(0, accumulators + held - self.unit.registers)
         cycles = max(
-            accumulators / _OPERATIONS_PER_CYCLE + 0.1 * sum(loads),
-            (sum(loads) + 3 * spills) / _LOADS_PER_CYCLE,
+            accumulators / _OPERATIONS_PER_CYCLE + 0.1 * loads,
+            loads / _LOADS_PER_CYCLE,
             _LATENCY_CYCLES,
         )
-        cycles += (1.5 * self.rows(sizes) * pieces + 8) / depth + 0.25 * spills
+        cycles += (1.5 * self.rows(sizes) * pieces + 8) / depth + 1.5 * spills
         return self.rows(sizes) * width / self._lanes / _OPERATIONS_PER_CYCLE / cycles
+
+    def unrolled_steps(self, tiles: Mapping[int, Sequence[int]], limit: int) -> int:
+        """How many vector statements TVM writes out, going outwards until it would pass `limit`."""
+        nest = [tiles[i][-2] for i in self.reductions] + [tiles[i][-2] for i in self.spatial]
+        nest += [tiles[i][-1] for i in self.reductions]
+        nest += [tiles[i][-1] for i in self.spatial if i != self.vector]
+        steps = 1
+        for extent in reversed(nest):
+            if steps * extent > limit:
+                break
+            steps *= extent
+        return steps

@@ -12,10 +12,11 @@ import tvm
 from tvm.s_tir import Schedule, Trace
 from tvm.s_tir.schedule import Instruction
 
-from .axes import INLINE, ROOT, Axis, Choice, Location, Parallelism, Tile
+from .axes import INLINE, ROOT, Axis, Choice, Location, Parallelism, Tile, WholeVectors
 from .family import Values
 from .loop_nest import role_of
-from .register_tile import LoopRole
+from .register_tile import LoopRole, is_power_of_two, vector_axes
+from .vector_split import MARK, split_odd_vectors
 
 _PARALLEL = "meta_schedule.parallel"
 _FREE_PARTS = re.compile(rf', decision=.*|probs=\[.*?\]|(?<={_PARALLEL}", ann_val=)-?\d+')
@@ -32,7 +33,7 @@ class Sketch:
     Every replay makes new instruction objects, so axes are addressed by position.
     """
 
-    def __init__(self, mod: tvm.IRModule, trace: Trace) -> None:
+    def __init__(self, mod: tvm.IRModule, trace: Trace, on_cpu: bool) -> None:
         self._mod = mod
         self._instructions = list(
             itertools.takewhile(lambda inst: inst.kind.name != "EnterPostproc", trace.insts)
@@ -40,12 +41,20 @@ class Sketch:
         self._positions = [i for i, inst in enumerate(self._instructions) if _is_axis(inst)]
         self.axes: list[Axis] = []
         self.roles: dict[int, LoopRole] = {}
-        self.example = self.read(self._inspect(trace.decisions, self._add_axis).trace)
+        self._vector_axes: list[int] = []
+        replayed = self._inspect(trace.decisions, self._add_axis).trace
+        if on_cpu:
+            decided = self.read(replayed)
+            extents = {index: math.prod(decided[index]) for index in self.roles}
+            self._vector_axes = list(vector_axes(self.roles, extents).values())
+        if self._vector_axes:
+            self.axes.append(WholeVectors())  # the last axis, and the only one without a position
+        self.example = self.read(replayed)
 
     def read(self, trace: Trace) -> Values:
         instructions, decisions = trace.insts, trace.decisions
         values: list[Any] = []
-        for position, axis in zip(self._positions, self.axes, strict=True):
+        for position, axis in zip(self._positions, self.axes, strict=False):
             inst = instructions[position]
             if isinstance(axis, Parallelism):
                 values.append(int(inst.inputs[1]))
@@ -53,6 +62,9 @@ class Sketch:
                 values.append(tuple(int(factor) for factor in decisions[inst]))
             else:
                 values.append(int(decisions[inst]))
+        if self._vector_axes:
+            later = instructions[len(self._instructions) :]
+            values.append(self._is_odd(values) and all(inst.kind.name != MARK for inst in later))
         return tuple(values)
 
     def replay(self, values: Values, postprocs: Sequence[Any], seed: int) -> Schedule | None:
@@ -61,7 +73,11 @@ class Sketch:
         try:
             self._trace(values).apply_to_schedule(schedule, remove_postproc=True)
             schedule.enter_postproc()
-            return schedule if all(postproc.apply(schedule) for postproc in postprocs) else None
+            if not all(postproc.apply(schedule) for postproc in postprocs):
+                return None
+            if self._vector_axes and not (values[-1] and self._is_odd(values)):
+                split_odd_vectors(schedule)
+            return schedule
         except (RuntimeError, ValueError, TypeError, IndexError):  # how TVM refuses a schedule
             return None
 
@@ -81,9 +97,12 @@ class Sketch:
             self._inspect(trace.decisions, note)
         return found
 
+    def _is_odd(self, values: Sequence[Any]) -> bool:
+        return not all(is_power_of_two(values[index][-1]) for index in self._vector_axes)
+
     def _trace(self, values: Values) -> Trace:
         instructions, decisions = list(self._instructions), {}
-        for position, axis, value in zip(self._positions, self.axes, values, strict=True):
+        for position, axis, value in zip(self._positions, self.axes, values, strict=False):
             inst = instructions[position]
             if value is None:
                 continue

@@ -66,6 +66,12 @@ class Space:
             if reshape:
                 yield from (Point(point.sketch, values) for values in family.reshapes(point.values))
 
+    def settled(self, point: Point) -> Point:
+        return Point(point.sketch, self.family(point.sketch).settled(point.values))
+
+    def is_slow_to_compile(self, point: Point) -> bool:
+        return self.family(point.sketch).is_slow_to_compile(point.values)
+
     def features(self, point: Point) -> list[float]:
         family = self.family(point.sketch)
         which = [0.4 * (point.sketch == other) for other in family.sketches]
@@ -81,7 +87,7 @@ class Space:
     def _sketch_of(self, trace: Trace) -> int:
         signature = signature_of(trace)
         if signature not in self._by_signature:
-            sketch = Sketch(self._mod, trace)
+            sketch = Sketch(self._mod, trace, on_cpu=self._unit is not None)
             family = Family(sketch.axes, sketch.roles, sketch.example, self._unit)
             for other in self._family_of:
                 if (other.axes, other.extents) == (family.axes, family.extents):

@@ -1,0 +1,45 @@
+"""Split a reduction's vectors into powers of two.
+
+LLVM keeps a vector in registers from one loop iteration to the next only if its length is a power
+of two; any other it takes apart into scalars and puts together again, every time. So a tile of 24
+or 28 floats runs several times slower than it could, unless its whole reduction is unrolled, which
+takes seconds to compile. As pieces of 16 + 8 (+ 4) it has neither fault.
+
+Only stock primitives are used, so a TVM without this package replays the trace.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tvm.s_tir import SBlockRealize, Schedule
+from tvm.tirx import For, ForKind, IterVar
+
+from .loop_nest import nodes_of
+from .register_tile import is_power_of_two
+
+MARK = "LoopPartition"  # the instruction by which a split trace is known
+
+
+def split_odd_vectors(schedule: Schedule) -> None:
+    for loop in nodes_of(schedule.mod["main"].body, For):
+        if loop.kind != ForKind.VECTORIZED or not isinstance(loop.body, SBlockRealize):
+            continue
+        block, width = loop.body.block, int(loop.extent)
+        # The accumulators' initial store too: LLVM takes seconds over many odd ones in a row.
+        is_tiled = "meta_schedule.tiling_structure" in block.annotations
+        if is_tiled and not is_power_of_two(width) and not loop.annotations:
+            pieces = [1 << bit for bit in reversed(range(width.bit_length())) if width >> bit & 1]
+            _split(schedule, block, pieces)
+
+
+def _split(schedule: Schedule, block: Any, pieces: list[int]) -> None:
+    handle = schedule.get_sblock(str(block.name_hint))
+    vector = schedule.get_loops(handle)[-1]
+    if any(axis.iter_type == IterVar.CommReduce for axis in block.iter_vars):
+        # `vectorize` refuses a reduction whose initial store has been split off, though this loop
+        # was a vector already. A partition hides the block in an opaque one; one half is empty.
+        _, pair = schedule.split(schedule.add_unit_loop(handle), [None, 2])
+        schedule.loop_partition(pair, [1, None])
+    for piece in schedule.loop_partition(vector, [*pieces[:-1], None]):
+        schedule.vectorize(piece)
