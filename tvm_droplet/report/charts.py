@@ -1,0 +1,72 @@
+"""Latency against tuning time."""
+
+from __future__ import annotations
+
+import io
+from itertools import groupby
+from typing import Any
+
+from matplotlib import ticker
+from matplotlib.figure import Figure
+
+from ..search.batch import DESCENT, EXPLORATION
+from . import units
+from .history import RunHistory
+
+_COLOURS = {EXPLORATION: "#e69f00", DESCENT: "#0072b2"}
+_OTHER = "#777777"
+_SLOWEST_SHOWN = 5  # times the best
+
+
+class _NotebookFigure(Figure):
+    """Shows itself in a notebook without pyplot, and so without its global state."""
+
+    def _repr_png_(self) -> bytes:
+        image = io.BytesIO()
+        self.savefig(image, format="png", dpi=100)
+        return image.getvalue()
+
+
+def latency_figure(history: RunHistory) -> Figure:
+    figure = _NotebookFigure(figsize=(8, 3.6), layout="constrained")
+    axes = figure.add_subplot()
+    axes.set_xlabel("tuning time (s)" if history.is_timed else "trials")
+    axes.set_ylabel("latency" if len(history.tasks) == 1 else "latency of the tuned tasks")
+    axes.spines[["top", "right"]].set_visible(False)
+    curve = history.latency_curve()
+    if not curve:
+        axes.text(0.5, 0.5, "no successful trial yet", ha="center", transform=axes.transAxes)
+        return figure
+    times, latencies, _ = zip(*curve, strict=True)
+    axes.step(times, latencies, where="post", color="black", linewidth=1.5, label="best so far")
+    _mark_phases(axes, curve)
+    top = 1.1 * max(latencies)
+    if len(history.tasks) == 1:
+        measured = [trial for trial in history.trials if trial.secs]
+        secs = [history.tasks[0].entry.calls * (trial.secs or 0) for trial in measured]
+        colours = [_COLOURS.get(trial.phase, _OTHER) for trial in measured]
+        times_of = [trial.time for trial in measured]
+        axes.scatter(times_of, secs, s=9, c=colours, alpha=0.7, linewidths=0, rasterized=True)
+        top = 1.1 * min(max(secs), _SLOWEST_SHOWN * latencies[-1])
+    axes.set_xlim(left=0)
+    axes.set_ylim(0, top)
+    axes.yaxis.set_major_formatter(
+        ticker.FuncFormatter(lambda y, _: units.latency(y) if y else "0")
+    )
+    figure.legend(loc="outside upper center", ncols=3, frameon=False)
+    return figure
+
+
+def _mark_phases(axes: Any, curve: list[tuple[float, float, str]]) -> None:
+    spans: dict[str, list[tuple[float, float]]] = {phase: [] for phase in _COLOURS}
+    start = 0.0
+    for phase, points in groupby(curve, key=lambda point: point[2]):
+        end = max(time for time, _, _ in points)
+        spans.get(phase, []).append((start, end - start))
+        start = end
+    for phase, bars in spans.items():
+        if bars:
+            style = {"color": _COLOURS[phase], "alpha": 0.14, "linewidth": 0, "rasterized": True}
+            axes.broken_barh(
+                bars, (0, 1), transform=axes.get_xaxis_transform(), label=phase, **style
+            )

@@ -1,0 +1,57 @@
+"""The report: one HTML file that needs nothing else."""
+
+from __future__ import annotations
+
+import base64
+import io
+from collections import Counter
+from pathlib import Path
+
+import jinja2
+
+from ..errors import InputError
+from ..scheduler.failures import cause_of
+from ..workdir.json_lines import replace_file
+from . import units
+from .charts import latency_figure
+from .history import RunHistory, read_history
+
+_STAGES = {"search": "choosing schedules", "build": "building", "measure": "timing and checking"}
+
+
+def write_report(folder: Path) -> Path:
+    page, path = _render(read_history(folder)), folder / "report.html"
+    try:
+        replace_file(path, [page.encode("utf-8", "backslashreplace")])
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    return path
+
+
+def _render(history: RunHistory) -> str:
+    environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
+    environment.filters.update(latency=units.latency, duration=units.duration)
+    image = io.BytesIO()
+    latency_figure(history).savefig(image, format="svg", dpi=150)
+    errors = [trial.error for trial in history.trials if trial.error]
+    examples = {cause_of(error): error for error in reversed(errors)}
+    counts = Counter(map(cause_of, errors)).most_common()
+    return environment.get_template("page.html").render(
+        run=history,
+        plot=base64.b64encode(image.getvalue()).decode(),
+        latency=sum(task.cost for task in history.tasks),
+        tuning_secs=sum(task.tuning_secs for task in history.tasks),
+        stages=_stages(history),
+        failures=[(count, examples[cause]) for cause, count in counts],
+    )
+
+
+def _stages(history: RunHistory) -> dict[str, float]:
+    if not history.is_timed:
+        return {}
+    secs = {
+        label: sum(trial.spent.get(stage, 0.0) for trial in history.trials)
+        for stage, label in _STAGES.items()
+    }
+    rest = max(trial.time for trial in history.trials) - sum(secs.values())
+    return {**secs, "setting up, scheduling and storing": max(rest, 0.0)}
