@@ -9,8 +9,10 @@ from collections.abc import Callable
 from typing import Any
 
 import tvm_ffi
+from tvm import relax
 from tvm.s_tir import meta_schedule as ms
 
+from . import pipeline
 from .errors import InputError, TuningError
 from .machine import usable_cores
 from .measure.builder import WarmBuilder
@@ -26,6 +28,7 @@ def register() -> None:
     _add_name(ms.TaskScheduler, "dynatune", DynaTune)
     _add_name(ms.Builder, "warm", _warm_builder)
     _add_name(ms.Runner, "adaptive", _adaptive_runner)
+    relax.pipeline.PIPELINE_MAP[pipeline.NAME] = pipeline.droplet_tuning
     _close_named_parts_after_runs()
     # Any other exception comes out of MetaSchedule's native loop as a RuntimeError.
     for error in (KeyboardInterrupt, InputError, TuningError):

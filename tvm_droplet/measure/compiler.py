@@ -35,7 +35,7 @@ class Compiler:
             importlib.import_module("tvm.s_tir.tensor_intrin")
         repacking.save(mod, folder)
         timed = RemoveWeightLayoutRewriteBlock(skip_tensor_rewrite=True)(mod)
-        # The arguments come from the same module, and compiling their checks takes a tenth of the time.
+        # The arguments are made from this very module, so their checks need not be compiled.
         with tvm.transform.PassContext(config={"tirx.disable_assert": True}):
             built = tvm.tirx.build(timed, target)
         library = folder / "kernel.so"

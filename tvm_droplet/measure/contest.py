@@ -23,6 +23,7 @@ _BEHIND = (1.3, 1.12)  # times slower at its best, after one round and after two
 _MIN_ROUNDS, _MAX_ROUNDS = 4, 12
 _STAGE_SECS = 0.12  # beyond the fewest rounds, a stage stops when it has taken this long
 _SHORTEST_SAMPLE_SECS = 1.5e-3
+_SPIKE = 1.1
 _LEAST_GAIN = 0.008
 
 
@@ -134,7 +135,9 @@ class Contest(Generic[K]):
         before = self._best_now
         raw.append(self._stopwatch.sample(kernel))
         self._best_now = self._stopwatch.sample(self.best)
-        return raw[-1] / math.sqrt(before * self._best_now)
+        low, high = sorted([before, self._best_now])
+        # A spike in the best's sample would flatter the kernel in two rounds.
+        return raw[-1] / (low if high > _SPIKE * low else math.sqrt(low * high))
 
     def _crown(self, kernel: K, secs: list[float]) -> list[float]:
         self.best, self.best_secs, self._best_now = kernel, statistics.fmean(secs), math.inf

@@ -90,7 +90,7 @@ def _work(connection: Connection, scratch: Path) -> None:
         message = connection.recv_bytes()
         try:
             method, arguments = pickle.loads(message)
-            reply = getattr(host, method)(*arguments), None
+            reply: tuple[object, str | None] = getattr(host, method)(*arguments), None
         except Exception as error:
             reply = None, "".join(traceback.format_exception_only(error)).strip()
         connection.send(reply)

@@ -41,7 +41,7 @@ class WorkerStopwatch:
         if not compared and not self._warned_unchecked:
             self._warned_unchecked = True
             logger.warning(
-                'outputs of kernels with repacked weights are not checked: that needs builder="warm"'
+                'outputs of kernels with repacked weights are not checked without builder="warm"'
             )
 
     def keep_only(self, kernels: Collection[Kernel]) -> None:

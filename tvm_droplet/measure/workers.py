@@ -188,6 +188,7 @@ class Worker:
         self._greeting = factory, dict(environment)
         self._memory_limit = memory_limit or available_memory() * 3 // 4
         self._process: psutil.Process | None = None
+        self.connection: Connection  # while there is a process
         self._settled_memory: int | None = None
         self._timeout = self._due = self._deadline = 0.0
 

@@ -1,6 +1,5 @@
 """What a target's CPU needs, what this one has, and the threads that run a library."""
 
-import contextlib
 import os
 import threading
 from collections.abc import Callable, Iterable
@@ -8,9 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import TypeVar
 
-import psutil
 import tvm
 from tvm.target import Target, codegen
+
+from tvm_droplet.machine import allowed_cpus
 
 _Result = TypeVar("_Result")
 _SHARE_ALL_CORES = -3  # TVM's affinity mode kSpecifyThreadShareAllCore
@@ -95,11 +95,4 @@ def _spare_thread(process_id: int) -> ThreadPoolExecutor:
 
 @cache
 def _usable_cores() -> tuple[int, ...]:
-    if not hasattr(os, "sched_getaffinity"):
-        return tuple(range(os.cpu_count() or 1))
-    cores = os.sched_getaffinity(0)
-    # TVM's default pool ties the thread that starts it to half the cores. Others keep them all.
-    for thread in psutil.Process().threads():
-        with contextlib.suppress(ProcessLookupError):
-            cores |= os.sched_getaffinity(thread.id)
-    return tuple(sorted(cores))
+    return tuple(allowed_cpus())

@@ -92,7 +92,7 @@ def check_exportable(target: Target, path: str | os.PathLike[str], cc: str | Non
     if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
         raise InputError(f"cannot write {path}: {path.parent} is not a writable directory")
     if cc is None and cpu.architecture(target) != cpu.architecture():
-        raise InputError(f"a library for {cpu.architecture(target)} needs a cross-compiler (--cc)")
+        raise InputError(f"a library for {cpu.architecture(target)} needs a cross-compiler (cc=)")
     compiler = cc or get_cc()
     if compiler is None or shutil.which(compiler) is None:
         raise InputError(f"linking a library needs a C compiler: {compiler or 'cc'} is not on PATH")

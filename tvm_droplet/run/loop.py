@@ -23,13 +23,14 @@ from ..report.progress import Progress
 from ..scheduler.arm import Arm
 from ..scheduler.dynatune import DynaTune, Steering
 from ..scheduler.quota import Quota
-from ..search.batch import Batch
+from ..search.batch import DESCENT, Batch
 from ..search.strategy import DropletSearch, Link
 from ..workdir.directory import WorkDirectory
 from ..workdir.manifest import TaskEntry
 from ..workdir.trial_log import RETIMING, Trial
 from .contexts import make_context, tvm_log_in
 from .job import Job
+from .playoff import mean_secs, play_off
 from .recorder import Recorder
 from .result import Result, Retimed
 
@@ -41,7 +42,8 @@ _BUILD_TIMEOUT_SECS = 5.0  # a schedule that takes longer has a near twin that d
 _SMALLEST_BATCH = 8
 _TRIALS_PER_CORE_SEC = 2.0  # only to size exploration
 _EXPLORED_SHARE, _FEWEST_EXPLORED, _MOST_EXPLORED = 0.2, 8, 48
-_RETIMED_RECORDS = 6
+_FOREIGN_LEADERS, _FINALISTS = 6, 4
+_FINAL_SECS = 1.0  # kept back from a lone kernel's time for its play-off
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ class Run:
         *,
         seed: int,
         progress: Progress,
-        parts: Parts = Parts(),  # noqa: B008 (it is frozen)
+        parts: Parts = Parts(),
     ) -> None:
         self._job, self._target, self._directory, self._budget = job, target, directory, budget
         self._seed, self._progress, self._parts = seed, progress, parts
@@ -91,6 +93,7 @@ class Run:
         self._first_trial = len(directory.trials)
         self._rejected = 0
         self._retimed: dict[str, Retimed] = {}
+        self._descent_gains: dict[str, float] = {}
         self._tasks = [task for task in job.tasks if not task.skipped]
         self._lines = {task.name: directory.line_of(task.mod) for task in self._tasks}
         self._before = self._stored_secs()
@@ -114,6 +117,7 @@ class Run:
                         self._search(contexts, refining)
                 self._verify(contexts)
         except KeyboardInterrupt:
+            self._best = self._stored_secs()
             raise Interrupted(self._result(interrupted=True)) from None
         self._require_a_result()
         return self._result(interrupted=False)
@@ -152,12 +156,14 @@ class Run:
         self._builder._deadline = self._runner._deadline = self._budget.deadline + _GRACE_SECS
         if refining:
             for context in contexts:
-                self._retime_leaders(context)
+                self._review_foreign_records(context)
         self._earlier: dict[int, list[Trial]] = defaultdict(list)
         for trial in self._directory.trials:
             self._earlier[trial.workload].append(trial)
         scheduler = self._parts.scheduler(self._seed)
-        scheduler._steering = Steering(self._quota, self._budget.deadline, self._warm)
+        has_final = len(contexts) == 1
+        kept_back = min(_FINAL_SECS, self._budget.secs / 10) * has_final
+        scheduler._steering = Steering(self._quota, self._budget.deadline - kept_back, self._warm)
         trials = self._budget.trials or _UNLIMITED
         scheduler.tune(
             *(
@@ -169,32 +175,37 @@ class Run:
             ),
             *(self._builder, self._runner, [self._recorder], self._directory.database, None),
         )
+        if has_final and self._best:
+            self._hold_final(contexts[0])
 
-    def _retime_leaders(self, context: ms.TuneContext) -> None:
-        """Another tuner's order rests on single readings: its second may be the true best."""
-        line = self._lines[context.task_name]
-        is_known = any(trial.workload == line for trial in self._directory.trials)
-        # Each task's turn must leave most of the time for the descent.
-        if is_known or time.monotonic() > self._budget.start + self._budget.secs / 3:
-            return
-        workload = self._directory.database.commit_workload(context.mod)
-        records = list(self._directory.database.get_top_k(workload, _RETIMED_RECORDS))[1:]
-        candidates = [record.as_measure_candidate() for record in records]
-        self._runner.begin_task(context)
-        inputs = [ms.builder.BuilderInput(c.sch.mod, self._target) for c in candidates]
-        built = [
-            pair
-            for pair in zip(candidates, self._builder.build(inputs), strict=True)
-            if not pair[1].error_msg
-        ]
-        jobs = [ms.runner.RunnerInput(b.artifact_path, "cpu", c.args_info) for c, b in built]
-        for (candidate, artifact), future in zip(built, self._runner.run(jobs), strict=True):
-            result = future.result()
-            if (
-                result.run_secs
-                and np.mean([float(t) for t in result.run_secs]) < self._best[context.task_name]
-            ):
-                self._recorder.store(context, [candidate], [artifact], [result], [(RETIMING, "")])
+    def _review_foreign_records(self, context: ms.TuneContext) -> None:
+        is_ours = any(t.workload == self._lines[context.task_name] for t in self._directory.trials)
+        # With many tasks, most of the time must be left for the descent.
+        if not is_ours and time.monotonic() < self._budget.start + self._budget.secs / 3:
+            self._play_off(context, self._ranked(context)[1:_FOREIGN_LEADERS])
+
+    def _hold_final(self, context: ms.TuneContext) -> None:
+        """The runners-up get a second chance, and the descent's start is timed beside its end."""
+        line, ranked = self._lines[context.task_name], self._ranked(context)
+        descended = {
+            t.secs for t in self._directory.trials if t.workload == line and t.phase == DESCENT
+        }
+        # A record and its trial have the same mean, as far as the record file keeps digits.
+        marks = {f"{secs:.9e}" for secs in descended if secs}
+        start = next((r for r in ranked if f"{mean_secs(r.run_secs):.9e}" not in marks), None)
+        rivals = [record for record in ranked[1:_FINALISTS] if not record.same_as(start)]
+        if start is None or start.same_as(ranked[0]):
+            self._play_off(context, rivals)
+        elif start_secs := self._play_off(context, [start, *rivals])[0]:
+            self._descent_gains[context.task_name] = start_secs / self._best[context.task_name]
+
+    def _play_off(self, context: ms.TuneContext, records: list[Any]) -> list[float | None]:
+        best = self._best[context.task_name]
+        return play_off(context, best, records, self._builder, self._runner, self._recorder)
+
+    def _ranked(self, context: ms.TuneContext) -> list[Any]:
+        database = self._directory.database
+        return list(database.get_top_k(database.commit_workload(context.mod), len(database)))
 
     def _verify(self, contexts: list[ms.TuneContext]) -> None:
         """Check and re-time each kernel's winner. A model is checked whole, when it is exported."""
@@ -203,9 +214,11 @@ class Run:
             if context.task_name in self._best:
                 self._runner.begin_task(context)
                 try:
-                    self._retimed[context.task_name] = Retimed(*self._runner._retime_best())
+                    secs, unscheduled_secs = self._runner._retime_best()
                 except KernelError as error:
                     raise TuningError(f"cannot verify {context.task_name}: {error}") from None
+                gain = self._descent_gains.get(context.task_name)
+                self._retimed[context.task_name] = Retimed(secs, unscheduled_secs, gain)
         if wrong := self._runner._wrong_records():
             self._directory.withdraw(wrong)
             self._best = self._stored_secs()
@@ -244,7 +257,7 @@ class Run:
         database, secs = self._directory.database, {}
         for task in self._tasks:
             for record in database.get_top_k(database.commit_workload(task.mod), 1):
-                secs[task.name] = float(np.mean([float(t) for t in record.run_secs]))
+                secs[task.name] = mean_secs(record.run_secs)
         return secs
 
     def _warm(self, context: ms.TuneContext, arm: Arm) -> None:

@@ -24,8 +24,9 @@ from .kernel_export import export_tuned_kernels
 
 @dataclass(frozen=True)
 class Retimed:
-    secs: float | None
-    unscheduled_secs: float | None
+    secs: float | None = None
+    unscheduled_secs: float | None = None
+    descent_gain: float | None = None
 
 
 class Result:
@@ -56,7 +57,7 @@ class Result:
                 [] if task.skipped else by_line[directory.line_of(task.mod)],
                 best_secs.get(task.name),
                 before_secs.get(task.name),
-                retimed.get(task.name, Retimed(None, None)),
+                retimed.get(task.name, Retimed()),
             )
             for task in job.tasks
         ]
@@ -127,6 +128,6 @@ def _summarise(
         secs=secs,
         gflops=task.flop / secs / 1e9 if secs else None,
         speedup=retimed.unscheduled_secs / secs if secs and retimed.unscheduled_secs else None,
-        descent_gain=max(start / best, 1.0) if start and best else None,
+        descent_gain=retimed.descent_gain or (start / best if start and best else None),
         verified=retimed.secs is not None,
     )

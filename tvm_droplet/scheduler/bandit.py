@@ -46,7 +46,12 @@ class Bandit:
         self._slot_end = 0.0
 
     def uncovered(self) -> list[int]:
-        return [i for i, arm in enumerate(self.arms) if not (arm.is_covered or arm.closed)]
+        """The tasks without a schedule, or with only another tuner's."""
+        return [
+            i
+            for i, arm in enumerate(self.arms)
+            if not (arm.closed or (arm.is_covered and arm.trials))
+        ]
 
     def choose(self) -> int | None:
         if uncovered := self.uncovered():

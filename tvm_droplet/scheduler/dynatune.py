@@ -63,7 +63,8 @@ class _DynaTune(PyTaskScheduler):
     def next_task_id(self) -> int:
         bandit = self._bandit or self._begin()
         self._settle(bandit)
-        if self._clock() >= self._deadline or self._failures.is_hopeless:
+        all_were_tried = all(arm.trials or arm.closed for arm in bandit.arms)
+        if self._clock() >= self._deadline or (all_were_tried and self._failures.is_hopeless):
             return -1
         task = bandit.choose()
         if task is None:
@@ -95,11 +96,12 @@ class _DynaTune(PyTaskScheduler):
         for record, arm in zip(records, arms, strict=True):
             if self._steering:
                 self._steering.warm(record.ctx, arm)
+                arm.slots = math.ceil(arm.secs / self._slot_secs)
             stored = _stored_latency(database, record.ctx)
             if stored < arm.latency:
                 arm.record(0.0 if arm.secs else self._slot_secs, 0, stored)
         self._task_failures = [FailureTally() for _ in arms]
-        self._failures = FailureTally(min(len(arms), 3))
+        self._failures = FailureTally()
         for arm, tally in zip(arms, self._task_failures, strict=True):
             if arm.is_covered:
                 tally.add(None)
@@ -206,7 +208,7 @@ class DynaTune(derived_object(_DynaTune)):  # type: ignore[misc]
         database: Any,
         cost_model: Any,
     ) -> None:
-        """Run MetaSchedule's loop. Only an override at this level sees the budget and the runner."""
+        """Run MetaSchedule's loop. Only an override here sees the budget and the runner."""
         self._prepare(runner, database, max_trials_global)
         kept = [i for i, task in enumerate(tasks) if _has_design_space(task)]
         if not kept:

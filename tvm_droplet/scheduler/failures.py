@@ -16,10 +16,9 @@ def cause_of(error: str) -> str:
 
 
 class FailureTally:
-    def __init__(self, tasks: int = 1) -> None:
+    def __init__(self) -> None:
         self._causes: Counter[str] = Counter()
         self._succeeded = False
-        self._tasks = tasks
 
     def add(self, error: str | None) -> None:
         if error is None:
@@ -30,4 +29,4 @@ class FailureTally:
     @property
     def is_hopeless(self) -> bool:
         limit = _ALIKE_LIMIT if len(self._causes) == 1 else _ANY_LIMIT
-        return not self._succeeded and self._causes.total() >= limit * self._tasks
+        return not self._succeeded and self._causes.total() >= limit

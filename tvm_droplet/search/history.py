@@ -33,6 +33,11 @@ def tiles_of(trace: Trace) -> tuple[tuple[int, ...], ...]:
     return tuple(tuple(tile) for tile in tiles if isinstance(tile, Sequence))
 
 
+def _inner_tiles(trace: Trace) -> tuple[tuple[int, ...], ...]:
+    """Without the two outer levels, which can fuse into the same parallel loop."""
+    return tuple(tile[2:] or tile[-1:] for tile in tiles_of(trace))
+
+
 class History:
     """
     Parameters
@@ -50,10 +55,10 @@ class History:
         self._hashes: set[int] = set()
         self._surrogates: dict[tuple[Family, int], Surrogate | None] = {}
         # Replaying every record would take as long again as opening the database. Equal modules
-        # have equal tiles, so a record is replayed only when a candidate has its tiles.
+        # have equal inner tiles, so a record is replayed only when a candidate has the same.
         self._unhashed: dict[Any, list[Any]] = defaultdict(list)
         for record in records:
-            self._unhashed[tiles_of(record.trace)].append(record)
+            self._unhashed[_inner_tiles(record.trace)].append(record)
         rest = records[_FASTEST_KEPT:]
         for record in [*records[:_FASTEST_KEPT], *rest[:: len(rest) // _LATEST_KEPT + 1]]:
             point = space.locate(record.trace)
@@ -66,7 +71,7 @@ class History:
     def claim(self, point: Point, schedule: Schedule) -> bool:
         """Reserve a schedule for measuring, unless the same module has been tried."""
         self._claimed.add(point)
-        for record in self._unhashed.pop(tiles_of(schedule.trace), ()):
+        for record in self._unhashed.pop(_inner_tiles(schedule.trace), ()):
             self._hashes.add(tvm_ffi.structural_hash(record.as_measure_candidate().sch.mod))
         digest = tvm_ffi.structural_hash(schedule.mod)
         is_new = digest not in self._hashes

@@ -186,7 +186,8 @@ class DropletSearch(PySearchStrategy):
         rng = np.random.default_rng(int(context.rand_state))
         database = MemoryDatabase() if run.database is None else run.database
         workload = database.commit_workload(context.mod)
-        own, others = [], []
+        own: list[Any] = []
+        others: list[Any] = []
         for record in sorted(database.get_all_tuning_records(), key=_stored_secs):
             (own if record.workload.same_as(workload) else others).append(record)
         postprocs = context.space_generator.postprocs or ()

@@ -1,4 +1,4 @@
-"""Files of one JSON value a line: read whatever is whole, and write so that a kill loses nothing."""
+"""Files of one JSON value a line: read what is whole, and write so that a kill loses nothing."""
 
 from __future__ import annotations
 

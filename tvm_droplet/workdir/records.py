@@ -6,8 +6,7 @@ import base64
 import importlib
 import json
 import math
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,6 +21,7 @@ WORKLOADS, RECORDS = "database_workload.json", "database_tuning_record.json"
 
 _WORKLOAD_START = r'\[\s*"\d+"\s*,\s*"'
 _RECORD_START = r"\[\s*\d+\s*,\s*\[\s*\[\s*\[\s*[\[\]]"
+_LENGTH_BYTES = 8  # before the JSON of a serialised module
 _LOST = "tvm_droplet.lost_workload"
 
 
@@ -43,6 +43,10 @@ class RecordFiles:
         self._workload_lines: list[bytes] = []
         self._records: list[_Record] = []
         self._read_records(self._read_workloads())
+
+    def records(self) -> Iterator[tuple[int, Any]]:
+        """Each readable record's JSON, with the line of its workload."""
+        return ((record.workload, json.loads(record.text)[1]) for record in self._records)
 
     def set_aside(self, is_bad: Callable[[Workload, Any], bool]) -> int:
         """Count as unreadable the records that `is_bad` picks by their workload and JSON."""
@@ -81,7 +85,7 @@ class RecordFiles:
             # TVM numbers a new workload by counting distinct ones, so every line must stay one.
             is_kept = workload is not None and first_line[number] == number
             self._workload_lines.append(line.text if is_kept else _placeholder(number))
-            self.workloads.append(workload if is_kept and workload.mod.functions else None)
+            self.workloads.append(workload if is_kept and _has_function(workload) else None)
         while self.workloads and self.workloads[-1] is None:
             del self.workloads[-1], self._workload_lines[-1]
         return {
@@ -92,16 +96,14 @@ class RecordFiles:
 
     def _load_workload(self, value: Any) -> Workload | None:
         try:
-            source = base64.b64decode(value[1], validate=True)
-            json.loads(source)
+            written_by = _version_in(value)
         except (ValueError, TypeError, LookupError):
             return None
         try:
             return Workload.from_json(value)
         except Exception:  # TVM raises many types
-            version = re.search(rb'"tvm_version":\s*"([^"]*)"', source)
-            if version and version[1].decode() != _serialised_version():
-                self.foreign_version = version[1].decode()
+            if written_by != _version_in(Workload(tvm.IRModule({})).as_json()):
+                self.foreign_version = written_by
             return None
 
     def _read_records(self, first_line: dict[int, int]) -> None:
@@ -138,10 +140,16 @@ def _is_record(value: Any) -> bool:
     return False
 
 
+def _has_function(workload: Any) -> bool:
+    return len(workload.mod.functions) > 0
+
+
 def _placeholder(number: int) -> bytes:
     return json.dumps(Workload(tvm.IRModule({}, attrs={_LOST: number})).as_json()).encode()
 
 
-def _serialised_version() -> str:
-    source = base64.b64decode(Workload(tvm.IRModule({})).as_json()[1])
-    return str(json.loads(source)["metadata"]["tvm_version"])
+def _version_in(workload: Any) -> str:
+    """The TVM that serialised a workload. It raises if the workload is not whole."""
+    graph = json.loads(base64.b64decode(workload[1], validate=True)[_LENGTH_BYTES:])
+    header = graph.get("metadata") or graph.get("attrs") or {}
+    return str(header.get("tvm_version", "of an unknown version"))

@@ -1,0 +1,36 @@
+import logging
+
+import pytest
+from hypothesis import settings
+
+import tvm_droplet
+from tvm_droplet.measure.workers import ForkServer
+
+settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def fresh_tvm_logger():
+    """`tune_tir` stops its logger's propagation; pytest then adds handlers that TVM chokes on."""
+    yield
+    logger = logging.getLogger("tvm.s_tir.meta_schedule")
+    logger.handlers, logger.propagate = [], True
+
+
+@pytest.fixture(scope="session")
+def target():
+    return tvm_droplet.host_target()
+
+
+@pytest.fixture
+def builder(warm_workers):
+    with tvm_droplet.WarmBuilder() as warm:
+        yield warm
+
+
+@pytest.fixture(scope="module")
+def warm_workers():
+    """Spares each test in a module the two seconds that the fork server takes to start."""
+    with ForkServer.lease():
+        yield

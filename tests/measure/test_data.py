@@ -1,0 +1,99 @@
+import ml_dtypes
+import numpy as np
+import pytest
+import tvm
+from support import gather, matmul
+from tvm import te
+
+from tvm_droplet import InputError
+from tvm_droplet.measure.comparison import mismatch, rounding_tolerance
+from tvm_droplet.measure.data import guess_parameters, make_arguments
+from tvm_droplet.measure.reference import Reference
+from tvm_droplet.measure.tir_analysis import Parameter, parameters_of
+
+INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+FLOATS = ["float16", "bfloat16", "float32", "float64", "float8_e4m3fn", "float8_e5m2"]
+
+
+@pytest.mark.parametrize("dtype", [*INTEGERS, *FLOATS, "bool"])
+def test_inputs_are_valid_and_varied_in_every_dtype(dtype):
+    (array,) = make_arguments([Parameter("x", (40, 50), dtype)], {})
+    values = tvm.runtime.tensor(array).numpy().astype("float64")
+    assert str(array.dtype) == dtype and array.shape == (40, 50)
+    assert np.isfinite(values).all() and np.abs(values).max() <= 255
+    assert len(np.unique(values)) >= (2 if dtype == "bool" else 20)
+    assert "int" not in dtype or values.all()
+
+
+def lookup(index_of, through_intermediate=False):
+    table, index = te.placeholder((64,), name="table"), te.placeholder((4,), "int32", name="index")
+    source = index
+    if through_intermediate:
+        source = te.compute((4,), lambda i: index[i].astype("int64") * 2, name="doubled")
+    out = te.compute((4, 8), lambda i, j: table[index_of(source[i], j)], name="out")
+    return te.create_prim_func([table, index, out])
+
+
+@pytest.mark.parametrize(
+    ("func", "limit"),
+    [
+        (gather(16, 8), 16),
+        (lookup(lambda index, j: index * 8 + j), 8),
+        (lookup(lambda index, j: index + j), 57),
+        (lookup(lambda index, j: index, through_intermediate=True), 32),
+    ],
+)
+def test_indices_stay_in_range(func, limit):
+    table, index, out = parameters_of(func)
+    assert (table.index_range, index.index_range) == (None, range(limit))
+    assert [p.is_output for p in (table, index, out)] == [False, False, True]
+    assert 0 <= make_arguments([index], {})[0].min() <= make_arguments([index], {})[0].max() < limit
+
+
+def test_without_the_kernel_an_integer_is_safe_as_an_index_or_a_divisor():
+    guessed = guess_parameters([("float32", (16, 8)), ("int64", (400,)), ("float32", (400, 8))])
+    assert set(make_arguments(guessed, {})[1]) == set(range(1, 8))
+
+
+def test_supplied_inputs_are_used_and_checked():
+    parameters, index = parameters_of(gather()), np.array([3, 3, 0, 1], "int32")
+    for key in ("index", 1):
+        np.testing.assert_array_equal(make_arguments(parameters, {key: index})[1], index)
+    with pytest.raises(InputError, match=r"'index' must be int32 \[4\], not int64"):
+        make_arguments(parameters, {"index": index.astype("int64")})
+
+
+def test_a_logarithm_gets_positive_inputs():
+    x = te.placeholder((64,), name="x")
+    func = te.create_prim_func([x, te.compute((64,), lambda i: te.log(x[i]))])
+    reference = Reference.compute(tvm.IRModule({"main": func}), "llvm", {})
+    np.testing.assert_allclose(reference.outputs[1], np.log(reference.arguments[0]), rtol=1e-5)
+    assert np.isfinite(reference.outputs[1]).all()
+
+
+def test_one_term_dropped_from_a_long_sum_is_not_rounding():
+    reference = Reference.compute(tvm.IRModule({"main": matmul(8, 4096, 8)}), "llvm", {})
+    a, b, _ = reference.arguments
+    assert reference.judge({2: a @ b.T}) is None
+    assert "values differ" in reference.judge({2: a[:, 1:] @ b[:, 1:].T})
+
+
+def test_integers_must_be_equal():
+    expected = np.arange(10**6, 10**6 + 5)
+    assert "1 of 5" in mismatch(expected + (np.arange(5) == 3), expected, 0.5)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32])
+def test_wrong_floats_fail_in_every_precision(dtype):
+    expected = np.random.default_rng(0).normal(size=256).astype(dtype)
+    tolerance = rounding_tolerance([np.dtype(dtype).name], 10**6)
+    assert mismatch(expected.copy(), expected, tolerance) is None
+    assert mismatch(expected[::-1].copy(), expected, tolerance)
+    assert mismatch(
+        np.where(np.arange(256) == 7, np.nan, expected).astype(dtype), expected, tolerance
+    )
+
+
+def test_a_huge_value_does_not_excuse_errors_elsewhere():
+    expected = np.array([-1e30, *range(1, 20)], "float32")
+    assert mismatch(expected + 1, expected, 1e-4)

@@ -1,0 +1,247 @@
+"""The builder and the runner, with real workers and kernels that misbehave."""
+
+import logging
+import os
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import tvm
+from support import SMALL_MATMUL, drive, gather, make_context, wait_until
+from tvm import te, topi
+from tvm.s_tir import meta_schedule as ms
+from tvm.s_tir.meta_schedule.arg_info import ArgInfo
+from tvm.script import tirx as T
+
+from tvm_droplet import AdaptiveRunner, DropletSearch, TuningError, WarmBuilder
+from tvm_droplet.measure import crowding, workers
+from tvm_droplet.measure.workers import WorkerError, Workplace
+
+
+def doubling(trouble=lambda: 0, factor=2.0):
+    """B = 2 A, after a call of a C function."""
+
+    @T.prim_func(s_tir=True)
+    def main(A: T.Buffer((64,), "float32"), B: T.Buffer((64,), "float32")):
+        T.evaluate(trouble())
+        for i in range(64):
+            with T.sblock("B"):
+                vi = T.axis.spatial(64, i)
+                B[vi] = A[vi] * T.float32(factor)
+
+    return tvm.IRModule({"main": main})
+
+
+def call(name, *arguments):
+    return lambda: T.call_extern("int32", name, *arguments)
+
+
+def glutton():
+    size = T.int64(1 << 30)
+    memory = T.call_extern("handle", "malloc", size)
+    return T.call_extern("handle", "memfrob", memory, size)
+
+
+def slow_to_compile():
+    x = te.placeholder((1 << 15,), name="x")
+    schedule = tvm.s_tir.Schedule(te.create_prim_func([x, topi.nn.relu(topi.exp(x) * x)]))
+    for block in schedule.get_child_blocks(schedule.get_sblock("root")):
+        schedule.unroll(schedule.get_loops(block)[0])
+    return schedule.mod
+
+
+def build(builder, target, mods):
+    return builder.build([ms.builder.BuilderInput(mod, target) for mod in mods])
+
+
+def measure(builder, runner, target, mods):
+    jobs = [
+        ms.runner.RunnerInput(built.artifact_path, "cpu", ArgInfo.from_entry_func(mod))
+        for mod, built in zip(mods, build(builder, target, mods), strict=True)
+    ]
+    return [future.result() for future in runner.run(jobs)]
+
+
+def candidates(func, target, count):
+    context = make_context(func, target, DropletSearch())
+    return context, [candidate.sch.mod for candidate in drive(context, count, count)[0]]
+
+
+def worker_ids(builder):
+    return [worker._process.pid for worker in builder._workers]
+
+
+def test_workers_outlive_the_batch_and_artifacts_are_linked(builder, target):
+    first = build(builder, target, [doubling()] * 4)
+    ids = worker_ids(builder)
+    second = build(builder, target, [doubling()] * 4)
+    assert worker_ids(builder) == ids
+    paths = [Path(result.artifact_path) for result in [*first, *second]]
+    assert len({path.parent for path in paths}) == 8
+    assert all(path.read_bytes()[:4] == b"\x7fELF" and path.suffix == ".so" for path in paths)
+
+
+def test_a_worker_that_has_grown_is_replaced(builder, target, monkeypatch):
+    build(builder, target, [doubling()] * 4)
+    ids = worker_ids(builder)
+    monkeypatch.setattr(workers, "_GROWTH_BYTES", -(1 << 30))
+    assert not any(result.error_msg for result in build(builder, target, [doubling()] * 6))
+    assert not any(map(psutil.pid_exists, ids))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"timeout_sec": 1.5}, "timed out after 1.5 s"),
+        ({"memory_limit": 260 << 20}, "out of memory"),
+    ],
+)
+def test_a_build_that_takes_too_much_is_given_up_alone(options, cause, builder, target):
+    with WarmBuilder(max_workers=1, **options) as strict:
+        results = build(strict, target, [doubling(), slow_to_compile(), doubling()])
+    assert [bool(result.error_msg) for result in results] == [False, True, False]
+    assert cause in results[1].error_msg
+
+
+def test_a_build_that_crashes_or_raises_costs_one_trial(builder, target, tmp_path, monkeypatch):
+    linker = tmp_path / "cc"
+    linker.write_text(
+        f'#!/bin/sh\nmkdir {tmp_path}/once 2>/dev/null && kill -SEGV $PPID\nexec cc "$@"\n'
+    )
+    linker.chmod(0o755)
+    monkeypatch.setenv("CXX", str(linker))
+    unbuildable = doubling(
+        lambda: T.call_extern("int32", "f", T.call_intrin("int32", "tirx.tvm_warp_activemask"))
+    )
+    with WarmBuilder(max_workers=1) as fragile:
+        results = build(fragile, target, [doubling(), unbuildable, doubling()])
+    assert "SIGSEGV" in results[0].error_msg
+    assert "activemask" in results[1].error_msg
+    assert results[2].error_msg is None
+
+
+def test_a_missing_compiler_is_named_at_once(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.delenv("CXX", raising=False)
+    with pytest.raises(TuningError, match="C compiler was not found"):
+        WarmBuilder()
+
+
+@pytest.mark.parametrize(
+    ("trouble", "cause"),
+    [(call("raise", 11), "SIGSEGV"), (call("pause"), "timed out"), (glutton, "out of memory")],
+)
+def test_a_kernel_that_misbehaves_costs_one_trial(trouble, cause, builder, target):
+    timeout = 1 if cause == "timed out" else 30
+    with AdaptiveRunner(timeout_sec=timeout, memory_limit=500 << 20) as runner:
+        runner.begin_task(make_context(doubling()["main"], target))
+        results = measure(builder, runner, target, [doubling(), doubling(trouble), doubling()])
+    assert [bool(result.run_secs) for result in results] == [True, False, True]
+    assert cause in results[1].error_msg
+
+
+def test_a_wrong_kernel_is_failed_and_reported_however_fast(builder, target, caplog):
+    with AdaptiveRunner() as runner:
+        runner.begin_task(make_context(doubling()["main"], target))
+        slow = doubling(call("usleep", 2000))
+        right, wrong = measure(builder, runner, target, [slow, doubling(factor=2.01)])
+    assert len(right.run_secs) >= 4
+    assert wrong.error_msg.startswith("wrong output") and wrong.run_secs is None
+    assert "stored as failed for its wrong output" in caplog.text
+
+
+def test_the_best_survives_its_artifact_and_a_crash(builder, target):
+    with AdaptiveRunner() as runner:
+        runner.begin_task(make_context(doubling()["main"], target))
+        (best,) = measure(builder, runner, target, [doubling()])
+        builder.close()
+        mods = [doubling(call("raise", 11)), doubling(call("usleep", 2000))]
+        _, loser = measure(builder, runner, target, mods)
+    assert len(loser.run_secs) == 1
+    assert float(loser.run_secs[0]) > statistics.fmean(map(float, best.run_secs))
+
+
+def test_repacked_weights_are_checked(builder, target, caplog):
+    x, weight = te.placeholder((16, 32), name="x"), te.placeholder((32, 32), name="weight")
+    context, mods = candidates(
+        te.create_prim_func([x, weight, topi.nn.dense(x, weight)]), target, 4
+    )
+    mods = [mod for mod in mods if "layout_rewrite_preproc" in mod.script()]
+    assert mods
+    for mod in mods:
+        with AdaptiveRunner() as runner:
+            runner.begin_task(context)
+            assert measure(builder, runner, target, [mod])[0].error_msg is None
+    assert "not checked" not in caplog.text
+
+
+def test_under_a_stock_scheduler_it_warns_once_and_keeps_indices_in_range(builder, target, caplog):
+    mods = candidates(gather(), target, 1)[1]
+    with AdaptiveRunner() as runner:
+        results = [measure(builder, runner, target, mods)[0] for _ in range(2)]
+    assert [result.error_msg for result in results] == [None, None]
+    assert caplog.text.count("outputs are not checked") == 1
+
+
+def test_supplied_inputs_reach_the_kernel(builder, target):
+    context, mods = candidates(gather(), target, 1)
+    with AdaptiveRunner(inputs={"index": np.full(4, -(2**28), "int32")}) as runner:
+        runner.begin_task(context)
+        assert "SIGSEGV" in measure(builder, runner, target, mods)[0].error_msg
+
+
+def test_kernels_run_on_the_asked_threads(builder, target, monkeypatch):
+    context, mods = candidates(SMALL_MATMUL, target, 4)
+    for variable, threads in (("", int(target.attrs["num-cores"])), ("3", 3)):
+        monkeypatch.setenv("TVM_NUM_THREADS", variable)
+        with AdaptiveRunner() as runner:
+            runner.begin_task(context)
+            measure(builder, runner, target, mods)
+            assert runner._stopwatch.worker._process.num_threads() == threads
+
+
+def test_float_kernels_load_no_tensor_intrinsics(builder, target):
+    code = (
+        "import sys, tempfile, tvm_droplet\n"
+        "print(sorted({'scipy', 'onnx', 'matplotlib', 'xgboost'} & set(sys.modules)))\n"
+        "with tempfile.TemporaryDirectory() as folder:\n"
+        f"    tvm_droplet.tune('{SMALL_MATMUL}', trials=2, work_dir=folder)\n"
+        "print('tvm.s_tir.tensor_intrin' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == [
+        "[]",
+        "False",
+    ]
+
+
+def test_a_worker_and_the_fork_server_are_replaced_when_killed():
+    place = Workplace()
+    worker = place.worker(dict, memory_limit=None)
+    limits = {"timeout": 30, "deadline": float("inf")}
+    assert worker.call("setdefault", "a", 1, **limits) == 1
+    with pytest.raises(WorkerError, match="KeyError"):
+        worker.call("pop", "b", **limits)
+    place._server._process.kill()
+    place._server._process.wait()
+    os.kill(worker._process.pid, 9)
+    wait_until(worker.connection.poll)
+    assert worker.call("setdefault", "a", 2, **limits) == 2
+    place.close()
+
+
+@pytest.mark.parametrize(("foreign_cores", "warnings"), [(0.1, 0), (1.0, 1)])
+def test_a_busy_machine_is_reported_once(foreign_cores, warnings, monkeypatch, caplog):
+    now = [0.0]
+    monkeypatch.setattr(crowding.time, "monotonic", lambda: now[0])
+    monkeypatch.setattr(crowding, "_busy_secs", lambda: now[0] * (1 + foreign_cores))
+    watch = crowding.CrowdingWatch()
+    with caplog.at_level(logging.WARNING):
+        for _ in range(10):
+            with watch.watching(os.cpu_count(), lambda: now[0]):
+                now[0] += 1
+    assert caplog.text.count("other programs") == warnings

@@ -1,0 +1,62 @@
+import math
+
+import numpy as np
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+from tvm_droplet.search.axes import INLINE, ROOT, Choice, Location, Tile
+from tvm_droplet.search.surrogate import Surrogate
+
+factors = st.lists(st.integers(1, 24), min_size=2, max_size=5).map(tuple)
+
+
+@given(factors, st.integers(1, 64), st.integers(1, 4))
+def test_tile_moves_stay_factorisations_within_the_limit(tile, limit, stride):
+    assume(tile[-1] <= limit)
+    for moved in Tile("i", len(tile), limit).moves(tile, stride):
+        assert math.prod(moved) == math.prod(tile)
+        assert moved != tile and len(moved) == len(tile)
+        assert min(moved) >= 1 and moved[-1] <= limit
+
+
+@given(factors, st.integers(1, 4))
+def test_partitioned_tiles_keep_their_inner_multiple(tile, stride):
+    tile = (*tile[:-1], 4 * tile[-1])
+    for moved in Tile("i", len(tile), partition=(1, 4)).moves(tile, stride):
+        assert math.prod(moved) == math.prod(tile)
+        assert math.prod(moved[1:]) % 4 == 0
+
+
+@given(factors, st.integers(1, 5000), st.integers(1, 64))
+def test_refitted_tiles_factorise_the_new_extent(tile, extent, limit):
+    refitted = Tile.refit(tile, extent, limit)
+    assert math.prod(refitted) == extent and refitted[-1] <= limit
+
+
+def test_the_innermost_tile_steps_to_the_next_divisors():
+    innermost = {moved[-1] for moved in Tile("i", 3, 64).moves((20, 10, 5), 1)}
+    assert {4, 8, 10} <= innermost
+
+
+def test_a_loop_of_unknown_extent_does_not_move():
+    assert list(Tile("i", 3).moves((-1, 1, 1), 1)) == []
+
+
+def test_a_choice_skips_options_of_no_probability():
+    assert list(Choice("c", (0, 16, 64, 512), (0, 1, 3)).moves(1, 1)) == [0, 3]
+
+
+def test_a_location_steps_over_gaps():
+    assert list(Location("b").moves(4, 1, (INLINE, ROOT, 1, 4, 7, 9))) == [7, 1, ROOT, INLINE]
+
+
+def test_the_surrogate_ranks_unseen_points_by_their_speed():
+    rng = np.random.default_rng(0)
+    seen, unseen = rng.uniform(0, 4, (60, 3)), rng.uniform(0, 4, (100, 3))
+
+    def speed(points):
+        return 1 - 0.2 * abs(points[:, 0] - 3) - 0.05 * abs(points[:, 1] - 1)
+
+    order = Surrogate(seen, speed(seen)).rank(unseen, rng)
+    assert sorted(order) == list(range(100))
+    assert speed(unseen[order[:10]]).mean() > np.quantile(speed(unseen), 0.8)

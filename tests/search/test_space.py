@@ -1,0 +1,90 @@
+"""Points and schedules, on TVM's real design spaces."""
+
+import numpy as np
+import pytest
+import tvm
+from support import make_context, random_inputs, run_kernel
+from tvm.s_tir import meta_schedule as ms
+
+from tvm_droplet.search.loop_nest import vector_unit_of
+from tvm_droplet.search.space import Point, Space
+
+AVX2 = tvm.target.Target({"kind": "llvm", "mcpu": "haswell", "num-cores": 4})
+
+
+def space_of(kernel, target):
+    context = make_context(kernel, target)
+    postprocs = context.space_generator.postprocs
+    return Space(context.mod, target, postprocs, context.generate_design_space()), context.mod
+
+
+@pytest.mark.parametrize("width", [7, 24, 28])
+def test_split_vectors_compute_the_same_and_replay_from_a_stock_database(width, target, tmp_path):
+    space, mod = space_of(f"matmul:m=8,k=16,n={2 * width}", target)
+    for sketch in space.design_sketches:
+        point = Point(sketch, ((2, 1, 2, 2), (2, 1, 1, width), (2, 8), 32, 1, False))
+        found, schedule = space.replay(point, 1)
+        assert found == point
+        assert "loop_partition" in str(schedule.trace)
+        folder = tmp_path / str(sketch)
+        folder.mkdir()
+        database = ms.database.JSONDatabase(work_dir=str(folder))
+        record = ms.database.TuningRecord(schedule.trace, database.commit_workload(mod), [1.0])
+        database.commit_tuning_record(record)
+        stored = ms.database.JSONDatabase(work_dir=str(folder)).query_schedule(mod, target, "main")
+        assert space.locate(stored.trace) == point
+        a, b = random_inputs(mod["main"])
+        np.testing.assert_allclose(run_kernel(stored.mod, target, a, b), a @ b, atol=1e-4)
+
+
+def test_whole_vectors_are_a_point_of_their_own(target):
+    space, _ = space_of("matmul:m=8,k=16,n=28", target)
+    whole = Point(0, ((2, 1, 2, 2), (1, 1, 1, 28), (2, 8), 32, 1, True))
+    found, schedule = space.replay(whole, 1)
+    assert found == whole
+    assert "loop_partition" not in str(schedule.trace)
+
+
+def test_every_kind_of_decision_moves_and_replays_as_asked(target):
+    space, _ = space_of("conv2d_relu:channels=8,size=12,filters=8", target)
+    centre, _ = space.replay(Point(0, space.family(0).fitted(np.random.default_rng(0))), 1)
+    moved = set()
+    for neighbour in space.neighbours(centre, 1, reshape=False):
+        replayed = space.replay(neighbour, 1)
+        if replayed and replayed[0] == neighbour:
+            moved.add(space.describe(centre, neighbour).split()[0].rstrip(":"))
+    assert {"tile", "unroll", "location", "parallel", "design"} <= moved
+
+
+@pytest.mark.parametrize(
+    ("config", "bits", "registers"),
+    [
+        ({"mcpu": "haswell"}, 256, 16),
+        ({"mcpu": "skylake-avx512"}, 512, 32),
+        ({"mcpu": "cortex-a72", "mtriple": "aarch64-linux-gnu"}, 128, 32),
+        ({"mcpu": "a64fx", "mtriple": "aarch64-linux-gnu", "vector-width": 512}, 512, 32),
+    ],
+)
+def test_fitted_starts_fill_the_targets_vectors_and_registers(config, bits, registers):
+    target = tvm.target.Target({"kind": "llvm", "num-cores": 4, **config})
+    unit, lanes = vector_unit_of(target), bits // 32
+    assert (unit.bits, unit.registers) == (bits, registers)
+    family, rng = (
+        space_of("matmul:m=480,k=256,n=480", target)[0].family(0),
+        np.random.default_rng(0),
+    )
+    starts = [family.fitted(rng) for _ in range(100)]
+    fitting = [
+        rows[-1] * columns[-1] / lanes
+        for rows, columns, *_ in starts
+        if columns[-1] % lanes == 0 and 6 <= rows[-1] * columns[-1] / lanes <= registers
+    ]
+    assert len(fitting) >= 60
+
+
+def test_an_operand_that_is_strided_along_the_vector_lowers_the_promise():
+    plain, strided = (
+        space_of(f"depthwise:channels=16,size={32 * stride},window=3,stride={stride}", AVX2)[0]
+        for stride in (1, 2)
+    )
+    assert strided.family(0).promise < 0.7 * plain.family(0).promise

@@ -1,0 +1,179 @@
+"""The command, and runs that are interrupted or killed."""
+
+import json
+import os
+import random
+import resource
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import psutil
+import pytest
+from support import COMMAND, SMALL_MATMUL, is_alive, run_command, stored_digests, wait_until
+
+import tvm_droplet
+from tvm_droplet.cli import main
+from tvm_droplet.workdir.trial_log import RETIMING, read_trials
+from tvm_droplet.workloads import KERNELS
+
+pytestmark = pytest.mark.usefixtures("warm_workers")
+
+SCRIPT = """
+from tvm import te
+print("a script may print")
+def double():
+    x = te.placeholder((64, 64), name="x")
+    return te.create_prim_func([x, te.compute(x.shape, lambda i, j: 2 * x[i, j], name="y")])
+"""
+
+
+def test_a_script_in_json_out(tmp_path):
+    (tmp_path / "my kernéls.py").write_text(SCRIPT)
+    done = run_command(
+        "tune", "my kernéls.py:double", "--trials", 2, "--json", "-o", "a b.so", cwd=tmp_path
+    )
+    assert done.returncode == 0, done.stderr
+    summary = json.loads(done.stdout)
+    assert (summary["work_dir"], summary["library"]) == ("tuning_logs/double", "a b.so")
+    assert summary["tasks"][0]["verified"] and summary["tasks"][0]["gflops"] > 0
+    x = np.ones((64, 64), "float32")
+    np.testing.assert_array_equal(tvm_droplet.load(tmp_path / "a b.so")(x), 2 * x)
+
+
+def test_tune_refine_and_bench(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert main(["tune", SMALL_MATMUL, "--trials", "4", "--work-dir", "run", "-o", "m.so"]) == 0
+    assert main(["refine", "run", "--trials", "3", "--time", "1m"]) == 0
+    assert main(["bench", "m.so"]) == 0
+    out = capsys.readouterr().out
+    assert "4 trials" in out and "3 trials" in out and "\nm.so: " in out
+
+
+def test_list_names_every_kernel(capsys):
+    assert main(["list"]) == 0
+    out = capsys.readouterr().out
+    assert all(f"  {name}:" in out for name in KERNELS) and "resnet18" in out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "COMMAND"),
+        ("tuen matmul", "did you mean 'tune'"),
+        ("tune matmul --trails 4", "did you mean '--trials'"),
+        ("tune matmul --trials -4", "'-4'"),
+        ("tune matmul --time nan", "'nan'"),
+        ("tune matmul --target lvvm", "did you mean 'llvm'"),
+        ("tune matmul -o missing/m.so", "not a writable directory"),
+        ("tune matmul --work-dir file/run", "cannot write to the work directory"),
+        ("tune matmul --inputs file", "not an .npz file"),
+        ("tune matmul:m=0", "size 'm'"),
+        ("tune missing.onnx", "missing.onnx"),
+        ("tune kernels.py:triple", "does not define 'triple'"),
+        ("tune kernels.py", "kernels.py:name"),
+        ("refine .", "not a MetaSchedule work directory"),
+        ("report nowhere", "not a MetaSchedule work directory"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_status_2(arguments, message, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "file").write_text("text")
+    (tmp_path / "kernels.py").write_text("double = 2")
+    assert main(arguments.split()) == 2
+    out, err = capsys.readouterr()
+    assert out == "" and err.count("\n") == 1 and message in err
+    assert not (tmp_path / "tuning_logs").exists()
+
+
+@pytest.fixture
+def running(tmp_path):
+    """Start a run with a temporary folder of its own, and wait for one more batch."""
+    started, log = [], tmp_path / "run" / "droplet_trials.jsonl"
+    (tmp_path / "tmp").mkdir()
+
+    def start(command=(*COMMAND, "tune", SMALL_MATMUL, "--time", "2m", "--work-dir", "run")):
+        size = log.stat().st_size if log.exists() else 0
+        process = psutil.Popen(
+            command,
+            cwd=tmp_path,
+            env={**os.environ, "TMPDIR": str(tmp_path / "tmp")},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        )
+        started.append(process)
+        wait_until(lambda: log.exists() and log.stat().st_size > size)
+        return process, process.children(recursive=True)
+
+    yield start
+    for process in started:
+        if process.poll() is None:
+            process.kill()
+        process.communicate()
+
+
+def assert_nothing_is_left(workers, tmp_path):
+    assert len(workers) >= 3
+    wait_until(lambda: not any(map(is_alive, workers)), 10)
+    assert list((tmp_path / "tmp").iterdir()) == []
+
+
+def resume(tmp_path, trials):
+    return tvm_droplet.tune(SMALL_MATMUL, work_dir=tmp_path / "run", trials=trials, progress=False)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_the_run_with_its_summary(number, running, tmp_path):
+    process, workers = running()
+    with pytest.raises(tvm_droplet.InputError, match="another run is writing"):
+        resume(tmp_path, 1)
+    process.send_signal(number)
+    _, err = process.communicate(timeout=20)
+    assert process.returncode == 130
+    assert "GFLOP/s" in err and "run the same again" in err and "Traceback" not in err
+    assert_nothing_is_left(workers, tmp_path)
+
+
+def test_in_a_script_without_a_guard_ctrl_c_is_a_keyboard_interrupt(running, tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import tvm_droplet\nprint('started', flush=True)\n"
+        f"try: tvm_droplet.tune('{SMALL_MATMUL}', work_dir='run', time_limit=120)\n"
+        "except KeyboardInterrupt: print('caught')\n"
+    )
+    process, workers = running([sys.executable, "script.py"])
+    process.send_signal(signal.SIGINT)
+    assert process.communicate(timeout=20)[0].split() == ["started", "caught"]
+    assert_nothing_is_left(workers, tmp_path)
+
+
+def test_runs_killed_at_seeded_moments_lose_only_the_batch_in_flight(running, tmp_path):
+    rng = random.Random(7)
+    for _ in range(3):
+        process, workers = running()
+        time.sleep(rng.uniform(0, 1.5))
+        stored = (
+            (tmp_path / "run" / "database_tuning_record.json").read_bytes().rpartition(b"\n")[0]
+        )
+        process.kill()
+        process.wait()
+        assert_nothing_is_left(workers, tmp_path)
+    result = resume(tmp_path, 2)
+    assert (tmp_path / "run" / "database_tuning_record.json").read_bytes().startswith(stored)
+    retimed = sum(trial.phase == RETIMING for _, trial in read_trials(tmp_path / "run"))
+    assert len(set(stored_digests(result.database))) == len(result.database) - retimed >= 26
+
+
+def test_a_full_disk_stops_the_run_with_a_message_and_it_resumes(running, tmp_path):
+    process, _ = running()
+    records = tmp_path / "run" / "database_tuning_record.json"
+    stored = records.read_bytes().rpartition(b"\n")[0]
+    # A limit on file size fails writes as a full disk does.
+    process.rlimit(resource.RLIMIT_FSIZE, (records.stat().st_size + 500,) * 2)
+    _, err = process.communicate(timeout=60)
+    assert process.returncode == 1 and "cannot write to run" in err and "Traceback" not in err
+    assert resume(tmp_path, 2)._summary.trials == 2
+    assert records.read_bytes().startswith(stored)

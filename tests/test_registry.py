@@ -1,0 +1,139 @@
+"""The four names, among TVM's stock parts."""
+
+import importlib
+
+import numpy as np
+import psutil
+import pytest
+import tvm
+from support import SMALL_MATMUL, ClockRunner, NoBuilder, random_inputs, relax_matmul, run_kernel
+from tvm.ir.utils import derived_object
+from tvm.s_tir import meta_schedule as ms
+
+import tvm_droplet
+from tvm_droplet import compatibility, registry
+from tvm_droplet.workloads import make_kernel
+
+NAMES = [
+    (ms.SearchStrategy, "droplet", tvm_droplet.DropletSearch, "evolutionary", "EvolutionarySearch"),
+    (ms.TaskScheduler, "dynatune", tvm_droplet.DynaTune, "round-robin", "RoundRobin"),
+    (ms.Builder, "warm", tvm_droplet.WarmBuilder, None, None),
+    (ms.Runner, "adaptive", tvm_droplet.AdaptiveRunner, None, None),
+]
+
+
+@pytest.mark.parametrize(("base", "name", "ours", "stock_name", "stock"), NAMES)
+def test_names_work_through_every_alias_and_are_wrapped_once(base, name, ours, stock_name, stock):
+    registry.register()
+    module = importlib.import_module(base.__module__)
+    for create in (base.create, module.create, importlib.import_module(module.__package__).create):
+        assert isinstance(create(name), ours) and isinstance(create(kind=name), base)
+        assert stock is None or type(create(stock_name)).__name__ == stock
+        with pytest.raises(ValueError, match="nonsense"):
+            create("nonsense")
+    assert not hasattr(base.create.__wrapped__, "__wrapped__")
+
+
+def check_tuned(database, kernel, target, trials):
+    func = make_kernel(kernel)
+    inputs = random_inputs(func)
+    assert len(database) == trials
+    np.testing.assert_allclose(
+        run_kernel(ms.tir_integration.compile_tir(database, func, target).mod, target, *inputs),
+        run_kernel(tvm.IRModule({"main": func}), target, *inputs),
+        atol=1e-3,
+    )
+
+
+@pytest.mark.parametrize(
+    ("kernel", "trials", "parts"),
+    [
+        (SMALL_MATMUL, 6, {}),
+        (
+            "conv2d_relu:channels=8,size=12,filters=8",
+            12,
+            {"builder": "warm", "num_trials_per_iter": 4},
+        ),
+        (SMALL_MATMUL, 2, {"runner": "adaptive", "task_scheduler": "dynatune"}),
+    ],
+)
+def test_tune_tir_gives_a_correct_kernel(kernel, trials, parts, target, tmp_path):
+    func = make_kernel(kernel)
+    database = ms.tune_tir(func, target, str(tmp_path), trials, strategy="droplet", **parts)
+    check_tuned(database, kernel, target, trials)
+
+
+def test_our_builder_and_runner_serve_a_stock_strategy_and_end_with_the_run(target, tmp_path):
+    children = set(psutil.Process().children())
+    parts = {"strategy": "replay-trace", "builder": "warm", "runner": "adaptive"}
+    database = ms.tune_tir(make_kernel(SMALL_MATMUL), target, str(tmp_path), 4, **parts)
+    check_tuned(database, SMALL_MATMUL, target, 4)
+    assert set(psutil.Process().children()) <= children
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, ValueError])
+def test_named_parts_end_with_a_run_that_raises(error, target, tmp_path):
+    @derived_object
+    class Raise(ms.measure_callback.PyMeasureCallback):
+        def apply(self, *_):
+            raise error("stop")
+
+    children = set(psutil.Process().children())
+    parts = {"builder": "warm", "runner": "adaptive", "measure_callbacks": [Raise()]}
+    with pytest.raises(error) as kept_alive:
+        ms.tune_tir(
+            make_kernel(SMALL_MATMUL), target, str(tmp_path), 2, strategy="droplet", **parts
+        )
+    assert kept_alive.traceback and set(psutil.Process().children()) <= children
+
+
+def test_an_instance_reaches_the_descent_in_every_task_of_many(target, tmp_path):
+    strategy, phases = tvm_droplet.DropletSearch(), []
+    strategy._link.on_batch = lambda batch: phases.append(batch.proposals[0].phase)
+    mod = tvm.IRModule({f"f{n}": make_kernel(f"matmul:m={n},k=64,n=64") for n in (16, 32, 48, 64)})
+    ms.tune_tir(
+        *(mod, target, str(tmp_path), 128),
+        num_trials_per_iter=8,
+        strategy=strategy,
+        builder=NoBuilder(),
+        runner=ClockRunner(lambda job: 1e-3),
+        task_scheduler="round-robin",
+        cost_model="none",
+        measure_callbacks=[ms.measure_callback.AddToDatabase()],
+    )
+    assert phases == ["exploration"] * 12 + ["descent"] * 4
+
+
+def test_all_four_names_in_tune_relax(target, tmp_path):
+    mod, weight = relax_matmul()
+    mod = tvm.relax.get_pipeline("zero")(mod)
+    parts = {"task_scheduler": "dynatune", "builder": "warm", "runner": "adaptive"}
+    database = ms.relax_integration.tune_relax(
+        mod, {}, target, str(tmp_path), 6, strategy="droplet", **parts
+    )
+    assert len(database) == 6
+    executable = ms.relax_integration.compile_relax(database, mod, target, {})
+    x = np.ones((8, 16), "float32")
+    output = tvm.relax.VirtualMachine(executable, tvm.cpu())["main"](tvm.runtime.tensor(x))
+    np.testing.assert_allclose(output.numpy(), x @ weight, atol=1e-4)
+
+
+def test_the_name_works_in_a_tune_context(target):
+    func = make_kernel(SMALL_MATMUL)
+    options = {"space_generator": "post-order-apply", "search_strategy": "droplet"}
+    context = ms.TuneContext(func, target=target, **options)
+    context.pre_tuning(3)
+    assert len(context.generate_measure_candidates()) == 3
+
+
+@pytest.mark.parametrize(
+    ("ffi", "refused"), [("0.1.14.post0", False), ("0.1.15.post2", True), ("0.1.16", True)]
+)
+def test_a_pair_that_crashes_is_refused_with_the_repair(ffi, refused, monkeypatch):
+    versions = {"apache-tvm": "0.27.0.post1", "apache-tvm-ffi": ffi}
+    monkeypatch.setattr(compatibility.metadata, "version", versions.get)
+    if not refused:
+        assert compatibility.check_installation() is None
+        return
+    with pytest.raises(ImportError, match=rf"^[^\n]*{ffi}; run: pip install [^\n]*$"):
+        compatibility.check_installation()
