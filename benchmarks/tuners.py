@@ -1,0 +1,108 @@
+"""Run one tuner on one kernel. ``kernels.py`` starts this in a process of its own.
+
+Usage: python benchmarks/tuners.py TUNER KERNEL DIRECTORY SEED START [SECONDS]
+"""
+
+from __future__ import annotations
+
+import json
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tvm.ir.utils import derived_object
+from tvm.s_tir import meta_schedule as ms
+from tvm.s_tir.meta_schedule.post_optimization import PostOpt
+
+import tvm_droplet
+from tvm_droplet.report.progress import Progress
+from tvm_droplet.run.loop import Budget, Parts, Run
+from tvm_droplet.run.sources import load_job
+from tvm_droplet.search.course import Mechanisms
+from tvm_droplet.workdir.directory import WorkDirectory
+from tvm_droplet.workloads import make_kernel
+
+TRIALS = 256
+CHECKPOINTS = "checkpoints.json"  # (seconds since the process started, records) for each batch
+
+
+@derived_object
+class Checkpoints(ms.measure_callback.PyMeasureCallback):
+    def __init__(self, folder: Path, start: float) -> None:
+        self._path, self._start = folder / CHECKPOINTS, start
+        self._marks: list[tuple[float, int]] = []
+
+    def apply(self, scheduler: Any, *_: Any) -> None:
+        self._marks.append((time.time() - self._start, len(scheduler.database_)))
+        self._path.write_text(json.dumps(self._marks))
+
+
+def run(tuner: str, kernel: str, folder: Path, seed: int, start: float, secs: float | None) -> None:
+    """`tuner` is a kind and its settings, such as ``warm,strategy=evolutionary,batch=16``."""
+    kind, *pairs = tuner.split(",")
+    settings = dict(pair.split("=") for pair in pairs)
+    trials, target = int(settings.get("trials", TRIALS)), tvm_droplet.host_target()
+    left = secs and secs - (time.time() - start)
+    if kind in ("stock", "warm"):
+        strategy: Any = settings["strategy"]
+        if strategy == "paper":
+            strategy = tvm_droplet.DropletSearch(
+                explore_trials=300, descent_trials=100, explorer="evolutionary"
+            )
+        parts = {
+            "builder": "warm",
+            "runner": "adaptive",
+            "task_scheduler": tvm_droplet.DynaTune(patience=trials),
+            "num_trials_per_iter": int(settings.get("batch", 64)),
+        }
+        ms.tune_tir(
+            *(make_kernel(kernel), target, str(folder), trials),
+            strategy=strategy,
+            seed=seed,
+            measure_callbacks=[*ms.MeasureCallback.create("default"), Checkpoints(folder, start)],
+            **(parts if kind == "warm" else {}),
+        )
+    elif kind == "post_optimization":  # what tune_tir(post_optimization=True) does after tuning
+        import tvm.s_tir.tensor_intrin  # noqa: F401
+
+        PostOpt(str(folder), target).run()
+    elif kind == "refine":
+        tvm_droplet.refine(folder, time_limit=left, seed=seed)
+    elif kind == "tune":
+        budget = {"time_limit": left} if secs else {"trials": trials}
+        tvm_droplet.tune(kernel, work_dir=folder, seed=seed, **budget)
+    elif kind == "variant":
+        _run_variant(kernel, folder, seed, trials, settings)
+    else:
+        raise SystemExit(f"unknown tuner {tuner}")
+
+
+def _run_variant(
+    kernel: str, folder: Path, seed: int, trials: int, settings: dict[str, str]
+) -> None:
+    """`tune()` with another K or N, or without one mechanism."""
+
+    def strategy(default_k: int) -> Any:
+        search = tvm_droplet.DropletSearch(
+            explore_trials=int(settings.get("k", default_k)),
+            descent_trials=int(settings["n"]) if "n" in settings else None,
+        )
+        if "without" in settings:
+            search._link.mechanisms = replace(Mechanisms(), **{settings["without"]: False})
+        return search
+
+    target, budget = tvm_droplet.host_target(), Budget(time.monotonic(), trials=trials)
+    job = load_job(kernel, target, shapes=None, inputs=None, seed=seed)
+    with WorkDirectory.open(folder, target) as directory:
+        parts = Parts(strategy=strategy)
+        Run(
+            job, target, directory, budget, seed=seed, progress=Progress(True), parts=parts
+        ).finish()
+
+
+if __name__ == "__main__":
+    name, spec, directory, seed_text, start_text, *limit = sys.argv[1:]
+    seconds = float(limit[0]) if limit else None
+    run(name, spec, Path(directory), int(seed_text), float(start_text), seconds)
