@@ -83,6 +83,8 @@ def cost() -> None:
             ) -> tuple[float, float]:
                 builder = tvm_droplet.WarmBuilder(timeout_sec=STOCK_TIMEOUT_SECS)
                 with builder, tvm_droplet.AdaptiveRunner() as runner:
+                    # The stock parts start their first workers when made, before their clock too.
+                    _jobs(builder, candidates[:1])
                     return _secs_per_trial(builder, runner, candidates, batch, context)
 
             whole, building = ours(COUNT)

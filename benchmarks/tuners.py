@@ -18,7 +18,8 @@ from tvm.s_tir.meta_schedule.post_optimization import PostOpt
 
 import tvm_droplet
 from tvm_droplet.report.progress import Progress
-from tvm_droplet.run.loop import Budget, Parts, Run
+from tvm_droplet.run.budget import Budget
+from tvm_droplet.run.loop import Run
 from tvm_droplet.run.sources import load_job
 from tvm_droplet.search.course import Mechanisms
 from tvm_droplet.workdir.directory import WorkDirectory
@@ -84,22 +85,20 @@ def _run_variant(
 ) -> None:
     """`tune()` with another K or N, or without one mechanism."""
 
-    def strategy(default_k: int) -> Any:
+    def strategy(explore_trials: int) -> Any:
         search = tvm_droplet.DropletSearch(
-            explore_trials=int(settings.get("k", default_k)),
+            explore_trials=int(settings.get("k", explore_trials)),
             descent_trials=int(settings["n"]) if "n" in settings else None,
         )
         if "without" in settings:
             search._link.mechanisms = replace(Mechanisms(), **{settings["without"]: False})
         return search
 
-    target, budget = tvm_droplet.host_target(), Budget(time.monotonic(), trials=trials)
+    target, budget = tvm_droplet.host_target(), Budget.from_now(None, trials)
     job = load_job(kernel, target, shapes=None, inputs=None, seed=seed)
     with WorkDirectory.open(folder, target) as directory:
-        parts = Parts(strategy=strategy)
-        Run(
-            job, target, directory, budget, seed=seed, progress=Progress(True), parts=parts
-        ).finish()
+        options = {"seed": seed, "progress": Progress(True), "make_strategy": strategy}
+        Run(job, target, directory, budget, **options).finish()
 
 
 if __name__ == "__main__":

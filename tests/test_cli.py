@@ -177,3 +177,24 @@ def test_a_full_disk_stops_the_run_with_a_message_and_it_resumes(running, tmp_pa
     assert process.returncode == 1 and "cannot write to run" in err and "Traceback" not in err
     assert resume(tmp_path, 2)._summary.trials == 2
     assert records.read_bytes().startswith(stored)
+
+
+def test_a_signal_ends_the_command_inside_a_long_native_call():
+    code = (
+        "import ctypes, tvm_droplet.interruption as i\n"
+        "i._PATIENCE_SECS = 0.2\n"
+        "with i.prompt_exit():\n"
+        "    libc = ctypes.CDLL(None); mutex = ctypes.create_string_buffer(64)\n"
+        "    libc.pthread_mutex_lock(mutex); print(flush=True); libc.pthread_mutex_lock(mutex)\n"
+    )
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with psutil.Popen([sys.executable, "-c", code], text=True, **pipes) as process:
+        try:
+            process.stdout.readline()
+            wait_until(lambda: process.status() == psutil.STATUS_SLEEPING)
+            process.terminate()
+            assert process.wait(timeout=20) == 130
+        finally:
+            if process.poll() is None:
+                process.kill()
+        assert "run the same again" in process.stderr.read()

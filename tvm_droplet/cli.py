@@ -6,39 +6,37 @@ import argparse
 import contextlib
 import dataclasses
 import json
-import signal
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from . import options
+from . import interruption, options
 from .errors import InputError, TuningError, suggest
 from .model.bench import compare
 from .model.library import check_exportable
 from .model.zoo import DESCRIPTIONS
 from .report import units
-from .run.loop import Interrupted
-from .run.result import Result
+from .run.result import Interrupted, Result
 from .target import resolve_target
 from .tuning import refine, tune
 from .workloads import KERNELS, default_sizes
 
-DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
+DONE, FAILED, BAD_INPUT = 0, 1, 2
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    former = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        arguments = _parse(sys.argv[1:] if argv is None else argv)
-        arguments.command(arguments)
+        with interruption.prompt_exit():
+            arguments = _parse(sys.argv[1:] if argv is None else argv)
+            arguments.command(arguments)
     except (InputError, TuningError) as error:
         print(f"error: {error}", file=sys.stderr)
         return BAD_INPUT if isinstance(error, InputError) else FAILED
-    except KeyboardInterrupt:
-        return INTERRUPTED
-    finally:
-        signal.signal(signal.SIGTERM, former)
+    except KeyboardInterrupt as interrupt:
+        if not isinstance(interrupt, Interrupted):  # that one has shown its summary
+            print(interruption.ADVICE, file=sys.stderr)
+        return interruption.EXIT_STATUS
     return DONE
 
 
@@ -75,9 +73,9 @@ def _run(call: Callable[[], Result], as_json: bool, output: str | None) -> None:
     try:
         with contextlib.redirect_stdout(sys.stderr):  # a user's script may print
             result = call()
-    except Interrupted as interruption:
+    except Interrupted as interrupt:
         if as_json:
-            print_json(interruption.result, None)
+            print_json(interrupt.result, None)
         raise
     if not as_json:
         print(result, flush=True)

@@ -1,8 +1,9 @@
 """The errors that reach users as one line, without a traceback."""
 
+import contextlib
 import difflib
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from numbers import Integral, Real
 
 
@@ -41,3 +42,13 @@ def first_line(error: BaseException | str) -> str:
     if not lines:
         return type(error).__name__
     return lines[-1] if any("Traceback" in line for line in lines) else lines[0]
+
+
+@contextlib.contextmanager
+def writing_to(place: object) -> Iterator[None]:
+    """A full disk ends a run with a message."""
+    try:
+        yield
+    except OSError as error:
+        cause = error.strerror or error
+        raise TuningError(f"cannot write to {place}: {cause}; what was stored is safe") from None

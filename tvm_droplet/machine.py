@@ -48,6 +48,8 @@ def thread_environment(threads: int) -> dict[str, str]:
     return {
         "TVM_NUM_THREADS": str(threads),
         "TVM_BIND_THREADS": os.environ.get("TVM_BIND_THREADS", str(int(pin))),
+        # Long enough to bridge two samples. By default they would spin on into the next builds.
+        "TVM_THREAD_POOL_SPIN_COUNT": os.environ.get("TVM_THREAD_POOL_SPIN_COUNT", "20000"),
     }
 
 

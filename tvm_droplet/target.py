@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import json
 import os
-import platform
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+import tvm
 from tvm.target import Target, codegen, list_tags
 
 from .errors import InputError, first_line, require_count, suggest
@@ -16,6 +16,13 @@ from .machine import usable_cores
 
 # Attributes that do not change which instructions a kernel may use.
 _INCIDENTAL = ("tag", "keys", "num-cores", "host")
+# Virtual machines often hide these, and compiled arithmetic never uses them.
+_SYSTEM_FEATURES = frozenset(
+    "aes amx-bf16 amx-int8 amx-tile cldemote clflushopt clwb clzero enqcmd fsgsbase hreset invpcid "  # noqa: SIM905
+    "kl lwp movdir64b movdiri mwaitx pclmul pconfig pku prefetchi prfchw ptwrite rdpid rdpru rdrnd "
+    "rdseed rtm serialize sgx sha shstk tsxldtrk uintr vaes vpclmulqdq waitpkg wbnoinvd widekl "
+    "xsavec xsaveopt xsaves".split()
+)
 
 
 def host_target(*, threads: int | None = None) -> Target:
@@ -27,10 +34,13 @@ def host_target(*, threads: int | None = None) -> Target:
         The threads that kernels run on. By default ``TVM_NUM_THREADS`` if it is set, or else
         every core that the affinity mask and the container's CPU limit allow.
     """
-    config = {"kind": "llvm", "mcpu": codegen.llvm_get_system_cpu()}
-    if platform.machine().lower() not in ("x86_64", "amd64"):
+    config: dict[str, Any] = {"kind": "llvm", "mcpu": codegen.llvm_get_system_cpu()}
+    if architecture() != "x86_64":
         # MetaSchedule finds Arm's and RISC-V's features through the triple.
         config["mtriple"] = codegen.llvm_get_system_triple()
+    # A virtual machine may hide instructions that the CPU's name implies.
+    if hidden := missing_features(features(Target(config))):
+        config["mattr"] = [f"-{feature}" for feature in hidden]
     return Target({**config, "num-cores": thread_count(threads)})
 
 
@@ -75,15 +85,38 @@ def require_runnable(target: Target) -> None:
     name = describe_target(target_config(target))
     if target.kind.name != "llvm":
         raise InputError(f"cannot tune for '{name}': only this machine's CPU can time kernels")
-    host_arch = codegen.llvm_get_system_triple().split("-")[0]
-    if str(target.attrs.get("mtriple", host_arch)).split("-")[0] != host_arch:
-        raise InputError(f"this {host_arch} machine cannot run kernels for '{name}'")
-    missing = _vector_features(target) - _vector_features(host_target(threads=1))
-    if missing:
+    if architecture(target) != architecture():
+        raise InputError(f"this {architecture()} machine cannot run kernels for '{name}'")
+    if missing := missing_features(features(target)):
         raise InputError(
             f"this CPU ({codegen.llvm_get_system_cpu()}) cannot run kernels for '{name}': "
-            f"it lacks {', '.join(sorted(missing)[:4])}"
+            f"it lacks {', '.join(missing[:4])}"
         )
+
+
+def architecture(target: Target | None = None) -> str:
+    """The first part of the target's triple, or of this machine's."""
+    triple = target.attrs.get("mtriple") if target is not None else None
+    return str(triple or codegen.llvm_get_system_triple()).split("-")[0].replace("arm64", "aarch64")
+
+
+def features(target: Target) -> list[str]:
+    return sorted(map(str, codegen.llvm_get_cpu_features(target)))
+
+
+def missing_features(wanted: Iterable[str]) -> list[str]:
+    """Those instruction sets among ``wanted`` that this CPU is known to lack."""
+    host = tvm.get_global_func("tvm.codegen.llvm.GetHostCPUFeatures")()
+    lacking = {str(name) for name, present in host.items() if not present}
+    return sorted(lacking.intersection(wanted) - _SYSTEM_FEATURES)
+
+
+def runs_here(target: Target) -> bool:
+    return (
+        target.kind.name == "llvm"
+        and architecture(target) == architecture()
+        and not missing_features(features(target))
+    )
 
 
 def thread_count(asked: int | None, in_target: int | None = None) -> int:
@@ -94,16 +127,6 @@ def thread_count(asked: int | None, in_target: int | None = None) -> int:
             raise InputError(f"TVM_NUM_THREADS must be a positive whole number, not '{variable}'")
         return int(variable)
     return require_count("threads", in_target if asked is None else asked) or usable_cores()
-
-
-def _vector_features(target: Target) -> set[str]:
-    """Instruction sets only: LLVM lists tuning hints among a CPU's features too."""
-    prefixes = ("avx", "sse", "ssse", "fma", "f16c", "amx", "xop", "bmi", "sve", "dotprod", "i8mm")
-    return {
-        str(feature)
-        for feature in codegen.llvm_get_cpu_features(target)
-        if feature.startswith(prefixes) and feature != "sse-unaligned-mem"
-    }
 
 
 def _parse(spec: Mapping[str, Any] | str) -> Target:

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import os
 import re
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,19 +12,18 @@ from typing import Any
 import numpy as np
 from tvm.target import Target
 
-from .errors import InputError, require_count, require_seconds
+from .errors import InputError, require_count
 from .measure.compiler import find_linker
 from .measure.workers import ForkServer
 from .report.progress import Progress
+from .run.budget import Budget
 from .run.job import Job, Task
-from .run.loop import Budget, Interrupted, Run
-from .run.result import Result
+from .run.loop import Run
+from .run.result import Interrupted, Result
 from .run.sources import load_job
 from .target import require_runnable, resolve_target
 from .workdir.directory import WorkDirectory
 from .workdir.records import RECORDS
-
-_DEFAULT_SECS = 60.0
 
 
 def tune(
@@ -75,7 +72,7 @@ def tune(
     TuningError
         If nothing could be measured or stored.
     """
-    budget = _budget(time_limit, trials)
+    budget = Budget.from_now(time_limit, trials)
     require_count("seed", seed, minimum=0)
     resolved = resolve_target(target, threads)
     require_runnable(resolved)
@@ -101,7 +98,7 @@ def refine(
     The target is that of the records, and what is found is appended to them. The other
     parameters are those of `tune`.
     """
-    budget = _budget(time_limit, trials)
+    budget = Budget.from_now(time_limit, trials)
     require_count("seed", seed, minimum=0)
     path = Path(work_dir)
     if not (path / RECORDS).is_file():
@@ -109,15 +106,8 @@ def refine(
     with _running(progress) as display, WorkDirectory.open(path, None) as directory:
         job = _stored_job(directory)
         target = resolve_target(directory.target, threads)
-        run = Run(job, target, directory, budget, seed=seed, progress=display)
-        return run.finish(refining=True)
-
-
-def _budget(time_limit: float | None, trials: int | None) -> Budget:
-    trials = require_count("trials", trials, minimum=0)
-    if time_limit is None:
-        return Budget(time.monotonic(), _DEFAULT_SECS if trials is None else math.inf, trials)
-    return Budget(time.monotonic(), require_seconds("time_limit", time_limit), trials)
+        run = Run(job, target, directory, budget, seed=seed, progress=display, refining=True)
+        return run.finish()
 
 
 @contextlib.contextmanager

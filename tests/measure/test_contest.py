@@ -55,6 +55,26 @@ def test_under_drift_a_slower_kernel_is_not_crowned_and_a_faster_one_not_missed(
     )
 
 
+def test_a_kernel_that_wins_only_while_the_machine_is_disturbed_is_not_crowned():
+    class Disturbed(DriftingClock):
+        until = 0.0
+
+        def sample(self, kernel):
+            secs = {0.002: 0.004, 0.0023: 0.003}[kernel] if self.now < self.until else kernel
+            self.now += secs
+            return secs * self.rng.normal(1, 0.005)
+
+        look = sample
+
+    clock = Disturbed(0)
+    contest = Contest(clock)
+    contest.run([0.002])
+    contest.run([0.0023])
+    clock.until = clock.now + 0.3
+    contest.run([0.0023])
+    assert contest.best == 0.002
+
+
 def test_a_clear_loser_gets_one_look_and_a_contender_several_samples():
     clock = DriftingClock(0)
     contest = Contest(clock)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shutil
 import time
 
 import ml_dtypes
@@ -10,6 +11,7 @@ import onnx
 import pytest
 import tvm
 from support import (
+    FORMAT_1,
     SMALL_MATMUL,
     drive,
     gather,
@@ -29,9 +31,9 @@ import tvm_droplet
 from tvm_droplet import InputError, TuningError, load
 from tvm_droplet.measure.contest import KernelError
 from tvm_droplet.measure.stopwatch import WorkerStopwatch
-from tvm_droplet.model.cpu import runs_here
 from tvm_droplet.run import contexts
 from tvm_droplet.run.job import kernel_job
+from tvm_droplet.target import architecture, runs_here
 from tvm_droplet.workdir.trial_log import RETIMING, read_trials
 from tvm_droplet.workloads import make_kernel
 
@@ -370,3 +372,27 @@ def test_refine_descends_for_every_workload_of_a_stock_directory(tmp_path, targe
         assert next(trial.phase for trial in trials if trial.workload == line) == "descent"
     assert (tmp_path / "database_tuning_record.json").read_bytes().startswith(before)
     assert len(ms.database.JSONDatabase(work_dir=str(tmp_path))) >= 48
+
+
+def test_without_a_compiler_it_says_so_before_tuning(tune, tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(TuningError, match="'no-such-compiler' was not found"):
+        tune(SMALL_MATMUL)
+    assert not (tmp_path / "run").exists()
+
+
+def test_equal_functions_are_tuned_once_and_both_exported(tune, exported):
+    func = matmul(8, 8, 8).without_attr("global_symbol")
+    result = tune(tvm.IRModule({"first": func, "second": func.with_body(func.body)}), 6)
+    assert len(set(stored_digests(result.database))) == 6
+    assert [task.trials for task in result._summary.tasks] == [6, 6]
+    a, b = random_inputs(func)
+    np.testing.assert_allclose(exported(result)["second"](a, b), a @ b.T, atol=1e-4)
+
+
+@pytest.mark.skipif(architecture() != "x86_64", reason="the fixture was tuned for x86-64")
+def test_a_directory_of_format_1_is_taken_up(tmp_path):
+    folder = shutil.copytree(FORMAT_1, tmp_path / "run")
+    tasks = tvm_droplet.refine(folder, trials=0, progress=False)._summary.tasks
+    assert {task.name for task in tasks if task.verified} == {"conv", "product"}
+    assert sum(task.trials for task in tvm_droplet.refine(folder, trials=3)._summary.tasks) == 15

@@ -18,12 +18,14 @@ import numpy as np
 K = TypeVar("K", bound=Hashable)
 K_contra = TypeVar("K_contra", contravariant=True)
 
-_HOPELESS = 3.0  # times slower at the first look; more than any drift explains
+_HOPELESS = 5.0  # times slower at the first look; more than drift and a cold start explain
 _BEHIND = (1.3, 1.12)  # times slower at its best, after one round and after two
 _MIN_ROUNDS, _MAX_ROUNDS = 4, 12
 _STAGE_SECS = 0.12  # beyond the fewest rounds, a stage stops when it has taken this long
 _SHORTEST_SAMPLE_SECS = 1.5e-3
 _SPIKE = 1.1
+_DISTURBED = 1.15  # the best's time now, over its calmest
+_CALM_WAIT_SECS = 0.4
 _LEAST_GAIN = 0.008
 
 
@@ -53,6 +55,7 @@ class Contest(Generic[K]):
         self.best: K | None = None
         self.best_secs = math.inf  # as stored
         self._best_now = math.inf  # as last timed
+        self._best_when_calm = math.inf
         self._stopwatch = stopwatch
 
     def restore(self, kernel: K, stored_secs: float) -> None:
@@ -82,7 +85,9 @@ class Contest(Generic[K]):
         if self.best is None:
             return None
         rounds = 2 * _rounds_for(self._stopwatch.look(self.best))
-        return statistics.median(self._stopwatch.sample(self.best) for _ in range(rounds))
+        self._sample_best()
+        self._await_calm()
+        return statistics.median(self._sample_best() for _ in range(rounds))
 
     def _judge(self, kernel: K, raw: list[float]) -> list[float]:
         if self.best is None:
@@ -90,12 +95,13 @@ class Contest(Generic[K]):
             raw += [self._stopwatch.sample(kernel) for _ in range(_rounds_for(raw[0]))]
             return self._crown(kernel, _without_spikes(raw[1:]))
         if self._best_now == math.inf:
-            self._best_now = self._stopwatch.sample(self.best)
+            self._sample_best()
         if raw[0] > _HOPELESS * self._best_now:
             return [raw[0] / self._best_now * self.best_secs]
         ratios = self._screen(kernel, raw)
         if statistics.fmean(ratios) < 1 - _LEAST_GAIN:
             # The samples that made it a contender are biased in its favour: take fresh ones.
+            self._await_calm()
             ratios = self._confirm(kernel, raw)
             if _is_ahead(ratios, 2.0):
                 self._stopwatch.check(kernel)
@@ -131,13 +137,27 @@ class Contest(Generic[K]):
 
     def _round(self, kernel: K, raw: list[float]) -> float:
         """Time the kernel between two samples of the best, and return its ratio to them."""
-        assert self.best is not None
         before = self._best_now
         raw.append(self._stopwatch.sample(kernel))
-        self._best_now = self._stopwatch.sample(self.best)
+        self._sample_best()
         low, high = sorted([before, self._best_now])
         # A spike in the best's sample would flatter the kernel in two rounds.
         return raw[-1] / (low if high > _SPIKE * low else math.sqrt(low * high))
+
+    def _sample_best(self) -> float:
+        assert self.best is not None
+        self._best_now = self._stopwatch.sample(self.best)
+        self._best_when_calm = min(self._best_when_calm, self._best_now)
+        return self._best_now
+
+    def _await_calm(self) -> None:
+        """A neighbour on the core or in the cache slows kernels unequally, and so reorders them."""
+        waited = 0.0
+        while self._best_now > _DISTURBED * self._best_when_calm:
+            if waited > _CALM_WAIT_SECS:
+                self._best_when_calm *= 1.05  # it may be here to stay
+                return
+            waited += max(self._sample_best(), _SHORTEST_SAMPLE_SECS)
 
     def _crown(self, kernel: K, secs: list[float]) -> list[float]:
         self.best, self.best_secs, self._best_now = kernel, statistics.fmean(secs), math.inf

@@ -20,7 +20,7 @@ from tvm.s_tir.meta_schedule import TuneContext
 from tvm.s_tir.meta_schedule.database import Database, TuningRecord
 from tvm.s_tir.meta_schedule.runner import PyRunner, RunnerFuture, RunnerInput, RunnerResult
 
-from ..errors import require_count, require_seconds
+from ..errors import require_count, require_seconds, writing_to
 from ..machine import thread_environment
 from ..target import thread_count
 from . import repacking
@@ -106,6 +106,10 @@ class _AdaptiveRunner(PyRunner):
             self._tasks, self._task = {}, None
         self._database = database
 
+    def _end_run(self) -> None:
+        """The next run's scheduler may not say what it times."""
+        self._task = None
+
     def _retime_best(self) -> tuple[float | None, float | None]:
         """The seconds that the current task's best takes now, and its unscheduled kernel took."""
         assert self._task is not None
@@ -172,7 +176,8 @@ class _AdaptiveRunner(PyRunner):
         artifact, folder = Path(contest.best.path), self._workplace.new_folder()
         for file in artifact.parent.iterdir():
             if file == artifact or file.name == repacking.FILE_NAME:
-                shutil.copy(file, folder)
+                with writing_to(folder):
+                    shutil.copy(file, folder)
         contest.best = replace(contest.best, path=str(folder / artifact.name))
         if former_best:
             shutil.rmtree(os.path.dirname(former_best.path), ignore_errors=True)

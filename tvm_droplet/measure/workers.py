@@ -19,7 +19,7 @@ from typing import Any, ClassVar
 
 import psutil
 
-from ..errors import TuningError
+from ..errors import TuningError, writing_to
 from ..machine import allowed_cpus, available_memory
 from .fork_server import send_descriptor
 
@@ -48,7 +48,8 @@ class ForkServer:
     _lock: ClassVar = threading.RLock()
 
     def __init__(self) -> None:
-        self.scratch = Path(tempfile.mkdtemp(prefix="tvm_droplet-"))
+        with writing_to("the temporary folder"):
+            self.scratch = Path(tempfile.mkdtemp(prefix="tvm_droplet-"))
         self._owner = os.getpid()
         self._users = 0
         self._answered = False
@@ -148,8 +149,9 @@ class Workplace:
 
     def new_folder(self) -> Path:
         self._open()
-        self._folder.mkdir(parents=True, exist_ok=True)
-        return Path(tempfile.mkdtemp(dir=self._folder))
+        with writing_to(self._folder):
+            self._folder.mkdir(parents=True, exist_ok=True)
+            return Path(tempfile.mkdtemp(dir=self._folder))
 
     def worker(
         self,

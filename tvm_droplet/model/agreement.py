@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from tvm_droplet.model.tensors import format_shape, is_float
+from .tensors import format_shape, is_float
 
 QUANTISED_TOLERANCE = 5e-2
 _TOLERANCES = {"float64": 1e-6, "float32": 1e-3, "float16": 2e-2, "bfloat16": 5e-2}

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from tvm_droplet.errors import InputError
-from tvm_droplet.model.cpu import usable_threads
-from tvm_droplet.model.library import load
-from tvm_droplet.model.metadata import Signature, read_metadata
-from tvm_droplet.model.tensors import Arrays, format_shape, sample_inputs
+from ..errors import InputError
+from .cpu import usable_threads
+from .library import load
+from .metadata import Signature, read_metadata
+from .tensors import Arrays, format_shape, sample_inputs
 
 _Call = Callable[[], object]
 _ROUNDS = 8
@@ -68,9 +68,9 @@ def compare(
 
 
 def _onnxruntime_call(path: Path, signature: Signature, sample: Arrays, threads: int) -> _Call:
-    from tvm_droplet.model.onnx_file import read_onnx
-    from tvm_droplet.model.onnx_inputs import input_specs
-    from tvm_droplet.model.onnx_runtime import open_session, run_session, within_reach
+    from .onnx_file import read_onnx
+    from .onnx_inputs import input_specs
+    from .onnx_runtime import open_session, run_session, within_reach
 
     model = within_reach(read_onnx(path))
     try:

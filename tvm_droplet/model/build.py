@@ -9,9 +9,9 @@ from tvm.s_tir import SBlock, SBlockRealize, Schedule
 from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
-from tvm_droplet.model.default_schedule import default_schedule
-from tvm_droplet.model.failures import cause
-from tvm_droplet.model.passes import kernels
+from .default_schedule import default_schedule
+from .failures import cause
+from .passes import kernels
 
 logger = logging.getLogger(__name__)
 

@@ -1,52 +1,21 @@
-"""What a target's CPU needs, what this one has, and the threads that run a library."""
+"""The vector width and the threads that a library runs with."""
 
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import TypeVar
 
 import tvm
-from tvm.target import Target, codegen
+from tvm.target import Target
 
-from tvm_droplet.machine import allowed_cpus
+from ..machine import allowed_cpus
+from ..target import features
 
 _Result = TypeVar("_Result")
 _SHARE_ALL_CORES = -3  # TVM's affinity mode kSpecifyThreadShareAllCore
-# Virtual machines often hide these, and compiled arithmetic never uses them.
-_SYSTEM_FEATURES = frozenset(
-    "aes amx-bf16 amx-int8 amx-tile cldemote clflushopt clwb clzero enqcmd fsgsbase hreset invpcid "  # noqa: SIM905
-    "kl lwp movdir64b movdiri mwaitx pclmul pconfig pku prefetchi prfchw ptwrite rdpid rdpru rdrnd "
-    "rdseed rtm serialize sgx sha shstk tsxldtrk uintr vaes vpclmulqdq waitpkg wbnoinvd widekl "
-    "xsavec xsaveopt xsaves".split()
-)
 _this_thread = threading.local()
-
-
-def architecture(target: Target | None = None) -> str:
-    """The first part of the target's triple, or of this machine's."""
-    triple = target.attrs.get("mtriple") if target is not None else None
-    return str(triple or codegen.llvm_get_system_triple()).split("-")[0].replace("arm64", "aarch64")
-
-
-def features(target: Target) -> list[str]:
-    return sorted(map(str, codegen.llvm_get_cpu_features(target)))
-
-
-def missing_features(wanted: Iterable[str]) -> list[str]:
-    """Those instruction sets among ``wanted`` that this CPU is known to lack."""
-    host = tvm.get_global_func("tvm.codegen.llvm.GetHostCPUFeatures")()
-    lacking = {str(name) for name, present in host.items() if not present}
-    return sorted(lacking.intersection(wanted) - _SYSTEM_FEATURES)
-
-
-def runs_here(target: Target) -> bool:
-    return (
-        target.kind.name == "llvm"
-        and architecture(target) == architecture()
-        and not missing_features(features(target))
-    )
 
 
 def vector_bits(target: Target) -> int:

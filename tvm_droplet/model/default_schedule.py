@@ -12,8 +12,8 @@ from tvm.s_tir import SBlock, Schedule, ScheduleError
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 from tvm.target import Target
 
-from tvm_droplet.model.blocks import contraction_operands, is_reduction, leaf_blocks
-from tvm_droplet.model.cpu import vector_bits
+from .blocks import contraction_operands, is_reduction, leaf_blocks
+from .cpu import vector_bits
 
 # Waking the other threads costs about as much as this many iterations.
 _LEAST_PARALLEL_WORK = 8192

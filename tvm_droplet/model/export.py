@@ -7,13 +7,13 @@ from pathlib import Path
 from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
-from tvm_droplet.errors import TuningError
-from tvm_droplet.model.build import apply_schedules, compile_module
-from tvm_droplet.model.library import check_exportable, write_library
-from tvm_droplet.model.metadata import Signature
-from tvm_droplet.model.network import Network
-from tvm_droplet.model.runtime import Library
-from tvm_droplet.model.tensors import Arrays, sample_inputs
+from ..errors import TuningError
+from .build import apply_schedules, compile_module
+from .library import check_exportable, write_library
+from .metadata import Signature
+from .network import Network
+from .runtime import Library
+from .tensors import Arrays, sample_inputs
 
 
 def export_network(

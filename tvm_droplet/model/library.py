@@ -14,13 +14,13 @@ from tvm.support.cc import create_shared, get_cc
 from tvm.target import Target
 from tvm.tirx import PrimFunc
 
-from tvm_droplet.errors import InputError, TuningError
-from tvm_droplet.model import cpu
-from tvm_droplet.model.failures import cause
-from tvm_droplet.model.metadata import Metadata, Signature, as_c_source, read_metadata
-from tvm_droplet.model.runtime import Library, kernel_function, model_function
-from tvm_droplet.model.tensors import TensorSpec
-from tvm_droplet.target import host_target
+from ..errors import InputError, TuningError
+from ..target import architecture, features, host_target, missing_features, runs_here
+from . import cpu
+from .failures import cause
+from .metadata import Metadata, Signature, as_c_source, read_metadata
+from .runtime import Library, kernel_function, model_function
+from .tensors import TensorSpec
 
 logger = logging.getLogger(__name__)
 
@@ -32,11 +32,11 @@ def load(path: str | os.PathLike[str]) -> Library:
     """
     path = Path(path)
     metadata = read_metadata(path)
-    if metadata.architecture != cpu.architecture():
+    if metadata.architecture != architecture():
         raise InputError(
-            f"{path} is for {metadata.architecture}, and this machine is {cpu.architecture()}"
+            f"{path} is for {metadata.architecture}, and this machine is {architecture()}"
         )
-    if missing := cpu.missing_features(metadata.cpu_features):
+    if missing := missing_features(metadata.cpu_features):
         raise InputError(f"{path} is for {metadata.cpu}, and this CPU lacks {', '.join(missing)}")
     threads = cpu.usable_threads(metadata.threads)
     if threads < metadata.threads:
@@ -91,8 +91,8 @@ def check_exportable(target: Target, path: str | os.PathLike[str], cc: str | Non
         raise InputError(f"cannot write {path}: it is a directory")
     if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
         raise InputError(f"cannot write {path}: {path.parent} is not a writable directory")
-    if cc is None and cpu.architecture(target) != cpu.architecture():
-        raise InputError(f"a library for {cpu.architecture(target)} needs a cross-compiler (cc=)")
+    if cc is None and architecture(target) != architecture():
+        raise InputError(f"a library for {architecture(target)} needs a cross-compiler (cc=)")
     compiler = cc or get_cc()
     if compiler is None or shutil.which(compiler) is None:
         raise InputError(f"linking a library needs a C compiler: {compiler or 'cc'} is not on PATH")
@@ -114,14 +114,14 @@ def write_library(
         kind,
         tuple(signatures),
         cpu.thread_count(target),
-        cpu.architecture(target),
+        architecture(target),
         str(target.attrs.get("mcpu", "generic")),
-        tuple(cpu.features(target)),
+        tuple(features(target)),
     )
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".export-") as folder:
         draft = Path(folder, "library.so").absolute()
         _link(_built(build, target), metadata, draft, cc)
-        if cpu.runs_here(target):
+        if runs_here(target):
             verify(load(draft))
         else:
             logger.warning(

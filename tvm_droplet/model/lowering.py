@@ -9,17 +9,17 @@ import numpy as np
 import tvm
 from tvm.target import Target
 
-from tvm_droplet.errors import InputError
-from tvm_droplet.model import cpu
-from tvm_droplet.model.agreement import disagreement, tolerance_for
-from tvm_droplet.model.build import apply_schedules, compile_module
-from tvm_droplet.model.failures import cause
-from tvm_droplet.model.metadata import Signature
-from tvm_droplet.model.passes import front_passes, kernels
-from tvm_droplet.model.relax_graph import uses_operator
-from tvm_droplet.model.runtime import model_function
-from tvm_droplet.model.tensors import Arrays, TensorSpec, sample_inputs, specs_of
-from tvm_droplet.target import host_target
+from ..errors import InputError
+from ..target import host_target, runs_here
+from . import cpu
+from .agreement import disagreement, tolerance_for
+from .build import apply_schedules, compile_module
+from .failures import cause
+from .metadata import Signature
+from .passes import front_passes, kernels
+from .relax_graph import uses_operator
+from .runtime import model_function
+from .tensors import Arrays, TensorSpec, sample_inputs, specs_of
 
 logger = logging.getLogger(__name__)
 
@@ -87,7 +87,7 @@ def lower(mod: tvm.IRModule, example: Example, target: Target, least_tolerance: 
 
 
 def checking_target(target: Target) -> Target:
-    return target if cpu.runs_here(target) else host_target()
+    return target if runs_here(target) else host_target()
 
 
 def _lower(

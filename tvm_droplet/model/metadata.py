@@ -7,8 +7,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from tvm_droplet.errors import InputError
-from tvm_droplet.model.tensors import TensorSpec
+from ..errors import InputError
+from .tensors import TensorSpec
 
 FORMAT_VERSION = 1
 _MARKER = b"tvm_droplet metadata: "

@@ -11,12 +11,12 @@ from tvm import relax
 from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
-from tvm_droplet.errors import InputError
-from tvm_droplet.model import cpu
-from tvm_droplet.model.blocks import has_contraction
-from tvm_droplet.model.build import compile_module
-from tvm_droplet.model.failures import cause
-from tvm_droplet.model.lowering import (
+from ..errors import InputError
+from . import cpu
+from .blocks import has_contraction
+from .build import compile_module
+from .failures import cause
+from .lowering import (
     Example,
     Reference,
     Unsound,
@@ -24,9 +24,9 @@ from tvm_droplet.model.lowering import (
     draw_example,
     lower,
 )
-from tvm_droplet.model.relax_graph import call_order, signature_of
-from tvm_droplet.model.runtime import model_function
-from tvm_droplet.model.tensors import Arrays, TensorSpec
+from .relax_graph import call_order, signature_of
+from .runtime import model_function
+from .tensors import Arrays, TensorSpec
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -82,7 +82,7 @@ def from_onnx(
 ) -> Network:
     """Import an ONNX model, and refuse it unless it compiles to what ONNX Runtime computes."""
     # onnx and onnxruntime load only for those who use them.
-    from tvm_droplet.model.onnx_network import lower_onnx
+    from .onnx_network import lower_onnx
 
     lowered, reference = lower_onnx(source, target, shapes or {}, inputs or {}, seed)
     own_name = Path(source).stem if isinstance(source, str | os.PathLike) else source.graph.name

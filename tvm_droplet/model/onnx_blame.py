@@ -6,11 +6,11 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from tvm_droplet.errors import InputError
-from tvm_droplet.model.onnx_import import describe
-from tvm_droplet.model.onnx_normalise import value_info
-from tvm_droplet.model.onnx_runtime import reference_outputs
-from tvm_droplet.model.tensors import Arrays, specs_of
+from ..errors import InputError
+from .onnx_import import describe
+from .onnx_normalise import value_info
+from .onnx_runtime import reference_outputs
+from .tensors import Arrays, specs_of
 
 #: Takes a model, its inputs and its right outputs, and returns what is wrong, if anything.
 Check = Callable[[onnx.ModelProto, Arrays, list[np.ndarray]], str | None]

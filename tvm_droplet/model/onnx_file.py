@@ -6,8 +6,8 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
-from tvm_droplet.errors import InputError
-from tvm_droplet.model.failures import cause
+from ..errors import InputError
+from .failures import cause
 
 _OTHER_FORMATS = {
     b"version https://git-lfs": "a Git LFS pointer; fetch the model with `git lfs pull`",

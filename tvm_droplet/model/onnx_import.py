@@ -10,11 +10,11 @@ import tvm
 from tvm import relax
 from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter, _get_convert_map, onnx_input
 
-from tvm_droplet.errors import InputError
-from tvm_droplet.model.failures import cause
-from tvm_droplet.model.onnx_node import Node
-from tvm_droplet.model.onnx_operators import CONVERTERS
-from tvm_droplet.model.onnx_runtime import opset_of
+from ..errors import InputError
+from .failures import cause
+from .onnx_node import Node
+from .onnx_operators import CONVERTERS
+from .onnx_runtime import opset_of
 
 # Sums of many float16 values stall, so these compute in float32, as ONNX Runtime's do.
 _SUMMING = ("Conv", "Gemm", "MatMul", "Einsum", "Reduce", "Global", "Average", "LRN", "Log")

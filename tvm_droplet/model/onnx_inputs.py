@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import onnx
 
-from tvm_droplet.errors import InputError
-from tvm_droplet.model.tensors import Arrays, TensorSpec, format_shape, require_known_names
+from ..errors import InputError
+from .tensors import Arrays, TensorSpec, format_shape, require_known_names
 
 logger = logging.getLogger(__name__)
 

@@ -8,16 +8,16 @@ import numpy as np
 import onnx
 from tvm.target import Target
 
-from tvm_droplet.errors import InputError
-from tvm_droplet.model.agreement import QUANTISED_TOLERANCE
-from tvm_droplet.model.lowering import Example, Lowered, Reference, Unsound, draw_example, lower
-from tvm_droplet.model.onnx_blame import first_faulty_node
-from tvm_droplet.model.onnx_file import read_onnx
-from tvm_droplet.model.onnx_import import import_model
-from tvm_droplet.model.onnx_inputs import Shapes, dtype_of, input_specs
-from tvm_droplet.model.onnx_normalise import normalise
-from tvm_droplet.model.onnx_runtime import reference_outputs, within_reach
-from tvm_droplet.model.tensors import Arrays, specs_of
+from ..errors import InputError
+from .agreement import QUANTISED_TOLERANCE
+from .lowering import Example, Lowered, Reference, Unsound, draw_example, lower
+from .onnx_blame import first_faulty_node
+from .onnx_file import read_onnx
+from .onnx_import import import_model
+from .onnx_inputs import Shapes, dtype_of, input_specs
+from .onnx_normalise import normalise
+from .onnx_runtime import reference_outputs, within_reach
+from .tensors import Arrays, specs_of
 
 
 def lower_onnx(

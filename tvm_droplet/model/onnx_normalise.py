@@ -6,8 +6,8 @@ import numpy as np
 import onnx
 from onnx import helper, version_converter
 
-from tvm_droplet.model.onnx_runtime import fold_constants, opset_of
-from tvm_droplet.model.tensors import TensorSpec
+from .onnx_runtime import fold_constants, opset_of
+from .tensors import TensorSpec
 
 # Best first. From 17 on, ONNX Runtime joins the pieces of a layer norm into one node.
 _WANTED_OPSETS = (17, 13)

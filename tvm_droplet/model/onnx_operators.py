@@ -9,9 +9,9 @@ import tvm
 from tvm import relax, te
 from tvm.relax import op
 
-from tvm_droplet.model import onnx_windows
-from tvm_droplet.model.legalize import layer_norm
-from tvm_droplet.model.onnx_node import Node, constant, constant_like, constant_of, shape_of
+from . import onnx_windows
+from .legalize import layer_norm
+from .onnx_node import Node, constant, constant_like, constant_of, shape_of
 
 
 def _shape(node: Node) -> relax.Expr:

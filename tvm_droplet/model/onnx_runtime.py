@@ -12,9 +12,9 @@ import onnxruntime
 from google.protobuf.message import EncodeError
 from onnx import helper, version_converter
 
-from tvm_droplet.errors import InputError
-from tvm_droplet.model.failures import cause
-from tvm_droplet.model.tensors import Arrays
+from ..errors import InputError
+from .failures import cause
+from .tensors import Arrays
 
 Source = Path | onnx.ModelProto
 _Level = onnxruntime.GraphOptimizationLevel

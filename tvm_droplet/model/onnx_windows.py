@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tvm import relax, te, tirx
 
-from tvm_droplet.model.onnx_node import Node, shape_of
+from .onnx_node import Node, shape_of
 
 
 def _window(node: Node) -> tuple[list[int], list[int]]:

@@ -7,9 +7,9 @@ import tvm
 from tvm import relax, tirx
 from tvm.relax import transform
 
-from tvm_droplet.model.blocks import packable_parameters
-from tvm_droplet.model.constants import align_operands, rearrange_weights
-from tvm_droplet.model.legalize import vectorisable_rules
+from .blocks import packable_parameters
+from .constants import align_operands, rearrange_weights
+from .legalize import vectorisable_rules
 
 _CHANNELS_LAST = {
     "relax.nn.conv2d": ["NHWC", "HWIO"],

@@ -3,9 +3,9 @@
 import tvm
 from tvm import relax
 
-from tvm_droplet.errors import InputError
-from tvm_droplet.model.metadata import Signature
-from tvm_droplet.model.tensors import TensorSpec
+from ..errors import InputError
+from .metadata import Signature
+from .tensors import TensorSpec
 
 
 def signature_of(mod: tvm.IRModule) -> Signature:

@@ -8,10 +8,10 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from tvm_droplet.errors import InputError
-from tvm_droplet.model.cpu import call_on_threads
-from tvm_droplet.model.metadata import Signature
-from tvm_droplet.model.tensors import Arrays, TensorSpec, ordered_inputs
+from ..errors import InputError
+from .cpu import call_on_threads
+from .metadata import Signature
+from .tensors import Arrays, TensorSpec, ordered_inputs
 
 _Invoke = Callable[[list[tvm.runtime.Tensor]], Sequence[tvm.runtime.Tensor]]
 

@@ -7,7 +7,7 @@ from typing import Any
 import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
 
-from tvm_droplet.errors import InputError
+from ..errors import InputError
 
 Arrays = Mapping[str, np.ndarray]
 

@@ -23,7 +23,7 @@ DESCRIPTIONS = {
 
 
 def _build(name: str) -> "ModelProto":
-    from tvm_droplet.model import zoo_built, zoo_shipped
+    from . import zoo_built, zoo_shipped
 
     builder = zoo_built.BUILDERS.get(name)
     model = builder() if builder else zoo_shipped.with_seeded_weights(name)

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from tvm_droplet.model.zoo_weights import Weights
+from .zoo_weights import Weights
 
 _CLASSES = 1000
 # Expansion, channels, blocks and first stride of each stage (Sandler et al., 2018, table 2).

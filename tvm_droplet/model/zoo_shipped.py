@@ -6,8 +6,8 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from tvm_droplet.errors import InputError
-from tvm_droplet.model.zoo_weights import Weights
+from ..errors import InputError
+from .zoo_weights import Weights
 
 _FOLDER = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
 

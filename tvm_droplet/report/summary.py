@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from ..interruption import ADVICE
 from ..target import describe_target
 from . import units
 
@@ -50,7 +51,7 @@ def render(summary: Summary) -> str:
         lines.append(f"  untuned, with a default schedule: {', '.join(untuned)}")
     lines.append(f"  records in {summary.work_dir}")
     if summary.interrupted:
-        lines.append("  interrupted: run the same again to go on, or with 0 trials to export this")
+        lines.append(f"  {ADVICE}")
     return "\n".join(lines)
 
 

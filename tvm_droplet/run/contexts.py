@@ -15,6 +15,7 @@ from tvm.s_tir.meta_schedule import _ffi_api
 from tvm.s_tir.meta_schedule.logging import get_logging_func
 from tvm.target import Target, codegen
 
+from ..errors import writing_to
 from ..machine import usable_cores
 from ..measure.tir_analysis import tensor_dtypes
 from ..search.loop_nest import vector_unit_of
@@ -44,12 +45,13 @@ def make_context(task: Task, target: Target, strategy: Any, seed: int) -> ms.Tun
 
 
 @contextlib.contextmanager
-def tvm_log_in(path: Path) -> Iterator[None]:
+def tvm_log_in(folder: Path) -> Iterator[None]:
     """Send MetaSchedule's log to a file, and keep it from drawing tables in a notebook."""
     logger = logging.getLogger(_TVM_LOGGER)
     saved = logger.handlers, logger.level, logger.propagate
     in_notebook = tvm_ffi.get_global_func(_IN_NOTEBOOK)
-    handler = _QuietFileHandler(path, encoding="utf-8")
+    with writing_to(folder):
+        handler = _QuietFileHandler(folder / "tvm.log", encoding="utf-8")
     handler.setFormatter(logging.Formatter("%(asctime)s [%(levelname)s] %(message)s"))
     logger.handlers, logger.propagate = [handler], False
     logger.setLevel(logging.INFO)

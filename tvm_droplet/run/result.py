@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +13,7 @@ from tvm.target import Target
 
 from ..model.export import export_network
 from ..report.summary import Summary, TaskSummary, render
-from ..search.batch import DESCENT
+from ..search.batch import EXPLORATION
 from ..target import target_config
 from ..workdir.directory import WorkDirectory
 from ..workdir.trial_log import RETIMING, Trial
@@ -22,11 +21,21 @@ from .job import Job, Task
 from .kernel_export import export_tuned_kernels
 
 
-@dataclass(frozen=True)
-class Retimed:
-    secs: float | None = None
+@dataclass
+class Standing:
+    """A task's times. Stored ones compare with each other; only the re-timed one is today's."""
+
+    stored_secs: float | None = None
+    earlier_secs: float | None = None  # stored before this run
+    retimed_secs: float | None = None
     unscheduled_secs: float | None = None
-    descent_gain: float | None = None
+    descent_gain: float | None = None  # if it was timed
+
+
+class Interrupted(KeyboardInterrupt):
+    def __init__(self, result: Result) -> None:
+        super().__init__()
+        self.result = result
 
 
 class Result:
@@ -37,27 +46,19 @@ class Result:
         job: Job,
         target: Target,
         directory: WorkDirectory,
+        standings: Mapping[int, Standing],
+        new_trials: list[Trial],
         *,
-        best_secs: Mapping[str, float],
-        before_secs: Mapping[str, float],
-        retimed: Mapping[str, Retimed],
-        first_trial: int,
         wall_secs: float,
         interrupted: bool,
     ) -> None:
         self._job, self._target = job, target
         self._path, self._database = directory.path.absolute(), directory.database
-        by_line = defaultdict(list)
-        for trial in directory.trials:
-            by_line[trial.workload].append(trial)
-        new_trials = [trial for trial in directory.trials[first_trial:] if trial.phase != RETIMING]
         tasks = [
-            _summarise(
-                task,
-                [] if task.skipped else by_line[directory.line_of(task.mod)],
-                best_secs.get(task.name),
-                before_secs.get(task.name),
-                retimed.get(task.name, Retimed()),
+            _summarise(task, [], Standing())
+            if task.skipped
+            else _summarise(
+                task, directory.trials_of(task.mod), standings[directory.line_of(task.mod)]
             )
             for task in job.tasks
         ]
@@ -113,13 +114,10 @@ class Result:
         return render(self._summary)
 
 
-def _summarise(
-    task: Task, trials: list[Trial], best: float | None, before: float | None, retimed: Retimed
-) -> TaskSummary:
-    # Times on the stored scale compare with each other; only the re-timed one is today's.
-    undescended = [trial.secs for trial in trials if trial.secs and trial.phase != DESCENT]
-    start = min(undescended, default=before)
-    secs = retimed.secs or best
+def _summarise(task: Task, trials: list[Trial], standing: Standing) -> TaskSummary:
+    explored = [trial.secs for trial in trials if trial.secs and trial.phase == EXPLORATION]
+    start, best = min(explored, default=standing.earlier_secs), standing.stored_secs
+    secs, unscheduled = standing.retimed_secs or best, standing.unscheduled_secs
     return TaskSummary(
         name=task.name,
         calls=task.calls,
@@ -127,7 +125,7 @@ def _summarise(
         tuning_secs=sum(sum(trial.spent.values()) for trial in trials),
         secs=secs,
         gflops=task.flop / secs / 1e9 if secs else None,
-        speedup=retimed.unscheduled_secs / secs if secs and retimed.unscheduled_secs else None,
-        descent_gain=retimed.descent_gain or (start / best if start and best else None),
-        verified=retimed.secs is not None,
+        speedup=unscheduled / secs if secs and unscheduled else None,
+        descent_gain=standing.descent_gain or (start / best if start and best else None),
+        verified=standing.retimed_secs is not None,
     )

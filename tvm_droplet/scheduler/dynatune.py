@@ -215,9 +215,13 @@ class DynaTune(derived_object(_DynaTune)):  # type: ignore[misc]
             return
         # Batches small enough that the budget reaches every task.
         batch_size = max(1, min(num_trials_per_iter, max_trials_global // len(kept)))
-        super().tune(
-            *([tasks[i] for i in kept], [task_weights[i] for i in kept]),
-            *(max_trials_global, max_trials_per_task, batch_size),
-            *(builder, runner, measure_callbacks, database, cost_model),
-        )
+        try:
+            super().tune(
+                *([tasks[i] for i in kept], [task_weights[i] for i in kept]),
+                *(max_trials_global, max_trials_per_task, batch_size),
+                *(builder, runner, measure_callbacks, database, cost_model),
+            )
+        finally:
+            if hasattr(runner, "_end_run"):
+                runner._end_run()
         self._finish()

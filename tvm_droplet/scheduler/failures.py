@@ -7,7 +7,7 @@ from collections import Counter
 
 from ..errors import first_line
 
-_ALIKE_LIMIT, _ANY_LIMIT = 16, 64
+ALIKE_LIMIT, _ANY_LIMIT = 16, 64
 
 
 def cause_of(error: str) -> str:
@@ -28,5 +28,5 @@ class FailureTally:
 
     @property
     def is_hopeless(self) -> bool:
-        limit = _ALIKE_LIMIT if len(self._causes) == 1 else _ANY_LIMIT
+        limit = ALIKE_LIMIT if len(self._causes) == 1 else _ANY_LIMIT
         return not self._succeeded and self._causes.total() >= limit

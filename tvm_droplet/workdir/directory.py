@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ import tvm_ffi
 from tvm.s_tir.meta_schedule.database import JSONDatabase, TuningRecord, Workload
 from tvm.target import Target
 
-from ..errors import InputError, TuningError
+from ..errors import InputError, writing_to
 from ..target import describe_target, require_runnable, same_machine, target_config
 from . import manifest, trial_log
 from .json_lines import append_lines, is_exactly, replace_file
@@ -39,7 +40,7 @@ class WorkDirectory:
         self.target = self._agreed_target(stored, target)
         self._check_tvm_version(files)
         self.workloads = files.workloads
-        with self._writing():
+        with writing_to(self.path):
             self.trials = self._mend_trial_log()
             if self.manifest is None and (path / manifest.FILE_NAME).exists():
                 self._set_aside(manifest.FILE_NAME, [(path / manifest.FILE_NAME).read_bytes()])
@@ -62,17 +63,26 @@ class WorkDirectory:
             self._lines[digest] = len(self.workloads) - 1
         return self._lines[digest]
 
+    def ranked(self, mod: tvm.IRModule, count: int | None = None) -> list[TuningRecord]:
+        """The workload's successful records, fastest first."""
+        workload = self.database.commit_workload(mod)
+        return list(self.database.get_top_k(workload, count or len(self.database)))
+
+    def trials_of(self, mod: tvm.IRModule) -> list[Trial]:
+        line = self.line_of(mod)
+        return [trial for trial in self.trials if trial.workload == line]
+
     def describe(self, name: str, target: Target, tasks: list[TaskEntry]) -> None:
         config = target_config(target)
         self.manifest = Manifest(tvm.__version__, config, config.get("num-cores", 1), name, tasks)
-        with self._writing():
+        with writing_to(self.path):
             self.manifest.write(self.path)
 
     def store(self, records: Sequence[TuningRecord], trials: Sequence[Trial]) -> None:
         for record in records:
             with self._appending(RECORDS):
                 self.database.commit_tuning_record(record)
-        with self._writing():
+        with writing_to(self.path):
             trial_log.append_trials(self.path, trials)
         self.trials += trials
 
@@ -81,7 +91,7 @@ class WorkDirectory:
         marks = {_mark(record.workload, record.run_secs) for record in records}
         files = RecordFiles(self.path)
         files.set_aside(lambda workload, record: _mark(workload, record[1]) in marks)
-        with self._writing():
+        with writing_to(self.path):
             self.database = self._open_database(files)
 
     def _agreed_target(self, stored: list[dict[str, Any]], wanted: Target | None) -> Target:
@@ -148,22 +158,18 @@ class WorkDirectory:
             )
 
     @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise TuningError(
-                f"cannot write to {self.path}: {error.strerror or error}; what it holds is safe"
-            ) from None
-
-    @contextlib.contextmanager
     def _appending(self, name: str) -> Iterator[None]:
         """TVM does not notice when its write fails."""
-        with self._writing(), (self.path / name).open("rb") as file:
+        with writing_to(self.path), (self.path / name).open("rb") as file:
             file.seek(0, os.SEEK_END)
             yield
             if not file.read(1 << 28).endswith(b"\n"):
                 raise OSError("a line was cut short, as on a full disk")
+
+
+def mean_secs(timed: Any) -> float:
+    """Of a record or a runner's result."""
+    return statistics.fmean(float(sample) for sample in timed.run_secs)
 
 
 def _mark(workload: Workload, run_secs: Any) -> tuple[int, tuple[str, ...]]:

@@ -1,0 +1,47 @@
+"""Make Ctrl-C and SIGTERM end the command promptly, whatever it is doing."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Iterator
+
+EXIT_STATUS = 130
+ADVICE = "interrupted: run the same again to go on, or with 0 trials to export what is stored"
+
+_PATIENCE_SECS = 4.0
+
+
+@contextlib.contextmanager
+def prompt_exit() -> Iterator[None]:
+    """Python raises only between native calls, and LLVM or a large database can take long.
+
+    Ending the process there is as safe as SIGKILL, which the work directory and workers survive.
+    """
+    signals, wakeup = socket.socketpair()
+    wakeup.setblocking(False)
+    ended = threading.Event()
+
+    def watch() -> None:
+        with signals:
+            while received := signals.recv(1):
+                if received[0] in (signal.SIGINT, signal.SIGTERM) and not ended.wait(
+                    _PATIENCE_SECS
+                ):
+                    print(ADVICE, file=sys.stderr, flush=True)
+                    os._exit(EXIT_STATUS)
+
+    threading.Thread(target=watch, daemon=True).start()
+    former_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    former_wakeup = signal.set_wakeup_fd(wakeup.fileno())
+    try:
+        yield
+    finally:
+        ended.set()
+        signal.set_wakeup_fd(former_wakeup)
+        signal.signal(signal.SIGTERM, former_handler)
+        wakeup.close()

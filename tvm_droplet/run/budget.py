@@ -1,0 +1,38 @@
+"""What a run may spend."""
+
+from __future__ import annotations
+
+import math
+import time
+from dataclasses import dataclass
+
+from ..errors import require_count, require_seconds
+
+_DEFAULT_SECS = 60.0
+_TRIALS_PER_CORE_SEC = 2.0  # only to size exploration
+_EXPLORED_SHARE, _FEWEST_EXPLORED, _MOST_EXPLORED = 0.2, 8, 48
+
+
+@dataclass(frozen=True)
+class Budget:
+    start: float  # on the monotonic clock
+    secs: float
+    trials: int | None
+
+    @staticmethod
+    def from_now(time_limit: float | None, trials: int | None) -> Budget:
+        trials = require_count("trials", trials, minimum=0)
+        if time_limit is None:
+            return Budget(time.monotonic(), _DEFAULT_SECS if trials is None else math.inf, trials)
+        return Budget(time.monotonic(), require_seconds("time_limit", time_limit), trials)
+
+    @property
+    def deadline(self) -> float:
+        return self.start + self.secs
+
+    def explore_trials(self, tasks: int, cores: int, batch_size: int) -> int:
+        """K: a share of the trials that a task can expect, in whole batches if it fills one."""
+        expected = min(self.secs * cores * _TRIALS_PER_CORE_SEC, self.trials or math.inf) / tasks
+        wanted = max(_EXPLORED_SHARE * expected, min(_FEWEST_EXPLORED, expected / 2), 1)
+        step = batch_size if wanted >= batch_size else 1
+        return max(round(min(wanted, _MOST_EXPLORED) / step), 1) * step
