@@ -70,10 +70,10 @@ def _secs_per_trial(
     return (time.perf_counter() - start) / len(candidates), building / len(candidates)
 
 
-def cost() -> None:
+def cost(kernels: list[str]) -> None:
     print("| kernel, candidates | stock | ours (building) | ratio | ours, batches of 8 | over 64 |")
     print("|---|---|---|---|---|---|")
-    for kernel in KERNELS:
+    for kernel in kernels:
         context = _context(kernel)
         sets = {"random": _random_candidates(context), "from tune()": _searched_candidates(kernel)}
         for origin, candidates in sets.items():
@@ -98,8 +98,8 @@ def cost() -> None:
             )
 
 
-def pick() -> None:
-    for kernel in KERNELS:
+def pick(kernels: list[str]) -> None:
+    for kernel in kernels:
         context, candidates = _context(kernel), _searched_candidates(kernel)
         picks, ranks = [], []
         with tvm_droplet.WarmBuilder() as builder:
@@ -151,7 +151,7 @@ def _watch(kernel: str, trials: int) -> Any:
             raise SystemExit(f"tuning {kernel} failed")
 
 
-def memory() -> None:
+def memory(_: list[str]) -> None:
     peaks = {200: 0, 2000: 0}
     for process, _, trials in _watch("matmul:m=240,k=240,n=240", 2000):
         with contextlib.suppress(psutil.Error):
@@ -168,11 +168,11 @@ def memory() -> None:
     )
 
 
-def start() -> None:
+def start(kernels: list[str]) -> None:
     delays = []
     for _ in range(3):
         began, delay = time.perf_counter(), None
-        for process, log, _ in _watch(SPECS["matmul"], 1):
+        for process, log, _ in _watch(SPECS[kernels[0]], 1):
             if delay is None and b"to builder" in log and len(process.children(recursive=True)) > 2:
                 delay = time.perf_counter() - began
             time.sleep(0.02)
@@ -184,5 +184,7 @@ if __name__ == "__main__":
     figures = {figure.__name__: figure for figure in (cost, pick, memory, start)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--figures", nargs="+", choices=figures, default=list(figures))
-    for name in parser.parse_args().figures:
-        figures[name]()
+    parser.add_argument("--kernels", nargs="+", choices=SPECS, default=list(KERNELS))
+    options = parser.parse_args()
+    for name in options.figures:
+        figures[name](options.kernels)

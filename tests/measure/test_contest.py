@@ -28,7 +28,10 @@ class DriftingClock:
         self.calls[kernel] += 1
         return secs
 
-    look = sample
+    def look(self, kernel, limit_secs=math.inf):
+        if kernel > limit_secs:
+            raise KernelError("given up")
+        return self.sample(kernel)
 
     def check(self, kernel):
         self.checked.append(kernel)
@@ -64,8 +67,6 @@ def test_a_kernel_that_wins_only_while_the_machine_is_disturbed_is_not_crowned()
             self.now += secs
             return secs * self.rng.normal(1, 0.005)
 
-        look = sample
-
     clock = Disturbed(0)
     contest = Contest(clock)
     contest.run([0.002])
@@ -82,6 +83,12 @@ def test_a_clear_loser_gets_one_look_and_a_contender_several_samples():
     loser, contender = contest.run([0.02, 0.00199])
     assert clock.calls[0.02] == len(loser.secs) == 1
     assert len(contender.secs) >= 3
+
+
+def test_a_far_slower_kernel_is_given_up_but_never_for_a_wrong_one():
+    contest = Contest(DriftingClock(0, wrong=[0.001]))
+    outcomes = contest.run([0.001, *[0.1] * 7, 0.09, 5.0])
+    assert [outcome.error for outcome in outcomes[1:]] == [None] * 8 + ["given up"]
 
 
 def test_a_new_best_is_stored_with_fresh_samples_only():

@@ -145,6 +145,14 @@ def test_a_kernel_that_misbehaves_costs_one_trial(trouble, cause, builder, targe
     assert cause in results[1].error_msg
 
 
+def test_a_kernel_far_slower_than_the_best_is_given_up(builder, target):
+    with AdaptiveRunner(timeout_sec=60) as runner:
+        runner.begin_task(make_context(doubling()["main"], target))
+        measure(builder, runner, target, [doubling()] * 2)
+        slow, fine = measure(builder, runner, target, [doubling(glutton), doubling()])
+    assert slow.error_msg.startswith("given up") and fine.error_msg is None
+
+
 def test_a_wrong_kernel_is_failed_and_reported_however_fast(builder, target, caplog):
     with AdaptiveRunner() as runner:
         runner.begin_task(make_context(doubling()["main"], target))
@@ -160,7 +168,7 @@ def test_the_best_survives_its_artifact_and_a_crash(builder, target):
         runner.begin_task(make_context(doubling()["main"], target))
         (best,) = measure(builder, runner, target, [doubling()])
         builder.close()
-        mods = [doubling(call("raise", 11)), doubling(call("usleep", 2000))]
+        mods = [doubling(call("raise", 11)), doubling(call("usleep", 20000))]
         _, loser = measure(builder, runner, target, mods)
     assert len(loser.run_secs) == 1
     assert float(loser.run_secs[0]) > statistics.fmean(map(float, best.run_secs))

@@ -90,7 +90,7 @@ def test_the_time_limit_ends_a_run(tune, tmp_path):
 def test_a_trial_that_the_deadline_cuts_off_is_not_stored(tune, tmp_path, monkeypatch):
     look = WorkerStopwatch.look
 
-    def look_then_run_out(self, kernel):
+    def look_then_run_out(self, kernel, *_):
         self.deadline = time.monotonic() - 1
         return look(self, kernel)
 
@@ -157,7 +157,7 @@ def test_prime_extents_get_a_padded_space_that_computes_the_same(target):
 
 
 def test_a_runner_that_always_fails_is_an_early_error(tune, tmp_path, monkeypatch):
-    def fail(self, kernel):
+    def fail(self, kernel, *_):
         raise KernelError("the board is on fire")
 
     monkeypatch.setattr(WorkerStopwatch, "look", fail)

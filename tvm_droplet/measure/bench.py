@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import signal
+import time
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,6 +30,7 @@ class Kernel:
 class Bench:
     def __init__(self) -> None:
         self._case: object = None
+        self._loading_secs = 0.0
         self._reference: Reference | None = None
         self._tensors: list[Any] = []
         self._loaded: dict[Kernel, Timer] = {}
@@ -41,8 +44,18 @@ class Bench:
         reference.save(path)
         return reference.secs
 
-    def look(self, kernel: Kernel, supplied: Supplied) -> float:
-        return self._load(kernel, supplied).look()
+    def look(self, kernel: Kernel, supplied: Supplied, cpu_secs: float) -> float:
+        """A kernel cannot be interrupted, so SIGPROF ends the worker after `cpu_secs`."""
+        start = time.process_time()
+        timer = self._load(kernel, supplied)
+        self._loading_secs = max(self._loading_secs, time.process_time() - start)
+        if cpu_secs < math.inf:  # giving up must save more than loading again costs
+            signal.setitimer(signal.ITIMER_PROF, cpu_secs + self._loading_secs)
+        try:
+            first_secs = timer.call()
+        finally:
+            signal.setitimer(signal.ITIMER_PROF, 0)
+        return timer.look(first_secs)
 
     def sample(self, kernel: Kernel, supplied: Supplied) -> float:
         return self._load(kernel, supplied).sample()

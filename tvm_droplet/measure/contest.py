@@ -18,7 +18,10 @@ import numpy as np
 K = TypeVar("K", bound=Hashable)
 K_contra = TypeVar("K_contra", contravariant=True)
 
-_HOPELESS = 5.0  # times slower at the first look; more than drift and a cold start explain
+_GIVEN_UP, _LEAST_PATIENCE_SECS = 6.0, 0.06  # a first call ends at this many times the best's time
+_HOPELESS = 2.5  # times slower at the first look, which is more than drift explains,
+_COLD_START_SECS = 0.005  # plus what waking threads and cold pages can add
+_FIRST_HEAT = 8  # kernels that are looked at before there is a best to limit the others by
 _BEHIND = (1.3, 1.12)  # times slower at its best, after one round and after two
 _MIN_ROUNDS, _MAX_ROUNDS = 4, 12
 _STAGE_SECS = 0.12  # beyond the fewest rounds, a stage stops when it has taken this long
@@ -36,7 +39,7 @@ class KernelError(Exception):
 class Stopwatch(Protocol[K_contra]):
     """Each method raises `KernelError` if the kernel fails."""
 
-    def look(self, kernel: K_contra) -> float: ...
+    def look(self, kernel: K_contra, limit_secs: float = ...) -> float: ...
     def sample(self, kernel: K_contra) -> float: ...
     def check(self, kernel: K_contra) -> None: ...
 
@@ -56,6 +59,7 @@ class Contest(Generic[K]):
         self.best_secs = math.inf  # as stored
         self._best_now = math.inf  # as last timed
         self._best_when_calm = math.inf
+        self._best_lately = math.inf  # outlives the batch, and so may be stale
         self._stopwatch = stopwatch
 
     def restore(self, kernel: K, stored_secs: float) -> None:
@@ -64,10 +68,13 @@ class Contest(Generic[K]):
         self.best, self.best_secs = kernel, stored_secs
 
     def run(self, kernels: Sequence[K]) -> list[Outcome]:
+        if self.best is None and len(kernels) > _FIRST_HEAT:
+            return self.run(kernels[:_FIRST_HEAT]) + self.run(kernels[_FIRST_HEAT:])
         outcomes = [Outcome() for _ in kernels]
+        limit = max(_GIVEN_UP * self._best_lately, _LEAST_PATIENCE_SECS)
         for kernel, outcome in zip(kernels, outcomes, strict=True):
             try:
-                outcome.raw_secs.append(self._stopwatch.look(kernel))
+                outcome.raw_secs.append(self._stopwatch.look(kernel, limit))
             except KernelError as error:
                 outcome.error = str(error)
         entrants = [pair for pair in zip(kernels, outcomes, strict=True) if not pair[1].error]
@@ -96,7 +103,7 @@ class Contest(Generic[K]):
             return self._crown(kernel, _without_spikes(raw[1:]))
         if self._best_now == math.inf:
             self._sample_best()
-        if raw[0] > _HOPELESS * self._best_now:
+        if raw[0] > _HOPELESS * self._best_now + _COLD_START_SECS:
             return [raw[0] / self._best_now * self.best_secs]
         ratios = self._screen(kernel, raw)
         if statistics.fmean(ratios) < 1 - _LEAST_GAIN:
@@ -131,7 +138,8 @@ class Contest(Generic[K]):
         for played in range(1, 2 * _rounds_for(min(raw) + self._best_now) + 1):
             ratios.append(self._round(kernel, raw))
             calm = _without_spikes(ratios)
-            if played >= _MIN_ROUNDS and (_is_ahead(calm, 4.0) or _is_behind(calm)):
+            is_rout = played >= 2 and max(ratios) < 1 / _HOPELESS  # the old best is dear to time
+            if is_rout or (played >= _MIN_ROUNDS and (_is_ahead(calm, 4.0) or _is_behind(calm))):
                 break
         return _without_spikes(ratios)
 
@@ -146,7 +154,7 @@ class Contest(Generic[K]):
 
     def _sample_best(self) -> float:
         assert self.best is not None
-        self._best_now = self._stopwatch.sample(self.best)
+        self._best_lately = self._best_now = self._stopwatch.sample(self.best)
         self._best_when_calm = min(self._best_when_calm, self._best_now)
         return self._best_now
 

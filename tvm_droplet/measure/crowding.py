@@ -28,7 +28,7 @@ class CrowdingWatch:
         ours, workers = time.process_time(), worker_cpu_secs()
         yield
         worked = worker_cpu_secs() - workers
-        if self._warned or worked <= 0:  # the worker was replaced, and its account is lost
+        if self._warned:
             return
         self._watched_secs += time.monotonic() - start
         self._foreign_secs += _busy_secs() - busy - worked - (time.process_time() - ours)

@@ -138,7 +138,7 @@ class _AdaptiveRunner(PyRunner):
                 memory_limit=self._memory_limit,
                 environment=thread_environment(self._threads),
             )
-            self._stopwatch = WorkerStopwatch(worker, self._timeout, self._supplied)
+            self._stopwatch = WorkerStopwatch(worker, self._threads, self._timeout, self._supplied)
         self._stopwatch.deadline = self._deadline
         return self._stopwatch
 

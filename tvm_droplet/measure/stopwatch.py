@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import signal
 import time
 from collections.abc import Collection
 from typing import Any
@@ -16,18 +17,26 @@ from .workers import OUT_OF_TIME, Worker, WorkerError
 logger = logging.getLogger(__name__)
 
 WRONG_OUTPUT = "wrong output"
+TOO_SLOW = "given up: many times slower than the best"
 
 
 class WorkerStopwatch:
-    def __init__(self, worker: Worker, timeout: float, supplied: Supplied) -> None:
+    def __init__(self, worker: Worker, threads: int, timeout: float, supplied: Supplied) -> None:
         self.worker = worker
         self.timeout = timeout
         self.deadline = math.inf
+        self._threads = threads
         self._supplied = supplied
         self._warned_unchecked = False
 
-    def look(self, kernel: Kernel) -> float:
-        return self._call("look", kernel)
+    def look(self, kernel: Kernel, limit_secs: float = math.inf) -> float:
+        try:
+            # In CPU time, so that a pause of the whole process condemns no kernel.
+            return self._call("look", kernel, limit_secs * self._threads)
+        except KernelError as error:
+            if str(error).endswith(signal.SIGPROF.name):
+                raise KernelError(TOO_SLOW) from None
+            raise
 
     def sample(self, kernel: Kernel) -> float:
         return self._call("sample", kernel)
@@ -51,13 +60,13 @@ class WorkerStopwatch:
             self.worker.stop()
         self.worker.recycle_if_grown()
 
-    def _call(self, method: str, kernel: Kernel) -> Any:
+    def _call(self, method: str, kernel: Kernel, *extra: object) -> Any:
         if time.monotonic() > self.deadline:
             raise KernelError(OUT_OF_TIME)
         supplied = {} if kernel.reference else self._supplied  # a reference holds them already
         try:
             return self.worker.call(
-                method, kernel, supplied, timeout=self.timeout, deadline=self.deadline
+                method, kernel, supplied, *extra, timeout=self.timeout, deadline=self.deadline
             )
         except WorkerError as error:
             message = str(error)

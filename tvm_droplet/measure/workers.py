@@ -192,7 +192,7 @@ class Worker:
         self._process: psutil.Process | None = None
         self.connection: Connection  # while there is a process
         self._settled_memory: int | None = None
-        self._timeout = self._due = self._deadline = 0.0
+        self._timeout = self._due = self._deadline = self._former_cpu_secs = 0.0
 
     def call(self, method: str, *arguments: object, timeout: float, deadline: float) -> Any:
         self.submit(method, *arguments, timeout=timeout, deadline=deadline)
@@ -248,11 +248,14 @@ class Worker:
             self.stop()
 
     def cpu_secs(self) -> float:
+        """Of this process and those that it has replaced."""
         with contextlib.suppress(psutil.Error):
-            return sum(self._process.cpu_times()[:2]) if self._process else 0.0
-        return 0.0
+            if self._process:
+                return self._former_cpu_secs + sum(self._process.cpu_times()[:2])
+        return self._former_cpu_secs
 
     def stop(self) -> int | None:
+        self._former_cpu_secs = self.cpu_secs()
         process, self._process, self._settled_memory = self._process, None, None
         if process is None:
             return None

@@ -10,6 +10,7 @@ from matplotlib import ticker
 from matplotlib.figure import Figure
 
 from ..search.batch import DESCENT, EXPLORATION
+from ..workdir.trial_log import Trial
 from . import units
 from .history import RunHistory
 
@@ -37,9 +38,9 @@ def latency_figure(history: RunHistory) -> Figure:
     if not curve:
         axes.text(0.5, 0.5, "no successful trial yet", ha="center", transform=axes.transAxes)
         return figure
-    times, latencies, _ = zip(*curve, strict=True)
+    times, latencies = list(curve), list(curve.values())
     axes.step(times, latencies, where="post", color="black", linewidth=1.5, label="best so far")
-    _mark_phases(axes, curve)
+    _mark_phases(axes, history.trials)
     top = 1.1 * max(latencies)
     if len(history.tasks) == 1:
         measured = [trial for trial in history.trials if trial.secs]
@@ -57,11 +58,11 @@ def latency_figure(history: RunHistory) -> Figure:
     return figure
 
 
-def _mark_phases(axes: Any, curve: list[tuple[float, float, str]]) -> None:
+def _mark_phases(axes: Any, trials: list[Trial]) -> None:
     spans: dict[str, list[tuple[float, float]]] = {phase: [] for phase in _COLOURS}
     start = 0.0
-    for phase, points in groupby(curve, key=lambda point: point[2]):
-        end = max(time for time, _, _ in points)
+    for phase, stretch in groupby(trials, key=lambda trial: trial.phase):
+        end = max(trial.time for trial in stretch)
         spans.get(phase, []).append((start, end - start))
         start = end
     for phase, bars in spans.items():

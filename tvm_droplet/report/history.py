@@ -62,19 +62,19 @@ class RunHistory:
     trials: list[Trial]  # in order; without a log, `time` is the record's number
     is_timed: bool
 
-    def latency_curve(self) -> list[tuple[float, float, str]]:
-        """(time, the sum over the tasks that have a schedule by then, phase) for each trial."""
+    def latency_curve(self) -> dict[float, float]:
+        """The latency after each batch, from when every task that gets a schedule has one."""
         calls = {task.entry.workload: task.entry.calls for task in self.tasks}
-        logged = {trial.workload for trial in self.trials}
-        best = {t.entry.workload: t.cost for t in self.tasks if t.entry.workload not in logged}
-        total, curve = sum(best.values()), []
+        logged = {trial.workload for trial in self.trials if trial.secs}
+        unlogged = sum(task.cost for task in self.tasks if task.entry.workload not in logged)
+        best: dict[int, float] = {}
+        curve = {}
         for trial in self.trials:
             cost = calls[trial.workload] * (trial.secs or math.inf)
             if cost < best.get(trial.workload, math.inf):
-                total += cost - best.get(trial.workload, 0.0)
                 best[trial.workload] = cost
-            if total:
-                curve.append((trial.time, total, trial.phase))
+            if best and len(best) == len(logged):
+                curve[trial.time] = unlogged + sum(best.values())
         return curve
 
 

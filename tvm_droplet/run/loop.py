@@ -19,6 +19,7 @@ from ..machine import usable_cores
 from ..measure.builder import WarmBuilder
 from ..measure.contest import KernelError
 from ..measure.runner import AdaptiveRunner
+from ..measure.stopwatch import TOO_SLOW
 from ..report.progress import Progress
 from ..scheduler.arm import Arm
 from ..scheduler.dynatune import DynaTune, Steering
@@ -175,7 +176,7 @@ class Run:
 
     def _require_a_result(self) -> None:
         trials, tuned = self._new_trials(), self._tuned()
-        errors = [trial.error for trial in trials if trial.error]
+        errors = [trial.error for trial in trials if trial.error and trial.error != TOO_SLOW]
         if errors and len(errors) == len(trials) and (not tuned or len(errors) >= ALIKE_LIMIT):
             raise TuningError(
                 f"all {len(trials)} trials failed; the first: {first_line(errors[0])}"

@@ -11,6 +11,7 @@ import numpy as np
 from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
+from ..measure.stopwatch import TOO_SLOW
 from ..model.export import export_network
 from ..report.summary import Summary, TaskSummary, render
 from ..search.batch import EXPLORATION
@@ -69,7 +70,7 @@ class Result:
             interrupted=interrupted,
             wall_secs=wall_secs,
             trials=len(new_trials),
-            failed_trials=sum(trial.error is not None for trial in new_trials),
+            failed_trials=sum(trial.error not in (None, TOO_SLOW) for trial in new_trials),
             latency_secs=sum(task.calls * task.secs for task in tasks if task.secs) or None,
             tasks=tasks,
         )
