@@ -68,6 +68,7 @@ def test_list_names_every_kernel(capsys):
         ("tune matmul --time nan", "'nan'"),
         ("tune matmul --target lvvm", "did you mean 'llvm'"),
         ("tune matmul -o missing/m.so", "not a writable directory"),
+        ("tune matmul -o file", "will not write over file"),
         ("tune matmul --work-dir file/run", "cannot write to the work directory"),
         ("tune matmul --inputs file", "not an .npz file"),
         ("tune matmul:m=0", "size 'm'"),

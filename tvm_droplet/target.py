@@ -16,6 +16,7 @@ from .machine import usable_cores
 
 # Attributes that do not change which instructions a kernel may use.
 _INCIDENTAL = ("tag", "keys", "num-cores", "host")
+_MOST_THREADS_PER_CORE = 16
 # Virtual machines often hide these, and compiled arithmetic never uses them.
 _SYSTEM_FEATURES = frozenset(
     "aes amx-bf16 amx-int8 amx-tile cldemote clflushopt clwb clzero enqcmd fsgsbase hreset invpcid "  # noqa: SIM905
@@ -46,9 +47,12 @@ def host_target(*, threads: int | None = None) -> Target:
 
 def resolve_target(spec: Target | Mapping[str, Any] | str | None, threads: int | None) -> Target:
     """Make a target from a name, a tag, JSON or ``llvm -mcpu=...``, with its thread count."""
-    if spec is None or spec == "llvm":
+    if spec is None:
         return host_target(threads=threads)
     config = target_config(spec if isinstance(spec, Target) else _parse(spec))
+    # TVM would take plain "llvm" for the oldest CPU of the architecture.
+    if not isinstance(spec, Target) and same_machine(config, target_config(Target("llvm"))):
+        return host_target(threads=thread_count(threads, config.get("num-cores")))
     if config["kind"] == "llvm":
         config["num-cores"] = thread_count(threads, config.get("num-cores"))
     return Target(config)
@@ -85,6 +89,10 @@ def require_runnable(target: Target) -> None:
     name = describe_target(target_config(target))
     if target.kind.name != "llvm":
         raise InputError(f"cannot tune for '{name}': only this machine's CPU can time kernels")
+    if int(target.attrs.get("num-cores", 1)) > _MOST_THREADS_PER_CORE * usable_cores():
+        raise InputError(
+            f"{target.attrs['num-cores']} threads are far too many for {usable_cores()} core(s)"
+        )
     if architecture(target) != architecture():
         raise InputError(f"this {architecture()} machine cannot run kernels for '{name}'")
     if missing := missing_features(features(target)):

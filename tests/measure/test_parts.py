@@ -110,7 +110,8 @@ def test_a_build_that_takes_too_much_is_given_up_alone(options, cause, builder, 
 def test_a_build_that_crashes_or_raises_costs_one_trial(builder, target, tmp_path, monkeypatch):
     linker = tmp_path / "cc"
     linker.write_text(
-        f'#!/bin/sh\nmkdir {tmp_path}/once 2>/dev/null && kill -SEGV $PPID\nexec cc "$@"\n'
+        f'#!/bin/sh\ncase "$*" in *kernel.o*) mkdir {tmp_path}/once && kill -SEGV $PPID;; esac\n'
+        'exec cc "$@"\n'
     )
     linker.chmod(0o755)
     monkeypatch.setenv("CXX", str(linker))
@@ -197,10 +198,15 @@ def test_under_a_stock_scheduler_it_warns_once_and_keeps_indices_in_range(builde
 
 
 def test_supplied_inputs_reach_the_kernel(builder, target):
-    context, mods = candidates(gather(), target, 1)
-    with AdaptiveRunner(inputs={"index": np.full(4, -(2**28), "int32")}) as runner:
-        runner.begin_task(context)
-        assert "SIGSEGV" in measure(builder, runner, target, mods)[0].error_msg
+    x = te.placeholder((4,), "int32", name="divisor")
+    context, mods = candidates(
+        te.create_prim_func([x, te.compute((4,), lambda i: 99 // x[i])]), target, 1
+    )
+    for inputs, error in (({}, None), ({"divisor": np.zeros(4, "int32")}, "SIGFPE")):
+        with AdaptiveRunner(inputs=inputs) as runner:
+            runner.begin_task(context)
+            message = measure(builder, runner, target, mods)[0].error_msg
+        assert error in message if error else message is None
 
 
 def test_kernels_run_on_the_asked_threads(builder, target, monkeypatch):

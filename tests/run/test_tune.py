@@ -2,8 +2,10 @@
 
 import json
 import logging
+import os
 import shutil
 import time
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -285,6 +287,8 @@ def scheduled():
         (lambda: "matmul:m=900000,k=900000", {}, r"A 900000x900000: 3017\.5 GiB.*are free"),
         (lambda: "matmull", {}, "did you mean 'matmul'"),
         (lambda: "matmul:q=3", {}, "no size 'q'"),
+        (gather, {"inputs": {"index": np.full(4, 16, "int32")}}, "only 0 to 15 are in range"),
+        (lambda: SMALL_MATMUL, {"threads": 100_000}, "far too many"),
         (lambda: 7, {}, "cannot tune a int"),
         (lambda: SMALL_MATMUL, {"inputs": {"a": np.zeros(1)}}, "no parameter is named 'a'"),
         (lambda: SMALL_MATMUL, {"time_limit": float("nan")}, "time_limit must be"),
@@ -306,6 +310,7 @@ def test_bad_input_is_refused_before_anything_is_written(
 def test_targets_that_stock_tvm_rejects_work(target, threads, tune, tmp_path):
     assert tune(SMALL_MATMUL, 2, target=target)._summary.tasks[0].verified
     manifest = json.loads((tmp_path / "run" / "droplet_manifest.json").read_text())
+    assert manifest["target"]["mcpu"] == tvm_droplet.host_target().attrs["mcpu"]
     assert manifest["threads"] == (threads or tvm_droplet.host_target().attrs["num-cores"])
 
 
@@ -375,9 +380,13 @@ def test_refine_descends_for_every_workload_of_a_stock_directory(tmp_path, targe
 
 
 def test_without_a_compiler_it_says_so_before_tuning(tune, tmp_path, monkeypatch):
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    with pytest.raises(TuningError, match="'no-such-compiler' was not found"):
-        tune(SMALL_MATMUL)
+    for compiler, message in (
+        ("no-such-cc", "'no-such-cc' was not found"),
+        ("false", "cannot link"),
+    ):
+        monkeypatch.setenv("CXX", compiler)
+        with pytest.raises(TuningError, match=message):
+            tune(SMALL_MATMUL)
     assert not (tmp_path / "run").exists()
 
 
@@ -396,3 +405,26 @@ def test_a_directory_of_format_1_is_taken_up(tmp_path):
     tasks = tvm_droplet.refine(folder, trials=0, progress=False)._summary.tasks
     assert {task.name for task in tasks if task.verified} == {"conv", "product"}
     assert sum(task.trials for task in tvm_droplet.refine(folder, trials=3)._summary.tasks) == 15
+
+
+@pytest.fixture
+def failing_linker(tmp_path, monkeypatch):
+    """Passes the check before tuning, and then fails as on a full disk. Its path is relative."""
+    script = tmp_path / "linker"
+    script.write_text('#!/bin/sh\ncase "$*" in *kernel.o*) echo no space >&2; exit 1;; esac\n')
+    script.chmod(0o755)
+    monkeypatch.chdir(tmp_path)
+    return lambda: mock.patch.dict(os.environ, CXX="./linker")
+
+
+def test_a_best_that_cannot_be_rebuilt_is_an_error_and_stays_stored(tune, failing_linker):
+    stored = len(tune(SMALL_MATMUL, 4).database)
+    with failing_linker(), pytest.raises(TuningError, match=r"cannot rebuild.*no space"):
+        tune(SMALL_MATMUL, 0)
+    assert len(tune(SMALL_MATMUL, 0).database) == stored
+
+
+def test_schedules_are_tried_again_after_a_run_in_which_all_failed(tune, failing_linker):
+    with failing_linker(), pytest.raises(TuningError, match="no space"):
+        tune("relu:rows=8,columns=8", 50)
+    assert tune("relu:rows=8,columns=8", 50)._summary.tasks[0].verified

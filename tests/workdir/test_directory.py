@@ -110,6 +110,8 @@ def with_time(secs):
         lambda line: line.replace(b"[0,", b"[7,", 1).replace(b"[1,", b"[7,", 1),
         lambda line: line.replace(b"GetLoops", b"GetLost"),
         lambda line: b"[1, 2]\n",
+        lambda line: line.replace(b'"kind"', b'"kinx"'),
+        lambda line: line.replace(b"x86-64", b"x86-65"),
         with_time(-1),
     ],
 )
@@ -132,9 +134,10 @@ def records_by_shape(folder):
 
 
 @pytest.mark.parametrize("line", [0, 1])
-def test_a_lost_workload_takes_only_its_own_records(line, folder):
+@pytest.mark.parametrize("damage", [lambda t: t[:300] + b"\n", lambda t: t[1:], lambda t: b"\n"])
+def test_a_lost_workload_takes_only_its_own_records(line, damage, folder):
     before = records_by_shape(folder)
-    change(folder / WORKLOADS, edit_line(line, lambda text: text[:300] + b"\n"))
+    change(folder / WORKLOADS, edit_line(line, damage))
     with WorkDirectory.open(folder, TARGET) as directory:
         context = make_context(matmul(3, 5, 4), TARGET, DropletSearch())
         assert directory.line_of(context.mod) == 2 - line
@@ -142,6 +145,11 @@ def test_a_lost_workload_takes_only_its_own_records(line, folder):
     after = records_by_shape(folder)
     assert after.pop((3, 5)) == 2 and len(after) == 1 and after.items() <= before.items()
     assert opened(folder)[0] == 2 + sum(after.values())
+
+
+def test_a_workload_is_not_served_the_records_of_a_line_that_was_deleted(folder):
+    change(folder / WORKLOADS, edit_line(0, lambda _: b""))
+    assert opened(folder)[0] == 0
 
 
 def test_a_workload_stored_twice_does_not_shift_the_next(folder):

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
+import os
 import platform
 import shlex
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 
 import tvm
 from tvm.s_tir.transform import RemoveWeightLayoutRewriteBlock
 from tvm.support import cc
 
-from ..errors import TuningError
+from ..errors import TuningError, first_line, writing_to
 from . import repacking
 
 
@@ -24,7 +27,21 @@ def find_linker() -> list[str]:
     if path is None:
         missing = f"the C compiler '{command[0]}' was" if command else "a C compiler was"
         raise TuningError(f"{missing} not found: install gcc or clang, or set CC to one")
-    return [path, *command[1:]]
+    linker = [os.path.abspath(path), *command[1:]]  # the workers have another directory
+    _try_linking(tuple(linker))
+    return linker
+
+
+@functools.cache
+def _try_linking(linker: tuple[str, ...]) -> None:
+    with writing_to("the temporary folder"), tempfile.TemporaryDirectory() as folder:
+        source = Path(folder, "empty.c")
+        source.write_text("int nothing;\n")
+        command = [*linker, "-shared", "-o", str(source.with_suffix(".so")), str(source)]
+        tried = subprocess.run(command, capture_output=True, text=True, check=False)
+    if tried.returncode:
+        cause = first_line(tried.stderr or f"exit status {tried.returncode}")
+        raise TuningError(f"the C compiler {linker[0]} cannot link a library: {cause}")
 
 
 class Compiler:

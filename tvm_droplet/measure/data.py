@@ -46,6 +46,12 @@ def checked(parameter: Parameter, given: np.ndarray) -> np.ndarray:
             f"input '{parameter.name}' must be {parameter.dtype} {list(parameter.shape)}, "
             f"not {array.dtype} {list(array.shape)}"
         )
+    safe = parameter.index_range if parameter.is_unguarded and array.size else None
+    if safe is not None and not safe.start <= array.min() <= array.max() < safe.stop:
+        raise InputError(
+            f"input '{parameter.name}' holds indices from {array.min()} to {array.max()}, "
+            f"and only {safe.start} to {safe.stop - 1} are in range"
+        )
     return array
 
 

@@ -37,6 +37,11 @@ logger = logging.getLogger(__name__)
 
 _REFERENCE_TIMEOUT_SECS = 1800.0
 _BUILD_TIMEOUT_SECS = 120.0
+_KERNEL_FAULTS = (
+    WRONG_OUTPUT,
+    "run failed: crashed with SIGSEGV",
+    "run failed: crashed with SIGILL",
+)
 
 
 @dataclass
@@ -214,8 +219,13 @@ class _AdaptiveRunner(PyRunner):
                 task.contest.restore(kernel, statistics.fmean(map(float, record.run_secs)))
                 return
             except (WorkerError, KernelError) as error:
-                if str(error) == OUT_OF_TIME:
-                    task.error = OUT_OF_TIME
+                message = str(error)
+                # A full disk, a timeout or the out-of-memory killer says nothing of the record.
+                if not message.startswith(_KERNEL_FAULTS):
+                    is_late = message == OUT_OF_TIME
+                    task.error = (
+                        message if is_late else f"cannot rebuild the stored best: {message}"
+                    )
                     return
                 task.wrong_records.append(record)
                 logger.warning("the best stored schedule of %s is unusable: %s", task.name, error)

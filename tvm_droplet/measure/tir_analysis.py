@@ -21,6 +21,7 @@ class Parameter:
     dtype: str
     is_output: bool = False
     index_range: range | None = None  # the values that are safe, if it indexes another tensor
+    is_unguarded: bool = False  # nothing in the kernel could make another index safe
 
 
 def nodes_of(root: Any, kind: Any) -> list[Any]:
@@ -34,6 +35,17 @@ def parameters_of(func: PrimFunc) -> list[Parameter]:
     written = {store.buffer for store in nodes_of(func.body, BufferStore)}
     written |= {region.source for block in blocks for region in block.writes}
     limits = _index_limits(func)
+    tirx = tvm.tirx
+    guards = (
+        tirx.IfThenElse,
+        tirx.Select,
+        tirx.Min,
+        tirx.Max,
+        tirx.FloorMod,
+        tirx.Mod,
+        tvm.ir.Call,
+    )
+    is_unguarded = bool(limits) and not nodes_of(func.body, guards)
     return [
         Parameter(
             str(tensor.name),
@@ -41,6 +53,7 @@ def parameters_of(func: PrimFunc) -> list[Parameter]:
             str(tensor.dtype),
             tensor in written,
             range(limits[tensor]) if tensor in limits else None,
+            is_unguarded,
         )
         for tensor in func.params
     ]

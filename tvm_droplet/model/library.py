@@ -89,6 +89,10 @@ def check_exportable(target: Target, path: str | os.PathLike[str], cc: str | Non
         raise InputError(f"only CPU targets can be exported, not {target.kind.name}")
     if path.is_dir():
         raise InputError(f"cannot write {path}: it is a directory")
+    if path.is_file() and path.suffix != ".so":
+        with path.open("rb") as file:
+            if file.read(4) != b"\x7fELF":
+                raise InputError(f"will not write over {path}: it is not a library")
     if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
         raise InputError(f"cannot write {path}: {path.parent} is not a writable directory")
     if cc is None and architecture(target) != architecture():

@@ -164,7 +164,7 @@ class Run:
         # A task that had no turn would need its reference computed, beyond the time limit.
         active = {trial.workload for trial in self._new_trials()}
         for line in () if self._job.network else self._tuned():
-            if line in active or not active:
+            if line in active or self._budget.trials == 0:
                 self._runner.begin_task(contexts[line])
                 standing = self._standings[line]
                 try:

@@ -190,6 +190,8 @@ class DropletSearch(PySearchStrategy):
         others: list[Any] = []
         for record in sorted(database.get_all_tuning_records(), key=_stored_secs):
             (own if record.workload.same_as(workload) else others).append(record)
+        if own and _stored_secs(own[0]) == math.inf:
+            own = []  # where all has failed, the cause was hardly the schedules: try them again
         postprocs = context.space_generator.postprocs or ()
         space = Space(context.mod, context.target, postprocs, run.design_spaces)
         history = History(space, own)

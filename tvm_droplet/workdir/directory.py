@@ -34,11 +34,18 @@ class WorkDirectory:
     def __init__(self, path: Path, target: Target | None) -> None:
         """Every refusal comes before the first write."""
         self.path = path
-        self.manifest = read_manifest(path)
-        files = RecordFiles(path)
-        stored = [self.manifest.target, *files.targets] if self.manifest else files.targets
-        self.target = self._agreed_target(stored, target)
+        try:
+            self.manifest = read_manifest(path)
+            files = RecordFiles(path)
+        except OSError as error:
+            raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
+        self.target = self._agreed_target(
+            [self.manifest.target] if self.manifest else files.targets, target
+        )
         self._check_tvm_version(files)
+        own = target_config(self.target)
+        if not all(same_machine(config, own) for config in files.targets):
+            files.set_aside(lambda _, record: not same_machine(record[2] or own, own))
         self.workloads = files.workloads
         with writing_to(self.path):
             self.trials = self._mend_trial_log()

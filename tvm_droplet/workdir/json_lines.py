@@ -20,7 +20,7 @@ class Line:
     value: Any  # `None` if it cannot be read
 
 
-def read_lines(path: Path, start: str) -> Iterator[Line]:
+def read_lines(path: Path, start: str, *, keep_blank: bool = False) -> Iterator[Line]:
     """Every value in the file, and every piece that is not one.
 
     A writer that found no final newline has put its value on the line before. `start` is a pattern
@@ -32,6 +32,8 @@ def read_lines(path: Path, start: str) -> Iterator[Line]:
     with path.open("rb") as file:
         for raw in file:
             text = raw.removeprefix(codecs.BOM_UTF8).strip(b" \t\r\n\0")
+            if keep_blank and not text:
+                yield Line(b"", None)
             yield from _split(text.decode("utf-8", "surrogateescape"), beginning)
 
 
@@ -69,6 +71,8 @@ def _split(text: str, beginning: re.Pattern[str]) -> Iterator[Line]:
         try:
             value, end = _DECODER.raw_decode(text)
             text[:end].encode()
+            if end < len(text) and not beginning.match(text):
+                raise ValueError("only a fragment of a damaged value")
         except (ValueError, RecursionError):
             following = beginning.search(text, 1)
             value, end = None, following.start() if following else len(text)

@@ -15,7 +15,7 @@ import tvm
 import tvm_ffi
 from tvm.s_tir.meta_schedule.database import TuningRecord, Workload
 
-from .json_lines import is_exactly, read_lines, replace_file
+from .json_lines import Line, is_exactly, read_lines, replace_file
 
 WORKLOADS, RECORDS = "database_workload.json", "database_tuning_record.json"
 
@@ -42,7 +42,12 @@ class RecordFiles:
         self._folder = folder
         self._workload_lines: list[bytes] = []
         self._records: list[_Record] = []
-        self._read_records(self._read_workloads())
+        lines = list(read_lines(folder / WORKLOADS, _WORKLOAD_START, keep_blank=True))
+        filled = [line for line in lines if line.text]
+        # A blank line was mostly put in. If records name more workloads than there are, it was one.
+        if len(filled) < len(lines) and self._highest_line() >= len(filled):
+            filled = lines
+        self._read_records(self._read_workloads(filled))
 
     def records(self) -> Iterator[tuple[int, Any]]:
         """Each readable record's JSON, with the line of its workload."""
@@ -70,11 +75,14 @@ class RecordFiles:
                 changed = True
         return changed
 
-    def _read_workloads(self) -> dict[int, int]:
+    def _highest_line(self) -> int:
+        lines = read_lines(self._folder / RECORDS, _RECORD_START)
+        return max((line.value[0] for line in lines if _is_record(line.value)), default=-1)
+
+    def _read_workloads(self, lines: list[Line]) -> dict[int, int]:
         """For each readable line, the first line with the same workload."""
         first_line: dict[int, int] = {}
         by_hash: dict[int, int] = {}
-        lines = list(read_lines(self._folder / WORKLOADS, _WORKLOAD_START))
         for number, line in enumerate(lines):
             workload = self._load_workload(line.value)
             if workload is None:
@@ -108,8 +116,9 @@ class RecordFiles:
 
     def _read_records(self, first_line: dict[int, int]) -> None:
         needs_intrinsics = False
+        sizes = {number: _sizes(self.workloads[first]) for number, first in first_line.items()}
         for line in read_lines(self._folder / RECORDS, _RECORD_START):
-            if not _is_record(line.value) or line.value[0] not in first_line:
+            if not (_is_record(line.value) and _fits(line.value[1][3], sizes.get(line.value[0]))):
                 self.unreadable[RECORDS].append(line.text)
                 continue
             number, record = line.value
@@ -134,10 +143,37 @@ def does_not_replay(workload: Workload, record: Any) -> bool:
 
 def _is_record(value: Any) -> bool:
     match value:
-        case [int(), [[list(), list()], list() | None as times, dict() | None, list() | None]]:
+        case [
+            int(),
+            [[list(), list()], list() | None as times, {"kind": str()} | None, list() | None],
+        ]:
             # A time of zero or less would rank first for ever.
             return all(isinstance(t, int | float) and 0 < t < math.inf for t in times or ())
     return False
+
+
+def _sizes(workload: Any) -> list[int | None]:
+    """The elements in each parameter, where a schedule cannot change that."""
+    func, *_ = workload.mod.functions.values()
+    repacked = [int(position) for position in func.attrs.get("layout_free_buffers", [])]
+    shapes = [getattr(parameter, "shape", [None]) for parameter in func.params]
+    return [
+        math.prod(map(int, shape))
+        if position not in repacked and all(isinstance(n, tvm.tirx.IntImm) for n in shape)
+        else None
+        for position, shape in enumerate(shapes)
+    ]
+
+
+def _fits(arguments: Any, sizes: list[int | None] | None) -> bool:
+    """Whether a record can be of the workload that it names, which damage may have shifted."""
+    if sizes is None or arguments is None:
+        return sizes is not None
+    try:
+        pairs = zip(arguments, sizes, strict=True)
+        return all(size in (None, math.prod(argument[2])) for argument, size in pairs)
+    except (ValueError, TypeError, LookupError):
+        return False
 
 
 def _has_function(workload: Any) -> bool:
