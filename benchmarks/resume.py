@@ -26,11 +26,13 @@ SIDES = {
     "report": "tvm_droplet.cli.main(['report', folder])",
 }
 TIMED = """
-import resource, sys, time, tvm_droplet.cli
+import re, sys, time, tvm_droplet.cli
 from tvm.s_tir import meta_schedule as ms
 folder, start = sys.argv[1], time.perf_counter()
 {call}
-print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10)
+secs = time.perf_counter() - start
+# Not getrusage, whose peak is inherited from the parent.
+print(secs, int(re.search("VmHWM:(.*)kB", open("/proc/self/status").read())[1]) >> 10)
 """
 
 

@@ -22,7 +22,8 @@ from tvm_droplet.workloads import make_kernel
 
 COUNT = 64
 KERNELS = ("matmul", "conv2d_nchw")
-STOCK_TIMEOUT_SECS = 30
+# For both sides. A stock worker can spend its default 30 s on imports alone, and then starts over.
+BUILD_TIMEOUT_SECS = 120
 
 
 def _context(kernel: str) -> Any:
@@ -81,14 +82,17 @@ def cost(kernels: list[str]) -> None:
             def ours(
                 batch: int, candidates: list[Any] = candidates, context: Any = context
             ) -> tuple[float, float]:
-                builder = tvm_droplet.WarmBuilder(timeout_sec=STOCK_TIMEOUT_SECS)
+                builder = tvm_droplet.WarmBuilder(timeout_sec=BUILD_TIMEOUT_SECS)
                 with builder, tvm_droplet.AdaptiveRunner() as runner:
                     # The stock parts start their first workers when made, before their clock too.
                     _jobs(builder, candidates[:1])
                     return _secs_per_trial(builder, runner, candidates, batch, context)
 
             whole, building = ours(COUNT)
-            stock_parts = ms.builder.LocalBuilder(max_workers=THREADS), ms.runner.LocalRunner()
+            stock_parts = (
+                ms.builder.LocalBuilder(max_workers=THREADS, timeout_sec=BUILD_TIMEOUT_SECS),
+                ms.runner.LocalRunner(),
+            )
             stock, _ = _secs_per_trial(*stock_parts, candidates, COUNT, context)
             small, _ = ours(8)
             print(

@@ -48,6 +48,7 @@ _KERNEL_FAULTS = (
 class TaskState:
     name: str
     contest: Contest[Kernel]
+    unprepared: TuneContext | None = None  # until its reference is first needed
     reference: Path | None = None
     unscheduled_secs: float | None = None
     error: str | None = None  # why no candidate of this task can be checked
@@ -84,14 +85,10 @@ class _AdaptiveRunner(PyRunner):
         key = tvm_ffi.structural_hash(context.mod), str(context.target)
         stopwatch = self._open(context.target.attrs.get("num-cores"))
         if key not in self._tasks or self._tasks[key].error == OUT_OF_TIME:
-            task = TaskState(str(context.task_name), Contest(stopwatch))
-            with self._working():
-                self._make_reference(task, context, stopwatch)
-                self._restore_best(task, context)
-            self._tasks[key] = task
+            self._tasks[key] = TaskState(
+                str(context.task_name), Contest(stopwatch), unprepared=context
+            )
         self._task = self._tasks[key]
-        # An unscheduled kernel may be slow, but a candidate much slower than that has hung.
-        stopwatch.timeout = self._timeout + 2 * (self._task.unscheduled_secs or 0.0)
 
     def run(self, runner_inputs: list[RunnerInput]) -> list[RunnerFuture]:
         with self._working():
@@ -118,6 +115,8 @@ class _AdaptiveRunner(PyRunner):
     def _retime_best(self) -> tuple[float | None, float | None]:
         """The seconds that the current task's best takes now, and its unscheduled kernel took."""
         assert self._task is not None
+        with self._working():
+            self._prepare(self._task, self._open())
         if self._task.error:
             raise KernelError(self._task.error)
         return self._task.contest.time_best(), self._task.unscheduled_secs
@@ -150,6 +149,7 @@ class _AdaptiveRunner(PyRunner):
     def _time(self, runner_inputs: list[RunnerInput]) -> list[Outcome]:
         stopwatch = self._open()
         task = self._task or self._unknown_task(stopwatch)
+        self._prepare(task, stopwatch)
         if task.error:
             return [Outcome(error=task.error) for _ in runner_inputs]
         kernels = [
@@ -165,6 +165,15 @@ class _AdaptiveRunner(PyRunner):
         for outcome in outcomes:
             _report_if_wrong(task, outcome.error)
         return outcomes
+
+    def _prepare(self, task: TaskState, stopwatch: WorkerStopwatch) -> None:
+        context, task.unprepared = task.unprepared, None
+        if context is not None:
+            self._make_reference(task, context, stopwatch)
+        # An unscheduled kernel may be slow, but a candidate much slower than that has hung.
+        stopwatch.timeout = self._timeout + 2 * (task.unscheduled_secs or 0.0)
+        if context is not None:
+            self._restore_best(task, context)
 
     def _unknown_task(self, stopwatch: WorkerStopwatch) -> TaskState:
         if not self._warned_unchecked:
