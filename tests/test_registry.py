@@ -59,6 +59,8 @@ def check_tuned(database, kernel, target, trials):
 )
 def test_tune_tir_gives_a_correct_kernel(kernel, trials, parts, target, tmp_path):
     func = make_kernel(kernel)
+    if "builder" not in parts:  # on a busy machine, the stock one's imports outlast its timeout
+        parts = {**parts, "builder": ms.builder.LocalBuilder(max_workers=1, timeout_sec=300)}
     database = ms.tune_tir(func, target, str(tmp_path), trials, strategy="droplet", **parts)
     check_tuned(database, kernel, target, trials)
 

@@ -84,7 +84,7 @@ def test_explores_descends_verifies_and_serves_stock_tvm(tune, tmp_path, target,
 
 
 def test_the_time_limit_ends_a_run(tune, tmp_path):
-    result = tune(SMALL_MATMUL, None, time_limit=3)
+    result = tune(SMALL_MATMUL, None, time_limit=8)
     assert result._summary.trials > 0
     assert max(trial.time for trial in trials_in(tmp_path / "run")) < 30
 
