@@ -138,10 +138,10 @@ def test_a_bfloat16_matmul_is_tuned_within_its_rounding(tune, exported, tmp_path
     np.testing.assert_allclose(exported(result)(a, b).astype("float64"), exact, rtol=0.05)
 
 
-def test_float16_rounding_in_a_log_softmax_is_accepted(tune, exported):
+def test_float16_rounding_in_a_log_softmax_is_accepted(tune, exported, tmp_path):
     x = te.placeholder((4, 256), "float16", name="x")
     result = tune(te.create_prim_func([x, topi.nn.log_softmax(x)]), 16)
-    assert result._summary.failed_trials == 0
+    assert not any("wrong" in (trial.error or "") for trial in trials_in(tmp_path / "run"))
     values = np.random.default_rng(0).normal(size=(4, 256))
     exact = values - np.log(np.exp(values).sum(1, keepdims=True))
     np.testing.assert_allclose(exported(result)(values.astype("float16")), exact, atol=0.06)

@@ -218,7 +218,8 @@ class Run:
             self._standings[line].stored_secs = mean_secs(best[0]) if best else None
 
     def _warm(self, context: ms.TuneContext, arm: Arm) -> None:
-        for _, batch in groupby(self._directory.trials_of(context.mod), lambda trial: trial.time):
+        earlier = [t for t in self._directory.trials_of(context.mod) if t.phase != RETIMING]
+        for _, batch in groupby(earlier, lambda trial: trial.time):
             trials = list(batch)
             secs = sum(sum(trial.spent.values()) for trial in trials)
             arm.record(secs, len(trials), min(trial.secs or math.inf for trial in trials))
