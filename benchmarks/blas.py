@@ -15,7 +15,7 @@ from retiming import Stage, best_schedule, in_turns
 from runs import SPECS, TARGET, THREADS, TuningRun
 from tvm.s_tir.analysis import estimate_tir_flops
 
-from tvm_droplet.search.loop_nest import vector_unit_of
+from tvm_droplet.search.hardware import vector_unit_of
 from tvm_droplet.workloads import make_kernel
 
 _ACCUMULATORS, _STEPS = 12, 100_000_000

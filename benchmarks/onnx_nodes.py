@@ -17,6 +17,7 @@ import onnx
 from onnx.backend.test.case.node import collect_testcases
 from onnx.backend.test.case.test_case import TestCase
 
+from tvm_droplet.destination import Destination
 from tvm_droplet.errors import InputError, TuningError
 from tvm_droplet.model.export import export_network
 from tvm_droplet.model.library import load
@@ -63,7 +64,7 @@ def run_case(case: TestCase, path: Path) -> tuple[str, str]:
     target = host_target()
     try:
         # The check before tuning sees seeded inputs only, so the test's own come as a surprise.
-        export_network(from_onnx(case.model, target=target), None, target, path)
+        export_network(from_onnx(case.model, target=target), None, Destination(target), path)
         outputs = load(path).run(inputs)
     except (InputError, TuningError) as error:
         return "refused", str(error)

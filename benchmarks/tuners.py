@@ -17,6 +17,7 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.meta_schedule.post_optimization import PostOpt
 
 import tvm_droplet
+from tvm_droplet.destination import Destination
 from tvm_droplet.report.progress import Progress
 from tvm_droplet.run.budget import Budget
 from tvm_droplet.run.loop import Run
@@ -52,18 +53,13 @@ def run(tuner: str, kernel: str, folder: Path, seed: int, start: float, secs: fl
             strategy = tvm_droplet.DropletSearch(
                 explore_trials=300, descent_trials=100, explorer="evolutionary"
             )
-        parts = {
-            "builder": "warm",
-            "runner": "adaptive",
-            "task_scheduler": tvm_droplet.DynaTune(patience=trials),
-            "num_trials_per_iter": int(settings.get("batch", 64)),
-        }
+        parts = _our_parts(trials, settings) if kind == "warm" else _stock_parts()
         ms.tune_tir(
             *(make_kernel(kernel), target, str(folder), trials),
             strategy=strategy,
             seed=seed,
             measure_callbacks=[*ms.MeasureCallback.create("default"), Checkpoints(folder, start)],
-            **(parts if kind == "warm" else {}),
+            **parts,
         )
     elif kind == "post_optimization":  # what tune_tir(post_optimization=True) does after tuning
         import tvm.s_tir.tensor_intrin  # noqa: F401
@@ -78,6 +74,20 @@ def run(tuner: str, kernel: str, folder: Path, seed: int, start: float, secs: fl
         _run_variant(kernel, folder, seed, trials, settings)
     else:
         raise SystemExit(f"unknown tuner {tuner}")
+
+
+def _stock_parts() -> dict[str, Any]:
+    # A worker's imports alone can outlast the stock 30 s, and the trials lost would be the peer's.
+    return {"builder": ms.builder.LocalBuilder(timeout_sec=120)}
+
+
+def _our_parts(trials: int, settings: dict[str, str]) -> dict[str, Any]:
+    return {
+        "builder": "warm",
+        "runner": "adaptive",
+        "task_scheduler": tvm_droplet.DynaTune(patience=trials),
+        "num_trials_per_iter": int(settings.get("batch", 64)),
+    }
 
 
 def _run_variant(
@@ -98,7 +108,7 @@ def _run_variant(
     job = load_job(kernel, target, shapes=None, inputs=None, seed=seed)
     with WorkDirectory.open(folder, target) as directory:
         options = {"seed": seed, "progress": Progress(True), "make_strategy": strategy}
-        Run(job, target, directory, budget, **options).finish()
+        Run(job, Destination(target), directory, budget, **options).finish()
 
 
 if __name__ == "__main__":

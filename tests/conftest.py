@@ -4,10 +4,16 @@ import pytest
 from hypothesis import settings
 
 import tvm_droplet
+from tvm_droplet import cuda
 from tvm_droplet.measure.workers import ForkServer
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (obstacle := cuda.obstacle()):
+        pytest.skip(obstacle)
 
 
 @pytest.fixture(autouse=True)

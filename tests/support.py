@@ -14,9 +14,12 @@ from tvm import te
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.meta_schedule import _ffi_api
+from tvm.s_tir.meta_schedule.arg_info import ArgInfo
 from tvm.s_tir.meta_schedule.tune_context import _normalize_mod
+from tvm.script import tirx as T
 
 from tvm_droplet.search.history import tiles_of
+from tvm_droplet.target import device_kind
 from tvm_droplet.workloads import make_kernel
 
 COMMAND = [sys.executable, "-m", "tvm_droplet"]
@@ -39,6 +42,38 @@ def gather(rows=16, columns=8, count=4, dtype="int32"):
     index = te.placeholder((count,), dtype, name="index")
     out = te.compute((count, columns), lambda i, j: table[index[i], j], name="out")
     return te.create_prim_func([table, index, out])
+
+
+def doubling(trouble=lambda: 0, factor=2.0):
+    """B = 2 A, after a call of a C function."""
+
+    @T.prim_func(s_tir=True)
+    def main(A: T.Buffer((64,), "float32"), B: T.Buffer((64,), "float32")):
+        T.evaluate(trouble())
+        for i in range(64):
+            with T.sblock("B"):
+                vi = T.axis.spatial(64, i)
+                B[vi] = A[vi] * T.float32(factor)
+
+    return tvm.IRModule({"main": main})
+
+
+def call(name, *arguments):
+    return lambda: T.call_extern("int32", name, *arguments)
+
+
+def build(builder, target, mods):
+    return builder.build([ms.builder.BuilderInput(mod, target) for mod in mods])
+
+
+def measure(builder, runner, target, mods):
+    jobs = [
+        ms.runner.RunnerInput(
+            built.artifact_path, device_kind(target), ArgInfo.from_entry_func(mod)
+        )
+        for mod, built in zip(mods, build(builder, target, mods), strict=True)
+    ]
+    return [future.result() for future in runner.run(jobs)]
 
 
 def make_context(func, target, strategy=None, *, seed=1, space=None, name="main"):

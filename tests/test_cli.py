@@ -139,6 +139,11 @@ def test_a_signal_ends_the_run_with_its_summary(number, running, tmp_path):
     assert_nothing_is_left(workers, tmp_path)
 
 
+def test_an_interrupt_inside_an_exec_of_text_keeps_the_exit_status(tmp_path):
+    (tmp_path / "script.py").write_text("exec('raise KeyboardInterrupt')")
+    assert run_command("tune", "script.py:kernel", cwd=tmp_path).returncode == 130
+
+
 def test_in_a_script_without_a_guard_ctrl_c_is_a_keyboard_interrupt(running, tmp_path):
     (tmp_path / "script.py").write_text(
         "import tvm_droplet\nprint('started', flush=True)\n"

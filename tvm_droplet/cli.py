@@ -14,11 +14,10 @@ from typing import Any, NoReturn
 from . import interruption, options
 from .errors import InputError, TuningError, suggest
 from .model.bench import compare
-from .model.library import check_exportable
+from .model.writing import check_exportable
 from .model.zoo import DESCRIPTIONS
 from .report import units
 from .run.result import Interrupted, Result
-from .target import resolve_target
 from .tuning import refine, tune
 from .workloads import KERNELS, default_sizes
 
@@ -42,15 +41,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _tune(arguments: argparse.Namespace) -> None:
     common = _run_options(arguments)
-    target = resolve_target(arguments.target, common["threads"])
     shapes = options.parse_shapes(arguments.shape)
     inputs = options.read_inputs(arguments.inputs) if arguments.inputs else None
     if arguments.output:
-        check_exportable(target, arguments.output)
+        check_exportable(arguments.output)
     _run(
         lambda: tune(
             arguments.workload,
-            target=target,
+            target=arguments.target,
             work_dir=arguments.work_dir,
             shapes=shapes,
             inputs=inputs,
@@ -128,6 +126,8 @@ def _run_options(arguments: argparse.Namespace) -> dict[str, Any]:
         "trials": count("trials", 0),
         "threads": count("threads", 1),
         "seed": count("seed", 0) or 0,
+        "rpc": options.parse_rpc(arguments.rpc, arguments.rpc_key),
+        "cc": arguments.cc,
     }
 
 
@@ -157,6 +157,9 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         )
         sub.add_argument("--threads", metavar="N", help="default: TVM_NUM_THREADS, or all cores")
         sub.add_argument("--seed", metavar="N")
+        sub.add_argument("--rpc", metavar="HOST:PORT", help="measure on this tracker's servers")
+        sub.add_argument("--rpc-key", metavar="KEY", help="the key of those servers")
+        sub.add_argument("--cc", metavar="COMPILER", help="a cross-compiler for the target")
     tuning.add_argument("--work-dir", metavar="DIR", help="default: tuning_logs/NAME")
     tuning.add_argument("-o", "--output", metavar="FILE.so", help="write a verified library")
     tuning.add_argument("--shape", action="append", default=[], metavar="NAME=1x3x224x224")

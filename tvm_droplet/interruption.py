@@ -45,3 +45,6 @@ def prompt_exit() -> Iterator[None]:
         signal.set_wakeup_fd(former_wakeup)
         signal.signal(signal.SIGTERM, former_handler)
         wakeup.close()
+        # Once an interrupt has passed through an `exec` of text, as in SciPy's import, Python
+        # takes it for unhandled and ends by SIGINT. The next such `exec` clears that mark.
+        exec("")

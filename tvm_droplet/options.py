@@ -52,6 +52,18 @@ def parse_shapes(texts: Iterable[str]) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
+def parse_rpc(address: str | None, key: str | None) -> tuple[str, int, str] | None:
+    """``HOST:PORT``, with an IPv6 host in brackets."""
+    if address is None and key is None:
+        return None
+    if not address or not key:
+        raise InputError("--rpc HOST:PORT and --rpc-key KEY go together")
+    match = re.fullmatch(r"\[?([^\s/\[\]]+?)\]?:(\d{1,5})", address.strip(), re.ASCII)
+    if not match or not 0 < int(match[2]) < 1 << 16:
+        raise InputError(f"--rpc must be like 127.0.0.1:9190, not {address!r}")
+    return match[1], int(match[2]), key
+
+
 def read_inputs(path: str) -> dict[str, np.ndarray]:
     try:
         with open(path, "rb") as file:

@@ -21,6 +21,8 @@ def droplet_tuning(**options: Any) -> tvm.transform.Pass:
         result = tune(mod, **{"target": tvm.target.Target.current(), **options})
         if result._job.network is None:
             raise InputError(f"{NAME} needs a module with a Relax function")
-        return apply_schedules(result._job.network.mod, result.database, result._target)[0]
+        return apply_schedules(
+            result._job.network.mod, result.database, result._destination.target
+        )[0]
 
     return tune_and_apply

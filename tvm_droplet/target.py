@@ -6,13 +6,16 @@ import json
 import os
 import shlex
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import tvm
-from tvm.target import Target, codegen, list_tags
+from tvm.target import Target, TargetKind, codegen, list_tags
 
+from . import cuda
 from .errors import InputError, first_line, require_count, suggest
 from .machine import usable_cores
+
+TargetSpec: TypeAlias = Target | Mapping[str, Any] | str
 
 # Attributes that do not change which instructions a kernel may use.
 _INCIDENTAL = ("tag", "keys", "num-cores", "host")
@@ -45,17 +48,26 @@ def host_target(*, threads: int | None = None) -> Target:
     return Target({**config, "num-cores": thread_count(threads)})
 
 
-def resolve_target(spec: Target | Mapping[str, Any] | str | None, threads: int | None) -> Target:
+def resolve_target(spec: TargetSpec | None, threads: int | None, *, remote: bool = False) -> Target:
     """Make a target from a name, a tag, JSON or ``llvm -mcpu=...``, with its thread count."""
     if spec is None:
+        if remote:
+            raise InputError("a remote run needs the device's target: give --target")
         return host_target(threads=threads)
-    config = target_config(spec if isinstance(spec, Target) else _parse(spec))
+    config = target_config(spec if isinstance(spec, Target) else _parse(spec, remote))
+    if config["kind"] == "cuda":
+        return Target(cuda.completed(config, remote=remote))
+    if config["kind"] != "llvm":
+        raise InputError(f"cannot tune for '{config['kind']}': the targets are llvm and cuda")
+    if remote:
+        if not (cores := require_count("threads", threads) or config.get("num-cores")):
+            raise InputError("a remote CPU's target needs its cores: give --threads or -num-cores")
+        return Target({**config, "num-cores": cores})
+    cores = thread_count(threads, config.get("num-cores"))
     # TVM would take plain "llvm" for the oldest CPU of the architecture.
     if not isinstance(spec, Target) and same_machine(config, target_config(Target("llvm"))):
-        return host_target(threads=thread_count(threads, config.get("num-cores")))
-    if config["kind"] == "llvm":
-        config["num-cores"] = thread_count(threads, config.get("num-cores"))
-    return Target(config)
+        return host_target(threads=cores)
+    return Target({**config, "num-cores": cores})
 
 
 def target_config(target: Target) -> dict[str, Any]:
@@ -86,30 +98,41 @@ def describe_target(config: Mapping[str, Any]) -> str:
 
 def require_runnable(target: Target) -> None:
     """Refuse a target whose kernels would crash here."""
-    name = describe_target(target_config(target))
-    if target.kind.name != "llvm":
-        raise InputError(f"cannot tune for '{name}': only this machine's CPU can time kernels")
+    if reason := _obstacle(target):
+        name = describe_target(target_config(target))
+        raise InputError(f"cannot run kernels for '{name}' without --rpc: {reason}")
     if int(target.attrs.get("num-cores", 1)) > _MOST_THREADS_PER_CORE * usable_cores():
         raise InputError(
             f"{target.attrs['num-cores']} threads are far too many for {usable_cores()} core(s)"
         )
-    if architecture(target) != architecture():
-        raise InputError(f"this {architecture()} machine cannot run kernels for '{name}'")
-    if missing := missing_features(features(target)):
-        raise InputError(
-            f"this CPU ({codegen.llvm_get_system_cpu()}) cannot run kernels for '{name}': "
-            f"it lacks {', '.join(missing[:4])}"
-        )
+
+
+def runs_here(target: Target) -> bool:
+    return _obstacle(target) is None
+
+
+def reference_target(target: Target) -> Target:
+    """For computing what a schedule should give: a CPU on this machine."""
+    return target if target.kind.name == "llvm" and runs_here(target) else host_target()
+
+
+def device_kind(target: Target) -> str:
+    return "cpu" if target.kind.name == "llvm" else str(target.kind.name)
+
+
+def cpu_of(target: Target) -> Target:
+    """The target itself, or the CPU that launches a GPU's kernels."""
+    return target if target.kind.name == "llvm" else target.host or Target("llvm")
 
 
 def architecture(target: Target | None = None) -> str:
-    """The first part of the target's triple, or of this machine's."""
-    triple = target.attrs.get("mtriple") if target is not None else None
+    """The first part of the triple of the target's CPU, or of this machine's."""
+    triple = cpu_of(target).attrs.get("mtriple") if target is not None else None
     return str(triple or codegen.llvm_get_system_triple()).split("-")[0].replace("arm64", "aarch64")
 
 
 def features(target: Target) -> list[str]:
-    return sorted(map(str, codegen.llvm_get_cpu_features(target)))
+    return sorted(map(str, codegen.llvm_get_cpu_features(cpu_of(target))))
 
 
 def missing_features(wanted: Iterable[str]) -> list[str]:
@@ -117,14 +140,6 @@ def missing_features(wanted: Iterable[str]) -> list[str]:
     host = tvm.get_global_func("tvm.codegen.llvm.GetHostCPUFeatures")()
     lacking = {str(name) for name, present in host.items() if not present}
     return sorted(lacking.intersection(wanted) - _SYSTEM_FEATURES)
-
-
-def runs_here(target: Target) -> bool:
-    return (
-        target.kind.name == "llvm"
-        and architecture(target) == architecture()
-        and not missing_features(features(target))
-    )
 
 
 def thread_count(asked: int | None, in_target: int | None = None) -> int:
@@ -137,7 +152,15 @@ def thread_count(asked: int | None, in_target: int | None = None) -> int:
     return require_count("threads", in_target if asked is None else asked) or usable_cores()
 
 
-def _parse(spec: Mapping[str, Any] | str) -> Target:
+def _obstacle(target: Target) -> str | None:
+    if architecture(target) != architecture():
+        return f"this machine is {architecture()}"
+    if missing := missing_features(features(target)):
+        return f"this CPU ({codegen.llvm_get_system_cpu()}) lacks {', '.join(missing[:4])}"
+    return cuda.obstacle(str(target.attrs["arch"])) if target.kind.name == "cuda" else None
+
+
+def _parse(spec: Mapping[str, Any] | str, remote: bool) -> Target:
     try:
         if isinstance(spec, str) and spec.strip() in list_tags():
             return Target(spec.strip())
@@ -148,7 +171,8 @@ def _parse(spec: Mapping[str, Any] | str) -> Target:
             raise InputError(f"unknown target '{kind}'{suggest(kind, names)}")
         if kind == "llvm" and "mcpu" in config:
             _check_cpu_name(str(config["mcpu"]), config.get("mtriple"))
-        return Target(config)
+        # TVM would guess the architecture of a GPU that is not there.
+        return Target(cuda.completed(config, remote=remote) if kind == "cuda" else config)
     except InputError:
         raise
     except Exception as error:  # TVM's parser raises many types
@@ -161,7 +185,7 @@ def _read_text(text: str) -> dict[str, Any]:
     kind, *words = shlex.split(text) or [""]
     if kind not in Target.list_kinds():
         return {"kind": kind}
-    types = dict(Target(kind).kind.options)
+    types = dict(TargetKind.options_from_name(kind))
     config: dict[str, Any] = {"kind": kind}
     while words:
         key, equals, value = words.pop(0).lstrip("-").partition("=")

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from tvm.target import Target
 
+from .destination import Destination
 from .errors import InputError, require_count
-from .measure.compiler import find_linker
 from .measure.workers import ForkServer
 from .report.progress import Progress
 from .run.budget import Budget
@@ -21,7 +21,7 @@ from .run.job import Job, Task
 from .run.loop import Run
 from .run.result import Interrupted, Result
 from .run.sources import load_job
-from .target import require_runnable, resolve_target
+from .target import TargetSpec
 from .workdir.directory import WorkDirectory
 from .workdir.records import RECORDS
 
@@ -29,7 +29,7 @@ from .workdir.records import RECORDS
 def tune(
     workload: Any,
     *,
-    target: Target | Mapping[str, Any] | str | None = None,
+    target: TargetSpec | None = None,
     work_dir: str | os.PathLike[str] | None = None,
     time_limit: float | None = None,
     trials: int | None = None,
@@ -37,6 +37,8 @@ def tune(
     threads: int | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     inputs: Mapping[str, np.ndarray] | None = None,
+    rpc: Any = None,
+    cc: str | None = None,
     progress: bool = True,
 ) -> Result:
     """Tune a kernel or a model. The same call resumes, with a new budget.
@@ -62,6 +64,10 @@ def tune(
         The shapes of an ONNX model's inputs, by name.
     inputs : mapping, optional
         Arrays to check (and, for kernels, to time) on, by name.
+    rpc : (host, port, key) or RPCConfig, optional
+        Measure on all free servers with that key at an RPC tracker. It needs a `target`.
+    cc : str, optional
+        The C compiler that links kernels: a cross-compiler, for another architecture.
     progress : bool
         Whether to show progress and notices on stderr.
 
@@ -74,14 +80,13 @@ def tune(
     """
     budget = Budget.from_now(time_limit, trials)
     require_count("seed", seed, minimum=0)
-    resolved = resolve_target(target, threads)
-    require_runnable(resolved)
+    destination = Destination.resolve(target, threads, rpc, cc)
     with _running(progress) as display:
-        job = load_job(workload, resolved, shapes=shapes, inputs=inputs, seed=seed)
+        job = load_job(workload, destination.target, shapes=shapes, inputs=inputs, seed=seed)
         folder = re.sub(r"[^\w=.-]+", "_", job.name).lstrip(".")[:100] or "main"
         path = Path("tuning_logs", folder) if work_dir is None else Path(work_dir)
-        with WorkDirectory.open(path, resolved) as directory:
-            return Run(job, resolved, directory, budget, seed=seed, progress=display).finish()
+        with WorkDirectory.open(path, destination.target) as directory:
+            return Run(job, destination, directory, budget, seed=seed, progress=display).finish()
 
 
 def refine(
@@ -91,6 +96,8 @@ def refine(
     trials: int | None = None,
     seed: int = 0,
     threads: int | None = None,
+    rpc: Any = None,
+    cc: str | None = None,
     progress: bool = True,
 ) -> Result:
     """Descend from the best records of every workload in a MetaSchedule work directory.
@@ -103,16 +110,21 @@ def refine(
     path = Path(work_dir)
     if not (path / RECORDS).is_file():
         raise InputError(f"{path} is not a MetaSchedule work directory: it has no {RECORDS}")
-    with _running(progress) as display, WorkDirectory.open(path, None) as directory:
-        job = _stored_job(directory)
-        target = resolve_target(directory.target, threads)
-        run = Run(job, target, directory, budget, seed=seed, progress=display, refining=True)
+
+    def reach(stored: Target) -> Destination:
+        return Destination.resolve(stored, threads, rpc, cc)
+
+    with (
+        _running(progress) as display,
+        WorkDirectory.open(path, lambda stored: reach(stored).target) as directory,
+    ):
+        job, destination = _stored_job(directory), reach(directory.target)
+        run = Run(job, destination, directory, budget, seed=seed, progress=display, refining=True)
         return run.finish()
 
 
 @contextlib.contextmanager
 def _running(progress: bool) -> Iterator[Progress]:
-    find_linker()
     display = Progress(progress)
     # The workers import TVM while the workload is being read.
     with display.showing_messages(), ForkServer.lease():

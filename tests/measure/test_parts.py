@@ -11,33 +11,23 @@ import numpy as np
 import psutil
 import pytest
 import tvm
-from support import SMALL_MATMUL, drive, gather, make_context, wait_until
+from support import (
+    SMALL_MATMUL,
+    build,
+    call,
+    doubling,
+    drive,
+    gather,
+    make_context,
+    measure,
+    wait_until,
+)
 from tvm import te, topi
-from tvm.s_tir import meta_schedule as ms
-from tvm.s_tir.meta_schedule.arg_info import ArgInfo
 from tvm.script import tirx as T
 
 from tvm_droplet import AdaptiveRunner, DropletSearch, TuningError, WarmBuilder
 from tvm_droplet.measure import crowding, workers
 from tvm_droplet.measure.workers import WorkerError, Workplace
-
-
-def doubling(trouble=lambda: 0, factor=2.0):
-    """B = 2 A, after a call of a C function."""
-
-    @T.prim_func(s_tir=True)
-    def main(A: T.Buffer((64,), "float32"), B: T.Buffer((64,), "float32")):
-        T.evaluate(trouble())
-        for i in range(64):
-            with T.sblock("B"):
-                vi = T.axis.spatial(64, i)
-                B[vi] = A[vi] * T.float32(factor)
-
-    return tvm.IRModule({"main": main})
-
-
-def call(name, *arguments):
-    return lambda: T.call_extern("int32", name, *arguments)
 
 
 def glutton():
@@ -52,18 +42,6 @@ def slow_to_compile():
     for block in schedule.get_child_blocks(schedule.get_sblock("root")):
         schedule.unroll(schedule.get_loops(block)[0])
     return schedule.mod
-
-
-def build(builder, target, mods):
-    return builder.build([ms.builder.BuilderInput(mod, target) for mod in mods])
-
-
-def measure(builder, runner, target, mods):
-    jobs = [
-        ms.runner.RunnerInput(built.artifact_path, "cpu", ArgInfo.from_entry_func(mod))
-        for mod, built in zip(mods, build(builder, target, mods), strict=True)
-    ]
-    return [future.result() for future in runner.run(jobs)]
 
 
 def candidates(func, target, count):
@@ -216,7 +194,7 @@ def test_kernels_run_on_the_asked_threads(builder, target, monkeypatch):
         with AdaptiveRunner() as runner:
             runner.begin_task(context)
             measure(builder, runner, target, mods)
-            assert runner._stopwatch.worker._process.num_threads() == threads
+            assert runner._venue.local_worker._process.num_threads() == threads
 
 
 def test_float_kernels_load_no_tensor_intrinsics(builder, target):

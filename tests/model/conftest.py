@@ -6,6 +6,7 @@ import onnxruntime
 import pytest
 from onnx import helper, numpy_helper
 
+from tvm_droplet.destination import Destination
 from tvm_droplet.model.export import export_network
 from tvm_droplet.model.library import load
 from tvm_droplet.model.network import from_onnx
@@ -93,7 +94,7 @@ def assert_agrees():
 def compile_and_compare(target, tmp_path, assert_agrees):
     def run(model, **options):
         network = from_onnx(model, target=target, **options)
-        export_network(network, None, target, tmp_path / "model.so")
+        export_network(network, None, Destination(target), tmp_path / "model.so")
         library = load(tmp_path / "model.so")
         assert_agrees(library, model, network)
         return library

@@ -4,6 +4,7 @@ import onnx
 import pytest
 from onnx.helper import make_node as node
 
+from tvm_droplet.destination import Destination
 from tvm_droplet.errors import InputError
 from tvm_droplet.model.bench import compare
 from tvm_droplet.model.export import export_network
@@ -13,7 +14,7 @@ from tvm_droplet.target import host_target
 @pytest.fixture(scope="module")
 def library_file(residual_network, tmp_path_factory):
     path = tmp_path_factory.mktemp("bench") / "model.so"
-    export_network(residual_network, None, host_target(threads=1), path)
+    export_network(residual_network, None, Destination(host_target(threads=1)), path)
     return path
 
 

@@ -11,6 +11,7 @@ from tvm import relax
 from tvm.s_tir import Schedule
 from tvm.s_tir import meta_schedule as ms
 
+from tvm_droplet.destination import Destination
 from tvm_droplet.errors import InputError, TuningError
 from tvm_droplet.model.blocks import contraction_operands, leaf_blocks
 from tvm_droplet.model.build import apply_schedules
@@ -44,7 +45,7 @@ def database(residual_network, target):
 def test_records_apply_and_the_other_tasks_are_named(
     residual_model, residual_network, database, target, tmp_path, assert_agrees
 ):
-    untuned = export_network(residual_network, database, target, tmp_path / "model.so")
+    untuned = export_network(residual_network, database, Destination(target), tmp_path / "model.so")
     assert untuned == ["conv2d_add_relu_1", "matmul_1"]
     assert_agrees(load(tmp_path / "model.so"), residual_model, residual_network)
     assert [path.name for path in tmp_path.iterdir()] == ["model.so"]
@@ -64,13 +65,13 @@ def test_records_apply_beside_a_kernel_without_blocks(
     model.graph.node.append(helper.make_node("CumSum", ["y", "axis"], ["running"]))
     model.graph.output[0].name = "running"
     network = from_onnx(model, target=target)
-    untuned = export_network(network, database, target, tmp_path / "model.so")
+    untuned = export_network(network, database, Destination(target), tmp_path / "model.so")
     assert untuned == ["conv2d_add_relu_1", "matmul_1"]
     assert_agrees(load(tmp_path / "model.so"), model, network)
 
 
 def test_stock_tvm_runs_the_file(residual_network, target, tmp_path):
-    export_network(residual_network, None, target, tmp_path / "model.so")
+    export_network(residual_network, None, Destination(target), tmp_path / "model.so")
     machine = relax.VirtualMachine(tvm.runtime.load_module(str(tmp_path / "model.so")), tvm.cpu())
     example = residual_network.example
     output = machine["main"](tvm.runtime.tensor(example.arrays["image"]))
@@ -85,7 +86,9 @@ def test_a_disagreement_on_the_users_inputs_keeps_the_old_file(residual_network,
     path = tmp_path / "model.so"
     path.write_text("old")
     with pytest.raises(TuningError, match=r"was not written.*output 'y' differs"):
-        export_network(network, None, target, path, inputs={"image": np.ones((1, 3, 12, 12), "f")})
+        export_network(
+            network, None, Destination(target), path, inputs={"image": np.ones((1, 3, 12, 12), "f")}
+        )
     assert (list(tmp_path.iterdir()), path.read_text()) == ([path], "old")
 
 
@@ -94,10 +97,9 @@ def test_a_disagreement_on_the_users_inputs_keeps_the_old_file(residual_network,
     [
         ("absent/model.so", {}, "not a writable directory"),
         (".", {}, "is a directory"),
-        ("model.so", {"cc": "no-such-compiler"}, "no-such-compiler is not on PATH"),
         ("model.so", {"inputs": {"image": np.ones(3, "float32")}}, "shape 1x3x12x12, not 3"),
     ],
 )
 def test_bad_options(name, options, reason, residual_network, target, tmp_path):
     with pytest.raises(InputError, match=reason):
-        export_network(residual_network, None, target, tmp_path / name, **options)
+        export_network(residual_network, None, Destination(target), tmp_path / name, **options)

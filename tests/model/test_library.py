@@ -7,12 +7,13 @@ import sys
 
 import numpy as np
 import pytest
-import tvm
 from tvm import te
 
+from tvm_droplet.destination import Destination
 from tvm_droplet.errors import InputError
 from tvm_droplet.model import cpu
-from tvm_droplet.model.library import check_exportable, export_kernels, load
+from tvm_droplet.model.library import load
+from tvm_droplet.model.writing import export_kernels
 
 A, B = np.arange(6, dtype="float32"), np.full(6, 2, "float32")
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 CPUs")
@@ -28,7 +29,9 @@ SUBTRACT, MULTIPLY = kernel(lambda a, b: a - b), kernel(lambda a, b: a * b)
 
 
 def export(path, target, verify=lambda library: None, **functions):
-    export_kernels(functions, dict.fromkeys(functions, (1,)), target, path, verify=verify)
+    export_kernels(
+        functions, dict.fromkeys(functions, (1,)), Destination(target), path, verify=verify
+    )
     return path
 
 
@@ -100,20 +103,10 @@ def test_unusable_files(damage, reason, subtract_file, tmp_path):
 
 
 @on_x86
-def test_a_library_for_another_cpu_is_checked_here_but_not_loaded(tmp_path):
-    results = []
-    bulldozer = tvm.target.Target({"kind": "llvm", "mcpu": "bdver2", "num-cores": 1})
-    export(tmp_path / "xop.so", bulldozer, lambda built: results.append(built(A, B)), main=SUBTRACT)
-    np.testing.assert_array_equal(results, [A - B])
-    with pytest.raises(InputError, match=r"is for bdver2, and this CPU lacks .*xop"):
+def test_a_library_for_another_cpu_is_not_loaded(subtract_file, tmp_path):
+    (tmp_path / "xop.so").write_bytes(subtract_file.read_bytes().replace(b'"cx8"', b'"xop"'))
+    with pytest.raises(InputError, match="this CPU lacks xop"):
         load(tmp_path / "xop.so")
-
-
-@on_x86
-def test_another_architecture_needs_a_cross_compiler(tmp_path):
-    arm = tvm.target.Target({"kind": "llvm", "mtriple": "aarch64-linux-gnu"})
-    with pytest.raises(InputError, match="aarch64 needs a cross-compiler"):
-        check_exportable(arm, tmp_path / "arm.so")
 
 
 @pytest.mark.skipif(cpu.usable_threads(2) < 2, reason="needs two cores")

@@ -6,6 +6,7 @@ import tvm
 from onnx.helper import make_node as node
 from tvm import relax
 
+from tvm_droplet.destination import Destination
 from tvm_droplet.errors import InputError
 from tvm_droplet.model import passes
 from tvm_droplet.model.export import export_network
@@ -94,7 +95,9 @@ def test_a_relax_module_is_fused_and_exported(dataflow, target, tmp_path):
         dataflow=dataflow,
     )
     network = from_relax(mod, target=target)
-    assert export_network(network, None, target, tmp_path / "m.so") == ["matmul_relu_1"]
+    assert export_network(network, None, Destination(target), tmp_path / "m.so") == [
+        "matmul_relu_1"
+    ]
     x = np.linspace(-1, 1, 16, dtype="float32").reshape(2, 8)
     product, negated = load(tmp_path / "m.so")(x)
     np.testing.assert_allclose(product, np.maximum(x @ weight, 0), atol=1e-4)

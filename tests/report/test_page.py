@@ -38,7 +38,7 @@ def test_moves_are_told_in_words():
 
 
 def test_a_run_that_is_still_writing_is_read_and_left_alone(folder):
-    with WorkDirectory.open(folder, None):
+    with WorkDirectory.open(folder, lambda stored: stored):
         with (folder / "database_tuning_record.json").open("a") as records:
             records.write("[0,[[[")
         page = write_report(folder).read_text()

@@ -294,7 +294,7 @@ def scheduled():
         (lambda: SMALL_MATMUL, {"time_limit": float("nan")}, "time_limit must be"),
         (lambda: SMALL_MATMUL, {"trials": -1}, "trials must be"),
         (lambda: SMALL_MATMUL, {"threads": 0}, "threads must be"),
-        (lambda: SMALL_MATMUL, {"target": "nvidia/nvidia-a100"}, "cannot tune for 'cuda"),
+        (lambda: SMALL_MATMUL, {"target": "opencl"}, "cannot tune for 'opencl"),
         (lambda: SMALL_MATMUL, {"target": "llvm -mtriple=riscv64-linux-gnu"}, "cannot run"),
     ],
 )

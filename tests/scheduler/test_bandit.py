@@ -82,7 +82,7 @@ def test_tasks_that_stop_improving_leave_unless_told_to_persist():
 
 
 def planned(arm, **changes):
-    quota = Quota(full_batch=8, workers=2)
+    quota = Quota(builders=2)
     quota.plan(
         arm, **{"uncovered": 0, "trials_left": 99, "secs_left": 99, "slot_secs": 3, **changes}
     )

@@ -6,7 +6,7 @@ import tvm
 from support import make_context, random_inputs, run_kernel
 from tvm.s_tir import meta_schedule as ms
 
-from tvm_droplet.search.loop_nest import vector_unit_of
+from tvm_droplet.search.hardware import vector_unit_of
 from tvm_droplet.search.space import Point, Space
 
 AVX2 = tvm.target.Target({"kind": "llvm", "mcpu": "haswell", "num-cores": 4})
@@ -87,4 +87,4 @@ def test_an_operand_that_is_strided_along_the_vector_lowers_the_promise():
         space_of(f"depthwise:channels=16,size={32 * stride},window=3,stride={stride}", AVX2)[0]
         for stride in (1, 2)
     )
-    assert strided.family(0).promise < 0.7 * plain.family(0).promise
+    assert strided.family(0).fit.promise < 0.7 * plain.family(0).fit.promise

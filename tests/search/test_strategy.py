@@ -7,7 +7,6 @@ import weakref
 
 import numpy as np
 import pytest
-import tvm
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import digests, drive, made_up_secs, make_context, matmul
@@ -172,21 +171,6 @@ def test_a_task_starts_from_the_best_of_a_similar_one(target):
     similar = make_context("matmul:m=128,k=64,n=192", target, DropletSearch())
     (start,) = drive(similar, 1, database=database)[0]
     assert [t[1:] for t in tiles_of(start.sch.trace)] == [t[1:] for t in tiles_of(best.sch.trace)]
-
-
-def test_it_descends_in_a_gpu_space_within_the_devices_limits():
-    target = tvm.target.Target("nvidia/nvidia-a100")
-    space = ms.space_generator.PostOrderApply(
-        sch_rules=ms.ScheduleRule.create("cuda"),
-        postprocs=ms.Postproc.create("cuda"),
-        mutator_probs=ms.Mutator.create("cuda"),
-    )
-    strategy, proposals = watched(explore_trials=8, descent_trials=16)
-    drive(make_context("matmul:m=256,k=256,n=256", target, strategy, space=space), 24)
-    assert phases(proposals) == "e" * 8 + "d" * 16
-    for proposal in proposals:
-        rows, columns, *_ = tiles_of(proposal.candidate.sch.trace)
-        assert rows[2] * columns[2] <= 1024
 
 
 def test_a_finished_strategy_is_freed(target):

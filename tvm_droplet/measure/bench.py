@@ -13,10 +13,12 @@ from typing import Any
 import numpy as np
 import tvm
 
+from ..rpc import Tracker
+from ..sites import RemoteSite, Site
 from . import repacking
 from .data import Supplied, guess_parameters, make_arguments
 from .reference import Reference
-from .timing import Timer
+from .timing import DeviceTimer, Timer
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Kernel:
 
 class Bench:
     def __init__(self) -> None:
+        self._site = Site()
         self._case: object = None
         self._loading_secs = 0.0
         self._reference: Reference | None = None
@@ -39,8 +42,7 @@ class Bench:
         self, mod: tvm.IRModule, target_json: str, supplied: Supplied, path: Path
     ) -> float:
         """Run the unscheduled kernel, store its `Reference` at `path` and return its time."""
-        on_cpu = tvm.target.Target(target_json).kind.name == "llvm"
-        reference = Reference.compute(mod, target_json if on_cpu else "llvm", supplied)
+        reference = Reference.compute(mod, target_json, supplied)
         reference.save(path)
         return reference.secs
 
@@ -48,6 +50,8 @@ class Bench:
         """A kernel cannot be interrupted, so SIGPROF ends the worker after `cpu_secs`."""
         start = time.process_time()
         timer = self._load(kernel, supplied)
+        if isinstance(timer, DeviceTimer):  # a GPU or a server would go on without the worker
+            return timer.look()
         self._loading_secs = max(self._loading_secs, time.process_time() - start)
         if cpu_secs < math.inf:  # giving up must save more than loading again costs
             signal.setitimer(signal.ITIMER_PROF, cpu_secs + self._loading_secs)
@@ -80,16 +84,16 @@ class Bench:
     def _load(self, kernel: Kernel, supplied: Supplied) -> Timer:
         if kernel not in self._loaded:
             self._hold_tensors_of(kernel, supplied)
+            device = self._site.device(kernel.device)
             # Repacked weights are views, so that all of a task's kernels use the same memory.
             arguments = [
                 tensor._create_view(shape)
                 if math.prod(shape) == math.prod(tensor.shape)
-                else tvm.runtime.tensor(np.resize(tensor.numpy(), shape), tensor.device)
+                else tvm.runtime.tensor(np.resize(tensor.numpy(), shape), device)
                 for tensor, (_, shape) in zip(self._tensors, kernel.tensors, strict=True)
             ]
-            self._loaded[kernel] = Timer(
-                tvm.runtime.load_module(kernel.path), arguments, tvm.device(kernel.device)
-            )
+            timer = DeviceTimer if self._site.is_remote or kernel.device != "cpu" else Timer
+            self._loaded[kernel] = timer(self._site.load(kernel.path), arguments, device)
         return self._loaded[kernel]
 
     def _hold_tensors_of(self, kernel: Kernel, supplied: Supplied) -> None:
@@ -102,5 +106,22 @@ class Bench:
             arrays = self._reference.arguments
         else:
             arrays = make_arguments(guess_parameters(kernel.tensors), supplied)
-        self._tensors = [tvm.runtime.tensor(array, tvm.device(kernel.device)) for array in arrays]
+        device = self._site.device(kernel.device)
+        self._tensors = [tvm.runtime.tensor(array, device) for array in arrays]
         self._case = case
+
+
+class RemoteBench(Bench):
+    """The tensors and the kernels are on one RPC server, for as long as the worker lives."""
+
+    def connect(self, tracker: Tracker, lease_secs: float, threads: int | None) -> int | None:
+        """Returns the threads that the server has given."""
+        self._site = site = RemoteSite(tracker.request(lease_secs))
+        return threads and site.use_threads(threads)
+
+    def ping(self) -> None:
+        """Raise if the session has ended, or a kernel has left the GPU unusable."""
+        assert isinstance(self._site, RemoteSite)
+        self._site.threads()
+        for tensor in self._tensors[:1]:
+            tensor.device.sync()

@@ -13,9 +13,11 @@ from tvm.ir.utils import derived_object
 from tvm.s_tir.meta_schedule.builder import BuilderInput, BuilderResult, PyBuilder
 
 from ..errors import require_count, require_seconds
+from ..linker import find_linker
 from ..machine import available_memory, usable_cores
-from .compiler import Compiler, find_linker
-from .workers import OUT_OF_TIME, Worker, WorkerError, Workplace, first_done
+from .compiler import Compiler
+from .contest import OUT_OF_TIME
+from .workers import Worker, WorkerError, Workplace, first_done
 
 
 class _WarmBuilder(PyBuilder):
@@ -25,17 +27,19 @@ class _WarmBuilder(PyBuilder):
         max_workers: int | None = None,
         timeout_sec: float = 15.0,
         memory_limit: int | None = None,
+        cc: str | None = None,
     ) -> None:
         self._size = require_count("max_workers", max_workers) or usable_cores()
         self._timeout = require_seconds("timeout_sec", timeout_sec)
         self._memory_limit = require_count("memory_limit", memory_limit) or max(
             available_memory() // (self._size + 1), 1 << 30
         )
-        self._linker = find_linker()
+        self._cc = cc
+        find_linker(cc)
         self._workplace = Workplace()
         self._workers: list[Worker] = []
         self._deadline = math.inf
-        self._batch_secs = 0.0
+        self._busy_secs = 0.0
 
     def build(self, build_inputs: list[BuilderInput]) -> list[BuilderResult]:
         while len(self._workers) < min(self._size, len(build_inputs)):
@@ -46,7 +50,7 @@ class _WarmBuilder(PyBuilder):
         except BaseException:
             self.close()
             raise
-        self._batch_secs = time.monotonic() - start
+        self._busy_secs += time.monotonic() - start
         return results
 
     def close(self) -> None:
@@ -77,7 +81,7 @@ class _WarmBuilder(PyBuilder):
 
     def _submit(self, worker: Worker, job: BuilderInput) -> Path:
         folder = self._workplace.new_folder()  # MetaSchedule deletes an artifact's whole folder
-        arguments = job.mod, str(job.target), folder, self._linker
+        arguments = job.mod, str(job.target), folder, find_linker(self._cc, job.target)
         worker.submit("build", *arguments, timeout=self._timeout, deadline=self._deadline)
         return folder
 
@@ -96,6 +100,8 @@ class WarmBuilder(derived_object(_WarmBuilder)):  # type: ignore[misc]
         How long one candidate may compile.
     memory_limit : int, optional
         The bytes that one worker may take. By default its share of the free memory.
+    cc : str, optional
+        The C compiler that links them. A target of another architecture needs a cross-compiler.
     """
 
     def __enter__(self) -> WarmBuilder:

@@ -18,6 +18,9 @@ import numpy as np
 K = TypeVar("K", bound=Hashable)
 K_contra = TypeVar("K_contra", contravariant=True)
 
+NOT_MEASURED = "not measured"  # starts the errors that say nothing of the kernel
+OUT_OF_TIME = f"{NOT_MEASURED}: the run's time was up"
+
 _GIVEN_UP, _LEAST_PATIENCE_SECS = 6.0, 0.06  # a first call ends at this many times the best's time
 _HOPELESS = 2.5  # times slower at the first look, which is more than drift explains,
 _COLD_START_SECS = 0.005  # plus what waking threads and cold pages can add
@@ -52,15 +55,29 @@ class Outcome:
 
 
 class Contest(Generic[K]):
-    """One task's best kernel, and the timing of its challengers."""
+    """One task's best kernel, and the timing of its challengers.
 
-    def __init__(self, stopwatch: Stopwatch[K]) -> None:
+    Without a stopwatch it only keeps the standing, and `on` gives the contests that time.
+    """
+
+    def __init__(self, stopwatch: Stopwatch[K] | None) -> None:
         self.best: K | None = None
         self.best_secs = math.inf  # as stored
         self._best_now = math.inf  # as last timed
         self._best_when_calm = math.inf
         self._best_lately = math.inf  # outlives the batch, and so may be stale
-        self._stopwatch = stopwatch
+        self._own_stopwatch = stopwatch
+
+    def on(self, stopwatch: Stopwatch[K]) -> Contest[K]:
+        """The same best on another machine, where its times so far mean nothing."""
+        other = Contest(stopwatch)
+        other.best, other.best_secs = self.best, self.best_secs
+        return other
+
+    def adopt(self, other: Contest[K]) -> None:
+        """Take the best of a contest from `on`, unless a better one has come meanwhile."""
+        if other.best_secs < self.best_secs:
+            self.best, self.best_secs = other.best, other.best_secs
 
     def restore(self, kernel: K, stored_secs: float) -> None:
         """Take up the best of an earlier run, if its output is right."""
@@ -95,6 +112,11 @@ class Contest(Generic[K]):
         self._sample_best()
         self._await_calm()
         return statistics.median(self._sample_best() for _ in range(rounds))
+
+    @property
+    def _stopwatch(self) -> Stopwatch[K]:
+        assert self._own_stopwatch is not None
+        return self._own_stopwatch
 
     def _judge(self, kernel: K, raw: list[float]) -> list[float]:
         if self.best is None:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import math
 import os
 import shutil
-import statistics
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -21,17 +21,19 @@ from tvm.s_tir.meta_schedule.database import Database, TuningRecord
 from tvm.s_tir.meta_schedule.runner import PyRunner, RunnerFuture, RunnerInput, RunnerResult
 
 from ..errors import require_count, require_seconds, writing_to
-from ..machine import thread_environment
-from ..target import thread_count
+from ..linker import find_linker
+from ..records import mean_secs
+from ..rpc import Tracker
+from ..target import device_kind, reference_target, thread_count
 from . import repacking
-from .bench import Bench, Kernel
-from .compiler import Compiler, find_linker
-from .contest import Contest, KernelError, Outcome
-from .crowding import CrowdingWatch
+from .bench import Kernel
+from .compiler import Compiler
+from .contest import OUT_OF_TIME, Contest, KernelError, Outcome
 from .data import Supplied, checked
-from .stopwatch import WRONG_OUTPUT, WorkerStopwatch
+from .stopwatch import WRONG_OUTPUT
 from .tir_analysis import parameters_of
-from .workers import OUT_OF_TIME, WorkerError, Workplace
+from .venues import FleetVenue, LocalVenue
+from .workers import WorkerError, Workplace
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +52,7 @@ class TaskState:
     contest: Contest[Kernel]
     unprepared: TuneContext | None = None  # until its reference is first needed
     reference: Path | None = None
-    unscheduled_secs: float | None = None
+    unscheduled_secs: float | None = None  # on this machine's CPU
     error: str | None = None  # why no candidate of this task can be checked
     wrong_records: list[TuningRecord] = field(default_factory=list)
     warned_wrong: bool = False
@@ -64,49 +66,69 @@ class _AdaptiveRunner(PyRunner):
         inputs: Supplied | None = None,
         timeout_sec: float = 10.0,
         memory_limit: int | None = None,
+        rpc: Any = None,
     ) -> None:
         self._asked_threads = require_count("threads", threads)
         self._supplied = dict(inputs or {})
         self._timeout = require_seconds("timeout_sec", timeout_sec)
         self._memory_limit = require_count("memory_limit", memory_limit)
+        self._tracker = Tracker.from_option(rpc)
         self._workplace = Workplace()
-        self._crowding = CrowdingWatch()
-        self._stopwatch: WorkerStopwatch | None = None
+        self._venue: LocalVenue | FleetVenue | None = None
         self._tasks: dict[tuple[int, str], TaskState] = {}
         self._task: TaskState | None = None
         self._database: Database | None = None
+        self._cc: str | None = None  # for rebuilding a stored best
         self._warned_unchecked = False
         self._deadline = math.inf
-        self._busy_secs = 0.0
-        self._raw_secs: dict[str, list[float]] = {}  # of the last batch, by artifact
+        self._busy_secs = 0.0  # that the caller has waited
+        self._raw_secs: dict[str, list[float]] = {}  # of the batch last joined, by artifact
 
     def begin_task(self, context: TuneContext) -> None:
         """Say which task the next batches belong to."""
         key = tvm_ffi.structural_hash(context.mod), str(context.target)
-        stopwatch = self._open(context.target.attrs.get("num-cores"))
+        venue = self._open(context.target.attrs.get("num-cores"))
         if key not in self._tasks or self._tasks[key].error == OUT_OF_TIME:
-            self._tasks[key] = TaskState(
-                str(context.task_name), Contest(stopwatch), unprepared=context
-            )
+            name = str(context.task_name)
+            self._tasks[key] = TaskState(name, venue.new_contest(), unprepared=context)
         self._task = self._tasks[key]
 
     def run(self, runner_inputs: list[RunnerInput]) -> list[RunnerFuture]:
+        if not runner_inputs:
+            return []
+        task = self._task or self._unknown_task()
         with self._working():
-            outcomes = self._time(runner_inputs) if runner_inputs else []
-        paths = [str(job.artifact_path) for job in runner_inputs]
-        self._raw_secs = {path: out.raw_secs for path, out in zip(paths, outcomes, strict=True)}
-        return [_finished(outcome) for outcome in outcomes]
+            self._prepare(task)
+            if task.error:
+                return [_failed(task.error) for _ in runner_inputs]
+            kernels = [
+                _kernel(job.artifact_path, job.args_info, job.device_type, task)
+                for job in runner_inputs
+            ]
+            former_best = task.contest.best
+            timing = self._open().hold(task.contest, kernels)
+
+        @functools.cache
+        def join() -> list[RunnerResult]:
+            with self._working():
+                return self._conclude(task, former_best, kernels, timing.result())
+
+        if timing.done():
+            join()  # while the artifacts are sure to be there
+        return [RunnerFuture(timing.done, lambda i=i: join()[i]) for i in range(len(kernels))]
 
     def close(self) -> None:
-        """End the worker, delete its files and forget the tasks. A later batch starts anew."""
+        """End the workers, delete their files and forget the tasks. A later batch starts anew."""
+        if self._venue:
+            self._venue.close()
         self._workplace.close()
-        self._stopwatch, self._tasks, self._task = None, {}, None
+        self._venue, self._tasks, self._task = None, {}, None
 
-    def _use_database(self, database: Database | None) -> None:
+    def _begin_run(self, database: Database | None, builder: Any = None) -> None:
         """Start a run. Times are on the scale of a database's records, so forget other ones."""
         if self._database is None or database is None or not database.same_as(self._database):
             self._tasks, self._task = {}, None
-        self._database = database
+        self._database, self._cc = database, getattr(builder, "_cc", None)
 
     def _end_run(self) -> None:
         """The next run's scheduler may not say what it times."""
@@ -114,12 +136,18 @@ class _AdaptiveRunner(PyRunner):
 
     def _retime_best(self) -> tuple[float | None, float | None]:
         """The seconds that the current task's best takes now, and its unscheduled kernel took."""
-        assert self._task is not None
+        task = self._task
+        assert task is not None
         with self._working():
-            self._prepare(self._task, self._open())
-        if self._task.error:
-            raise KernelError(self._task.error)
-        return self._task.contest.time_best(), self._task.unscheduled_secs
+            self._prepare(task)
+        if task.error:
+            raise KernelError(task.error)
+        best_secs = self._open().perform(task.contest, Contest.time_best)
+        on_this_cpu = not self._tracker and task.contest.best and task.contest.best.device == "cpu"
+        return best_secs, task.unscheduled_secs if on_this_cpu else None
+
+    def _servers(self) -> int:
+        return self._venue.fleet.live if isinstance(self._venue, FleetVenue) else 0
 
     def _wrong_records(self) -> list[TuningRecord]:
         return [record for task in self._tasks.values() for record in task.wrong_records]
@@ -134,55 +162,48 @@ class _AdaptiveRunner(PyRunner):
             raise
         self._busy_secs += time.monotonic() - start
 
-    def _open(self, target_cores: int | None = None) -> WorkerStopwatch:
-        if self._stopwatch is None:
-            self._threads = thread_count(self._asked_threads, target_cores and int(target_cores))
-            worker = self._workplace.worker(
-                Bench,
-                memory_limit=self._memory_limit,
-                environment=thread_environment(self._threads),
-            )
-            self._stopwatch = WorkerStopwatch(worker, self._threads, self._timeout, self._supplied)
-        self._stopwatch.deadline = self._deadline
-        return self._stopwatch
+    def _open(self, target_cores: int | None = None) -> LocalVenue | FleetVenue:
+        if self._venue is None:
+            workplace, supplied, cores = self._workplace, self._supplied, int(target_cores or 0)
+            if self._tracker:
+                wanted = self._asked_threads or cores or None
+                self._venue = FleetVenue(workplace, self._tracker, wanted, supplied)
+            else:
+                threads = thread_count(self._asked_threads, cores or None)
+                self._venue = LocalVenue(workplace, threads, supplied, self._memory_limit)
+        return self._venue
 
-    def _time(self, runner_inputs: list[RunnerInput]) -> list[Outcome]:
-        stopwatch = self._open()
-        task = self._task or self._unknown_task(stopwatch)
-        self._prepare(task, stopwatch)
-        if task.error:
-            return [Outcome(error=task.error) for _ in runner_inputs]
-        kernels = [
-            _kernel(job.artifact_path, job.args_info, job.device_type, task)
-            for job in runner_inputs
-        ]
-        former_best = task.contest.best
-        with self._crowding.watching(self._threads, stopwatch.worker.cpu_secs):
-            outcomes = task.contest.run(kernels)
-        if task is self._task and task.contest.best not in (None, former_best):
+    def _conclude(
+        self,
+        task: TaskState,
+        former_best: Kernel | None,
+        kernels: list[Kernel],
+        outcomes: list[Outcome],
+    ) -> list[RunnerResult]:
+        if task.reference and task.contest.best not in (None, former_best):
             self._keep_best(task.contest, former_best)
-        stopwatch.keep_only([task.contest.best] if task is self._task and task.contest.best else [])
+        self._raw_secs = {k.path: out.raw_secs for k, out in zip(kernels, outcomes, strict=True)}
         for outcome in outcomes:
             _report_if_wrong(task, outcome.error)
-        return outcomes
+        return [RunnerResult(None if out.error else out.secs, out.error) for out in outcomes]
 
-    def _prepare(self, task: TaskState, stopwatch: WorkerStopwatch) -> None:
+    def _prepare(self, task: TaskState) -> None:
         context, task.unprepared = task.unprepared, None
-        if context is not None:
-            self._make_reference(task, context, stopwatch)
+        if context:
+            self._make_reference(task, context)
         # An unscheduled kernel may be slow, but a candidate much slower than that has hung.
-        stopwatch.timeout = self._timeout + 2 * (task.unscheduled_secs or 0.0)
-        if context is not None:
+        self._open().prepare(self._timeout + 2 * (task.unscheduled_secs or 0.0), self._deadline)
+        if context and not task.error:
             self._restore_best(task, context)
 
-    def _unknown_task(self, stopwatch: WorkerStopwatch) -> TaskState:
+    def _unknown_task(self) -> TaskState:
         if not self._warned_unchecked:
             self._warned_unchecked = True
             logger.warning(
                 "outputs are not checked, and times compare only within a batch: this scheduler "
                 'does not tell the runner its task, as task_scheduler="dynatune" does'
             )
-        return TaskState("unknown", Contest(stopwatch))
+        return TaskState("unknown", self._open().new_contest())
 
     def _keep_best(self, contest: Contest[Kernel], former_best: Kernel | None) -> None:
         """Copy the new best, since MetaSchedule deletes artifacts after the batch."""
@@ -196,9 +217,7 @@ class _AdaptiveRunner(PyRunner):
         if former_best:
             shutil.rmtree(os.path.dirname(former_best.path), ignore_errors=True)
 
-    def _make_reference(
-        self, task: TaskState, context: TuneContext, stopwatch: WorkerStopwatch
-    ) -> None:
+    def _make_reference(self, task: TaskState, context: TuneContext) -> None:
         (func,) = context.mod.functions.values()
         for position, parameter in enumerate(parameters_of(func)):
             given = self._supplied.get(parameter.name, self._supplied.get(position))
@@ -206,9 +225,9 @@ class _AdaptiveRunner(PyRunner):
                 checked(parameter, given)
         path = self._workplace.new_folder() / "reference.pickle"
         try:
-            task.unscheduled_secs = stopwatch.worker.call(
+            task.unscheduled_secs = self._open().local_worker.call(
                 "make_reference",
-                *(context.mod, str(context.target), self._supplied, path),
+                *(context.mod, str(reference_target(context.target)), self._supplied, path),
                 timeout=_REFERENCE_TIMEOUT_SECS,
                 deadline=self._deadline,
             )
@@ -219,13 +238,16 @@ class _AdaptiveRunner(PyRunner):
 
     def _restore_best(self, task: TaskState, context: TuneContext) -> None:
         """Rebuild the fastest stored record that is correct, to time candidates against it."""
-        if task.error or self._database is None or not self._database.has_workload(context.mod):
+        if self._database is None or not self._database.has_workload(context.mod):
             return
         workload = self._database.commit_workload(context.mod)
         for record in self._database.get_top_k(workload, len(self._database)):
             try:
                 kernel = self._rebuild(record, context, task)
-                task.contest.restore(kernel, statistics.fmean(map(float, record.run_secs)))
+                restore = functools.partial(
+                    Contest.restore, kernel=kernel, stored_secs=mean_secs(record)
+                )
+                self._open().perform(task.contest, restore)
                 return
             except (WorkerError, KernelError) as error:
                 message = str(error)
@@ -242,12 +264,13 @@ class _AdaptiveRunner(PyRunner):
     def _rebuild(self, record: TuningRecord, context: TuneContext, task: TaskState) -> Kernel:
         candidate = record.as_measure_candidate()
         worker = self._workplace.worker(Compiler, memory_limit=None)
-        job = candidate.sch.mod, str(context.target), self._workplace.new_folder(), find_linker()
+        linker = find_linker(self._cc, context.target)
+        job = candidate.sch.mod, str(context.target), self._workplace.new_folder(), linker
         try:
             path = worker.call("build", *job, timeout=_BUILD_TIMEOUT_SECS, deadline=self._deadline)
         finally:
             worker.stop()
-        return _kernel(path, candidate.args_info, context.target.kind.name, task)
+        return _kernel(path, candidate.args_info, device_kind(context.target), task)
 
 
 def _kernel(path: str, args_info: Any, device: str, task: TaskState) -> Kernel:
@@ -261,13 +284,12 @@ def _report_if_wrong(task: TaskState, error: str | None) -> None:
         logger.warning("a schedule of %s was stored as failed for its %s", task.name, error)
 
 
-def _finished(outcome: Outcome) -> RunnerFuture:
-    result = RunnerResult(None if outcome.error else outcome.secs, outcome.error)
-    return RunnerFuture(lambda: True, lambda: result)
+def _failed(error: str) -> RunnerFuture:
+    return RunnerFuture(lambda: True, lambda: RunnerResult(None, error))
 
 
 class AdaptiveRunner(derived_object(_AdaptiveRunner)):  # type: ignore[misc]
-    """Time candidates on this machine for as long as the decision needs.
+    """Time candidates for as long as the decision needs.
 
     A clear loser gets one look. A contender is timed in turns with the task's best; it becomes
     the new best if fresh samples confirm it and its output matches the unscheduled kernel's.
@@ -284,6 +306,8 @@ class AdaptiveRunner(derived_object(_AdaptiveRunner)):  # type: ignore[misc]
         How long one call may take, beyond twice the unscheduled kernel's time.
     memory_limit : int, optional
         The bytes that the timing process may take. By default most of the free memory.
+    rpc : (host, port, key) or RPCConfig, optional
+        Time on all free servers of this RPC tracker, and not on this machine.
     """
 
     def __enter__(self) -> AdaptiveRunner:

@@ -8,6 +8,7 @@ from typing import Any
 
 _SAMPLE_SECS = 1.5e-3  # shorter kernels are called repeatedly for one sample
 _COLD_SECS = 4e-3  # in a first call shorter than this, page faults and waking threads weigh much
+_SHORTEST_SECS = 1e-7  # a device's clock can read zero
 
 
 class Timer:
@@ -36,8 +37,21 @@ class Timer:
     def sample(self) -> float:
         if not self._calls:
             self.look()
-        if self._calls == 1:  # TVM's timer would add a warm-up call
-            return self.call()
-        name = self._module.entry_name
-        timer = self._module.time_evaluator(name, self._device, number=self._calls)
-        return float(timer(*self.arguments).mean)
+        # TVM's timer would add a warm-up call.
+        return self.call() if self._calls == 1 else self._evaluate(self._calls)
+
+    def _evaluate(self, calls: int) -> float:
+        timer = self._module.time_evaluator(self._module.entry_name, self._device, number=calls)
+        return max(float(timer(*self.arguments).mean), _SHORTEST_SECS)
+
+
+class DeviceTimer(Timer):
+    """By the device's own clock, which leaves out the network and the wait for a GPU."""
+
+    def look(self, first_secs: float | None = None) -> float:
+        secs = self._evaluate(1)
+        self._calls = math.ceil(_SAMPLE_SECS / secs)
+        return secs if self._calls == 1 else self.sample()
+
+    def sample(self) -> float:
+        return self._evaluate(self._calls) if self._calls else self.look()

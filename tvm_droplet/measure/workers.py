@@ -21,9 +21,8 @@ import psutil
 
 from ..errors import TuningError, writing_to
 from ..machine import allowed_cpus, available_memory
+from .contest import OUT_OF_TIME
 from .fork_server import send_descriptor
-
-OUT_OF_TIME = "not measured: the run's time was up"
 
 _WATCH_SECS = 0.1
 _GROWTH_BYTES = 128 << 20
@@ -145,6 +144,7 @@ class Workplace:
         self._resources = contextlib.ExitStack()
         self._server: ForkServer | None = None
         self._folder = Path()
+        self._lock = threading.Lock()
         weakref.finalize(self, self._resources.close)
 
     def new_folder(self) -> Path:
@@ -169,11 +169,12 @@ class Workplace:
         self._server = None
 
     def _open(self) -> ForkServer:
-        if self._server is None:
-            self._server = self._resources.enter_context(ForkServer.lease())
-            self._folder = Path(tempfile.mkdtemp(dir=self._server.scratch))
-            self._resources.callback(shutil.rmtree, self._folder, ignore_errors=True)
-        return self._server
+        with self._lock:
+            if self._server is None:
+                self._server = self._resources.enter_context(ForkServer.lease())
+                self._folder = Path(tempfile.mkdtemp(dir=self._server.scratch))
+                self._resources.callback(shutil.rmtree, self._folder, ignore_errors=True)
+            return self._server
 
 
 class Worker:
@@ -193,6 +194,10 @@ class Worker:
         self.connection: Connection  # while there is a process
         self._settled_memory: int | None = None
         self._timeout = self._due = self._deadline = self._former_cpu_secs = 0.0
+
+    @property
+    def is_running(self) -> bool:
+        return self._process is not None
 
     def call(self, method: str, *arguments: object, timeout: float, deadline: float) -> Any:
         self.submit(method, *arguments, timeout=timeout, deadline=deadline)

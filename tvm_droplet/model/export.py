@@ -5,32 +5,31 @@ from dataclasses import replace
 from pathlib import Path
 
 from tvm.s_tir import meta_schedule as ms
-from tvm.target import Target
 
+from ..destination import Destination
 from ..errors import TuningError
 from .build import apply_schedules, compile_module
-from .library import check_exportable, write_library
 from .metadata import Signature
 from .network import Network
 from .runtime import Library
 from .tensors import Arrays, sample_inputs
+from .writing import check_exportable, write_library
 
 
 def export_network(
     network: Network,
     database: ms.Database | None,
-    target: Target,
+    destination: Destination,
     path: str | os.PathLike[str],
     *,
     inputs: Arrays | None = None,
-    cc: str | None = None,
 ) -> list[str]:
     """Write the library to ``path`` if it agrees with the reference, on ``inputs`` if given.
 
     Returns the names of the tasks that had no record, and so got the default schedule.
     """
-    check_exportable(target, path, cc)
-    example = network.example
+    check_exportable(path)
+    example, target = network.example, destination.target
     if inputs:
         arrays = sample_inputs(network.inputs, 0, {**example.arrays, **inputs})
         example = replace(example, arrays=arrays, expected=network.reference(arrays))
@@ -41,12 +40,11 @@ def export_network(
 
     mod, untuned = apply_schedules(network.mod, database, target)
     write_library(
-        lambda machine: compile_module(mod, machine),
+        lambda: compile_module(mod, target),
         "model",
         [Signature(network.name, "main", network.inputs, network.outputs)],
-        target,
+        destination,
         Path(path),
         verify=verify,
-        cc=cc,
     )
     return [task.task_name for task in network.tasks(target) if task.task_name in untuned]

@@ -10,7 +10,7 @@ import tvm
 from tvm.target import Target
 
 from ..errors import InputError
-from ..target import host_target, runs_here
+from ..target import device_kind, host_target, runs_here
 from . import cpu
 from .agreement import disagreement, tolerance_for
 from .build import apply_schedules, compile_module
@@ -18,7 +18,7 @@ from .failures import cause
 from .metadata import Signature
 from .passes import front_passes, kernels
 from .relax_graph import uses_operator
-from .runtime import model_function
+from .runtime import Place, model_function
 from .tensors import Arrays, TensorSpec, sample_inputs, specs_of
 
 logger = logging.getLogger(__name__)
@@ -90,6 +90,10 @@ def checking_target(target: Target) -> Target:
     return target if runs_here(target) else host_target()
 
 
+def place_of(target: Target) -> Place:
+    return Place(tvm.device(device_kind(target)), cpu.thread_count(target))
+
+
 def _lower(
     mod: tvm.IRModule,
     example: Example,
@@ -103,7 +107,7 @@ def _lower(
         mod = front_passes(mod, channels_last=channels_last)
         built = compile_module(apply_schedules(mod, None, host)[0], host)
         tolerance = max(least_tolerance, tolerance_for(_dtypes(mod, example.outputs)))
-        untuned = model_function(built, signature, cpu.thread_count(host))
+        untuned = model_function(built, signature, place_of(host))
         problem = example.problem_with(untuned.run, tolerance)
     except Exception as error:
         raise Unsound(f"it does not compile and run: {cause(error)}") from error

@@ -34,6 +34,11 @@ class Metadata:
     architecture: str
     cpu: str
     cpu_features: tuple[str, ...]
+    gpu: str | None = None  # a CUDA architecture
+
+    @property
+    def device(self) -> str:
+        return "cuda" if self.gpu else "cpu"
 
 
 def as_c_source(metadata: Metadata) -> str:
@@ -101,4 +106,5 @@ def _from_json(fields: dict[str, Any]) -> Metadata:
         fields["architecture"],
         fields["cpu"],
         tuple(fields["cpu_features"]),
+        fields.get("gpu"),
     )

@@ -12,7 +12,7 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
 from ..errors import InputError
-from . import cpu
+from ..target import reference_target
 from .blocks import has_contraction
 from .build import compile_module
 from .failures import cause
@@ -20,9 +20,9 @@ from .lowering import (
     Example,
     Reference,
     Unsound,
-    checking_target,
     draw_example,
     lower,
+    place_of,
 )
 from .relax_graph import call_order, signature_of
 from .runtime import model_function
@@ -95,12 +95,12 @@ def from_relax(
 ) -> Network:
     """Prepare a Relax module's ``main``. Its plain, unfused build is the reference."""
     signature = signature_of(mod)
-    host = checking_target(target)
+    host = reference_target(target)
     try:
         plain = compile_module(relax.transform.DecomposeOpsForInference()(mod), host)
     except Exception as error:
         raise InputError(f"the Relax module does not compile: {cause(error)}") from error
-    reference = model_function(plain, signature, cpu.thread_count(host)).run
+    reference = model_function(plain, signature, place_of(host)).run
     example = draw_example(signature.inputs, reference, inputs or {}, seed)
     try:
         lowered = lower(mod, example, target, least_tolerance=0.0)

@@ -2,6 +2,8 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,21 +18,29 @@ from .tensors import Arrays, TensorSpec, ordered_inputs
 _Invoke = Callable[[list[tvm.runtime.Tensor]], Sequence[tvm.runtime.Tensor]]
 
 
+@dataclass(frozen=True)
+class Place:
+    device: Any
+    threads: int | None  # `None` on an RPC server, whose threads are its own
+
+
 class Function:
     """A compiled model or kernel."""
 
-    def __init__(self, signature: Signature, threads: int, invoke: _Invoke) -> None:
+    def __init__(self, signature: Signature, place: Place, invoke: _Invoke) -> None:
         self._signature = signature
-        self._threads = threads
+        self._place = place
         self._invoke = invoke
         # TVM's virtual machine keeps the state of a call in itself.
         self._lock = threading.Lock()
 
     def run(self, inputs: Arrays) -> list[np.ndarray]:
         """Compute the outputs, in the model's order, from inputs under the model's names."""
-        tensors = [tvm.runtime.tensor(a) for a in ordered_inputs(self._signature.inputs, inputs)]
+        arrays, threads = ordered_inputs(self._signature.inputs, inputs), self._place.threads
+        tensors = [tvm.runtime.tensor(array, self._place.device) for array in arrays]
         with self._lock:
-            outputs = call_on_threads(self._threads, lambda: self._invoke(tensors))
+            invoke = partial(self._invoke, tensors)
+            outputs = call_on_threads(threads, invoke) if threads else invoke()
             return [output.numpy() for output in outputs]
 
     def __call__(self, *inputs: np.ndarray) -> Any:
@@ -76,16 +86,25 @@ class Library:
         return self._functions[first]
 
 
-def model_function(module: tvm.runtime.Module, signature: Signature, threads: int) -> Function:
-    entry = relax.VirtualMachine(module, tvm.cpu())[signature.symbol]
-    return Function(signature, threads, lambda tensors: _flatten(entry(*tensors)))
+def model_function(module: tvm.runtime.Module, signature: Signature, place: Place) -> Function:
+    machine, name = relax.VirtualMachine(module, place.device), signature.symbol
+    if place.threads:
+        entry = machine[name]
+        return Function(signature, place, lambda tensors: _flatten(entry(*tensors)))
+
+    def invoke_remotely(tensors: list[tvm.runtime.Tensor]) -> list[tvm.runtime.Tensor]:
+        machine.set_input(name, *tensors)  # RPC cannot return a tuple
+        machine.invoke_stateful(name)
+        return _flatten(machine.get_outputs(name))
+
+    return Function(signature, place, invoke_remotely)
 
 
-def kernel_function(module: tvm.runtime.Module, signature: Signature, threads: int) -> Function:
+def kernel_function(module: tvm.runtime.Module, signature: Signature, place: Place) -> Function:
     entry = module[signature.symbol]
 
     def invoke(tensors: list[tvm.runtime.Tensor]) -> list[tvm.runtime.Tensor]:
-        outputs = [_zeros(spec) for spec in signature.outputs]
+        outputs = [_zeros(spec, place.device) for spec in signature.outputs]
         by_position = dict(zip(signature.output_positions, outputs, strict=True))
         arguments = list(tensors)
         for position in sorted(by_position):
@@ -93,12 +112,12 @@ def kernel_function(module: tvm.runtime.Module, signature: Signature, threads: i
         entry(*arguments)
         return outputs
 
-    return Function(signature, threads, invoke)
+    return Function(signature, place, invoke)
 
 
-def _zeros(spec: TensorSpec) -> tvm.runtime.Tensor:
+def _zeros(spec: TensorSpec, device: Any) -> tvm.runtime.Tensor:
     """A kernel may add to its output, or write only a part of it."""
-    return tvm.runtime.tensor(np.zeros(spec.shape, spec.dtype))
+    return tvm.runtime.tensor(np.zeros(spec.shape, spec.dtype), device)
 
 
 def _flatten(result: Any) -> list[tvm.runtime.Tensor]:

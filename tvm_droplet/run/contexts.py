@@ -18,7 +18,7 @@ from tvm.target import Target, codegen
 from ..errors import writing_to
 from ..machine import usable_cores
 from ..measure.tir_analysis import tensor_dtypes
-from ..search.loop_nest import vector_unit_of
+from ..search.hardware import vector_unit_of
 from .job import Task
 from .padding import PadProducts
 
@@ -72,17 +72,20 @@ class _QuietFileHandler(logging.FileHandler):
 
 
 def _space_generator(task: Task, target: Target) -> ms.SpaceGenerator:
+    dtypes, kind = tensor_dtypes(task.func), target.kind.name
+    has_bytes = bool(dtypes & {"int8", "uint8"})
     if unit := vector_unit_of(target):
         # TVM's x86 dot-product intrinsics saturate or fail to build; others are for bytes only.
-        is_x86 = "sse2" in codegen.llvm_get_cpu_features(target)
-        if is_x86 or not tensor_dtypes(task.func) & {"int8", "uint8"}:
-            rules = list(ms.ScheduleRule.create("llvm"))
-            inlining = [isinstance(rule, ms.schedule_rule.AutoInline) for rule in rules]
-            rules.insert(inlining.index(True) + 1, PadProducts(unit.bits))
-            return ms.space_generator.PostOrderApply(
-                sch_rules=rules,
-                postprocs=ms.Postproc.create("llvm"),
-                mutator_probs=ms.Mutator.create("llvm"),
-            )
-    importlib.import_module("tvm.s_tir.tensor_intrin")
-    return ms.space_generator.PostOrderApply()
+        needs_intrinsics = has_bytes and "sse2" not in codegen.llvm_get_cpu_features(target)
+    else:
+        needs_intrinsics = has_bytes or "float16" in dtypes  # for tensor cores
+    if needs_intrinsics:
+        importlib.import_module("tvm.s_tir.tensor_intrin")
+        return ms.space_generator.PostOrderApply()
+    rules = list(ms.ScheduleRule.create(kind))
+    if unit:
+        inlining = [isinstance(rule, ms.schedule_rule.AutoInline) for rule in rules]
+        rules.insert(inlining.index(True) + 1, PadProducts(unit.bits))
+    return ms.space_generator.PostOrderApply(
+        sch_rules=rules, postprocs=ms.Postproc.create(kind), mutator_probs=ms.Mutator.create(kind)
+    )

@@ -9,23 +9,23 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 from tvm.tirx import PrimFunc
 
+from ..destination import Destination
 from ..errors import TuningError
 from ..measure.data import Supplied, check_supplied
 from ..measure.reference import Reference
 from ..measure.tir_analysis import parameters_of
 from ..model.default_schedule import default_schedule
-from ..model.library import export_kernels
 from ..model.runtime import Library
+from ..model.writing import export_kernels
 from .job import Job, Task
 
 
 def export_tuned_kernels(
     job: Job,
     database: ms.Database,
-    target: Target,
+    destination: Destination,
     path: str | os.PathLike[str],
     inputs: Any,
-    cc: str | None,
 ) -> None:
     parameters = {task.name: parameters_of(task.func) for task in job.tasks}
     check_supplied([p for of_task in parameters.values() for p in of_task], inputs)
@@ -39,8 +39,8 @@ def export_tuned_kernels(
             if fault := _fault(task, library[task.name], {**job.inputs, **inputs}):
                 raise TuningError(f"{path} was not written, for {task.name} is wrong: {fault}")
 
-    functions = {task.name: _scheduled(task, database, target) for task in job.tasks}
-    export_kernels(functions, outputs, target, path, verify=verify, cc=cc)
+    functions = {task.name: _scheduled(task, database, destination.target) for task in job.tasks}
+    export_kernels(functions, outputs, destination, path, verify=verify)
 
 
 def _scheduled(task: Task, database: ms.Database, target: Target) -> PrimFunc:

@@ -7,19 +7,21 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 from tvm.s_tir import meta_schedule as ms
-from tvm.target import Target
 
+from ..destination import Destination
 from ..errors import TuningError, first_line
 from ..machine import usable_cores
 from ..measure.builder import WarmBuilder
 from ..measure.contest import KernelError
 from ..measure.runner import AdaptiveRunner
 from ..measure.stopwatch import TOO_SLOW
+from ..records import mean_secs
 from ..report.progress import Progress
 from ..scheduler.arm import Arm
 from ..scheduler.dynatune import DynaTune, Steering
@@ -27,7 +29,7 @@ from ..scheduler.failures import ALIKE_LIMIT
 from ..scheduler.quota import Quota
 from ..search.batch import DESCENT, Batch
 from ..search.strategy import DropletSearch
-from ..workdir.directory import WorkDirectory, mean_secs
+from ..workdir.directory import WorkDirectory
 from ..workdir.manifest import TaskEntry
 from ..workdir.trial_log import RETIMING, Trial
 from .budget import Budget
@@ -42,8 +44,8 @@ logger = logging.getLogger(__name__)
 _UNLIMITED = 1 << 30
 _GRACE_SECS = 2.0  # for the batch that is in flight at the time limit
 _FINAL_SECS = 1.5  # kept back from a lone task's time for its play-off
-_BUILD_TIMEOUT_SECS = 5.0  # a schedule that takes longer has a near twin that does not
-_SMALLEST_BATCH = 8
+# A schedule that takes longer has a near twin that does not.
+_BUILD_TIMEOUT_SECS = {"llvm": 5.0, "cuda": 40.0}
 
 
 class Run:
@@ -59,7 +61,7 @@ class Run:
     def __init__(
         self,
         job: Job,
-        target: Target,
+        destination: Destination,
         directory: WorkDirectory,
         budget: Budget,
         *,
@@ -68,13 +70,17 @@ class Run:
         refining: bool = False,
         make_strategy: Callable[..., Any] = DropletSearch,
     ) -> None:
-        self._job, self._target, self._directory, self._budget = job, target, directory, budget
+        self._job, self._directory, self._budget = job, directory, budget
+        self._destination, self._target = destination, destination.target
         self._seed, self._progress = seed, progress
         self._refining, self._make_strategy = refining, make_strategy
-        self._builder = WarmBuilder(timeout_sec=_BUILD_TIMEOUT_SECS)
-        self._runner = AdaptiveRunner(threads=target.attrs.get("num-cores"), inputs=job.inputs)
+        timeout = _BUILD_TIMEOUT_SECS[self._target.kind.name]
+        self._builder = WarmBuilder(timeout_sec=timeout, cc=destination.cc)
+        self._runner = AdaptiveRunner(
+            threads=self._target.attrs.get("num-cores"), inputs=job.inputs, rpc=destination.tracker
+        )
         self._recorder = Recorder(directory, self._builder, self._runner, budget.start, self._show)
-        self._quota = Quota(max(_SMALLEST_BATCH, 2 * usable_cores()), usable_cores())
+        self._quota = Quota(usable_cores(), self._runner._servers)
         self._first_trial = len(directory.trials)
         self._rejected = 0
         self._search_start = 0.0
@@ -98,7 +104,7 @@ class Run:
         try:
             with self._builder, self._runner, tvm_log_in(self._directory.path), self._target:
                 contexts = self._contexts()
-                self._runner._use_database(self._directory.database)
+                self._runner._begin_run(self._directory.database, self._builder)
                 if self._budget.trials != 0 and contexts:
                     with self._progress.bar(self._budget.deadline, self._budget.trials):
                         self._search(contexts)
@@ -131,7 +137,8 @@ class Run:
             strategy = self._make_strategy(
                 explore_trials=0 if self._refining or line in descending else k
             )
-            strategy._link.batch_size, strategy._link.on_batch = self._batch_size, self._note_batch
+            strategy._link.batch_size = self._batch_size
+            strategy._link.on_batch = partial(self._note_batch, line)
             contexts[line] = make_context(
                 task, self._target, strategy, int(rng.integers(1, 2**31 - 1))
             )
@@ -148,15 +155,18 @@ class Run:
                 playoff.review(context)
         has_final = len(contexts) == 1
         deadline = budget.deadline - has_final * min(_FINAL_SECS, budget.secs / 10)
-        scheduler = DynaTune(seed=self._seed)
-        scheduler._steering = Steering(self._quota, deadline, self._warm)
         calls, trials = [task.calls for task in self._tasks.values()], budget.trials or _UNLIMITED
-        scheduler.tune(
+        self._scheduler(deadline).tune(
             *(list(contexts.values()), calls, trials, trials, self._quota.full_batch),
             *(self._builder, self._runner, [self._recorder], self._directory.database, None),
         )
         for line in self._tuned() if has_final else ():
             self._standings[line].descent_gain = playoff.final(contexts[line])
+
+    def _scheduler(self, deadline: float) -> ms.TaskScheduler:
+        scheduler = DynaTune(seed=self._seed)
+        scheduler._steering = Steering(self._quota, deadline, self._warm)
+        return scheduler
 
     def _verify(self, contexts: dict[int, ms.TuneContext]) -> None:
         """Check and re-time the winners. A model is checked whole, when it is exported."""
@@ -201,7 +211,7 @@ class Run:
     def _result(self, *, interrupted: bool) -> Result:
         self._read_best_times()
         return Result(
-            *(self._job, self._target, self._directory, self._standings, self._new_trials()),
+            *(self._job, self._destination, self._directory, self._standings, self._new_trials()),
             wall_secs=time.monotonic() - self._budget.start,
             interrupted=interrupted,
         )
@@ -228,9 +238,9 @@ class Run:
         self._search_start = time.monotonic()
         return self._quota.trials
 
-    def _note_batch(self, batch: Batch) -> None:
+    def _note_batch(self, line: int, batch: Batch) -> None:
         self._rejected += batch.invalid
-        self._recorder.note_batch(batch, time.monotonic() - self._search_start)
+        self._recorder.note_batch(line, batch, time.monotonic() - self._search_start)
 
     def _show(self, trials: list[Trial]) -> None:
         for trial in trials:

@@ -12,8 +12,10 @@ from typing import Any
 
 from tvm.s_tir import meta_schedule as ms
 
+from ..records import mean_secs
 from ..search.batch import EXPLORATION
-from ..workdir.directory import WorkDirectory, mean_secs
+from ..target import device_kind
+from ..workdir.directory import WorkDirectory
 from ..workdir.trial_log import RETIMING
 from .recorder import Recorder
 
@@ -55,7 +57,8 @@ class Playoff:
         inputs = [ms.builder.BuilderInput(c.sch.mod, context.target) for c in candidates]
         built = zip(records, candidates, self.builder.build(inputs), strict=True)
         usable = [entry for entry in built if entry[2].error_msg is None]
-        jobs = [ms.runner.RunnerInput(b.artifact_path, "cpu", c.args_info) for _, c, b in usable]
+        device = device_kind(context.target)
+        jobs = [ms.runner.RunnerInput(b.artifact_path, device, c.args_info) for _, c, b in usable]
         secs = {}
         for (record, candidate, artifact), future in zip(
             usable, self.runner.run(jobs), strict=True

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import shutil
-import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,17 +12,19 @@ from typing import Any
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
-from ..measure.workers import OUT_OF_TIME
+from ..measure.contest import NOT_MEASURED
+from ..records import mean_secs
 from ..search.batch import Batch
 from ..workdir.directory import WorkDirectory
 from ..workdir.trial_log import Trial
 
 _FAILED_SECS = 1e10  # MetaSchedule's mark
+_STAGES = ("search", "build", "measure")
 
 
 @derived_object
 class Recorder(ms.measure_callback.PyMeasureCallback):
-    """Takes the place of MetaSchedule's three callbacks."""
+    """Takes the place of MetaSchedule's three callbacks. Tasks go by their workload's line."""
 
     def __init__(
         self,
@@ -37,19 +39,24 @@ class Recorder(ms.measure_callback.PyMeasureCallback):
         self._runner = runner
         self._on_stored = on_stored
         self._origin = start - max((trial.time for trial in directory.trials), default=0.0)
-        self._batch: Batch | None = None
-        self._search_secs = self._measure_secs = 0.0
+        self._batches: dict[int, Batch] = {}  # in flight
+        self._spent: defaultdict[int, dict[str, float]] = defaultdict(lambda: dict.fromkeys(_STAGES, 0.0))
+        self._building: int | None = None
+        self._charged = {"build": 0.0, "measure": 0.0}
 
-    def note_batch(self, batch: Batch, search_secs: float) -> None:
-        self._batch = batch
-        self._search_secs += search_secs
+    def note_batch(self, line: int, batch: Batch, search_secs: float) -> None:
+        if self._building is not None:
+            self._charge(self._building, "build", self._builder._busy_secs)
+        self._batches[line], self._building = batch, line
+        self._spent[line]["search"] += search_secs
 
     def apply(
         self, task_scheduler: Any, task_id: int, candidates: Any, built: Any, results: Any
     ) -> None:
-        assert self._batch is not None
-        origins = [(proposal.phase, proposal.move) for proposal in self._batch.proposals]
-        self.store(task_scheduler.tasks_[task_id].ctx, candidates, built, results, origins)
+        context = task_scheduler.tasks_[task_id].ctx
+        batch = self._batches.pop(self._directory.line_of(context.mod))
+        origins = [(proposal.phase, proposal.move) for proposal in batch.proposals]
+        self.store(context, candidates, built, results, origins)
 
     def store(
         self,
@@ -60,24 +67,24 @@ class Recorder(ms.measure_callback.PyMeasureCallback):
         origins: list[tuple[str, str]],
     ) -> None:
         line = self._directory.line_of(context.mod)
-        # What the deadline cut off stays untried, and so can be measured when the run is resumed.
+        # What was cut off stays untried, and so can be measured when the run is resumed.
         rows = [
             row
             for row in zip(candidates, built, results, origins, strict=True)
-            if row[2].error_msg != OUT_OF_TIME
+            if not str(row[2].error_msg).startswith(NOT_MEASURED)
         ]
-        spent, now = self._spent(len(rows)), round(time.monotonic() - self._origin, 3)
+        spent, now = self._shares(line, len(rows)), round(time.monotonic() - self._origin, 3)
         workload = self._directory.database.commit_workload(context.mod)
         records, trials = [], []
         for candidate, artifact, result, (phase, move) in rows:
             error = None if result.error_msg is None else str(result.error_msg)
-            secs = [_FAILED_SECS] if error else [float(sample) for sample in result.run_secs]
+            secs = [_FAILED_SECS] if error else result.run_secs
             trace, arguments = candidate.sch.trace, candidate.args_info
             records.append(
                 ms.database.TuningRecord(trace, workload, secs, context.target, arguments)
             )
             raw = self._runner._raw_secs.get(artifact.artifact_path, [])
-            mean = None if error else statistics.fmean(secs)
+            mean = None if error else mean_secs(result)
             trials.append(
                 Trial(now, str(context.task_name), line, phase, move, mean, raw, error, spent)
             )
@@ -87,11 +94,13 @@ class Recorder(ms.measure_callback.PyMeasureCallback):
                 shutil.rmtree(Path(artifact.artifact_path).parent, ignore_errors=True)
         self._on_stored(trials)
 
-    def _spent(self, trials: int) -> dict[str, float]:
-        secs = {
-            "search": self._search_secs,
-            "build": self._builder._batch_secs,
-            "measure": self._runner._busy_secs - self._measure_secs,
-        }
-        self._search_secs, self._measure_secs = 0.0, self._runner._busy_secs
-        return {stage: round(value / max(trials, 1), 5) for stage, value in secs.items()}
+    def _shares(self, line: int, trials: int) -> dict[str, float]:
+        builds_for = self._building if self._building in self._batches else line
+        self._charge(line if builds_for is None else builds_for, "build", self._builder._busy_secs)
+        self._charge(line, "measure", self._runner._busy_secs)
+        spent = self._spent.pop(line)
+        return {stage: round(spent[stage] / max(trials, 1), 5) for stage in _STAGES}
+
+    def _charge(self, line: int, stage: str, total_secs: float) -> None:
+        self._spent[line][stage] += total_secs - self._charged[stage]
+        self._charged[stage] = total_secs

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from tvm.s_tir import meta_schedule as ms
-from tvm.target import Target
 
+from ..destination import Destination
 from ..measure.stopwatch import TOO_SLOW
 from ..model.export import export_network
 from ..report.summary import Summary, TaskSummary, render
@@ -45,7 +45,7 @@ class Result:
     def __init__(
         self,
         job: Job,
-        target: Target,
+        destination: Destination,
         directory: WorkDirectory,
         standings: Mapping[int, Standing],
         new_trials: list[Trial],
@@ -53,7 +53,7 @@ class Result:
         wall_secs: float,
         interrupted: bool,
     ) -> None:
-        self._job, self._target = job, target
+        self._job, self._destination = job, destination
         self._path, self._database = directory.path.absolute(), directory.database
         tasks = [
             _summarise(task, [], Standing())
@@ -66,7 +66,7 @@ class Result:
         self._summary = Summary(
             workload=job.name,
             work_dir=str(directory.path),
-            target=target_config(target),
+            target=target_config(destination.target),
             interrupted=interrupted,
             wall_secs=wall_secs,
             trials=len(new_trials),
@@ -89,6 +89,8 @@ class Result:
     ) -> None:
         """Compile the best schedules into one library, and write it if its outputs are right.
 
+        After a remote run, it is checked on one of the servers.
+
         Parameters
         ----------
         path : path
@@ -96,13 +98,13 @@ class Result:
         inputs : mapping, optional
             Arrays to check on, by name. By default those of the run.
         cc : str, optional
-            The compiler that links it.
+            The compiler that links it. By default that of the run.
         """
-        network = self._job.network
-        if network:
-            export_network(network, self._database, self._target, path, inputs=inputs, cc=cc)
+        destination = replace(self._destination, cc=cc or self._destination.cc)
+        if network := self._job.network:
+            export_network(network, self._database, destination, path, inputs=inputs)
         else:
-            export_tuned_kernels(self._job, self._database, self._target, path, inputs or {}, cc)
+            export_tuned_kernels(self._job, self._database, destination, path, inputs or {})
 
     def plot(self) -> Any:
         """Latency against tuning time, with the phases marked, as a matplotlib figure."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -53,8 +53,9 @@ class Bandit:
             if not (arm.closed or (arm.is_covered and arm.trials))
         ]
 
-    def choose(self) -> int | None:
-        if uncovered := self.uncovered():
+    def choose(self, busy: Collection[int] = ()) -> int | None:
+        """The next task among those that are not `busy` with a batch."""
+        if uncovered := [i for i in self.uncovered() if i not in busy]:
             # The heaviest first, but a task whose trials fail waits for the others' first try.
             self._current = None
             task = min(uncovered, key=lambda i: (self.arms[i].slots, -self._work(i)))
@@ -62,6 +63,9 @@ class Bandit:
             return task
         open_arms = {i: arm for i, arm in enumerate(self.arms) if not arm.closed}
         pool = {i: arm for i, arm in open_arms.items() if arm.trials_without_gain < self._patience}
+        for task in busy:
+            pool.pop(task, None)
+            open_arms.pop(task, None)
         if self._current in pool and pool[self._current].secs < self._slot_end:
             return self._current
         if len(pool) > 1:

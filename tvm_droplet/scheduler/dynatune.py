@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import math
-import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from tvm.s_tir.meta_schedule import TuneContext
 from tvm.s_tir.meta_schedule.task_scheduler import PyTaskScheduler
 
 from ..errors import InputError, first_line, require_count, require_seconds, suggest
+from ..records import mean_secs
 from .arm import Arm
 from .bandit import Bandit
 from .failures import FailureTally
@@ -22,6 +22,8 @@ from .quota import Quota
 from .selection import RULES
 
 logger = logging.getLogger(__name__)
+
+_MOST_IN_FLIGHT = 2  # one batch is built while another is timed elsewhere
 
 
 @dataclass
@@ -57,18 +59,27 @@ class _DynaTune(PyTaskScheduler):
         self._clock: Callable[[], float] = time.monotonic
         self._steering: Steering | None = None
         self._bandit: Bandit | None = None
-        self._running: tuple[int, float] | None = None  # a task, and when its batch began
+        self._in_flight: dict[int, float] = {}  # tasks, and when their batches began
+        self._latest: int | None = None
         self._runner: Any = None
 
     def next_task_id(self) -> int:
         bandit = self._bandit or self._begin()
-        self._settle(bandit)
-        all_were_tried = all(arm.trials or arm.closed for arm in bandit.arms)
-        if self._clock() >= self._deadline or (all_were_tried and self._failures.is_hopeless):
-            return -1
-        task = bandit.choose()
-        if task is None:
-            return -1
+        self._count_latest(bandit)
+        for task in [task for task in self._in_flight if self._is_done(task)]:
+            self._join(bandit, task)
+        while True:
+            all_were_tried = all(arm.trials or arm.closed for arm in bandit.arms)
+            if self._clock() >= self._deadline or (all_were_tried and self._failures.is_hopeless):
+                return -1
+            has_room = len(self._in_flight) < _MOST_IN_FLIGHT
+            if has_room and (chosen := bandit.choose(self._in_flight)) is not None:
+                return self._launch(bandit, chosen)
+            if not self._in_flight:
+                return -1
+            self._join(bandit, next(iter(self._in_flight)))
+
+    def _launch(self, bandit: Bandit, task: int) -> int:
         if hasattr(self._runner, "begin_task"):
             self._runner.begin_task(self._outer().tasks_[task].ctx)
         if self._steering:
@@ -79,16 +90,16 @@ class _DynaTune(PyTaskScheduler):
                 secs_left=self._deadline - self._clock(),
                 slot_secs=self._slot_secs,
             )
-        self._running = task, self._clock()
+        self._in_flight[task], self._latest = self._clock(), task
         return task
 
-    def _prepare(self, runner: Any, database: Any, trials: int) -> None:
+    def _prepare(self, builder: Any, runner: Any, database: Any, trials: int) -> None:
         limit = math.inf if self._time_limit is None else self._time_limit
         self._deadline = self._steering.deadline if self._steering else self._clock() + limit
         self._runner, self._trials_left = runner, trials
-        self._bandit, self._running = None, None
-        if hasattr(runner, "_use_database"):
-            runner._use_database(database)
+        self._bandit, self._in_flight, self._latest = None, {}, None
+        if hasattr(runner, "_begin_run"):
+            runner._begin_run(database, builder)
 
     def _begin(self) -> Bandit:
         records, database = self._outer().tasks_, self._outer().database_
@@ -115,24 +126,32 @@ class _DynaTune(PyTaskScheduler):
         )
         return self._bandit
 
-    def _settle(self, bandit: Bandit) -> None:
-        """Join the batch in flight, and tell the bandit what it cost and brought."""
-        if self._running is None:
+    def _count_latest(self, bandit: Bandit) -> None:
+        """Only now is it known how many candidates the task had, if any."""
+        task, self._latest = self._latest, None
+        if task is None:
             return
-        (task, start), self._running = self._running, None
-        arm, outer = bandit.arms[task], self._outer()
-        if outer.tasks_[task].is_terminated:
-            arm.closed = True
-            return
-        results = outer.join_running_task(task)
+        record = self._outer().tasks_[task]
+        if record.is_terminated:
+            bandit.arms[task].closed = True
+            del self._in_flight[task]
+        else:
+            self._trials_left -= len(record.measure_candidates)
+
+    def _is_done(self, task: int) -> bool:
+        return all(future.done() for future in self._outer().tasks_[task].runner_futures)
+
+    def _join(self, bandit: Bandit, task: int) -> None:
+        """Wait for a batch, and tell the bandit what it cost and brought."""
+        arm, start = bandit.arms[task], self._in_flight.pop(task)
+        results = self._outer().join_running_task(task)
         for result in results:
             error = None if result.error_msg is None else str(result.error_msg)
             self._task_failures[task].add(error)
             self._failures.add(error)
-        latency = min((_mean(r.run_secs) for r in results if r.error_msg is None), default=math.inf)
+        latency = min((mean_secs(r) for r in results if r.error_msg is None), default=math.inf)
         # An empty batch counts as a trial without gain, or such a task would never leave.
         arm.record(self._clock() - start, len(results) or 1, latency)
-        self._trials_left -= len(results)
         arm.closed = self._task_failures[task].is_hopeless or (
             not arm.is_covered and arm.trials >= self._patience
         )
@@ -140,27 +159,23 @@ class _DynaTune(PyTaskScheduler):
     def _finish(self) -> None:
         tasks, database = self._outer().tasks_, self._outer().database_
         if self._bandit and not self._steering:  # `tune()` has a summary of its own
-            last = self._running and self._running[0]  # MetaSchedule joined that one
+            # MetaSchedule has joined the batches that were still in flight.
             untuned = [
                 str(task.ctx.task_name)
                 for i, (task, arm) in enumerate(zip(tasks, self._bandit.arms, strict=True))
                 if not arm.is_covered
-                and (i != last or _stored_latency(database, task.ctx) == math.inf)
+                and (i not in self._in_flight or _stored_latency(database, task.ctx) == math.inf)
             ]
             if untuned:
                 logger.warning("left untuned: %s", ", ".join(untuned))
         self._runner = None
 
 
-def _mean(run_secs: Any) -> float:
-    return statistics.fmean(float(secs) for secs in run_secs)
-
-
 def _stored_latency(database: Any, context: TuneContext) -> float:
     if database is None or not database.has_workload(context.mod):
         return math.inf
     records = database.get_top_k(database.commit_workload(context.mod), 1)
-    return _mean(records[0].run_secs) if records else math.inf
+    return mean_secs(records[0]) if records else math.inf
 
 
 def _has_design_space(context: TuneContext) -> bool:
@@ -209,7 +224,7 @@ class DynaTune(derived_object(_DynaTune)):  # type: ignore[misc]
         cost_model: Any,
     ) -> None:
         """Run MetaSchedule's loop. Only an override here sees the budget and the runner."""
-        self._prepare(runner, database, max_trials_global)
+        self._prepare(builder, runner, database, max_trials_global)
         kept = [i for i, task in enumerate(tasks) if _has_design_space(task)]
         if not kept:
             return

@@ -3,18 +3,30 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from .arm import Arm
+
+_SMALLEST_BATCH = 8
 
 
 @dataclass
 class Quota:
     """A scheduler cannot size batches, so it writes `trials` here for the strategies to read."""
 
-    full_batch: int
-    workers: int
+    builders: int
+    servers: Callable[[], int] = lambda: 0
     trials: int = 0
+
+    @property
+    def workers(self) -> int:
+        """The fewest candidates that keep every builder and every server busy."""
+        return self.builders * max(math.ceil(2 * self.servers() / self.builders), 1)
+
+    @property
+    def full_batch(self) -> int:
+        return max(_SMALLEST_BATCH, 2 * self.workers)
 
     def plan(
         self, arm: Arm, *, uncovered: int, trials_left: int, secs_left: float, slot_secs: float

@@ -5,12 +5,18 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 Factors = tuple[int, ...]
+Values = tuple[Any, ...]  # one for each axis
 
 INLINE, ROOT = -2, -1
+
+
+def with_changes(values: Values, changes: Mapping[int, Any]) -> Values:
+    return tuple(changes.get(index, value) for index, value in enumerate(values))
 
 
 @functools.lru_cache(maxsize=4096)

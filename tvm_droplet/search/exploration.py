@@ -89,14 +89,13 @@ class Exploration:
         ]
         if len(speeds) >= 3:
             return max(speeds)
-        rivals = [
-            other for other in map(self._space.family, self._space.design_sketches) if other.can_fit
-        ]
-        return family.promise / max(other.promise for other in rivals) if family.can_fit else 1.0
+        rivals = [self._space.family(sketch).fit for sketch in self._space.design_sketches]
+        best = max((fit.promise for fit in rivals if fit.is_modelled), default=1.0)
+        return family.fit.promise / best if family.fit.is_modelled else 1.0
 
     def _fitted(self, sketch: int) -> Point:
         family = self._space.family(sketch)
-        if not family.can_fit:
+        if not family.fit.is_modelled:
             return self._random(sketch)
         pool = [Point(sketch, family.fitted(self._rng)) for _ in range(_FITTED_POOL)]
         return (self._history.rank(pool, self._rng) or pool)[0]

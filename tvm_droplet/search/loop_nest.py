@@ -1,4 +1,4 @@
-"""What a tiled loop means to its block, and what the target offers it."""
+"""What a tiled loop means to its block."""
 
 from __future__ import annotations
 
@@ -7,32 +7,17 @@ from typing import Any
 import tvm
 import tvm_ffi
 from tvm.s_tir import SBlockRealize
-from tvm.target import Target, codegen
 
-from .register_tile import LoopRole, VectorUnit
+from .register_tile import LoopRole
 
-
-def vector_unit_of(target: Target | None) -> VectorUnit | None:
-    """`None` for a target that is not a CPU."""
-    if target is None or target.kind.name != "llvm":
-        return None
-    features = set(codegen.llvm_get_cpu_features(target))
-    cores = int(target.attrs.get("num-cores", 1))
-    if "avx512f" in features:
-        return VectorUnit(512, 32, cores)
-    if "avx" in features:
-        return VectorUnit(256, 16, cores)
-    if "sse2" in features:
-        return VectorUnit(128, 16, cores)
-    # NEON, SVE and RVV. A scalable vector is only sure to be longer if the target says so.
-    return VectorUnit(int(target.attrs.get("vector-width", 0)) or 128, 32, cores)
+_STRUCTURE = "meta_schedule.tiling_structure"
 
 
 def role_of(loop: Any, mod: tvm.IRModule) -> LoopRole | None:
     """`None` unless the loop is about to be tiled with spatial loops inside the reductions."""
     for realize in nodes_of(loop, SBlockRealize):
         block = realize.block
-        if not str(block.annotations.get("meta_schedule.tiling_structure", "")).endswith("RS"):
+        if not str(block.annotations.get(_STRUCTURE, "")).endswith("RS"):
             continue
         for axis, value in zip(block.iter_vars, realize.iter_values, strict=True):
             if _uses(value, loop.loop_var):
@@ -55,6 +40,7 @@ def _describe(block: Any, axis: Any, mod: tvm.IRModule) -> LoopRole:
                 strided.add(operand)
     return LoopRole(
         block=str(block.name_hint),
+        structure=str(block.annotations[_STRUCTURE]),
         is_reduction=axis.iter_type == tvm.tirx.IterVar.CommReduce,
         element_bits=tvm.DataType(str(block.writes[0].source.dtype)).bits,
         operands=len(block.reads),

@@ -26,6 +26,7 @@ class VectorUnit:
 @dataclass(frozen=True)
 class LoopRole:
     block: str
+    structure: str  # of its tiling, such as "SSRSRS"
     is_reduction: bool
     element_bits: int
     operands: int  # how many tensors the block reads

@@ -4,31 +4,25 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
+from tvm.s_tir import Trace
 
-from .history import samples_of, tiles_of
+from .history import tiles_of
 from .space import Point, Space
 
 _NEAREST = 3
 
 
 def borrowed_starts(
-    space: Space, records: Iterable[Any], rng: np.random.Generator
+    space: Space, traces: Iterable[Trace], rng: np.random.Generator
 ) -> Iterator[Point]:
-    """Refit the best tiles of the tasks whose loops are most like ours.
-
-    `records` are those of other tasks, fastest first.
-    """
-    best: dict[Any, Any] = {}
-    for record in records:
-        if record.workload not in best and samples_of(record.run_secs):
-            best[record.workload] = record.trace
+    """Refit the tiles of those of other tasks' best `traces` whose loops are most like ours."""
+    tilings = list(map(tiles_of, traces))
     matches = []
     for family in dict.fromkeys(map(space.family, space.design_sketches)):
         levels, extents = [axis.levels for axis in family.tiles.values()], family.extents.values()
-        for tiles in map(tiles_of, best.values()):
+        for tiles in tilings:
             theirs = [math.prod(tile) for tile in tiles]
             if tiles and list(map(len, tiles)) == levels and min(*theirs, *extents) > 0:
                 distance = sum(abs(math.log(a / b)) for a, b in zip(theirs, extents, strict=True))

@@ -12,8 +12,7 @@ import tvm
 from tvm.s_tir import Schedule, Trace
 from tvm.s_tir.schedule import Instruction
 
-from .axes import INLINE, ROOT, Axis, Choice, Location, Parallelism, Tile, WholeVectors
-from .family import Values
+from .axes import INLINE, ROOT, Axis, Choice, Location, Parallelism, Tile, Values, WholeVectors
 from .loop_nest import role_of
 from .register_tile import LoopRole, is_power_of_two, vector_axes
 from .vector_split import MARK, split_odd_vectors
@@ -149,11 +148,13 @@ class Sketch:
                 self.roles[index] = role
 
     def _use_of(self, sampling: Instruction) -> str:
-        """Name a categorical after the annotation that it feeds."""
+        """Name a categorical after what it feeds."""
         for inst in self._instructions:
             if inst.kind.name == "Annotate" and sampling.outputs[0].same_as(inst.inputs[1]):
                 key = str(inst.attrs[0]).rpartition(".")[2]
                 return "unroll" if key.startswith("unroll") else key.replace("_", " ")
+            if inst.kind.name == "Split" and any(map(sampling.outputs[0].same_as, inst.inputs)):
+                return "threads"
         return "choice"
 
 

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import tvm
 from tvm.s_tir import Schedule, Trace
 
-from .family import Family, Values
-from .loop_nest import vector_unit_of
+from .axes import Values
+from .family import Family
+from .hardware import gpu_of, vector_unit_of
 from .sketch import Sketch, signature_of
 
 
@@ -28,6 +29,7 @@ class Space:
     ) -> None:
         self._mod = mod
         self._unit = vector_unit_of(target)
+        self._hardware = self._unit or gpu_of(target)
         self._postprocs = list(postprocs)
         self._sketches: list[Sketch] = []
         self._by_signature: dict[str, int] = {}
@@ -64,13 +66,15 @@ class Space:
                 Point(other, point.values) for other in family.sketches if other != point.sketch
             )
             if reshape:
-                yield from (Point(point.sketch, values) for values in family.reshapes(point.values))
+                yield from (
+                    Point(point.sketch, values) for values in family.fit.reshapes(point.values)
+                )
 
     def settled(self, point: Point) -> Point:
-        return Point(point.sketch, self.family(point.sketch).settled(point.values))
+        return Point(point.sketch, self.family(point.sketch).fit.settled(point.values))
 
     def is_slow_to_compile(self, point: Point) -> bool:
-        return self.family(point.sketch).is_slow_to_compile(point.values)
+        return self.family(point.sketch).fit.is_slow_to_compile(point.values)
 
     def features(self, point: Point) -> list[float]:
         family = self.family(point.sketch)
@@ -88,7 +92,7 @@ class Space:
         signature = signature_of(trace)
         if signature not in self._by_signature:
             sketch = Sketch(self._mod, trace, on_cpu=self._unit is not None)
-            family = Family(sketch.axes, sketch.roles, sketch.example, self._unit)
+            family = Family(sketch.axes, sketch.roles, sketch.example, self._hardware)
             for other in self._family_of:
                 if (other.axes, other.extents) == (family.axes, family.extents):
                     family = other

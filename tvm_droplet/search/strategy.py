@@ -187,9 +187,13 @@ class DropletSearch(PySearchStrategy):
         database = MemoryDatabase() if run.database is None else run.database
         workload = database.commit_workload(context.mod)
         own: list[Any] = []
-        others: list[Any] = []
-        for record in sorted(database.get_all_tuning_records(), key=_stored_secs):
-            (own if record.workload.same_as(workload) else others).append(record)
+        others: dict[Any, None] = {}
+        for record in database.get_all_tuning_records():
+            if (owner := record.workload).same_as(workload):
+                own.append(record)
+            else:
+                others[owner] = None
+        own.sort(key=_stored_secs)
         if own and _stored_secs(own[0]) == math.inf:
             own = []  # where all has failed, the cause was hardly the schedules: try them again
         postprocs = context.space_generator.postprocs or ()
@@ -203,12 +207,13 @@ class DropletSearch(PySearchStrategy):
             size, explorer = run.batch_size, self._explorer.clone()
             model = surrogate if run.cost_model is None else run.cost_model
         run.delegate = Delegate(explorer, context, size, run.design_spaces, database, model)
-        borrows = mechanisms.borrowed_starts and self._explorer is None
+        lenders = others if mechanisms.borrowed_starts and self._explorer is None else ()
+        their_best = (record.trace for other in lenders for record in database.get_top_k(other, 1))
         exploration = Exploration(
             *(space, history, rng, run.delegate),
             leads=self._explorer is not None,
             fit=mechanisms.fitted_starts,
-            borrowed=borrowed_starts(space, others if borrows else (), rng),
+            borrowed=borrowed_starts(space, their_best, rng),
         )
         return Course(
             *(space, history, exploration, rng),

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
-import statistics
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from tvm.s_tir.meta_schedule.database import JSONDatabase, TuningRecord, Workloa
 from tvm.target import Target
 
 from ..errors import InputError, writing_to
-from ..target import describe_target, require_runnable, same_machine, target_config
+from ..target import describe_target, same_machine, target_config
 from . import manifest, trial_log
 from .json_lines import append_lines, is_exactly, replace_file
 from .manifest import Manifest, TaskEntry, read_manifest
@@ -31,7 +31,7 @@ _LOCK = "droplet.lock"
 
 
 class WorkDirectory:
-    def __init__(self, path: Path, target: Target | None) -> None:
+    def __init__(self, path: Path, target: Target | Callable[[Target], Target]) -> None:
         """Every refusal comes before the first write."""
         self.path = path
         try:
@@ -47,8 +47,10 @@ class WorkDirectory:
         if not all(same_machine(config, own) for config in files.targets):
             files.set_aside(lambda _, record: not same_machine(record[2] or own, own))
         self.workloads = files.workloads
+        self.trials: list[Trial] = []
+        self._by_workload: defaultdict[int, list[Trial]] = defaultdict(list)
         with writing_to(self.path):
-            self.trials = self._mend_trial_log()
+            self._add_trials(self._mend_trial_log())
             if self.manifest is None and (path / manifest.FILE_NAME).exists():
                 self._set_aside(manifest.FILE_NAME, [(path / manifest.FILE_NAME).read_bytes()])
                 (path / manifest.FILE_NAME).unlink()
@@ -56,8 +58,10 @@ class WorkDirectory:
 
     @classmethod
     @contextlib.contextmanager
-    def open(cls, path: Path, target: Target | None) -> Iterator[WorkDirectory]:
-        """Refuse a directory that was tuned for another target. `None` takes the stored one."""
+    def open(
+        cls, path: Path, target: Target | Callable[[Target], Target]
+    ) -> Iterator[WorkDirectory]:
+        """Refuse a directory of another target. A function is given the stored one to judge."""
         with _locked(path):
             yield cls(path, target)
 
@@ -76,8 +80,7 @@ class WorkDirectory:
         return list(self.database.get_top_k(workload, count or len(self.database)))
 
     def trials_of(self, mod: tvm.IRModule) -> list[Trial]:
-        line = self.line_of(mod)
-        return [trial for trial in self.trials if trial.workload == line]
+        return list(self._by_workload[self.line_of(mod)])
 
     def describe(self, name: str, target: Target, tasks: list[TaskEntry]) -> None:
         config = target_config(target)
@@ -91,7 +94,7 @@ class WorkDirectory:
                 self.database.commit_tuning_record(record)
         with writing_to(self.path):
             trial_log.append_trials(self.path, trials)
-        self.trials += trials
+        self._add_trials(trials)
 
     def withdraw(self, records: Sequence[TuningRecord]) -> None:
         """Set records aside, which would otherwise lead the database for ever."""
@@ -101,12 +104,18 @@ class WorkDirectory:
         with writing_to(self.path):
             self.database = self._open_database(files)
 
-    def _agreed_target(self, stored: list[dict[str, Any]], wanted: Target | None) -> Target:
-        if wanted is None:
+    def _add_trials(self, trials: Sequence[Trial]) -> None:
+        self.trials += trials
+        for trial in trials:
+            self._by_workload[trial.workload].append(trial)
+
+    def _agreed_target(
+        self, stored: list[dict[str, Any]], wanted: Target | Callable[[Target], Target]
+    ) -> Target:
+        if not isinstance(wanted, Target):
             if not stored:
                 raise InputError(f"{self.path} has no record that names a target")
-            wanted = Target(stored[0])
-            require_runnable(wanted)
+            wanted = wanted(Target(stored[0]))
         for config in stored:
             if not same_machine(config, target_config(wanted)):
                 raise InputError(
@@ -172,11 +181,6 @@ class WorkDirectory:
             yield
             if not file.read(1 << 28).endswith(b"\n"):
                 raise OSError("a line was cut short, as on a full disk")
-
-
-def mean_secs(timed: Any) -> float:
-    """Of a record or a runner's result."""
-    return statistics.fmean(float(sample) for sample in timed.run_secs)
 
 
 def _mark(workload: Workload, run_secs: Any) -> tuple[int, tuple[str, ...]]:

@@ -1,0 +1,32 @@
+"""What a target offers a loop nest."""
+
+from __future__ import annotations
+
+from tvm.target import Target, codegen
+
+from .register_tile import VectorUnit
+from .thread_tile import Gpu
+
+
+def vector_unit_of(target: Target | None) -> VectorUnit | None:
+    """`None` for a target that is not a CPU."""
+    if target is None or target.kind.name != "llvm":
+        return None
+    features = set(codegen.llvm_get_cpu_features(target))
+    cores = int(target.attrs.get("num-cores", 1))
+    if "avx512f" in features:
+        return VectorUnit(512, 32, cores)
+    if "avx" in features:
+        return VectorUnit(256, 16, cores)
+    if "sse2" in features:
+        return VectorUnit(128, 16, cores)
+    # NEON, SVE and RVV. A scalable vector is only sure to be longer if the target says so.
+    return VectorUnit(int(target.attrs.get("vector-width", 0)) or 128, 32, cores)
+
+
+def gpu_of(target: Target | None) -> Gpu | None:
+    """`None` for a target without the limits that MetaSchedule needs of a GPU."""
+    names = "thread_warp_size", "max_threads_per_block", "max_shared_memory_per_block"
+    if target is None or not all(name in target.attrs for name in names):
+        return None
+    return Gpu(*(int(target.attrs[name]) for name in names))
