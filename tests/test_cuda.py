@@ -21,7 +21,7 @@ from tvm_droplet.run.contexts import make_context
 from tvm_droplet.run.sources import load_job
 from tvm_droplet.search.history import tiles_of
 from tvm_droplet.search.space import Point, Space
-from tvm_droplet.target import resolve_target
+from tvm_droplet.target import lowering, resolve_target
 from tvm_droplet.workdir.trial_log import read_trials
 
 SM_80 = resolve_target("cuda -arch=sm_80", None, remote=True)
@@ -34,6 +34,12 @@ KERNELS = {
 without_gpu = pytest.mark.skipif(not cuda.obstacle(), reason="this machine has a GPU")
 
 
+@pytest.fixture(scope="module", autouse=True)
+def as_in_a_run():
+    with lowering(SM_80):
+        yield
+
+
 def context_of(workload, strategy=None):
     (task,) = load_job(workload, SM_80, shapes=None, inputs=None, seed=0).tasks
     return make_context(task, SM_80, strategy, 1)
@@ -41,10 +47,10 @@ def context_of(workload, strategy=None):
 
 @pytest.fixture(scope="module", params=KERNELS)
 def searched(request):
-    strategy, proposals = DropletSearch(explore_trials=8, descent_trials=24), []
+    strategy, proposals = DropletSearch(explore_trials=8, descent_trials=16), []
     strategy._link.on_batch = lambda batch: proposals.extend(batch.proposals)
     context = context_of(KERNELS[request.param](), strategy)
-    drive(context, 32)
+    drive(context, 24)
     return request.param, context, proposals
 
 

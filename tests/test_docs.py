@@ -1,13 +1,25 @@
 """The manual's examples run, and the README renders."""
 
 import re
+import shlex
 from pathlib import Path
 
 import docutils.core
+import numpy as np
+import onnx.parser
 import pytest
 
+import tvm_droplet
+from tvm_droplet import cli
+
 ROOT = Path(__file__).parents[1]
-EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.DOTALL)
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+EXAMPLES = examples("python.md")
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=range(len(EXAMPLES)))
@@ -15,6 +27,28 @@ def test_python_example(example, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(example, {})
     assert any(tmp_path.rglob("database_tuning_record.json"))
+
+
+def test_the_examples_for_a_library(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    source = onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["" : 17]>'
+        "model (float[4, 4] input) => (float[4, 4] scores) { scores = MatMul(input, input) }"
+    )
+    tvm_droplet.tune(source, trials=2).export("model.so")
+    for example in examples("models.md"):
+        names = {"image": np.ones((4, 4), "float32")}
+        exec(example, names)
+        assert (names["scores"] == 4).all()
+
+
+def test_every_documented_command_line_parses():
+    pages = [ROOT / "README.rst", *(ROOT / "docs").glob("*.md")]
+    text = "\n".join(page.read_text() for page in pages).replace("\\\n", "")
+    lines = re.findall(r"^ *(?:tvm-droplet|ci/droplet) (.*)", text, re.MULTILINE)
+    assert len(lines) >= 5
+    for line in lines:
+        cli._parse(shlex.split(line, comments=True))
 
 
 def test_the_readme_renders_and_links_every_page():

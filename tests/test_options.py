@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tvm_droplet import InputError, host_target, machine
-from tvm_droplet.options import parse_count, parse_duration, parse_shapes
+from tvm_droplet.options import parse_count, parse_duration, parse_rpc, parse_shapes
 from tvm_droplet.target import resolve_target, target_config
 
 
@@ -112,3 +112,26 @@ def test_a_containers_limit_counts(files, cores, tmp_path, monkeypatch):
     for name, text in files.items():
         (tmp_path / name).write_text(text + "\n")
     assert machine.usable_cores(tmp_path) == cores
+
+
+@pytest.mark.parametrize(
+    ("address", "host"), [("10.0.0.1:9190", "10.0.0.1"), ("[::1]:9190", "::1"), (" pi:9190", "pi")]
+)
+def test_tracker_addresses(address, host):
+    assert parse_rpc(address, "key") == (host, 9190, "key")
+
+
+@pytest.mark.parametrize(
+    ("address", "key"),
+    [
+        ("pi", "k"),
+        ("pi:0", "k"),
+        ("pi:70000", "k"),
+        ("http://pi:1", "k"),
+        ("pi:1", None),
+        (None, "k"),
+    ],
+)
+def test_bad_tracker_addresses(address, key):
+    with pytest.raises(InputError, match="--rpc"):
+        parse_rpc(address, key)

@@ -20,6 +20,7 @@ TargetSpec: TypeAlias = Target | Mapping[str, Any] | str
 # Attributes that do not change which instructions a kernel may use.
 _INCIDENTAL = ("tag", "keys", "num-cores", "host")
 _MOST_THREADS_PER_CORE = 16
+_SVE_BITS = "-aarch64-sve-vector-bits-min"
 # Virtual machines often hide these, and compiled arithmetic never uses them.
 _SYSTEM_FEATURES = frozenset(
     "aes amx-bf16 amx-int8 amx-tile cldemote clflushopt clwb clzero enqcmd fsgsbase hreset invpcid "  # noqa: SIM905
@@ -59,6 +60,7 @@ def resolve_target(spec: TargetSpec | None, threads: int | None, *, remote: bool
         return Target(cuda.completed(config, remote=remote))
     if config["kind"] != "llvm":
         raise InputError(f"cannot tune for '{config['kind']}': the targets are llvm and cuda")
+    config = _with_wide_sve(config)
     if remote:
         if not (cores := require_count("threads", threads) or config.get("num-cores")):
             raise InputError("a remote CPU's target needs its cores: give --threads or -num-cores")
@@ -116,6 +118,15 @@ def reference_target(target: Target) -> Target:
     return target if target.kind.name == "llvm" and runs_here(target) else host_target()
 
 
+def lowering(target: Target, **config: Any) -> tvm.transform.PassContext:
+    """The settings under which kernels are checked and compiled."""
+    if target.kind.name == "cuda":
+        # Or TVM lets buffers of two types share memory, and fails on tensor cores that mix them.
+        config["tirx.merge_static_smem"] = True
+    current = tvm.transform.PassContext.current()
+    return tvm.transform.PassContext(config={**current.config, **config})
+
+
 def device_kind(target: Target) -> str:
     return "cpu" if target.kind.name == "llvm" else str(target.kind.name)
 
@@ -150,6 +161,14 @@ def thread_count(asked: int | None, in_target: int | None = None) -> int:
             raise InputError(f"TVM_NUM_THREADS must be a positive whole number, not '{variable}'")
         return int(variable)
     return require_count("threads", in_target if asked is None else asked) or usable_cores()
+
+
+def _with_wide_sve(config: dict[str, Any]) -> dict[str, Any]:
+    """LLVM makes NEON of TVM's vectors unless it is told that SVE's are longer."""
+    bits, options = config.get("vector-width", 0), config.get("cl-opt", [])
+    if bits <= 128 or _SVE_BITS in str(options) or "sve" not in features(Target(config)):
+        return config
+    return {**config, "cl-opt": [*options, f"{_SVE_BITS}:uint={bits}"]}
 
 
 def _obstacle(target: Target) -> str | None:

@@ -64,6 +64,19 @@ def test_the_task_with_most_to_gain_gets_most_slots(rule):
     assert order.count(1) > max(order.count(0), order.count(2)) + 5
 
 
+def test_of_two_flat_tasks_of_one_cost_the_one_far_from_the_peak_gets_more():
+    order = play([lambda _: 1.0, lambda _: 0.5], [2, 1], 40)
+    assert order.count(1) > 2 * order.count(0)
+
+
+def test_a_task_weighs_what_the_clock_says_and_a_busy_one_is_passed_over():
+    arms = [Arm(1, flop=secs, quickest_secs=secs) for secs in (1.0, 3.0)]
+    for arm, stored in zip(arms, (2.0, 1.5), strict=True):
+        arm.record(1, 8, stored)
+    bandit = Bandit(arms, RULES["ucb"], slot_secs=2, patience=99, persist=True, seed=0)
+    assert [bandit.choose(busy) for busy in ([], [1], [0, 1])] == [1, 0, None]
+
+
 def test_calls_weigh_the_gain():
     order = play([lambda secs: curve(secs, 5)] * 2, [1, 10], 30)
     assert order.count(1) > 2 * order.count(0)

@@ -8,6 +8,7 @@ from tvm.s_tir import meta_schedule as ms
 
 from tvm_droplet.search.hardware import vector_unit_of
 from tvm_droplet.search.space import Point, Space
+from tvm_droplet.target import resolve_target
 
 AVX2 = tvm.target.Target({"kind": "llvm", "mcpu": "haswell", "num-cores": 4})
 
@@ -63,10 +64,11 @@ def test_every_kind_of_decision_moves_and_replays_as_asked(target):
         ({"mcpu": "skylake-avx512"}, 512, 32),
         ({"mcpu": "cortex-a72", "mtriple": "aarch64-linux-gnu"}, 128, 32),
         ({"mcpu": "a64fx", "mtriple": "aarch64-linux-gnu", "vector-width": 512}, 512, 32),
+        ({"mcpu": "a64fx", "mtriple": "aarch64-linux-gnu"}, 128, 32),
     ],
 )
 def test_fitted_starts_fill_the_targets_vectors_and_registers(config, bits, registers):
-    target = tvm.target.Target({"kind": "llvm", "num-cores": 4, **config})
+    target = resolve_target({"kind": "llvm", **config}, 4, remote=True)
     unit, lanes = vector_unit_of(target), bits // 32
     assert (unit.bits, unit.registers) == (bits, registers)
     family, rng = (

@@ -11,6 +11,7 @@ from tvm.s_tir.transform import RemoveWeightLayoutRewriteBlock
 
 from .. import cuda
 from ..linker import link_library
+from ..target import lowering
 from . import repacking
 
 
@@ -22,7 +23,7 @@ class Compiler:
         repacking.save(mod, folder)
         timed = RemoveWeightLayoutRewriteBlock(skip_tensor_rewrite=True)(mod)
         # The arguments are made from this very module, so their checks need not be compiled.
-        with tvm.transform.PassContext(config={"tirx.disable_assert": True}):
+        with lowering(target, **{"tirx.disable_assert": True}):
             built = tvm.tirx.build(timed, target)
         library = folder / "kernel.so"
         if target.kind.name == "llvm" and platform.system() == "Linux":

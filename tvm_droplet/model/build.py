@@ -9,6 +9,7 @@ from tvm.s_tir import SBlock, SBlockRealize, Schedule
 from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
+from ..target import lowering
 from .default_schedule import default_schedule
 from .failures import cause
 from .passes import kernels
@@ -42,7 +43,8 @@ def apply_schedules(
 
 
 def compile_module(mod: tvm.IRModule, target: Target) -> tvm.runtime.Module:
-    return relax.build(mod, target=target).mod
+    with lowering(target):
+        return relax.build(mod, target=target).mod
 
 
 def _prepack_weights(mod: tvm.IRModule) -> tvm.IRModule:

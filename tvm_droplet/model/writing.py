@@ -13,7 +13,7 @@ from ..destination import Destination
 from ..errors import InputError, TuningError
 from ..linker import find_linker, link_library
 from ..sites import RemoteSite
-from ..target import architecture, cpu_of, device_kind, features
+from ..target import architecture, cpu_of, device_kind, features, lowering
 from . import cpu
 from .failures import cause
 from .library import load, wrap
@@ -83,7 +83,8 @@ def write_library(
         gpu=None if on_cpu else str(target.attrs["arch"]),
     )
     try:
-        module = build()
+        with lowering(target):
+            module = build()
     except Exception as error:
         raise TuningError(f"compiling the library failed: {cause(error)}") from error
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".export-") as folder:

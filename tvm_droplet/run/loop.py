@@ -29,6 +29,7 @@ from ..scheduler.failures import ALIKE_LIMIT
 from ..scheduler.quota import Quota
 from ..search.batch import DESCENT, Batch
 from ..search.strategy import DropletSearch
+from ..target import lowering
 from ..workdir.directory import WorkDirectory
 from ..workdir.manifest import TaskEntry
 from ..workdir.trial_log import RETIMING, Trial
@@ -93,6 +94,9 @@ class Run:
                     twin, calls=twin.calls + task.calls
                 )
         self._standings = {line: Standing() for line in self._tasks}
+        for trial in directory.trials:
+            if trial.workload in self._standings:
+                self._standings[trial.workload].note(trial)
         self._read_best_times()
         for standing in self._standings.values():
             standing.earlier_secs = standing.stored_secs
@@ -102,7 +106,13 @@ class Run:
         self._directory.describe(self._job.name, self._target, entries)
         self._announce()
         try:
-            with self._builder, self._runner, tvm_log_in(self._directory.path), self._target:
+            with (
+                self._builder,
+                self._runner,
+                tvm_log_in(self._directory.path),
+                self._target,
+                lowering(self._target),
+            ):
                 contexts = self._contexts()
                 self._runner._begin_run(self._directory.database, self._builder)
                 if self._budget.trials != 0 and contexts:
@@ -165,7 +175,7 @@ class Run:
 
     def _scheduler(self, deadline: float) -> ms.TaskScheduler:
         scheduler = DynaTune(seed=self._seed)
-        scheduler._steering = Steering(self._quota, deadline, self._warm)
+        scheduler._steering = Steering(self._quota, deadline, self._warm, self._quickest_secs)
         return scheduler
 
     def _verify(self, contexts: dict[int, ms.TuneContext]) -> None:
@@ -220,7 +230,7 @@ class Run:
         return [t for t in self._directory.trials[self._first_trial :] if t.phase != RETIMING]
 
     def _tuned(self) -> dict[int, float]:
-        return {line: s.stored_secs for line, s in self._standings.items() if s.stored_secs}
+        return {line: s.secs for line, s in self._standings.items() if s.secs}
 
     def _read_best_times(self) -> None:
         for line, task in self._tasks.items():
@@ -234,6 +244,9 @@ class Run:
             secs = sum(sum(trial.spent.values()) for trial in trials)
             arm.record(secs, len(trials), min(trial.secs or math.inf for trial in trials))
 
+    def _quickest_secs(self, context: ms.TuneContext) -> float | None:
+        return self._standings[self._directory.line_of(context.mod)].quickest_secs
+
     def _batch_size(self) -> int:
         self._search_start = time.monotonic()
         return self._quota.trials
@@ -244,10 +257,7 @@ class Run:
 
     def _show(self, trials: list[Trial]) -> None:
         for trial in trials:
-            standing = self._standings[trial.workload]
-            standing.stored_secs = min(
-                filter(None, [trial.secs, standing.stored_secs]), default=None
-            )
+            self._standings[trial.workload].note(trial)
         if trials and trials[-1].phase != RETIMING:
             tuned = self._tuned()
             latency = sum(self._tasks[line].calls * secs for line, secs in tuned.items())

@@ -40,7 +40,9 @@ class Recorder(ms.measure_callback.PyMeasureCallback):
         self._on_stored = on_stored
         self._origin = start - max((trial.time for trial in directory.trials), default=0.0)
         self._batches: dict[int, Batch] = {}  # in flight
-        self._spent: defaultdict[int, dict[str, float]] = defaultdict(lambda: dict.fromkeys(_STAGES, 0.0))
+        self._spent: defaultdict[int, dict[str, float]] = defaultdict(
+            lambda: dict.fromkeys(_STAGES, 0.0)
+        )
         self._building: int | None = None
         self._charged = {"build": 0.0, "measure": 0.0}
 

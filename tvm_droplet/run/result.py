@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -24,13 +25,26 @@ from .kernel_export import export_tuned_kernels
 
 @dataclass
 class Standing:
-    """A task's times. Stored ones compare with each other; only the re-timed one is today's."""
+    """A task's times. Stored ones compare with each other, and can be far from the clock."""
 
     stored_secs: float | None = None
     earlier_secs: float | None = None  # stored before this run
+    quickest_secs: float | None = None  # of all readings: noise only slows a kernel
     retimed_secs: float | None = None
     unscheduled_secs: float | None = None
     descent_gain: float | None = None  # if it was timed
+
+    @property
+    def secs(self) -> float | None:
+        """The best guess of what one call of the winner takes."""
+        return self.stored_secs and (self.retimed_secs or self.quickest_secs or self.stored_secs)
+
+    def note(self, trial: Trial) -> None:
+        if trial.secs:
+            self.stored_secs = min(trial.secs, self.stored_secs or math.inf)
+            self.quickest_secs = min(
+                filter(None, [*trial.raw_secs, self.quickest_secs]), default=None
+            )
 
 
 class Interrupted(KeyboardInterrupt):
@@ -120,7 +134,7 @@ class Result:
 def _summarise(task: Task, trials: list[Trial], standing: Standing) -> TaskSummary:
     explored = [trial.secs for trial in trials if trial.secs and trial.phase == EXPLORATION]
     start, best = min(explored, default=standing.earlier_secs), standing.stored_secs
-    secs, unscheduled = standing.retimed_secs or best, standing.unscheduled_secs
+    secs, unscheduled = standing.secs, standing.unscheduled_secs
     return TaskSummary(
         name=task.name,
         calls=task.calls,

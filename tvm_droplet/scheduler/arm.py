@@ -13,6 +13,7 @@ class Arm:
     calls: float  # in one run of the model
     flop: float
     latency: float = math.inf  # the best so far
+    quickest_secs: float | None = None  # by the clock, where stored times are on another scale
     secs: float = 0.0  # of tuning
     trials: int = 0
     slots: int = 0
@@ -26,9 +27,13 @@ class Arm:
         return self.latency < math.inf
 
     @property
+    def call_secs(self) -> float:
+        return self.quickest_secs or self.latency
+
+    @property
     def cost(self) -> float:
         """Its part of the model's latency."""
-        return self.calls * self.latency
+        return self.calls * self.call_secs
 
     def record(self, secs: float, trials: int, latency: float) -> None:
         """Account for a batch; `latency` is its best, or infinite if it all failed."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -69,7 +70,7 @@ class Bandit:
         if self._current in pool and pool[self._current].secs < self._slot_end:
             return self._current
         if len(pool) > 1:
-            self._peak = max(arm.flop / arm.latency for arm in self.arms)
+            self._peak = max(arm.flop / arm.call_secs for arm in self.arms)
             task = self._rule(pool, self, self._rng)
         elif pool:
             (task,) = pool
@@ -84,22 +85,36 @@ class Bandit:
         return task
 
     def expected(self, task: int) -> float:
-        arm = self.arms[task]
-        if self._improvements.get(task, (None,))[0] != len(arm.curve):
-            secs, latencies = zip(*arm.curve, strict=True)
-            belief = Belief(secs, [1 / x for x in latencies], self._headroom(task), self._rng)
-            self._improvements[task] = len(arm.curve), belief.expected_improvement(self._slot_secs)
-        return arm.cost * self._improvements[task][1]
+        arm, gap = self.arms[task], self._gap(task)
+        # A flat curve promises nothing, and yet most gains are jumps from one. They are taken to
+        # close the gap at a rate that falls with the time spent.
+        jumps = gap * math.log1p(self._slot_secs / max(arm.secs, 1e-3))
+        return arm.cost * (gap if jumps >= gap else min(jumps + self._improvement(task), gap))
 
     def at_most(self, task: int) -> float:
-        arm = self.arms[task]
-        if self._improvements.get(task, (None,))[0] == len(arm.curve):
-            return self.expected(task)
-        return arm.cost * (1 - 1 / self._headroom(task))
+        return (
+            self.expected(task)
+            if self._is_sampled(task)
+            else self.arms[task].cost * self._gap(task)
+        )
+
+    def _improvement(self, task: int) -> float:
+        if not self._is_sampled(task):
+            secs, latencies = zip(*self.arms[task].curve, strict=True)
+            belief = Belief(secs, [1 / x for x in latencies], self._headroom(task), self._rng)
+            self._improvements[task] = len(secs), belief.expected_improvement(self._slot_secs)
+        return self._improvements[task][1]
+
+    def _is_sampled(self, task: int) -> bool:
+        return self._improvements.get(task, (None,))[0] == len(self.arms[task].curve)
+
+    def _gap(self, task: int) -> float:
+        """The share of its latency that a task would lose at the peak."""
+        return 1 - 1 / self._headroom(task)
 
     def _headroom(self, task: int) -> float:
         arm = self.arms[task]
-        return min(_PEAK_MARGIN * self._peak * arm.latency / arm.flop, _MOST_HEADROOM)
+        return min(_PEAK_MARGIN * self._peak * arm.call_secs / arm.flop, _MOST_HEADROOM)
 
     def _work(self, task: int) -> float:
         return self.arms[task].calls * self.arms[task].flop

@@ -33,6 +33,7 @@ class Steering:
     quota: Quota
     deadline: float
     warm: Callable[[TuneContext, Arm], None]  # replays a task's earlier batches into its arm
+    quickest_secs: Callable[[TuneContext], float | None]
 
 
 class _DynaTune(PyTaskScheduler):
@@ -41,7 +42,7 @@ class _DynaTune(PyTaskScheduler):
         *,
         time_limit: float | None = None,
         selection: str = "ucb",
-        slot_secs: float = 3.0,
+        slot_secs: float = 2.0,
         patience: int = 128,
         seed: int = 0,
     ) -> None:
@@ -107,6 +108,7 @@ class _DynaTune(PyTaskScheduler):
         for record, arm in zip(records, arms, strict=True):
             if self._steering:
                 self._steering.warm(record.ctx, arm)
+                arm.quickest_secs = self._steering.quickest_secs(record.ctx)
                 arm.slots = math.ceil(arm.secs / self._slot_secs)
             stored = _stored_latency(database, record.ctx)
             if stored < arm.latency:
@@ -152,6 +154,8 @@ class _DynaTune(PyTaskScheduler):
         latency = min((mean_secs(r) for r in results if r.error_msg is None), default=math.inf)
         # An empty batch counts as a trial without gain, or such a task would never leave.
         arm.record(self._clock() - start, len(results) or 1, latency)
+        if self._steering:
+            arm.quickest_secs = self._steering.quickest_secs(self._outer().tasks_[task].ctx)
         arm.closed = self._task_failures[task].is_hopeless or (
             not arm.is_covered and arm.trials >= self._patience
         )

@@ -12,7 +12,7 @@ from .arm import Arm
 
 # The paper adds its bonus to a gain in milliseconds. Here it is a share of the task's own part of
 # the latency, so that doubt about a light task is worth as little as the task.
-_BONUS_SCALE = 0.02
+_BONUS_SCALE = 0.005
 _UCB_C = 2.0
 _EPSILON = 0.05
 _TEMPERATURE = 0.2  # as a share of the largest gain

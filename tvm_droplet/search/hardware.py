@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from tvm.target import Target, codegen
 
 from .register_tile import VectorUnit
@@ -20,7 +22,10 @@ def vector_unit_of(target: Target | None) -> VectorUnit | None:
         return VectorUnit(256, 16, cores)
     if "sse2" in features:
         return VectorUnit(128, 16, cores)
-    # NEON, SVE and RVV. A scalable vector is only sure to be longer if the target says so.
+    if "neon" in features:
+        # Without this option of LLVM's, vectors of a fixed length are NEON's even on an SVE core.
+        sve = re.search(r"sve-vector-bits-min:\w+=(\d+)", str(target.attrs.get("cl-opt", "")))
+        return VectorUnit(max(int(sve[1]), 128) if sve and "sve" in features else 128, 32, cores)
     return VectorUnit(int(target.attrs.get("vector-width", 0)) or 128, 32, cores)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
 
@@ -40,7 +40,7 @@ class Link:
 
     batch_size: Callable[[], int] | None = None  # replaces `num_trials_per_iter`
     on_batch: Callable[[Batch], None] | None = None
-    mechanisms: Mechanisms = Mechanisms()  # noqa: RUF009 (it is frozen)
+    mechanisms: Mechanisms = field(default_factory=Mechanisms)
 
 
 @derived_object

@@ -1,0 +1,129 @@
+"""Tune a model with one part of `tune()` exchanged, and all else equal."""
+
+from __future__ import annotations
+
+import json
+import math
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+from runs import RUNS, TARGET
+from tvm.s_tir import meta_schedule as ms
+
+from tvm_droplet import DropletSearch, DynaTune
+from tvm_droplet.destination import Destination
+from tvm_droplet.report.progress import Progress
+from tvm_droplet.run.budget import Budget
+from tvm_droplet.run.loop import Run
+from tvm_droplet.run.sources import load_job
+from tvm_droplet.search.course import Mechanisms
+from tvm_droplet.workdir.directory import WorkDirectory
+from tvm_droplet.workdir.trial_log import read_trials
+
+
+@dataclass(frozen=True)
+class ModelRun:
+    model: str
+    scheduler: str = "dynatune"
+    borrowing: bool = True
+    secs: float | None = None
+    trials_per_task: int | None = None
+    seed: int = 1
+
+    @property
+    def folder(self) -> Path:
+        budget = f"secs={self.secs:g}" if self.secs else f"trials={self.trials_per_task}"
+        settings = f"{self.scheduler},borrowing={self.borrowing},{budget},seed={self.seed}"
+        return RUNS / self.model / settings
+
+    @property
+    def library(self) -> Path:
+        return self.folder / "model.so"
+
+    @property
+    def facts(self) -> dict[str, float]:
+        return json.loads((self.folder / "done.json").read_text())
+
+    def ensure(self, workload: Any = None) -> ModelRun:
+        """Run it unless it is done. `workload` stands in for a built-in model of that name."""
+        if (self.folder / "done.json").exists():
+            return self
+        if self.secs:  # a budget of trials goes on from where it was cut off
+            shutil.rmtree(self.folder, ignore_errors=True)
+        start, stored = time.monotonic(), len(list(read_trials(self.folder)))
+        job = load_job(workload or self.model, TARGET, shapes=None, inputs=None, seed=0)
+        trials = self.trials_per_task and self.trials_per_task * len(job.tasks) - stored
+        budget = Budget(start, self.secs or math.inf, trials)
+        kind = Run if self.scheduler == "dynatune" else partial(_UnderStock, self.scheduler)
+        options = {"seed": self.seed, "progress": Progress(True), "make_strategy": self._strategy}
+        with WorkDirectory.open(self.folder, TARGET) as directory, _scheduling_time() as spent:
+            result = kind(job, Destination(TARGET), directory, budget, **options).finish()
+        facts = {"wall_secs": time.monotonic() - start, "tasks": len(job.tasks)}
+        facts |= {"scheduler_secs": spent["next_task_id"] - spent["_join"]}
+        if job.network:
+            result.export(self.library)
+        (self.folder / "done.json").write_text(json.dumps(facts))
+        return self
+
+    def _strategy(self, explore_trials: int) -> DropletSearch:
+        search = DropletSearch(explore_trials=explore_trials)
+        search._link.mechanisms = replace(Mechanisms(), borrowed_starts=self.borrowing)
+        return search
+
+
+class _UnderStock(Run):
+    """A stock scheduler gets what ours gives: the runner is told the task, and the time is kept."""
+
+    def __init__(self, scheduler: str, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._scheduler_name = scheduler
+
+    def _scheduler(self, deadline: float) -> ms.TaskScheduler:
+        return ms.TaskScheduler.create(self._scheduler_name)
+
+    def _contexts(self) -> dict[int, ms.TuneContext]:
+        links, make = [], self._make_strategy
+
+        def make_and_note(**options: Any) -> DropletSearch:
+            strategy = make(**options)
+            links.append(strategy._link)
+            return strategy
+
+        self._make_strategy = make_and_note
+        contexts = super()._contexts()
+        for link, context in zip(links, contexts.values(), strict=True):
+            link.batch_size = partial(self._begin_batch, context)
+        return contexts
+
+    def _begin_batch(self, context: ms.TuneContext) -> int:
+        self._runner.begin_task(context)
+        self._search_start = time.monotonic()
+        return self._quota.full_batch * (self._search_start < self._budget.deadline)
+
+
+@contextmanager
+def _scheduling_time() -> Iterator[dict[str, float]]:
+    """Joining a batch happens inside the scheduler, and is the strategy's and the database's."""
+    inner, spent = DynaTune._cls, {"next_task_id": 0.0, "_join": 0.0}
+
+    def timed(name: str) -> Any:
+        method = getattr(inner, name)
+
+        def call(*arguments: Any) -> Any:
+            start = time.perf_counter()
+            try:
+                return method(*arguments)
+            finally:
+                spent[name] += time.perf_counter() - start
+
+        return call
+
+    with patch.multiple(inner, **{name: timed(name) for name in spent}):
+        yield spent

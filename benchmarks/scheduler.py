@@ -1,0 +1,147 @@
+"""DynaTune against other ways to spend a model's time. docs/benchmarks.md has the method.
+
+Runs that are done are kept in benchmarks/runs/, so the same command resumes.
+"""
+
+from __future__ import annotations
+
+import argparse
+import inspect
+import statistics
+import timeit
+from functools import partial
+from itertools import product
+
+import numpy as np
+import policies
+import tvm
+from curves import recorded
+from model_runs import ModelRun
+from retiming import in_turns
+from scipy import stats
+
+import tvm_droplet
+from tvm_droplet.model.metadata import read_metadata
+from tvm_droplet.model.tensors import sample_inputs
+from tvm_droplet.scheduler.selection import RULES
+from tvm_droplet.workloads import make_kernel
+
+MODELS = ("resnet18", "squeezenet", "mobilenetv2")  # the defaults are chosen on the first
+SEEDS = range(5)
+LIVE_SECS = 300
+DEFAULTS = {
+    name: parameter.default
+    for name, parameter in inspect.signature(tvm_droplet.DynaTune._cls).parameters.items()
+}
+
+
+def replay() -> None:
+    slot, patience = DEFAULTS["slot_secs"], DEFAULTS["patience"]
+    rows = {
+        "sequential": policies.sequential,
+        "random": policies.at_random(),
+        "random, early stopping": policies.at_random(patience),
+        "round-robin": policies.round_robin(),
+        "round-robin, early stopping": policies.round_robin(patience),
+        "in proportion to FLOPs": policies.by_flops,
+        "gradient": policies.gradient,
+        **{f"DynaTune, {rule}": policies.dynatune(rule, slot, patience) for rule in RULES},
+    }
+    curves = [recorded(model) for model in MODELS]
+    _header(
+        "seconds to come within 5%",
+        *(f"{m} ({len(c)} tasks)" for m, c in zip(MODELS, curves, strict=True)),
+    )
+    medians = {"oracle": np.array([policies.oracle_secs(of_model) for of_model in curves])}
+    for label, policy in rows.items():
+        samples = [[policies.secs_to_converge(c, policy, seed) for seed in SEEDS] for c in curves]
+        medians[label] = np.median(samples, axis=1)
+        _row(label, *map(_median_and_interval, samples))
+    _row("oracle", *(f"{secs:.0f}" for secs in medians["oracle"]))
+    ours = medians[f"DynaTune, {DEFAULTS['selection']}"]
+    for peer in ("sequential", "round-robin"):
+        _row(f"{peer} over the default", *(f"{ratio:.2f}x" for ratio in medians[peer] / ours))
+    closed = (medians["gradient"] - ours) / (medians["gradient"] - medians["oracle"])
+    _row("closed, from gradient to the oracle", *(f"{share:.0%}" for share in closed))
+
+
+def defaults() -> None:
+    curves, patiences = recorded(MODELS[0]), (32, 64, 128)
+    _header(f"{MODELS[0]}: rule, slot", *(f"patience {patience}" for patience in patiences))
+    for rule, slot in product(RULES, (1.0, 2.0, 4.0)):
+        tried = (policies.dynatune(rule, slot, patience) for patience in patiences)
+        samples = ([policies.secs_to_converge(curves, p, seed) for seed in SEEDS] for p in tried)
+        _row(f"{rule}, {slot:g} s", *(f"{statistics.median(secs):.0f}" for secs in samples))
+
+
+def live() -> None:
+    names = ("dynatune", "gradient", "round-robin")
+    runs = {name: ModelRun(MODELS[0], name, secs=LIVE_SECS).ensure() for name in names}
+    _header(f"{MODELS[0]} after {LIVE_SECS} s", "latency", "tuning time")
+    for name, secs in _latencies(runs).items():
+        _row(name, f"{1000 * secs:.1f} ms", f"{runs[name].facts['wall_secs']:.0f} s")
+
+
+def borrowing() -> None:
+    """The tasks' winners after as many trials, with and without, are built into whole models."""
+    runs = {
+        (trials, borrows): ModelRun(
+            MODELS[0], "round-robin", borrows, trials_per_task=trials
+        ).ensure()
+        for trials, borrows in product((4, 16), (True, False))
+    }
+    _header(f"{MODELS[0]}: trials for each task", "borrowed starts", "latency", "tuning time")
+    for (trials, borrows), secs in _latencies(runs).items():
+        wall = runs[trials, borrows].facts["wall_secs"]
+        _row(trials, "yes" if borrows else "no", f"{1000 * secs:.1f} ms", f"{wall:.0f} s")
+
+
+def overhead() -> None:
+    _header("tasks", "run", "in the scheduler")
+    for count, secs in ((20, 45), (200, 240)):
+        sizes = list(product(range(32, 192, 16), (64, 96, 128, 160), range(32, 192, 32)))
+        kernels = (make_kernel(f"matmul:m={m},k={k},n={n}") for m, k, n in sizes[:: 200 // count])
+        module = tvm.IRModule({f"matmul{i}": kernel for i, kernel in enumerate(kernels)})
+        facts = ModelRun(f"matmuls{count}", secs=secs).ensure(module).facts
+        share = facts["scheduler_secs"] / facts["wall_secs"]
+        _row(facts["tasks"], f"{facts['wall_secs']:.0f} s", f"{share:.1%}")
+
+
+def _latencies(runs: dict) -> dict:
+    def sample(library: object, inputs: dict) -> float:
+        return timeit.timeit(lambda: library.run(inputs), number=1)
+
+    (signature,) = read_metadata(next(iter(runs.values())).library).functions
+    inputs = sample_inputs(signature.inputs, 0)
+    libraries = {key: tvm_droplet.load(run.library) for key, run in runs.items()}
+    return in_turns({key: partial(sample, lib, inputs) for key, lib in libraries.items()}, 60)
+
+
+def _median_and_interval(samples: list[float]) -> str:
+    rng = np.random.default_rng(0)
+    low, high = stats.bootstrap(
+        [samples], np.median, method="percentile", random_state=rng
+    ).confidence_interval
+    return f"{statistics.median(samples):.0f} ({low:.0f} to {high:.0f})"
+
+
+def _header(*cells: object) -> None:
+    print()
+    _row(*cells)
+    print("|---" * len(cells) + "|")
+
+
+def _row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def main() -> None:
+    figures = {figure.__name__: figure for figure in (replay, defaults, live, borrowing, overhead)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--figures", nargs="+", choices=figures, default=list(figures))
+    for name in parser.parse_args().figures:
+        figures[name]()
+
+
+if __name__ == "__main__":
+    main()
