@@ -11,6 +11,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 
+from tvm_droplet.cuda import FORK_SAFE
 from tvm_droplet.rpc import Tracker
 
 HOST = "127.0.0.1"
@@ -45,7 +46,7 @@ class LocalFleet:
         _wait_until(lambda: Tracker(*self.address(key)).free_servers() >= free)
 
     def start(self, command: Sequence[str]) -> subprocess.Popen:
-        environment = {**os.environ, "TVM_NUM_THREADS": "1", "TVM_BIND_THREADS": "0"}
+        environment = {**os.environ, **FORK_SAFE, "TVM_NUM_THREADS": "1", "TVM_BIND_THREADS": "0"}
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         process = subprocess.Popen(command, env=environment, start_new_session=True, **quiet)
         self._processes.append(process)

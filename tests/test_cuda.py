@@ -5,10 +5,11 @@ import shutil
 from collections import Counter
 
 import numpy as np
+import onnx.parser
 import pytest
 import tvm
 from local_fleet import LocalFleet
-from support import drive, made_up_secs, matmul, measure, relax_matmul, run_command
+from support import drive, made_up_secs, matmul, measure, run_command
 from tvm import te
 from tvm.s_tir import meta_schedule as ms
 from tvm.support import nvcc
@@ -16,7 +17,7 @@ from tvm.support import nvcc
 import tvm_droplet
 from tvm_droplet import DropletSearch, InputError, cuda
 from tvm_droplet.model.build import apply_schedules, compile_module
-from tvm_droplet.model.network import from_relax
+from tvm_droplet.model.network import from_onnx
 from tvm_droplet.run.contexts import make_context
 from tvm_droplet.run.sources import load_job
 from tvm_droplet.search.history import tiles_of
@@ -34,12 +35,6 @@ KERNELS = {
 without_gpu = pytest.mark.skipif(not cuda.obstacle(), reason="this machine has a GPU")
 
 
-@pytest.fixture(scope="module", autouse=True)
-def as_in_a_run():
-    with lowering(SM_80):
-        yield
-
-
 def context_of(workload, strategy=None):
     (task,) = load_job(workload, SM_80, shapes=None, inputs=None, seed=0).tasks
     return make_context(task, SM_80, strategy, 1)
@@ -50,14 +45,16 @@ def searched(request):
     strategy, proposals = DropletSearch(explore_trials=8, descent_trials=16), []
     strategy._link.on_batch = lambda batch: proposals.extend(batch.proposals)
     context = context_of(KERNELS[request.param](), strategy)
-    drive(context, 24)
+    with lowering(SM_80):
+        drive(context, 24)
     return request.param, context, proposals
 
 
 def test_the_descent_proposes_only_what_the_device_can_run(searched):
     name, context, proposals = searched
     (verify,) = [p for p in context.space_generator.postprocs if "VerifyGPU" in type(p).__name__]
-    assert all(verify.apply(proposal.candidate.sch) for proposal in proposals)
+    with lowering(SM_80):
+        assert all(verify.apply(proposal.candidate.sch) for proposal in proposals)
     moves = " ".join(proposal.move for proposal in proposals)
     assert ("threads" if name == "softmax" else "tile of") in moves
     if name != "softmax":
@@ -69,8 +66,8 @@ def test_the_descent_proposes_only_what_the_device_can_run(searched):
 def test_nvcc_compiles_a_start_and_a_step(searched):
     _, _, proposals = searched
     for proposal in (proposals[0], proposals[-1]):
-        (device_module,) = tvm.tirx.build(proposal.candidate.sch.mod, SM_80).imports
-        with SM_80:
+        with lowering(SM_80):
+            (device_module,) = tvm.tirx.build(proposal.candidate.sch.mod, SM_80).imports
             cubin = nvcc.compile_cuda(device_module.inspect_source(), "cubin", compiler="nvcc")
         assert cubin.startswith(b"\x7fELF")
 
@@ -114,10 +111,16 @@ def test_moves_cover_fetches_and_never_pass_the_limit_on_threads():
 
 
 def test_untuned_tasks_get_threads():
-    network = from_relax(relax_matmul()[0], target=SM_80)
-    mod, untuned = apply_schedules(network.mod, None, SM_80)
-    assert untuned and "threadIdx.x" in mod.script()
-    assert compile_module(mod, SM_80) is not None
+    source = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["" : 17]>
+        net (float[1, 4, 8, 8] x, float[4, 4, 3, 3] w) => (float y) {
+            a = Conv<pads = [1, 1, 1, 1]>(x, w)
+            b = Softmax(a)
+            y = ReduceMax<keepdims = 0>(b)
+        }""")
+    mod, untuned = apply_schedules(from_onnx(source, target=SM_80).mod, None, SM_80)
+    assert len(untuned) >= 3 and all("threadIdx.x" in mod[name].script() for name in untuned)
+    assert compile_module(mod, SM_80) is not None  # it refuses any access outside a thread
 
 
 @pytest.mark.parametrize(

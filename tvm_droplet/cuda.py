@@ -15,6 +15,9 @@ from .errors import InputError
 
 # What every CUDA device allows. MetaSchedule needs them in the target, which has no defaults.
 LIMITS = {"max_threads_per_block": 1024, "max_shared_memory_per_block": 48 << 10}
+# For a process that forks users of the GPU. Where PyTorch is installed, importing TVM would start
+# CUDA, which no child could then use.
+FORK_SAFE = {"TVM_FFI_DISABLE_TORCH_C_DLPACK": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 _COMPILE_MODE = "TVM_CUDA_COMPILE_MODE"
 
 

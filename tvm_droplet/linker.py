@@ -63,7 +63,7 @@ def _try_linking(linker: tuple[str, ...]) -> str | None:
         command = [*linker, "-shared", "-o", str(library), str(source)]
         tried = subprocess.run(command, capture_output=True, text=True, check=False)
         header = library.read_bytes()[:20] if library.exists() else b""
-    if tried.returncode or not header:
+    if tried.returncode:
         cause = first_line(tried.stderr or f"exit status {tried.returncode}")
         raise TuningError(f"the C compiler {linker[0]} cannot link a library: {cause}")
     is_elf = header.startswith(b"\x7fELF")

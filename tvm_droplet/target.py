@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import tvm
@@ -118,13 +119,20 @@ def reference_target(target: Target) -> Target:
     return target if target.kind.name == "llvm" and runs_here(target) else host_target()
 
 
-def lowering(target: Target, **config: Any) -> tvm.transform.PassContext:
+@contextlib.contextmanager
+def lowering(target: Target, **config: Any) -> Iterator[None]:
     """The settings under which kernels are checked and compiled."""
-    if target.kind.name == "cuda":
+    is_cuda = target.kind.name == "cuda"
+    if is_cuda:
         # Or TVM lets buffers of two types share memory, and fails on tensor cores that mix them.
         config["tirx.merge_static_smem"] = True
-    current = tvm.transform.PassContext.current()
-    return tvm.transform.PassContext(config={**current.config, **config})
+    # TVM compiles CUDA for the current target, and without one for this machine's GPU.
+    scope = target if is_cuda else contextlib.nullcontext()
+    with (
+        scope,
+        tvm.transform.PassContext(config={**tvm.transform.PassContext.current().config, **config}),
+    ):
+        yield
 
 
 def device_kind(target: Target) -> str:

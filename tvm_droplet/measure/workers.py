@@ -19,6 +19,7 @@ from typing import Any, ClassVar
 
 import psutil
 
+from ..cuda import FORK_SAFE
 from ..errors import TuningError, writing_to
 from ..machine import allowed_cpus, available_memory
 from .contest import OUT_OF_TIME
@@ -124,7 +125,12 @@ class ForkServer:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env={**os.environ, "OPENBLAS_NUM_THREADS": "1", "TMPDIR": str(self.scratch)},
+                env={
+                    **os.environ,
+                    **FORK_SAFE,
+                    "OPENBLAS_NUM_THREADS": "1",
+                    "TMPDIR": str(self.scratch),
+                },
                 start_new_session=True,  # Ctrl-C is the client's to handle
             )
         if hasattr(os, "sched_setaffinity"):  # or it inherits a mask that TVM gave this thread

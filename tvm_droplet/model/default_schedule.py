@@ -19,6 +19,7 @@ from .cpu import vector_bits
 _LEAST_PARALLEL_WORK = 8192
 # Vector registers for running sums. Every supported CPU has 16 registers or more.
 _ACCUMULATORS = 14
+_GPU_THREADS = 128
 
 
 def default_schedule(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
@@ -28,11 +29,12 @@ def default_schedule(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
     does not fit gets the next, simpler one.
     """
     mod = tvm.IRModule({"main": func})
-    if "gpu" in target.keys:
-        with target:
-            return tvm.s_tir.transform.DefaultGPUSchedule()(mod)["main"]
     schedule = Schedule(mod, error_render_level="none")
     _inline_cheap_blocks(schedule)
+    if "gpu" in target.keys:
+        for block in leaf_blocks(schedule):
+            _one_thread_for_each_output(schedule, block)
+        return schedule.mod["main"].with_attr("tirx.is_scheduled", True)
     bits = vector_bits(target)
     # A plan returns the names of the other blocks that it has scheduled along with its own.
     plans: list[Callable[[_Nest], list[str]]] = [
@@ -239,6 +241,23 @@ def _epilogue(nest: _Nest) -> SBlockRV:
     ):
         raise _DoesNotFit
     return consumers[0]
+
+
+def _one_thread_for_each_output(schedule: Schedule, block: SBlockRV) -> None:
+    """TVM's ``DefaultGPUSchedule`` does the same, but fails on a kernel of several blocks."""
+    loops, axes = schedule.get_loops(block), schedule.get(block).iter_vars
+    if any(schedule.get(loop).thread_binding is not None for loop in loops):
+        return
+    pairs = list(zip(loops, axes, strict=True)) if len(loops) == len(axes) else []
+    spatial = [loop for loop, axis in pairs if axis.iter_type == axis.DataPar]
+    if spatial:
+        schedule.reorder(
+            *spatial, *(loop for loop, axis in pairs if axis.iter_type != axis.DataPar)
+        )
+    outputs = schedule.fuse(*spatial) if spatial else schedule.add_unit_loop([*loops, block][0])
+    blocks, threads = schedule.split(outputs, [None, _GPU_THREADS if spatial else 1])
+    schedule.bind(blocks, "blockIdx.x")
+    schedule.bind(threads, "threadIdx.x")
 
 
 def _parallel_only(nest: _Nest) -> list[str]:

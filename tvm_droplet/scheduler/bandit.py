@@ -12,6 +12,7 @@ from .belief import Belief
 from .selection import Rule
 
 _MOST_HEADROOM = 2.5
+_HALVING_TRIALS = 32
 _PEAK_MARGIN = 1.15  # over the best FLOP/s of any task, which stands in for the machine's peak
 
 
@@ -87,8 +88,9 @@ class Bandit:
     def expected(self, task: int) -> float:
         arm, gap = self.arms[task], self._gap(task)
         # A flat curve promises nothing, and yet most gains are jumps from one. They are taken to
-        # close the gap at a rate that falls with the time spent.
+        # close the gap at a rate that falls with the time spent, and with the stretch's length.
         jumps = gap * math.log1p(self._slot_secs / max(arm.secs, 1e-3))
+        jumps /= 1 + arm.trials_without_gain / _HALVING_TRIALS
         return arm.cost * (gap if jumps >= gap else min(jumps + self._improvement(task), gap))
 
     def at_most(self, task: int) -> float:
