@@ -15,8 +15,7 @@ from runs import TARGET, THREADS
 from tvm.s_tir import meta_schedule as ms
 
 from tvm_droplet.measure.reference import Reference
-from tvm_droplet.measure.timing import DeviceTimer, Timer
-from tvm_droplet.target import device_kind, lowering
+from tvm_droplet.measure.timing import Timer
 
 K = TypeVar("K", bound=Hashable)
 
@@ -29,18 +28,16 @@ _SLEEP_SECS = 0.4  # longer than TVM's and OpenBLAS's threads spin
 class Stage:
     """One kernel's tensors, shared by all of its schedules."""
 
-    def __init__(self, mod: tvm.IRModule, target: tvm.target.Target = TARGET) -> None:
+    def __init__(self, mod: tvm.IRModule) -> None:
         self.reference = Reference.compute(mod, str(TARGET), {})
-        self._target, self._device = target, tvm.device(device_kind(target))
-        self._tensors = [tvm.runtime.tensor(a, self._device) for a in self.reference.arguments]
+        self._tensors = [tvm.runtime.tensor(array) for array in self.reference.arguments]
 
     def timer(self, scheduled: tvm.IRModule) -> Timer:
         """Built by stock TVM. It raises if the output is wrong."""
-        with tempfile.TemporaryDirectory() as folder, lowering(self._target):
+        with tempfile.TemporaryDirectory() as folder:
             path = str(Path(folder, "kernel.so"))
-            tvm.tirx.build(scheduled, self._target).export_library(path)
-            kind = Timer if device_kind(self._target) == "cpu" else DeviceTimer
-            timer = kind(tvm.runtime.load_module(path), self._tensors, self._device)
+            tvm.tirx.build(scheduled, TARGET).export_library(path)
+            timer = Timer(tvm.runtime.load_module(path), self._tensors, tvm.cpu())
         for tensor, array in zip(self._tensors, self.reference.arguments, strict=True):
             tensor.copyfrom(array)
         timer.call()

@@ -65,15 +65,6 @@ def replay() -> None:
     _row("closed, from gradient to the oracle", *(f"{share:.0%}" for share in closed))
 
 
-def defaults() -> None:
-    curves, patiences = recorded(MODELS[0]), (32, 64, 128)
-    _header(f"{MODELS[0]}: rule, slot", *(f"patience {patience}" for patience in patiences))
-    for rule, slot in product(RULES, (1.0, 2.0, 4.0)):
-        tried = (policies.dynatune(rule, slot, patience) for patience in patiences)
-        samples = ([policies.secs_to_converge(curves, p, seed) for seed in SEEDS] for p in tried)
-        _row(f"{rule}, {slot:g} s", *(f"{statistics.median(secs):.0f}" for secs in samples))
-
-
 def live() -> None:
     names = ("dynatune", "gradient", "round-robin")
     runs = {name: ModelRun(MODELS[0], name, secs=LIVE_SECS).ensure() for name in names}
@@ -136,7 +127,7 @@ def _row(*cells: object) -> None:
 
 
 def main() -> None:
-    figures = {figure.__name__: figure for figure in (replay, defaults, live, borrowing, overhead)}
+    figures = {figure.__name__: figure for figure in (replay, live, borrowing, overhead)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--figures", nargs="+", choices=figures, default=list(figures))
     for name in parser.parse_args().figures:

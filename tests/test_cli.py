@@ -144,6 +144,21 @@ def test_an_interrupt_inside_an_exec_of_text_keeps_the_exit_status(tmp_path):
     assert run_command("tune", "script.py:kernel", cwd=tmp_path).returncode == 130
 
 
+def test_an_interrupt_while_tvm_logs_does_not_abort(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import logging, signal\n"
+        "from tvm_droplet.workloads import matmul\n"
+        "def interrupt(record):\n"
+        "    logger.removeFilter(interrupt)\n"
+        "    signal.raise_signal(signal.SIGTERM)\n"
+        "logger = logging.getLogger('tvm.s_tir.meta_schedule.tasks')\n"
+        "logger.addFilter(interrupt)\n"
+        "kernel = matmul(32, 32, 32)\n"
+    )
+    done = run_command("tune", "script.py:kernel", "--time", "30s", cwd=tmp_path)
+    assert done.returncode == 130, done.stderr
+
+
 def test_in_a_script_without_a_guard_ctrl_c_is_a_keyboard_interrupt(running, tmp_path):
     (tmp_path / "script.py").write_text(
         "import tvm_droplet\nprint('started', flush=True)\n"

@@ -14,6 +14,7 @@ from tvm.target import Target
 
 from .destination import Destination
 from .errors import InputError, require_count
+from .interruption import sparing_tvms_logging
 from .measure.workers import ForkServer
 from .report.progress import Progress
 from .run.budget import Budget
@@ -127,7 +128,7 @@ def refine(
 def _running(progress: bool) -> Iterator[Progress]:
     display = Progress(progress)
     # The workers import TVM while the workload is being read.
-    with display.showing_messages(), ForkServer.lease():
+    with display.showing_messages(), ForkServer.lease(), sparing_tvms_logging():
         try:
             yield display
         except Interrupted as interruption:

@@ -45,6 +45,7 @@ logger = logging.getLogger(__name__)
 _UNLIMITED = 1 << 30
 _GRACE_SECS = 2.0  # for the batch that is in flight at the time limit
 _FINAL_SECS = 1.5  # kept back from a lone task's time for its play-off
+_VERIFY_SECS = 0.05  # and for timing each kernel's winner again
 # A schedule that takes longer has a near twin that does not.
 _BUILD_TIMEOUT_SECS = {"llvm": 5.0, "cuda": 40.0}
 
@@ -164,7 +165,8 @@ class Run:
             if is_early and not self._directory.trials_of(context.mod):
                 playoff.review(context)
         has_final = len(contexts) == 1
-        deadline = budget.deadline - has_final * min(_FINAL_SECS, budget.secs / 10)
+        verifying = 0 if self._job.network else _VERIFY_SECS * len(contexts)
+        deadline = budget.deadline - min(has_final * _FINAL_SECS + verifying, budget.secs / 10)
         calls, trials = [task.calls for task in self._tasks.values()], budget.trials or _UNLIMITED
         self._scheduler(deadline).tune(
             *(list(contexts.values()), calls, trials, trials, self._quota.full_batch),

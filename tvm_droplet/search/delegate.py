@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -19,10 +18,10 @@ from .batch import Batch
 from .history import History
 from .space import Point, Space
 
-logger = logging.getLogger(__name__)
-
 _UNLIMITED = 1 << 30  # the budget is ours to keep
 _FRUITLESS_ROUNDS = 3
+# A logger that runs no Python code. TVM logs from a destructor, where Ctrl-C would abort.
+_DISCARD = "".format
 
 
 def detached_context(context: TuneContext) -> TuneContext:
@@ -32,7 +31,7 @@ def detached_context(context: TuneContext) -> TuneContext:
     """
     return _ffi_api.TuneContext(
         *(context.mod, context.target, context.space_generator, None, context.task_name),
-        *(context.num_threads, context.rand_state, _log),
+        *(context.num_threads, context.rand_state, _DISCARD),
     )
 
 
@@ -131,7 +130,3 @@ class Delegate:
             candidates = [candidate for candidate, _ in self._measured]
             self._strategy.notify_runner_results(candidates, [r for _, r in self._measured])
         self._measured, self._owes_report = [], False
-
-
-def _log(_level: int, _file: str, _line: int, message: str) -> None:
-    logger.debug("%s", message)
