@@ -11,6 +11,13 @@ settings.register_profile("quick", derandomize=True, max_examples=60, deadline=N
 settings.load_profile("quick")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files first, so that parallel workers end together."""
+    items.sort(
+        key=lambda item: item.path.stem not in ("test_tutorials", "test_registry", "test_rpc")
+    )
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and (obstacle := cuda.obstacle()):
         pytest.skip(obstacle)
