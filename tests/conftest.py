@@ -29,6 +29,7 @@ def fresh_tvm_logger():
     yield
     logger = logging.getLogger("tvm.s_tir.meta_schedule")
     logger.handlers, logger.propagate = [], True
+    logger.setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")

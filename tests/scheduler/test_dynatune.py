@@ -38,7 +38,8 @@ def test_a_budget_of_one_stock_batch_reaches_every_task(target):
 
 def test_with_fewer_trials_than_tasks_the_lightest_is_named(target, caplog):
     assert run(target, 2) == {32: 1, 16: 1}
-    assert caplog.messages == ["left untuned: task0"]
+    ours = [record.message for record in caplog.records if record.name.startswith("tvm_droplet")]
+    assert ours == ["left untuned: task0"]
 
 
 def test_a_task_that_fails_or_has_no_design_space_does_not_stop_the_others(target, caplog):
