@@ -14,6 +14,7 @@ from tvm.target import Target
 
 from .blocks import contraction_operands, is_reduction, leaf_blocks
 from .cpu import vector_bits
+from .winograd_schedule import scheduled_transform
 
 # Waking the other threads costs about as much as this many iterations.
 _LEAST_PARALLEL_WORK = 8192
@@ -28,14 +29,19 @@ def default_schedule(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
     Every step is a schedule primitive that checks its own preconditions. A block that one plan
     does not fit gets the next, simpler one.
     """
-    mod = tvm.IRModule({"main": func})
-    schedule = Schedule(mod, error_render_level="none")
-    _inline_cheap_blocks(schedule)
+    schedule = Schedule(tvm.IRModule({"main": func}), error_render_level="none")
     if "gpu" in target.keys:
+        _inline_cheap_blocks(schedule)
         for block in leaf_blocks(schedule):
             _one_thread_for_each_output(schedule, block)
-        return schedule.mod["main"].with_attr("tirx.is_scheduled", True)
-    bits = vector_bits(target)
+    else:
+        bits = vector_bits(target)
+        schedule = scheduled_transform(schedule, bits) or _block_by_block(schedule, bits)
+    return schedule.mod["main"].with_attr("tirx.is_scheduled", True)
+
+
+def _block_by_block(schedule: Schedule, bits: int) -> Schedule:
+    _inline_cheap_blocks(schedule)
     # A plan returns the names of the other blocks that it has scheduled along with its own.
     plans: list[Callable[[_Nest], list[str]]] = [
         _across_rows,
@@ -53,7 +59,7 @@ def default_schedule(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
                 done.update(plan(_Nest(attempt, attempt.get_sblock(name), bits)))
                 schedule = attempt
                 break
-    return schedule.mod["main"].with_attr("tirx.is_scheduled", True)
+    return schedule
 
 
 class _DoesNotFit(Exception):
@@ -190,6 +196,10 @@ def _tile(nest: _Nest, *, with_epilogue: bool) -> list[str]:
         rows, row = schedule.split(outer[-1], [None, height])
         # Columns before rows, so that a panel of weights stays in the cache while rows go by.
         outer, tile = [*outer[:-2], columns, *outer[-2:-1], rows], [row, lane]
+        if width % nest.lanes == 0:
+            # LLVM keeps only vectors whose length is a power of two in registers.
+            vector, lane = schedule.split(lane, [None, nest.lanes])
+            tile = [row, vector, lane]
     else:
         outer = [*outer, columns]
     schedule.reorder(*nest.units, *outer, *nest.reduced, *tile)
@@ -205,6 +215,8 @@ def _tile(nest: _Nest, *, with_epilogue: bool) -> list[str]:
     writer_loops = schedule.get_loops(writer)
     if len(writer_loops) > 1:
         schedule.vectorize(writer_loops[-1])
+    if reuses_operands and len(writer_loops) > 2:
+        schedule.unroll(writer_loops[-2])  # a loop would need the sums in memory
     schedule.vectorize(lane)
     for row in tile[:-1]:
         schedule.unroll(row)

@@ -4,6 +4,7 @@ import contextlib
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import tvm
@@ -74,14 +75,18 @@ def draw_example(
 
 
 def lower(mod: tvm.IRModule, example: Example, target: Target, least_tolerance: float) -> Lowered:
-    """Lower in the first layout whose untuned build gives the right results."""
-    host = checking_target(target)
+    """Lower in the fastest form whose untuned build gives the right results."""
+    attempt = partial(_lower, mod, example, checking_target(target), least_tolerance)
     if not uses_operator(mod, "relax.nn.conv2d"):
-        return _lower(mod, example, host, least_tolerance, channels_last=False)
+        return attempt(channels_last=False, winograd=False)
+    if target.kind.name == "llvm":
+        # It spreads a rounding error or an infinity over a whole tile, which a model may not bear.
+        with contextlib.suppress(Unsound):
+            return attempt(channels_last=True, winograd=True)
     try:
-        return _lower(mod, example, host, least_tolerance, channels_last=True)
+        return attempt(channels_last=True, winograd=False)
     except Unsound as failure:
-        lowered = _lower(mod, example, host, least_tolerance, channels_last=False)
+        lowered = attempt(channels_last=False, winograd=False)
         logger.warning("the model keeps its own, slower layout; with channels last, %s", failure)
         return lowered
 
@@ -101,10 +106,11 @@ def _lower(
     least_tolerance: float,
     *,
     channels_last: bool,
+    winograd: bool,
 ) -> Lowered:
     signature = Signature("main", "main", example.inputs, example.outputs)
     try:
-        mod = front_passes(mod, channels_last=channels_last)
+        mod = front_passes(mod, channels_last=channels_last, winograd=winograd)
         built = compile_module(apply_schedules(mod, None, host)[0], host)
         tolerance = max(least_tolerance, tolerance_for(_dtypes(mod, example.outputs)))
         untuned = model_function(built, signature, place_of(host))

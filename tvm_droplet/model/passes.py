@@ -10,6 +10,7 @@ from tvm.relax import transform
 from .blocks import packable_parameters
 from .constants import align_operands, rearrange_weights
 from .legalize import vectorisable_rules
+from .winograd import use_winograd
 
 _CHANNELS_LAST = {
     "relax.nn.conv2d": ["NHWC", "HWIO"],
@@ -18,7 +19,7 @@ _CHANNELS_LAST = {
 }
 
 
-def front_passes(mod: tvm.IRModule, *, channels_last: bool) -> tvm.IRModule:
+def front_passes(mod: tvm.IRModule, *, channels_last: bool, winograd: bool) -> tvm.IRModule:
     """Lower a Relax module to fused kernels whose constant weights may be repacked."""
     steps = [
         transform.InlinePrivateFunctions(),
@@ -35,6 +36,7 @@ def front_passes(mod: tvm.IRModule, *, channels_last: bool) -> tvm.IRModule:
         rearrange_weights,
         transform.CanonicalizeBindings(),
         transform.DeadCodeElimination(),
+        *([use_winograd] if winograd else []),
         relax.backend.DispatchSortScan(),
         transform.LegalizeOps(vectorisable_rules()),
         transform.FoldConstant(),

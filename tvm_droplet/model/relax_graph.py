@@ -1,5 +1,8 @@
 """Questions about the graph of a Relax module."""
 
+import math
+from typing import Any
+
 import tvm
 from tvm import relax
 
@@ -27,14 +30,24 @@ def call_order(mod: tvm.IRModule) -> list[str]:
     return list(dict.fromkeys(c.args[0].name_hint for c in _calls(mod) if c.op.same_as(call_tir)))
 
 
+def constant_bytes(mod: tvm.IRModule) -> int:
+    types = [node.ty for node in _nodes(mod, tvm.ir.GenericConst)]
+    tensors = [kind for kind in types if isinstance(kind, relax.TensorType)]
+    return sum(math.prod(map(int, t.shape)) * tvm.DataType(str(t.dtype)).itemsize for t in tensors)
+
+
 def _calls(mod: tvm.IRModule) -> list[relax.Call]:
-    calls: list[relax.Call] = []
+    return _nodes(mod, relax.Call)
+
+
+def _nodes(mod: tvm.IRModule, kind: type) -> list[Any]:
+    nodes: list[Any] = []
     for _, func in mod.functions_items():
         if isinstance(func, relax.Function):
             relax.analysis.post_order_visit(
-                func, lambda node: calls.append(node) if isinstance(node, relax.Call) else None
+                func, lambda node: nodes.append(node) if isinstance(node, kind) else None
             )
-    return calls
+    return nodes
 
 
 def _input_spec(param: relax.Var) -> TensorSpec:

@@ -1,0 +1,89 @@
+"""Winograd's convolution: where it is used, and that it gives the convolution's results."""
+
+import numpy as np
+import pytest
+from onnx.helper import make_node as node
+
+from tvm_droplet.model import winograd
+from tvm_droplet.model.build import apply_schedules
+from tvm_droplet.model.network import from_onnx
+from tvm_droplet.model.passes import kernels
+from tvm_droplet.model.relax_graph import call_order
+
+
+def convolution(make_model, image, filters, window=3, **attributes):
+    weights = (filters, image[1] // attributes.get("group", 1), window, window)
+    conv = node("Conv", ["x", "w"], ["y"], **attributes)
+    return make_model([conv], {"x": image}, {"w": weights})
+
+
+def uses_winograd(network):
+    return any(name.startswith("winograd") for name in call_order(network.mod))
+
+
+@pytest.mark.parametrize(
+    ("image", "filters", "pads", "entries"),
+    [
+        ([1, 32, 16, 16], 32, [1, 1, 1, 1], 36),
+        ([3, 72, 13, 18], 88, [2, 0, 0, 1], 36),
+        ([1, 512, 9, 9], 512, [0, 0, 0, 0], 16),
+    ],
+)
+def test_any_batch_padding_and_ragged_edge(
+    image, filters, pads, entries, make_model, target, compile_and_compare
+):
+    model = convolution(make_model, image, filters, pads=pads)
+    (task,) = from_onnx(model, target=target).tasks(target)
+    assert task.task_name == "winograd_matmul_1"
+    assert task.mod["main"].params[0].shape[0] == entries
+    compile_and_compare(model)
+
+
+def test_the_epilogue_joins_the_last_transform(make_model, target, compile_and_compare):
+    nodes = [
+        node("Conv", ["x", "w", "bias"], ["a"], pads=[1] * 4),
+        node("Add", ["a", "x"], ["b"]),
+        node("Sigmoid", ["b"], ["c"]),
+        node("Mul", ["b", "c"], ["y"]),
+    ]
+    model = make_model(nodes, {"x": [1, 32, 15, 15]}, {"w": (32, 32, 3, 3), "bias": (32,)})
+    scheduled, _ = apply_schedules(from_onnx(model, target=target).mod, None, target)
+    scripts = {name.name_hint: func.script() for name, func in kernels(scheduled).items()}
+    for name in ("winograd_input_1", "winograd_output_add_add_sigmoid_multiply_1"):
+        assert scripts[name].count("T.parallel(") == 1
+        assert scripts[name].count("T.unroll(") == scripts[name].count("T.vectorized(") == 2
+    compile_and_compare(model)
+
+
+@pytest.mark.parametrize(
+    ("image", "options"),
+    [
+        ([1, 32, 32, 32], {"strides": [2, 2]}),
+        ([1, 32, 32, 32], {"dilations": [2, 2]}),
+        ([1, 32, 32, 32], {"group": 2}),
+        ([1, 32, 16, 16], {"window": 5}),
+        ([1, 35, 16, 16], {}),
+        ([1, 32, 4, 4], {}),
+    ],
+)
+def test_other_convolutions_stay_direct(image, options, make_model, target):
+    assert not uses_winograd(
+        from_onnx(convolution(make_model, image, 32, **options), target=target)
+    )
+
+
+def test_weights_do_not_grow_beyond_what_links(make_model, target, monkeypatch):
+    nodes = [node("Conv", ["x", "v"], ["a"]), node("Conv", ["a", "w"], ["y"])]
+    model = make_model(nodes, {"x": [1, 32, 20, 20]}, {"v": (32, 32, 3, 3), "w": (32, 32, 3, 3)})
+    monkeypatch.setattr(winograd, "_MOST_WEIGHT_BYTES", 32 * 32 * 4 * (36 + 9))
+    tasks = from_onnx(model, target=target).tasks(target)
+    assert [task.task_name for task in tasks] == ["winograd_matmul_1", "conv2d_1"]
+
+
+def test_inputs_that_it_would_spoil_get_the_direct_form(make_model, target):
+    nodes = [node("Conv", ["x", "w"], ["a"], pads=[1] * 4), node("Tanh", ["a"], ["y"])]
+    model = make_model(nodes, {"x": [1, 32, 16, 16]}, {"w": (32, 32, 3, 3)})
+    image = np.random.default_rng(0).standard_normal((1, 32, 16, 16), "float32") / 16
+    assert uses_winograd(from_onnx(model, target=target, inputs={"x": image}))
+    image[0, 0, 5, 5] = 1e12
+    assert not uses_winograd(from_onnx(model, target=target, inputs={"x": image}))
