@@ -6,11 +6,13 @@ import math
 import shutil
 import time
 from collections import deque
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from tvm.ir.utils import derived_object
 from tvm.s_tir.meta_schedule.builder import BuilderInput, BuilderResult, PyBuilder
+from tvm.target import Target
 
 from ..errors import require_count, require_seconds
 from ..linker import find_linker
@@ -36,6 +38,7 @@ class _WarmBuilder(PyBuilder):
         )
         self._cc = cc
         find_linker(cc)
+        self._linker_for = cache(lambda target: find_linker(cc, Target(target)))
         self._workplace = Workplace()
         self._workers: list[Worker] = []
         self._deadline = math.inf
@@ -81,7 +84,8 @@ class _WarmBuilder(PyBuilder):
 
     def _submit(self, worker: Worker, job: BuilderInput) -> Path:
         folder = self._workplace.new_folder()  # MetaSchedule deletes an artifact's whole folder
-        arguments = job.mod, str(job.target), folder, find_linker(self._cc, job.target)
+        target = str(job.target)
+        arguments = job.mod, target, folder, self._linker_for(target)
         worker.submit("build", *arguments, timeout=self._timeout, deadline=self._deadline)
         return folder
 

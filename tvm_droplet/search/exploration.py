@@ -56,7 +56,8 @@ class Exploration:
             self.delegate.fill(batch, count, self._space, verbatim=True)
             if not self.delegate.finished:
                 return count - (batch.room - goal)
-        while batch.room > goal and (start := next(self._borrowed, None)):
+        # Another task's winner is often a poor fit, so it never has a batch to itself.
+        while batch.room > goal + count // 2 and (start := next(self._borrowed, None)):
             batch.offer(start)
         if self._history.best and len(self._history.timings) >= _OPENING_TRIALS:
             self.delegate.fill(batch, (batch.room - goal) // 2, self._space, verbatim=False)
