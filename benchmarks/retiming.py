@@ -7,15 +7,20 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Hashable, Mapping
+from functools import partial
 from pathlib import Path
+from timeit import timeit
 from typing import Any, TypeVar
 
 import tvm
 from runs import TARGET, THREADS
 from tvm.s_tir import meta_schedule as ms
 
+import tvm_droplet
 from tvm_droplet.measure.reference import Reference
 from tvm_droplet.measure.timing import Timer
+from tvm_droplet.model.metadata import read_metadata
+from tvm_droplet.model.tensors import sample_inputs
 
 K = TypeVar("K", bound=Hashable)
 
@@ -62,6 +67,14 @@ def in_turns(
                 samples.append(samplers[key]())
             blocks[key].append(statistics.median(samples))
     return {key: statistics.median(medians) for key, medians in blocks.items()}
+
+
+def libraries_in_turns(paths: Mapping[K, Path]) -> dict[K, float]:
+    """Median seconds of one call, for libraries of the same model."""
+    (signature,) = read_metadata(next(iter(paths.values()))).functions
+    inputs = sample_inputs(signature.inputs, 0)
+    calls = {key: partial(tvm_droplet.load(path).run, inputs) for key, path in paths.items()}
+    return in_turns({key: partial(timeit, call, number=1) for key, call in calls.items()}, 60)
 
 
 def best_schedule(folder: Path, records: int | None = None) -> Any:

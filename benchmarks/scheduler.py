@@ -8,8 +8,6 @@ from __future__ import annotations
 import argparse
 import inspect
 import statistics
-import timeit
-from functools import partial
 from itertools import product
 
 import numpy as np
@@ -17,12 +15,11 @@ import policies
 import tvm
 from curves import recorded
 from model_runs import ModelRun
-from retiming import in_turns
+from retiming import libraries_in_turns
 from scipy import stats
+from tables import header, row
 
 import tvm_droplet
-from tvm_droplet.model.metadata import read_metadata
-from tvm_droplet.model.tensors import sample_inputs
 from tvm_droplet.scheduler.selection import RULES
 from tvm_droplet.workloads import make_kernel
 
@@ -48,7 +45,7 @@ def replay() -> None:
         **{f"DynaTune, {rule}": policies.dynatune(rule, slot, patience) for rule in RULES},
     }
     curves = [recorded(model) for model in MODELS]
-    _header(
+    header(
         "seconds to come within 5%",
         *(f"{m} ({len(c)} tasks)" for m, c in zip(MODELS, curves, strict=True)),
     )
@@ -56,21 +53,21 @@ def replay() -> None:
     for label, policy in rows.items():
         samples = [[policies.secs_to_converge(c, policy, seed) for seed in SEEDS] for c in curves]
         medians[label] = np.median(samples, axis=1)
-        _row(label, *map(_median_and_interval, samples))
-    _row("oracle", *(f"{secs:.0f}" for secs in medians["oracle"]))
+        row(label, *map(_median_and_interval, samples))
+    row("oracle", *(f"{secs:.0f}" for secs in medians["oracle"]))
     ours = medians[f"DynaTune, {DEFAULTS['selection']}"]
     for peer in ("sequential", "round-robin"):
-        _row(f"{peer} over the default", *(f"{ratio:.2f}x" for ratio in medians[peer] / ours))
+        row(f"{peer} over the default", *(f"{ratio:.2f}x" for ratio in medians[peer] / ours))
     closed = (medians["gradient"] - ours) / (medians["gradient"] - medians["oracle"])
-    _row("closed, from gradient to the oracle", *(f"{share:.0%}" for share in closed))
+    row("closed, from gradient to the oracle", *(f"{share:.0%}" for share in closed))
 
 
 def live() -> None:
     names = ("dynatune", "gradient", "round-robin")
     runs = {name: ModelRun(MODELS[0], name, secs=LIVE_SECS).ensure() for name in names}
-    _header(f"{MODELS[0]} after {LIVE_SECS} s", "latency", "tuning time")
+    header(f"{MODELS[0]} after {LIVE_SECS} s", "latency", "tuning time")
     for name, secs in _latencies(runs).items():
-        _row(name, f"{1000 * secs:.1f} ms", f"{runs[name].facts['wall_secs']:.0f} s")
+        row(name, f"{1000 * secs:.1f} ms", f"{runs[name].facts['wall_secs']:.0f} s")
 
 
 def borrowing() -> None:
@@ -81,31 +78,25 @@ def borrowing() -> None:
         ).ensure()
         for trials, borrows in product((4, 16), (True, False))
     }
-    _header(f"{MODELS[0]}: trials for each task", "borrowed starts", "latency", "tuning time")
+    header(f"{MODELS[0]}: trials for each task", "borrowed starts", "latency", "tuning time")
     for (trials, borrows), secs in _latencies(runs).items():
         wall = runs[trials, borrows].facts["wall_secs"]
-        _row(trials, "yes" if borrows else "no", f"{1000 * secs:.1f} ms", f"{wall:.0f} s")
+        row(trials, "yes" if borrows else "no", f"{1000 * secs:.1f} ms", f"{wall:.0f} s")
 
 
 def overhead() -> None:
-    _header("tasks", "run", "in the scheduler")
+    header("tasks", "run", "in the scheduler")
     for count, secs in ((20, 45), (200, 240)):
         sizes = list(product(range(32, 192, 16), (64, 96, 128, 160), range(32, 192, 32)))
         kernels = (make_kernel(f"matmul:m={m},k={k},n={n}") for m, k, n in sizes[:: 200 // count])
         module = tvm.IRModule({f"matmul{i}": kernel for i, kernel in enumerate(kernels)})
         facts = ModelRun(f"matmuls{count}", secs=secs).ensure(module).facts
         share = facts["scheduler_secs"] / facts["wall_secs"]
-        _row(facts["tasks"], f"{facts['wall_secs']:.0f} s", f"{share:.1%}")
+        row(facts["tasks"], f"{facts['wall_secs']:.0f} s", f"{share:.1%}")
 
 
 def _latencies(runs: dict) -> dict:
-    def sample(library: object, inputs: dict) -> float:
-        return timeit.timeit(lambda: library.run(inputs), number=1)
-
-    (signature,) = read_metadata(next(iter(runs.values())).library).functions
-    inputs = sample_inputs(signature.inputs, 0)
-    libraries = {key: tvm_droplet.load(run.library) for key, run in runs.items()}
-    return in_turns({key: partial(sample, lib, inputs) for key, lib in libraries.items()}, 60)
+    return libraries_in_turns({key: run.library for key, run in runs.items()})
 
 
 def _median_and_interval(samples: list[float]) -> str:
@@ -114,16 +105,6 @@ def _median_and_interval(samples: list[float]) -> str:
         [samples], np.median, method="percentile", random_state=rng
     ).confidence_interval
     return f"{statistics.median(samples):.0f} ({low:.0f} to {high:.0f})"
-
-
-def _header(*cells: object) -> None:
-    print()
-    _row(*cells)
-    print("|---" * len(cells) + "|")
-
-
-def _row(*cells: object) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
 def main() -> None:

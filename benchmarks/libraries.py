@@ -1,0 +1,155 @@
+"""Model libraries, each tuned and exported by processes of its own, as a user would."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import onnx
+import psutil
+from retiming import libraries_in_turns
+from runs import HERE, RUNS, THREADS
+
+from tvm_droplet.model.zoo import MODELS
+
+FOLDER = RUNS / "models"
+_MINILM = "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"
+_SHAPES = {"minilm": ["--shape", "input_ids=1x128"]}
+_MEMORY_POLL_SECS = 0.25
+
+
+def model_file(model: str) -> Path:
+    if model == "minilm":
+        from huggingface_hub import hf_hub_download
+
+        return Path(hf_hub_download(*_MINILM, local_dir=FOLDER / model))
+    path = FOLDER / model / f"{model}.onnx"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        onnx.save(MODELS[model](), draft := path.with_name("draft.onnx"))
+        draft.rename(path)
+    return path
+
+
+@dataclass(frozen=True)
+class Tuned:
+    model: str
+    label: str
+
+    @property
+    def folder(self) -> Path:
+        return FOLDER / self.model / self.label
+
+    @property
+    def library(self) -> Path:
+        return self.folder / "model.so"
+
+    @property
+    def wall_secs(self) -> float:
+        return self._read("done.json")["wall_secs"]
+
+    @property
+    def peak_bytes(self) -> int:
+        return self._read("done.json")["peak_bytes"]
+
+    @property
+    def tasks(self) -> int:
+        return len(self._read("summary.json")["tasks"])
+
+    @property
+    def tuned_tasks(self) -> int:
+        return sum(bool(task["secs"]) for task in self._read("summary.json")["tasks"])
+
+    @property
+    def task_secs(self) -> float:
+        """The sum over the tasks' calls, as the tuner timed them."""
+        return self._read("summary.json")["latency_secs"]
+
+    @property
+    def trials(self) -> int:
+        return len((self.folder / "database_tuning_record.json").read_bytes().splitlines())
+
+    def by_command(self, *budget: object, after: Tuned | None = None) -> Tuned:
+        """Run it unless it is done. With `after`, it starts on a copy of that run's directory."""
+        if self._begin():
+            if after:
+                skipped = shutil.ignore_patterns("done.json", "model.so")
+                shutil.copytree(after.folder, self.folder, ignore=skipped, dirs_exist_ok=True)
+            self._end(self._command(*budget))
+        return self
+
+    def by_metaschedule(self, *arguments: object) -> Tuned:
+        """Run it unless it is done. Its time leaves out the export."""
+        if self._begin():
+            script = HERE / "model_tuners.py"
+            expense = self._run(
+                "tuner.log", script, model_file(self.model), self.folder, *arguments
+            )
+            self._command("--trials", 0)
+            self._end(expense)
+        return self
+
+    @staticmethod
+    def in_turns(runs: Sequence[Tuned]) -> dict[Tuned, float]:
+        return libraries_in_turns({run: run.library for run in runs})
+
+    def _begin(self) -> bool:
+        if (self.folder / "done.json").exists():
+            return False
+        print(f"running {self.folder.relative_to(RUNS)}", file=sys.stderr, flush=True)
+        shutil.rmtree(self.folder, ignore_errors=True)
+        self.folder.mkdir(parents=True)
+        return True
+
+    def _end(self, expense: dict[str, float]) -> None:
+        (self.folder / "done.json").write_text(json.dumps(expense))
+
+    def _command(self, *budget: object) -> dict[str, float]:
+        return self._run(
+            *("summary.json", "-m", "tvm_droplet", "tune", model_file(self.model), *budget),
+            *(
+                "--work-dir",
+                self.folder,
+                "-o",
+                self.library,
+                "--json",
+                *_SHAPES.get(self.model, ()),
+            ),
+        )
+
+    def _run(self, output: str, *arguments: object) -> dict[str, float]:
+        start, peak = time.monotonic(), 0
+        with (self.folder / output).open("w") as out, (self.folder / "errors.log").open("a") as log:
+            process = psutil.Popen(
+                [sys.executable, *map(str, arguments)],
+                env={**os.environ, "TVM_NUM_THREADS": str(THREADS)},
+                stdout=out,
+                stderr=log,
+            )
+            while process.poll() is None:
+                peak = max(peak, _resident_bytes(process))
+                time.sleep(_MEMORY_POLL_SECS)
+        if process.returncode:
+            raise subprocess.SubprocessError(f"the run failed: see {self.folder / 'errors.log'}")
+        return {"wall_secs": time.monotonic() - start, "peak_bytes": peak}
+
+    def _read(self, name: str) -> Any:
+        return json.loads((self.folder / name).read_text())
+
+
+def _resident_bytes(process: psutil.Process) -> int:
+    """With its workers and compilers. Pages that they share count for each."""
+    total = 0
+    with contextlib.suppress(psutil.Error):
+        for member in (process, *process.children(recursive=True)):
+            total += member.memory_info().rss
+    return total

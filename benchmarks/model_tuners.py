@@ -1,0 +1,84 @@
+"""Tune a model's tasks through MetaSchedule's own entry point. ``models.py`` starts this.
+
+Usage: python benchmarks/model_tuners.py FILE DIRECTORY (--stock SECONDS | --strategy NAME TRIALS)
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import time
+from typing import Any
+
+import psutil
+from tvm.ir.utils import derived_object
+from tvm.s_tir import meta_schedule as ms
+
+import tvm_droplet
+from tvm_droplet.model.network import from_onnx
+
+_UNLIMITED = 1 << 30
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+@derived_object
+class _Deadline(ms.measure_callback.PyMeasureCallback):
+    """MetaSchedule has no time limit. The batch that passes this one still counts."""
+
+    def __init__(self, secs: float) -> None:
+        self._end = psutil.Process().create_time() + secs
+
+    def apply(self, *_: Any) -> None:
+        if time.time() > self._end:
+            raise _OutOfTime
+
+
+def _tune(file: str, folder: str, strategy: Any, per_task: int, **parts: Any) -> None:
+    target = tvm_droplet.host_target()
+    tasks, weights = ms.relax_integration.extracted_tasks_to_tune_contexts(
+        from_onnx(file, target=target).tasks(target), folder, strategy=strategy, seed=1
+    )
+    ms.tune_tasks(
+        tasks=tasks,
+        task_weights=weights,
+        work_dir=folder,
+        max_trials_global=_UNLIMITED,
+        max_trials_per_task=per_task,
+        **parts,
+    )
+
+
+def all_stock(file: str, folder: str, secs: float) -> None:
+    # A worker's imports alone can outlast the stock 30 s, and the trials lost would be the peer's.
+    builder = ms.builder.LocalBuilder(timeout_sec=120)
+    callbacks = [*ms.MeasureCallback.create("default"), _Deadline(secs)]
+    with contextlib.suppress(_OutOfTime):
+        _tune(
+            file, folder, "evolutionary", _UNLIMITED, builder=builder, measure_callbacks=callbacks
+        )
+
+
+def with_strategy(file: str, folder: str, name: str, per_task: int) -> None:
+    # The default K is a whole batch, and would leave a budget of one batch no descent.
+    strategy = tvm_droplet.DropletSearch(explore_fraction=0.5) if name == "droplet" else name
+    scheduler = tvm_droplet.DynaTune(patience=per_task)
+    parts = {"builder": "warm", "runner": "adaptive", "task_scheduler": scheduler}
+    _tune(file, folder, strategy, per_task, num_trials_per_iter=per_task, **parts)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file")
+    parser.add_argument("directory")
+    tuner = parser.add_mutually_exclusive_group(required=True)
+    tuner.add_argument("--stock", type=float, metavar="SECONDS")
+    tuner.add_argument("--strategy", nargs=2, metavar=("NAME", "TRIALS"))
+    options = parser.parse_args()
+    if options.stock:
+        all_stock(options.file, options.directory, options.stock)
+    else:
+        name, trials = options.strategy
+        with_strategy(options.file, options.directory, name, int(trials))

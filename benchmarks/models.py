@@ -1,0 +1,135 @@
+"""Whole models against ONNX Runtime and MetaSchedule. docs/benchmarks.md has the method.
+
+Runs that are done are kept in benchmarks/runs/, so the same command resumes.
+"""
+
+from __future__ import annotations
+
+import argparse
+import shutil
+import statistics
+
+from libraries import FOLDER, Tuned, model_file
+from profiles import kernel_times
+from tables import header, row
+
+from tvm_droplet.model.bench import Comparison, compare
+from tvm_droplet.model.zoo import MODELS
+from tvm_droplet.model.zoo_built import BUILDERS
+
+MINUTES = {
+    "resnet18": 10,
+    "resnet50": 10,
+    "squeezenet": 10,
+    "mobilenetv2": 10,
+    "minilm": 10,
+    "densenet121": 20,
+}
+PAPER_MODELS = ("alexnet", "resnet18", "densenet121")
+SHIPPED = [name for name in MODELS if name not in BUILDERS]
+SHORT_TRIALS = 16
+TIMING_SECS = 20.0
+LATENCY_COLUMNS = "tasks tuned", "trials", "ours (alone)", "ONNX Runtime (alone)", "ratio"
+
+
+def _for_minutes(model: str, minutes: int) -> Tuned:
+    return Tuned(model, f"droplet,minutes={minutes}").by_command("--time", f"{minutes}m")
+
+
+def _timed(run: Tuned) -> Comparison:
+    return compare(run.library, model_file(run.model), duration=TIMING_SECS)
+
+
+def _latency_row(label: str, run: Tuned) -> float:
+    timed = _timed(run)
+    row(
+        *(label, f"{run.tuned_tasks} of {run.tasks}", run.trials),
+        f"{1000 * timed.seconds:.1f} ms ({1000 * timed.seconds_alone:.1f})",
+        f"{1000 * timed.onnxruntime_seconds:.1f} ms ({1000 * timed.onnxruntime_seconds_alone:.1f})",
+        f"{timed.ratio:.2f}",
+    )
+    return timed.ratio
+
+
+def latency(options: argparse.Namespace) -> None:
+    runs = [_for_minutes(name, MINUTES[name]) for name in options.models or MINUTES]
+    header("model", *LATENCY_COLUMNS)
+    ratios = [_latency_row(f"{run.model}, {MINUTES[run.model]} min", run) for run in runs]
+    row("geometric mean", "", "", "", "", f"{statistics.geometric_mean(ratios):.2f}")
+
+
+def soon(_: argparse.Namespace) -> None:
+    run = _for_minutes("resnet18", 2)
+    header("model", *LATENCY_COLUMNS)
+    _latency_row("resnet18, 2 min", run)
+
+
+def stock(_: argparse.Namespace) -> None:
+    run = Tuned("resnet18", "stock,minutes=10").by_metaschedule("--stock", 600)
+    header("model", *LATENCY_COLUMNS)
+    _latency_row(f"resnet18, stock MetaSchedule for {run.wall_secs:.0f} s", run)
+
+
+def paper(options: argparse.Namespace) -> None:
+    trials = options.trials_per_task
+    pairs = [
+        [
+            Tuned(model, f"{name},trials={trials}").by_metaschedule("--strategy", name, trials)
+            for name in ("evolutionary", "droplet")
+        ]
+        for model in options.models or PAPER_MODELS
+    ]
+    header("model", "tasks", '`"evolutionary"`', '`"droplet"`', "faster model", "less time")
+    for theirs, ours in pairs:
+        secs = Tuned.in_turns([theirs, ours])
+        cells = (f"{1000 * secs[run]:.1f} ms ({run.wall_secs:.0f} s)" for run in (theirs, ours))
+        gains = secs[theirs] / secs[ours], theirs.wall_secs / ours.wall_secs
+        row(ours.model, ours.tasks, *cells, *(f"{gain:.2f}x" for gain in gains))
+
+
+def graphs(options: argparse.Namespace) -> None:
+    """The command fails unless the library agrees with ONNX Runtime."""
+    header("compiled and verified", "tasks", "tuned")
+    for model in options.models or SHIPPED:
+        run = Tuned(model, f"droplet,trials={SHORT_TRIALS}").by_command("--trials", SHORT_TRIALS)
+        row(model, run.tasks, run.tuned_tasks)
+
+
+def cost(_: argparse.Namespace) -> None:
+    """All but the tuning, with the records of the full run."""
+    records = _for_minutes("resnet50", MINUTES["resnet50"])
+    run = Tuned("resnet50", "droplet,trials=0").by_command("--trials", 0, after=records)
+    header("import, checks, compile and export", "time", "peak memory")
+    row(run.model, f"{run.wall_secs:.0f} s", f"{run.peak_bytes / 1e9:.1f} GB")
+
+
+def profile(options: argparse.Namespace) -> None:
+    header("model", "tasks", "the same, timed alone", "the other kernels")
+    for model in options.models or MINUTES:
+        run = _for_minutes(model, MINUTES[model])
+        times = kernel_times(run)
+        others = ", ".join(f"{kind} {1000 * secs:.1f}" for kind, secs in times.others[:3])
+        row(
+            *(model, f"{1000 * times.tasks:.1f} ms", f"{1000 * run.task_secs:.1f} ms"),
+            f"{1000 * sum(secs for _, secs in times.others):.1f} ms ({others})",
+        )
+
+
+def main() -> None:
+    figures = {f.__name__: f for f in (latency, soon, stock, profile, paper, graphs, cost)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--figures", nargs="+", choices=figures, default=list(figures))
+    parser.add_argument(
+        "--models", nargs="+", choices=[*MODELS, "minilm"], help="some of a figure's"
+    )
+    parser.add_argument("--trials-per-task", type=int, default=16, help="in the paper's figure")
+    parser.add_argument("--fresh", action="store_true", help="run our side again; keep the peers")
+    options = parser.parse_args()
+    for folder in list(FOLDER.glob("*/droplet,*")) if options.fresh else ():
+        shutil.rmtree(folder)
+    for name in options.figures:
+        figures[name](options)
+
+
+if __name__ == "__main__":
+    main()
