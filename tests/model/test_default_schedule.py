@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import tvm
 from tvm import te, topi
+from tvm.s_tir import Schedule
+from tvm.target import Target
 
 from tvm_droplet.model import legalize
 from tvm_droplet.model.default_schedule import default_schedule
@@ -13,6 +15,7 @@ def conv(x, w, groups=1):
     return topi.nn.relu(topi.nn.conv(x, w, 1, 1, 1, groups, "NHWC", "HWIO"))
 
 
+HASWELL = {"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "haswell"}
 LARGE = {
     "conv": (conv, [(1, 13, 13, 8), (3, 3, 8, 24)]),
     "depthwise conv": (lambda x, w: conv(x, w, 32), [(1, 14, 14, 32), (3, 3, 1, 32)]),
@@ -63,6 +66,14 @@ def test_large_kernels_are_parallel_and_vectorised(name, target):
 @pytest.mark.parametrize("name", ODD)
 def test_odd_kernels_stay_right(name, target):
     assert "is_scheduled" in schedule_and_compare(*ODD[name], target)
+
+
+def test_sums_are_kept_in_vectors_that_llvm_leaves_whole():
+    a, b = te.placeholder((16, 32)), te.placeholder((32, 48))
+    func = te.create_prim_func([a, b, topi.nn.matmul(a, b)])
+    schedule = Schedule(default_schedule(func, Target(HASWELL)))
+    *_, rows, vectors, lanes = schedule.get_loops(schedule.get_sblock("T_matmul_NN_update"))
+    assert [int(schedule.get(loop).extent) for loop in (rows, vectors, lanes)] == [4, 3, 8]
 
 
 def test_a_small_kernel_stays_on_one_thread(target):

@@ -1,10 +1,14 @@
 """The front passes, the tasks that they leave, and Relax modules as input."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 import pytest
 import tvm
 from onnx.helper import make_node as node
 from tvm import relax
+from tvm.s_tir import meta_schedule as ms
 
 from tvm_droplet.destination import Destination
 from tvm_droplet.errors import InputError
@@ -13,6 +17,8 @@ from tvm_droplet.model.export import export_network
 from tvm_droplet.model.library import load
 from tvm_droplet.model.network import from_onnx, from_relax
 from tvm_droplet.model.relax_graph import call_order
+
+MODEL_WORKLOADS = Path(__file__).parents[1] / "fixtures" / "model-workloads-1.json"
 
 
 def relax_module(shape, body, *, dataflow=True):
@@ -71,6 +77,27 @@ def test_a_second_import_gives_the_same_workloads(residual_model, residual_netwo
     again = from_onnx(residual_model, target=target, seed=5)
     for first, second in zip(residual_network.tasks(target), again.tasks(target), strict=True):
         tvm.ir.assert_structural_equal(first.dispatched[0], second.dispatched[0])
+
+
+def test_a_released_work_directory_still_fits_its_model(make_model, target):
+    """Records are found by their kernel's structure, which the front passes must keep."""
+    nodes = [
+        node("Conv", ["x", "u", "bias"], ["a"], pads=[1] * 4, strides=[2, 2]),
+        node("Relu", ["a"], ["b"]),
+        node("Conv", ["b", "v"], ["c"], pads=[1] * 4),
+        node("Conv", ["c", "w", "bias"], ["d"], pads=[1] * 4, group=32),
+        node("Add", ["d", "b"], ["e"]),
+        node("GlobalAveragePool", ["e"], ["f"]),
+        node("Flatten", ["f"], ["g"]),
+        node("Gemm", ["g", "dense"], ["y"], transB=1),
+    ]
+    weights = {"u": (32, 3, 3, 3), "v": (32, 32, 3, 3), "w": (32, 1, 3, 3), "dense": (8, 32)}
+    model = make_model(nodes, {"x": [1, 3, 32, 32]}, {**weights, "bias": (32,)})
+    tasks = from_onnx(model, target=target).tasks(target)
+    lines = MODEL_WORKLOADS.read_text().splitlines()
+    for task, line in zip(tasks, lines, strict=True):
+        stored = ms.database.Workload.from_json(json.loads(line))
+        tvm.ir.assert_structural_equal(task.dispatched[0], stored.mod)
 
 
 def test_a_model_without_contractions_offers_its_other_kernels(make_model, target):

@@ -80,10 +80,11 @@ def test_weights_do_not_grow_beyond_what_links(make_model, target, monkeypatch):
     assert [task.task_name for task in tasks] == ["winograd_matmul_1", "conv2d_1"]
 
 
-def test_inputs_that_it_would_spoil_get_the_direct_form(make_model, target):
+def test_inputs_that_it_would_spoil_get_the_direct_form(make_model, target, caplog):
     nodes = [node("Conv", ["x", "w"], ["a"], pads=[1] * 4), node("Tanh", ["a"], ["y"])]
     model = make_model(nodes, {"x": [1, 32, 16, 16]}, {"w": (32, 32, 3, 3)})
     image = np.random.default_rng(0).standard_normal((1, 32, 16, 16), "float32") / 16
     assert uses_winograd(from_onnx(model, target=target, inputs={"x": image}))
     image[0, 0, 5, 5] = 1e12
     assert not uses_winograd(from_onnx(model, target=target, inputs={"x": image}))
+    assert "keeps its slower convolutions" in caplog.text

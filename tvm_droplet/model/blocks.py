@@ -1,5 +1,7 @@
 """Questions about the blocks of an unscheduled kernel."""
 
+import math
+
 import tvm
 from tvm import tirx
 from tvm.s_tir import SBlock, Schedule
@@ -16,6 +18,11 @@ def leaf_blocks(schedule: Schedule) -> list[SBlockRV]:
 
 def is_reduction(block: SBlock) -> bool:
     return any(axis.iter_type == tirx.IterVar.CommReduce for axis in block.iter_vars)
+
+
+def iterations(block: SBlock) -> int:
+    extents = [axis.dom.extent for axis in block.iter_vars]
+    return math.prod(int(extent) for extent in extents if isinstance(extent, tirx.IntImm))
 
 
 def contraction_operands(block: SBlock) -> list[tirx.Var]:

@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import tvm
-import tvm_ffi
 from tvm import tirx
 from tvm.s_tir import SBlock, Schedule, ScheduleError
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 from tvm.target import Target
 
-from .blocks import contraction_operands, is_reduction, leaf_blocks
+from .blocks import contraction_operands, is_reduction, iterations, leaf_blocks
 from .cpu import vector_bits
+from .inlining import inline_cheap_blocks
 from .winograd_schedule import scheduled_transform
 
 # Waking the other threads costs about as much as this many iterations.
@@ -31,7 +31,7 @@ def default_schedule(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
     """
     schedule = Schedule(tvm.IRModule({"main": func}), error_render_level="none")
     if "gpu" in target.keys:
-        _inline_cheap_blocks(schedule)
+        inline_cheap_blocks(schedule)
         for block in leaf_blocks(schedule):
             _one_thread_for_each_output(schedule, block)
     else:
@@ -41,7 +41,7 @@ def default_schedule(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
 
 
 def _block_by_block(schedule: Schedule, bits: int) -> Schedule:
-    _inline_cheap_blocks(schedule)
+    inline_cheap_blocks(schedule)
     # A plan returns the names of the other blocks that it has scheduled along with its own.
     plans: list[Callable[[_Nest], list[str]]] = [
         _across_rows,
@@ -95,53 +95,6 @@ class _Nest:
         if self.work >= _LEAST_PARALLEL_WORK and self.extent(fused) > 1:
             self.schedule.parallel(fused)
         return fused
-
-
-def _inline_cheap_blocks(schedule: Schedule) -> None:
-    """Merge chains of element-wise blocks, so that they pass over memory once."""
-    for block in leaf_blocks(schedule):
-        statement = schedule.get(block)
-        if is_reduction(statement):
-            continue
-        consumers = [schedule.get(consumer) for consumer in schedule.get_consumers(block)]
-        if len(consumers) > 1 and _branches(statement):
-            continue
-        if not any(_stays_apart(statement, consumer) for consumer in consumers):
-            with contextlib.suppress(ScheduleError):
-                schedule.compute_inline(block)
-
-
-def _stays_apart(producer: SBlock, consumer: SBlock) -> bool:
-    """Whether inlining would compute each value many times, or slow the consumer's inner loop."""
-    if not isinstance(producer.body, tirx.BufferStore):
-        return True
-    value = producer.body.value
-    if isinstance(value, tvm.ir.TensorLoad):
-        if tvm_ffi.structural_equal(producer.body.indices, value.indices):
-            return False
-    elif _pads_outer_axes(producer):
-        return bool(contraction_operands(consumer))
-    return is_reduction(consumer) or _size(consumer) > _size(producer)
-
-
-def _branches(block: SBlock) -> bool:
-    value = block.body.value if isinstance(block.body, tirx.BufferStore) else None
-    return isinstance(value, tvm.ir.Call) and "if_then_else" in getattr(value.op, "name", "")
-
-
-def _pads_outer_axes(block: SBlock) -> bool:
-    """Whether the block pads a tensor, with one branch serving a whole vector."""
-    if not _branches(block) or len(block.reads) != 1:
-        return False
-    if not isinstance(inside := block.body.value.args[1], tvm.ir.TensorLoad):
-        return False
-    before, after = list(inside.source.shape), list(block.writes[0].source.shape)
-    return bool(tvm_ffi.structural_equal(before[-1:], after[-1:]))
-
-
-def _size(block: SBlock) -> int:
-    extents = [axis.dom.extent for axis in block.iter_vars]
-    return math.prod(int(extent) for extent in extents if isinstance(extent, tirx.IntImm))
 
 
 def _across_rows(nest: _Nest) -> list[str]:
@@ -248,7 +201,7 @@ def _epilogue(nest: _Nest) -> SBlockRV:
     if len(consumers) != 1:
         raise _DoesNotFit
     statement = nest.schedule.get(consumers[0])
-    if is_reduction(statement) or _size(statement) != nest.work // math.prod(
+    if is_reduction(statement) or iterations(statement) != nest.work // math.prod(
         map(nest.extent, nest.reduced)
     ):
         raise _DoesNotFit

@@ -79,15 +79,23 @@ def lower(mod: tvm.IRModule, example: Example, target: Target, least_tolerance: 
     attempt = partial(_lower, mod, example, checking_target(target), least_tolerance)
     if not uses_operator(mod, "relax.nn.conv2d"):
         return attempt(channels_last=False, winograd=False)
-    if target.kind.name == "llvm":
-        # It spreads a rounding error or an infinity over a whole tile, which a model may not bear.
-        with contextlib.suppress(Unsound):
-            return attempt(channels_last=True, winograd=True)
     try:
-        return attempt(channels_last=True, winograd=False)
+        return _with_channels_last(attempt, winograd=target.kind.name == "llvm")
     except Unsound as failure:
         lowered = attempt(channels_last=False, winograd=False)
         logger.warning("the model keeps its own, slower layout; with channels last, %s", failure)
+        return lowered
+
+
+def _with_channels_last(attempt: Callable[..., Lowered], *, winograd: bool) -> Lowered:
+    try:
+        return attempt(channels_last=True, winograd=winograd)
+    except Unsound as failure:
+        if not winograd:
+            raise
+        # It spreads a rounding error over a whole tile, which a model may not bear.
+        lowered = attempt(channels_last=True, winograd=False)
+        logger.warning("the model keeps its slower convolutions; with Winograd's, %s", failure)
         return lowered
 
 

@@ -8,7 +8,7 @@ from tvm.s_tir import Schedule, ScheduleError
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 
 from .blocks import leaf_blocks
-from .winograd import FROM_TILES, TO_TILES
+from .winograd_kernels import FROM_TILES, TO_TILES
 
 
 class _Loops(NamedTuple):
