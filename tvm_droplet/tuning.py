@@ -17,6 +17,7 @@ from .errors import InputError, require_count
 from .interruption import sparing_tvms_logging
 from .measure.workers import ForkServer
 from .report.progress import Progress
+from .rpc import Tracker
 from .run.budget import Budget
 from .run.job import Job, Task
 from .run.loop import Run
@@ -111,9 +112,10 @@ def refine(
     path = Path(work_dir)
     if not (path / RECORDS).is_file():
         raise InputError(f"{path} is not a MetaSchedule work directory: it has no {RECORDS}")
+    tracker = Tracker.from_option(rpc)
 
     def reach(stored: Target) -> Destination:
-        return Destination.resolve(stored, threads, rpc, cc)
+        return Destination.resolve(stored, threads, tracker, cc)
 
     with (
         _running(progress) as display,

@@ -15,6 +15,7 @@ from tvm.s_tir import meta_schedule as ms
 
 from tvm_droplet import DropletSearch
 from tvm_droplet.search.history import tiles_of
+from tvm_droplet.search.space import Point
 
 KERNEL = "matmul:m=64,k=64,n=64"
 
@@ -171,6 +172,19 @@ def test_a_task_starts_from_the_best_of_a_similar_one(target):
     similar = make_context("matmul:m=128,k=64,n=192", target, DropletSearch())
     (start,) = drive(similar, 1, database=database)[0]
     assert [t[1:] for t in tiles_of(start.sch.trace)] == [t[1:] for t in tiles_of(best.sch.trace)]
+
+
+def test_borrowed_starts_leave_half_a_batch_to_others(target, monkeypatch):
+    lent = []
+
+    def lend(space, _traces, rng):
+        while True:
+            lent.append(Point(0, space.family(0).fitted(rng)))
+            yield lent[-1]
+
+    monkeypatch.setattr("tvm_droplet.search.strategy.borrowed_starts", lend)
+    (batch,) = drive(make_context(KERNEL, target, DropletSearch()), 4)
+    assert (len(batch), len(lent)) == (4, 2)
 
 
 def test_a_finished_strategy_is_freed(target):

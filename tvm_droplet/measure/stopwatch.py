@@ -26,9 +26,12 @@ _GRACE_SECS = 2.0
 
 
 class WorkerStopwatch:
-    def __init__(self, worker: Worker, threads: int, supplied: Supplied) -> None:
+    def __init__(
+        self, worker: Worker, threads: int, supplied: Supplied, timeout: Callable[[], float]
+    ) -> None:
         self.worker = worker
-        self.timeout = self.deadline = math.inf
+        self.deadline = math.inf
+        self._timeout = timeout
         self._threads = threads
         self._supplied = supplied
         self._warned_unchecked = False
@@ -59,7 +62,7 @@ class WorkerStopwatch:
 
     def keep_only(self, kernels: Collection[Kernel]) -> None:
         try:
-            self.worker.call("keep_only", kernels, timeout=self.timeout, deadline=math.inf)
+            self.worker.call("keep_only", kernels, timeout=self._timeout(), deadline=math.inf)
         except WorkerError:
             self.worker.stop()
         self.worker.recycle_if_grown()
@@ -78,7 +81,7 @@ class WorkerStopwatch:
             raise KernelError(message) from None
 
     def _send(self, method: str, *arguments: object) -> Any:
-        return self.worker.call(method, *arguments, timeout=self.timeout, deadline=self.deadline)
+        return self.worker.call(method, *arguments, timeout=self._timeout(), deadline=self.deadline)
 
     def _recover(self, kernel: Kernel) -> None:
         if kernel.device != "cpu":  # after a fault, a GPU refuses the process everything
@@ -91,11 +94,10 @@ class ServerStopwatch(WorkerStopwatch):
     def __init__(
         self, worker: Worker, threads: int | None, supplied: Supplied, timeout: Callable[[], float]
     ) -> None:
-        super().__init__(worker, threads or 1, supplied)
+        super().__init__(worker, threads or 1, supplied, timeout)
         self.lease_secs = 0.0
         self.shortfall: str | None = None
         self._wanted_threads = threads
-        self._timeout = timeout
         self._start = time.monotonic()
 
     @property

@@ -32,7 +32,10 @@ class LocalVenue:
         self.local_worker = workplace.worker(
             Bench, memory_limit=memory_limit, environment=environment
         )
-        self.stopwatch = WorkerStopwatch(self.local_worker, threads, supplied)
+        self._timeout = 0.0
+        self.stopwatch = WorkerStopwatch(
+            self.local_worker, threads, supplied, lambda: self._timeout
+        )
         self._threads = threads
         self._crowding = CrowdingWatch()
 
@@ -40,7 +43,7 @@ class LocalVenue:
         return Contest(self.stopwatch)
 
     def prepare(self, timeout: float, deadline: float) -> None:
-        self.stopwatch.timeout, self.stopwatch.deadline = timeout, deadline
+        self._timeout, self.stopwatch.deadline = timeout, deadline
 
     def hold(self, contest: Contest[Kernel], kernels: Sequence[Kernel]) -> Future[list[Outcome]]:
         """It has ended on return, since nothing may be built while these cores are timed."""

@@ -63,11 +63,8 @@ class Bandit:
             task = min(uncovered, key=lambda i: (self.arms[i].slots, -self._work(i)))
             self.arms[task].slots += 1
             return task
-        open_arms = {i: arm for i, arm in enumerate(self.arms) if not arm.closed}
+        open_arms = {i: arm for i, arm in enumerate(self.arms) if not (arm.closed or i in busy)}
         pool = {i: arm for i, arm in open_arms.items() if arm.trials_without_gain < self._patience}
-        for task in busy:
-            pool.pop(task, None)
-            open_arms.pop(task, None)
         if self._current in pool and pool[self._current].secs < self._slot_end:
             return self._current
         if len(pool) > 1:
