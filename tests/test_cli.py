@@ -195,7 +195,8 @@ def test_a_full_disk_stops_the_run_with_a_message_and_it_resumes(running, tmp_pa
     # A limit on file size fails writes as a full disk does.
     process.rlimit(resource.RLIMIT_FSIZE, (records.stat().st_size + 500,) * 2)
     _, err = process.communicate(timeout=60)
-    assert process.returncode == 1 and "cannot write to run" in err and "Traceback" not in err
+    # The first file to pass the limit is the records, or the copy of a new best kernel.
+    assert process.returncode == 1 and "error: cannot write to " in err and "Traceback" not in err
     assert resume(tmp_path, 2)._summary.trials == 2
     assert records.read_bytes().startswith(stored)
 

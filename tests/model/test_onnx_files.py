@@ -75,6 +75,23 @@ def test_truncated_external_data(with_external_data):
         read_onnx(with_external_data)
 
 
+def test_external_data_that_is_an_lfs_pointer(with_external_data):
+    with_external_data.with_name("weights.bin").write_text("version https://git-lfs.github.com/")
+    with pytest.raises(InputError, match=r"weights\.bin, which is a Git LFS pointer"):
+        read_onnx(with_external_data)
+
+
+def test_links_into_a_download_cache(with_external_data, tmp_path, compile_and_compare):
+    blobs = tmp_path / "blobs"
+    blobs.mkdir()
+    data = with_external_data.with_name("weights.bin")
+    data.symlink_to(data.rename(blobs / "0a"))
+    with pytest.raises(InputError, match="a link to another folder; copy"):
+        read_onnx(with_external_data)
+    with_external_data.symlink_to(with_external_data.rename(blobs / "0b"))
+    compile_and_compare(with_external_data)
+
+
 def test_weights_listed_as_inputs_are_not_asked_for(dense, compile_and_compare):
     dense.graph.input.append(onnx.helper.make_tensor_value_info("w", 1, [80, 8]))
     dense.ir_version = 3
@@ -90,15 +107,6 @@ def test_odd_names_and_several_outputs_are_kept(make_model, compile_and_compare)
     arrays = {name: np.full(inputs[name], i, "float32") for i, name in enumerate(inputs)}
     difference, less = library.run(dict(reversed(arrays.items())))
     assert (difference.tolist(), less.tolist()) == ([-1] * 3, [True] * 3)
-
-
-def test_an_index_outside_its_table_is_an_error(make_model, compile_and_compare):
-    nodes = [node("Gather", ["table", "ids"], ["y"])]
-    library = compile_and_compare(make_model(nodes, {"ids": ([2], "int32")}, {"table": (10, 4)}))
-    last, also_last = library(np.array([9, -1], "int32"))
-    np.testing.assert_array_equal(last, also_last)
-    with pytest.raises(InputError, match="index 10, but its table has only 10"):
-        library(np.array([0, 10], "int32"))
 
 
 @pytest.mark.parametrize("batch", ["N", None, -1])

@@ -16,7 +16,6 @@ Shapes = Mapping[str, Sequence[int]]
 _Dimension = int | str  # a size, or the name of a dynamic dimension
 _UNNAMED = "?"
 _EXAMPLE_SIZE = 128
-_KEEP_VALUES = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 
 
 def input_specs(graph: onnx.GraphProto, shapes: Shapes, arrays: Arrays) -> tuple[TensorSpec, ...]:
@@ -40,12 +39,7 @@ def input_specs(graph: onnx.GraphProto, shapes: Shapes, arrays: Arrays) -> tuple
             fixed[name] = [sizes.get(size, size) for size in shape]
     _require_static(fixed)
     return tuple(
-        TensorSpec(
-            value.name,
-            tuple(map(int, fixed[value.name])),
-            dtype_of(value),
-            _index_limit(graph, value.name) if "int" in dtype_of(value) else None,
-        )
+        TensorSpec(value.name, tuple(map(int, fixed[value.name])), dtype_of(value))
         for value in values
     )
 
@@ -108,19 +102,3 @@ def _require_static(shapes: Mapping[str, list[_Dimension]]) -> None:
         f"the model has dynamic dimensions ({', '.join(sorted(labels))}); "
         f"give their sizes, for example {' '.join(flags)}"
     )
-
-
-def _index_limit(graph: onnx.GraphProto, name: str) -> int | None:
-    """The length of the shortest table that the input's values index, if any."""
-    tables = {tensor.name: list(tensor.dims) for tensor in graph.initializer}
-    for value in graph.input:
-        tables.setdefault(value.name, [size.dim_value for size in value.type.tensor_type.shape.dim])
-    aliases, lengths = {name}, []
-    for node in graph.node:
-        if node.op_type in _KEEP_VALUES and node.input[0] in aliases:
-            aliases.add(node.output[0])
-        elif node.op_type in ("Gather", "GatherElements") and node.input[1] in aliases:
-            axis = next((a.i for a in node.attribute if a.name == "axis"), 0)
-            if (shape := tables.get(node.input[0])) and shape[axis] > 0:
-                lengths.append(shape[axis])
-    return min(lengths, default=None)

@@ -14,6 +14,7 @@ from .lowering import Example, Lowered, Reference, Unsound, draw_example, lower
 from .onnx_blame import first_faulty_node
 from .onnx_file import read_onnx
 from .onnx_import import import_model
+from .onnx_indexing import with_index_limits
 from .onnx_inputs import Shapes, dtype_of, input_specs
 from .onnx_normalise import normalise
 from .onnx_runtime import reference_outputs, within_reach
@@ -37,7 +38,7 @@ def lower_onnx(
     least_tolerance = QUANTISED_TOLERANCE if quantised else 0.0
     model = normalise(model, specs)
     mod = import_model(model)
-    example = draw_example(specs, reference, inputs, seed, names)
+    example = draw_example(with_index_limits(model, specs), reference, inputs, seed, names)
     try:
         return lower(mod, example, target, least_tolerance), reference
     except Unsound as failure:

@@ -9,7 +9,7 @@ import tvm
 from tvm import relax, te
 from tvm.relax import op
 
-from . import onnx_windows
+from . import onnx_indexing, onnx_windows
 from .legalize import layer_norm
 from .onnx_node import Node, constant, constant_like, constant_of, shape_of
 
@@ -174,28 +174,14 @@ def _local_response_norm(node: Node) -> relax.Expr:
     return op.divide(data, op.power(base, constant_like(data, beta)))
 
 
-def _gather(node: Node) -> relax.Expr:
-    data, indices = node.inputs
-    axis = node.attributes.get("axis", 0) % data.ty.ndim
-    length = shape_of(data)[axis]
-    known = constant_of(indices)
-    if known is not None:
-        indices = constant_like(indices, np.where(known < 0, known + length, known))
-    else:
-        negative = op.less(indices, constant_like(indices, 0))
-        indices = op.where(negative, op.add(indices, constant_like(indices, length)), indices)
-    # Clipping keeps a bad index from reading outside the table.
-    return op.take(data, indices, axis, mode="clip")
-
-
 CONVERTERS: dict[str, Callable[[Node], relax.Expr]] = {
+    **onnx_indexing.CONVERTERS,
     "AveragePool": onnx_windows.average_pool,
     "BatchNormalization": _batch_norm,
     "Clip": _clip,
     "Conv": onnx_windows.conv,
     "ConvTranspose": onnx_windows.conv_transpose,
     "Dropout": _dropout,
-    "Gather": _gather,
     "HardSigmoid": _hard_sigmoid,
     "HardSwish": _hard_swish,
     "IsInf": _is_inf,
