@@ -1,11 +1,17 @@
 """Winograd's convolution: where it is used, and that it gives the convolution's results."""
 
+import ctypes
+import math
+import mmap
+
 import numpy as np
 import pytest
+import tvm
 from onnx.helper import make_node as node
 
 from tvm_droplet.model import winograd
 from tvm_droplet.model.build import apply_schedules
+from tvm_droplet.model.default_schedule import default_schedule
 from tvm_droplet.model.network import from_onnx
 from tvm_droplet.model.passes import kernels
 from tvm_droplet.model.relax_graph import call_order
@@ -70,6 +76,23 @@ def test_other_convolutions_stay_direct(image, options, make_model, target):
     assert not uses_winograd(
         from_onnx(convolution(make_model, image, 32, **options), target=target)
     )
+
+
+def test_the_padding_is_not_read_from_beside_the_image(make_model, target):
+    image, page = [1, 32, 16, 16], mmap.PAGESIZE
+    network = from_onnx(convolution(make_model, image, 32, pads=[1] * 4), target=target)
+    transform = default_schedule(network.mod["winograd_input_1"], target)
+    size = 4 * math.prod(image)
+    memory = np.frombuffer(mmap.mmap(-1, page + size + page), "uint8")
+    for guard in (memory[:page], memory[-page:]):
+        start = ctypes.c_void_p(guard.ctypes.data)
+        assert ctypes.CDLL(None).mprotect(start, ctypes.c_size_t(page), 0) == 0
+    ones = memory[page:-page].view("float32").reshape(1, 16, 16, 32)
+    ones[:] = 1
+    tiles = tvm.runtime.empty(tuple(map(int, transform.params[1].shape)), "float32")
+    built = tvm.tirx.build(transform.with_attr("global_symbol", "main"), target)
+    built(tvm.runtime.from_dlpack(ones), tiles)
+    assert tiles.numpy().any()
 
 
 def test_weights_do_not_grow_beyond_what_links(make_model, target, monkeypatch):

@@ -75,13 +75,13 @@ def to_tiles(tiling: Tiling, top: int, left: int, image: te.Tensor) -> te.Tensor
     span, matrix, (_, down, across) = tiling.span, _matrices(tiling.side)[1], tiling.grid
 
     def pixel(tile: tirx.Expr, i: int, j: tirx.Expr, channel: tirx.Expr) -> tirx.Expr:
-        # Reading a nearby pixel and dropping it is quicker than a branch.
         y = tile // across % down * tiling.side + i - top
         x = tile % across * tiling.side + j - left
         number = tile // (across * down) % batch
         nearest = image(number, _clamp(y, height), _clamp(x, width), channel)
         is_inside = tirx.all(y >= 0, y < height, x >= 0, x < width)
-        return tirx.Select(is_inside, nearest, tirx.const(0, image.dtype))
+        # A factor of 0 spares a branch. In a `Select`, TVM would load without the clamps.
+        return nearest * is_inside.astype(image.dtype)
 
     half = te.compute(
         (tiling.rows, span, span, channels),
