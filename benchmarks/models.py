@@ -36,6 +36,11 @@ def _for_minutes(model: str, minutes: int) -> Tuned:
     return Tuned(model, f"droplet,minutes={minutes}").by_command("--time", f"{minutes}m")
 
 
+def _with_strategy(model: str, name: str, trials: int) -> Tuned:
+    run = Tuned(model, f"{name},trials_per_task={trials}")
+    return run.by_metaschedule("--strategy", name, trials)
+
+
 def _timed(run: Tuned) -> Comparison:
     return compare(run.library, model_file(run.model), duration=TIMING_SECS)
 
@@ -73,10 +78,7 @@ def stock(_: argparse.Namespace) -> None:
 def paper(options: argparse.Namespace) -> None:
     trials = options.trials_per_task
     pairs = [
-        [
-            Tuned(model, f"{name},trials={trials}").by_metaschedule("--strategy", name, trials)
-            for name in ("evolutionary", "droplet")
-        ]
+        [_with_strategy(model, name, trials) for name in ("evolutionary", "droplet")]
         for model in options.models or PAPER_MODELS
     ]
     header("model", "tasks", '`"evolutionary"`', '`"droplet"`', "faster model", "less time")
