@@ -9,14 +9,12 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import onnx
 import psutil
-from retiming import libraries_in_turns
 from runs import HERE, RUNS, THREADS
 
 from tvm_droplet.model.zoo import MODELS
@@ -62,8 +60,8 @@ class Tuned:
         return self._read("done.json")["peak_bytes"]
 
     @property
-    def tasks(self) -> int:
-        return len(self._read("summary.json")["tasks"])
+    def tasks(self) -> list[str]:
+        return [task["name"] for task in self._read("summary.json")["tasks"]]
 
     @property
     def tuned_tasks(self) -> int:
@@ -90,17 +88,11 @@ class Tuned:
     def by_metaschedule(self, *arguments: object) -> Tuned:
         """Run it unless it is done. Its time leaves out the export."""
         if self._begin():
-            script = HERE / "model_tuners.py"
-            expense = self._run(
-                "tuner.log", script, model_file(self.model), self.folder, *arguments
-            )
+            script, file = HERE / "model_tuners.py", model_file(self.model)
+            expense = self._run("tuner.log", script, file, self.folder, *arguments)
             self._command("--trials", 0)
             self._end(expense)
         return self
-
-    @staticmethod
-    def in_turns(runs: Sequence[Tuned]) -> dict[Tuned, float]:
-        return libraries_in_turns({run: run.library for run in runs})
 
     def _begin(self) -> bool:
         if (self.folder / "done.json").exists():
@@ -114,17 +106,9 @@ class Tuned:
         (self.folder / "done.json").write_text(json.dumps(expense))
 
     def _command(self, *budget: object) -> dict[str, float]:
-        return self._run(
-            *("summary.json", "-m", "tvm_droplet", "tune", model_file(self.model), *budget),
-            *(
-                "--work-dir",
-                self.folder,
-                "-o",
-                self.library,
-                "--json",
-                *_SHAPES.get(self.model, ()),
-            ),
-        )
+        command = ["-m", "tvm_droplet", "tune", model_file(self.model), *budget, "--json"]
+        command += ["--work-dir", self.folder, "-o", self.library, *_SHAPES.get(self.model, ())]
+        return self._run("summary.json", *command)
 
     def _run(self, output: str, *arguments: object) -> dict[str, float]:
         start, peak = time.monotonic(), 0

@@ -11,6 +11,7 @@ import statistics
 
 from libraries import FOLDER, Tuned, model_file
 from profiles import kernel_times
+from retiming import libraries_in_turns
 from tables import header, row
 
 from tvm_droplet.model.bench import Comparison, compare
@@ -48,7 +49,7 @@ def _timed(run: Tuned) -> Comparison:
 def _latency_row(label: str, run: Tuned) -> float:
     timed = _timed(run)
     row(
-        *(label, f"{run.tuned_tasks} of {run.tasks}", run.trials),
+        *(label, f"{run.tuned_tasks} of {len(run.tasks)}", run.trials),
         f"{1000 * timed.seconds:.1f} ms ({1000 * timed.seconds_alone:.1f})",
         f"{1000 * timed.onnxruntime_seconds:.1f} ms ({1000 * timed.onnxruntime_seconds_alone:.1f})",
         f"{timed.ratio:.2f}",
@@ -83,10 +84,10 @@ def paper(options: argparse.Namespace) -> None:
     ]
     header("model", "tasks", '`"evolutionary"`', '`"droplet"`', "faster model", "less time")
     for theirs, ours in pairs:
-        secs = Tuned.in_turns([theirs, ours])
+        secs = libraries_in_turns({run: run.library for run in (theirs, ours)})
         cells = (f"{1000 * secs[run]:.1f} ms ({run.wall_secs:.0f} s)" for run in (theirs, ours))
         gains = secs[theirs] / secs[ours], theirs.wall_secs / ours.wall_secs
-        row(ours.model, ours.tasks, *cells, *(f"{gain:.2f}x" for gain in gains))
+        row(ours.model, len(ours.tasks), *cells, *(f"{gain:.2f}x" for gain in gains))
 
 
 def graphs(options: argparse.Namespace) -> None:
@@ -94,7 +95,7 @@ def graphs(options: argparse.Namespace) -> None:
     header("compiled and verified", "tasks", "tuned")
     for model in options.models or SHIPPED:
         run = Tuned(model, f"droplet,trials={SHORT_TRIALS}").by_command("--trials", SHORT_TRIALS)
-        row(model, run.tasks, run.tuned_tasks)
+        row(model, len(run.tasks), run.tuned_tasks)
 
 
 def cost(_: argparse.Namespace) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 import statistics
 import time
@@ -40,13 +39,10 @@ def kernel_times(run: Tuned) -> KernelTimes:
     for _ in range(_CALLS):
         calls.append(Counter())
         machine["main"](*inputs)
-    tasks = {
-        task["name"] for task in json.loads((run.folder / "summary.json").read_text())["tasks"]
-    }
     kinds: Counter[str] = Counter()
     for name in calls[0]:
         if not name.startswith("vm."):  # those take less than the timing itself
-            is_task = name.removesuffix("_prepacked") in tasks
+            is_task = name.removesuffix("_prepacked") in run.tasks
             kind = "" if is_task else re.sub(r"(_add|_relu)*_\d+$", "", name)
             kinds[kind] += statistics.median(call[name] for call in calls)
     return KernelTimes(kinds.pop("", 0.0), kinds.most_common())
