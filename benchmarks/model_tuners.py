@@ -6,7 +6,6 @@ Usage: python benchmarks/model_tuners.py FILE DIRECTORY (--stock SECONDS | --str
 from __future__ import annotations
 
 import argparse
-import contextlib
 import time
 from typing import Any
 
@@ -20,20 +19,20 @@ from tvm_droplet.model.network import from_onnx
 _UNLIMITED = 1 << 30
 
 
-class _OutOfTime(Exception):
-    pass
-
-
 @derived_object
 class _Deadline(ms.measure_callback.PyMeasureCallback):
-    """MetaSchedule has no time limit. The batch that passes this one still counts."""
+    """MetaSchedule has no time limit. Every batch that it has begun by this one still counts."""
 
     def __init__(self, secs: float) -> None:
+        self.has_struck = False
         self._end = psutil.Process().create_time() + secs
 
-    def apply(self, *_: Any) -> None:
-        if time.time() > self._end:
-            raise _OutOfTime
+    def apply(self, scheduler: Any, *_: Any) -> None:
+        # The stock scheduler stores nothing until every task has had its first batch.
+        unstored = sum(task.runner_futures is not None for task in scheduler.tasks_)
+        if time.time() > self._end and unstored <= 1:
+            self.has_struck = True
+            raise TimeoutError
 
 
 def _tune(file: str, folder: str, strategy: Any, per_task: int, **parts: Any) -> None:
@@ -54,11 +53,13 @@ def _tune(file: str, folder: str, strategy: Any, per_task: int, **parts: Any) ->
 def all_stock(file: str, folder: str, secs: float) -> None:
     # A worker's imports alone can outlast the stock 30 s, and the trials lost would be the peer's.
     builder = ms.builder.LocalBuilder(timeout_sec=120)
-    callbacks = [*ms.MeasureCallback.create("default"), _Deadline(secs)]
-    with contextlib.suppress(_OutOfTime):
-        _tune(
-            file, folder, "evolutionary", _UNLIMITED, builder=builder, measure_callbacks=callbacks
-        )
+    deadline = _Deadline(secs)
+    parts = {"measure_callbacks": [*ms.MeasureCallback.create("default"), deadline]}
+    try:
+        _tune(file, folder, "evolutionary", _UNLIMITED, builder=builder, **parts)
+    except Exception:  # TVM changes the type of a callback's error
+        if not deadline.has_struck:
+            raise
 
 
 def with_strategy(file: str, folder: str, name: str, per_task: int) -> None:
