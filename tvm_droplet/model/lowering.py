@@ -4,7 +4,7 @@ import contextlib
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import tvm
@@ -26,6 +26,18 @@ logger = logging.getLogger(__name__)
 
 #: Computes a model's right outputs for any inputs.
 Reference = Callable[[Arrays], list[np.ndarray]]
+
+
+class _Form(NamedTuple):
+    channels_last: bool
+    winograd: bool
+    loss: str = ""  # what a model keeps if this form fails
+
+
+# Winograd's spreads a rounding error over a whole tile, which a model may not bear.
+_WINOGRAD = _Form(True, True, "its slower convolutions; with Winograd's")
+_CHANNELS_LAST = _Form(True, False, "its own, slower layout; with channels last")
+_OWN_LAYOUT = _Form(False, False)
 
 
 class Unsound(Exception):
@@ -76,27 +88,24 @@ def draw_example(
 
 def lower(mod: tvm.IRModule, example: Example, target: Target, least_tolerance: float) -> Lowered:
     """Lower in the fastest form whose untuned build gives the right results."""
-    attempt = partial(_lower, mod, example, checking_target(target), least_tolerance)
+    host, setback = checking_target(target), None
+    for form in _forms(mod, target):
+        try:
+            lowered = _lower(mod, example, host, least_tolerance, form)
+            break
+        except Unsound as failure:
+            if form is _OWN_LAYOUT:
+                raise
+            setback = f"the model keeps {form.loss}, {failure}"
+    if setback:
+        logger.warning("%s", setback)
+    return lowered
+
+
+def _forms(mod: tvm.IRModule, target: Target) -> list[_Form]:
     if not uses_operator(mod, "relax.nn.conv2d"):
-        return attempt(channels_last=False, winograd=False)
-    try:
-        return _with_channels_last(attempt, winograd=target.kind.name == "llvm")
-    except Unsound as failure:
-        lowered = attempt(channels_last=False, winograd=False)
-        logger.warning("the model keeps its own, slower layout; with channels last, %s", failure)
-        return lowered
-
-
-def _with_channels_last(attempt: Callable[..., Lowered], *, winograd: bool) -> Lowered:
-    try:
-        return attempt(channels_last=True, winograd=winograd)
-    except Unsound as failure:
-        if not winograd:
-            raise
-        # It spreads a rounding error over a whole tile, which a model may not bear.
-        lowered = attempt(channels_last=True, winograd=False)
-        logger.warning("the model keeps its slower convolutions; with Winograd's, %s", failure)
-        return lowered
+        return [_OWN_LAYOUT]
+    return [*[_WINOGRAD] * (target.kind.name == "llvm"), _CHANNELS_LAST, _OWN_LAYOUT]
 
 
 def checking_target(target: Target) -> Target:
@@ -108,17 +117,11 @@ def place_of(target: Target) -> Place:
 
 
 def _lower(
-    mod: tvm.IRModule,
-    example: Example,
-    host: Target,
-    least_tolerance: float,
-    *,
-    channels_last: bool,
-    winograd: bool,
+    mod: tvm.IRModule, example: Example, host: Target, least_tolerance: float, form: _Form
 ) -> Lowered:
     signature = Signature("main", "main", example.inputs, example.outputs)
     try:
-        mod = front_passes(mod, channels_last=channels_last, winograd=winograd)
+        mod = front_passes(mod, channels_last=form.channels_last, winograd=form.winograd)
         built = compile_module(apply_schedules(mod, None, host)[0], host)
         tolerance = max(least_tolerance, tolerance_for(_dtypes(mod, example.outputs)))
         untuned = model_function(built, signature, place_of(host))

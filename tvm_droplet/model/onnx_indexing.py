@@ -70,7 +70,7 @@ def _convert(operator: str, node: Node) -> relax.Expr:
     indices = _clipped(operator, node)
     if operator == "Gather":
         axis = node.attributes.get("axis", 0) % table.ty.ndim
-        return op.take(table, indices, axis, mode="clip")
+        return op.take(table, indices, axis, mode="clip")  # the default mode prints a warning
     return node.stock([table, indices, *updates], node.attributes)
 
 

@@ -9,6 +9,7 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, reduce
+from typing import NamedTuple
 
 import numpy as np
 from tvm import te, tirx
@@ -45,12 +46,17 @@ class Tiling:
         return min(math.ceil(tiles / height) * height for height in heights)
 
 
-@cache
-def _matrices(side: int) -> tuple[np.ndarray, ...]:
-    """Those for the output, the input and the weights, each to be applied from the left.
+class _Matrices(NamedTuple):
+    """Each is applied from the left."""
 
-    They evaluate polynomials at `_POINTS` and at infinity, and interpolate them again.
-    """
+    output: np.ndarray
+    image: np.ndarray
+    weights: np.ndarray
+
+
+@cache
+def _matrices(side: int) -> _Matrices:
+    """They evaluate polynomials at `_POINTS` and at infinity, and interpolate them again."""
     span = side + WINDOW - 1
 
     def evaluation(terms: int) -> np.ndarray:
@@ -61,18 +67,18 @@ def _matrices(side: int) -> tuple[np.ndarray, ...]:
     image = np.linalg.inv(evaluation(span)).T.round(12)
     # Fractions move to the weights, where they cost nothing at run time.
     scales = np.array([[row[row != 0][-1]] for row in image])
-    return evaluation(side).T, (image / scales).round(6), evaluation(WINDOW) * scales
+    return _Matrices(evaluation(side).T, (image / scales).round(6), evaluation(WINDOW) * scales)
 
 
 def transformed_weights(weights: np.ndarray, side: int) -> np.ndarray:
-    matrix = _matrices(side)[2]
+    matrix = _matrices(side).weights
     both_sides = np.kron(matrix, matrix).astype(weights.dtype)
     return np.tensordot(both_sides, weights.reshape(WINDOW**2, *weights.shape[2:]), 1)
 
 
 def to_tiles(tiling: Tiling, top: int, left: int, image: te.Tensor) -> te.Tensor:
     batch, height, width, channels = map(int, image.shape)
-    span, matrix, (_, down, across) = tiling.span, _matrices(tiling.side)[1], tiling.grid
+    span, matrix, (_, down, across) = tiling.span, _matrices(tiling.side).image, tiling.grid
 
     def pixel(tile: tirx.Expr, i: int, j: tirx.Expr, channel: tirx.Expr) -> tirx.Expr:
         y = tile // across % down * tiling.side + i - top
@@ -106,7 +112,7 @@ def product(tiles: te.Tensor, weights: te.Tensor) -> te.Tensor:
 
 
 def from_tiles(tiling: Tiling, sums: te.Tensor) -> te.Tensor:
-    side, span, matrix = tiling.side, tiling.span, _matrices(tiling.side)[0]
+    side, span, matrix = tiling.side, tiling.span, _matrices(tiling.side).output
     _, down, across = tiling.grid
     half = te.compute(
         (*tiling.grid, span, side, tiling.shape[-1]),

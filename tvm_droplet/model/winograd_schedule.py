@@ -1,7 +1,8 @@
 """The schedule of Winograd's two transforms: a tile at a time, in vectors of channels."""
 
-import contextlib
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from tvm.s_tir import Schedule, ScheduleError
@@ -20,19 +21,26 @@ class _Loops(NamedTuple):
 
 def scheduled_transform(schedule: Schedule, vector_bits: int) -> Schedule | None:
     """A scheduled copy, if the kernel is such a transform and its epilogue allows it."""
-    schedule = schedule.copy()
-    blocks = leaf_blocks(schedule)
-    for block in blocks:
-        annotations = schedule.get(block).annotations
-        for key, split in ((TO_TILES, _split_tiles), (FROM_TILES, _split_image)):
-            with contextlib.suppress(ScheduleError):
-                if key in annotations:
-                    (half,) = schedule.get_producers(block)
-                    _inline_all_but(schedule, half, blocks[:-1])
-                    loops = split(schedule, blocks[-1], int(annotations[key]))
-                    _tile_by_tile(schedule, half, loops, vector_bits // 32)
-                    return schedule
+    splits = {TO_TILES: _split_tiles, FROM_TILES: _split_image}
+    for block in leaf_blocks(schedule):
+        statement = schedule.get(block)
+        for key in splits.keys() & set(statement.annotations):
+            split = partial(splits[key], side=int(statement.annotations[key]))
+            return _scheduled(schedule.copy(), statement.name_hint, split, vector_bits // 32)
     return None
+
+
+def _scheduled(
+    schedule: Schedule, name: str, split: Callable[[Schedule, SBlockRV], _Loops], lanes: int
+) -> Schedule | None:
+    *earlier, last = leaf_blocks(schedule)
+    (half,) = schedule.get_producers(schedule.get_sblock(name))
+    try:
+        _inline_all_but(schedule, half, earlier)
+        _tile_by_tile(schedule, half, split(schedule, last), lanes)
+    except ScheduleError:
+        return None
+    return schedule
 
 
 def _inline_all_but(schedule: Schedule, kept: SBlockRV, blocks: list[SBlockRV]) -> None:
