@@ -42,6 +42,7 @@ def model_file(model: str) -> Path:
 class Tuned:
     model: str
     label: str
+    watches_memory: bool = False  # which would disturb the timing of trials
 
     @property
     def folder(self) -> Path:
@@ -119,10 +120,10 @@ class Tuned:
                 stdout=out,
                 stderr=log,
             )
-            while process.poll() is None:
+            while self.watches_memory and process.poll() is None:
                 peak = max(peak, _resident_bytes(process))
                 time.sleep(_MEMORY_POLL_SECS)
-        if process.returncode:
+        if process.wait():
             raise subprocess.SubprocessError(f"the run failed: see {self.folder / 'errors.log'}")
         return {"wall_secs": time.monotonic() - start, "peak_bytes": peak}
 

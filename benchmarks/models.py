@@ -101,7 +101,8 @@ def graphs(options: argparse.Namespace) -> None:
 def cost(_: argparse.Namespace) -> None:
     """All but the tuning, with the records of the full run."""
     records = _for_minutes("resnet50", MINUTES["resnet50"])
-    run = Tuned("resnet50", "droplet,trials=0").by_command("--trials", 0, after=records)
+    run = Tuned("resnet50", "droplet,trials=0", watches_memory=True)
+    run.by_command("--trials", 0, after=records)
     header("import, checks, compile and export", "time", "peak memory")
     row(run.model, f"{run.wall_secs:.0f} s", f"{run.peak_bytes / 1e9:.1f} GB")
 
