@@ -147,17 +147,6 @@ def test_float16_rounding_in_a_log_softmax_is_accepted(tune, exported, tmp_path)
     np.testing.assert_allclose(exported(result)(values.astype("float16")), exact, atol=0.06)
 
 
-def test_prime_extents_get_a_padded_space_that_computes_the_same(target):
-    func = make_kernel("matmul:m=67,k=131,n=61")
-    task = kernel_job("p", {"p": func}, {}).tasks[0]
-    context = contexts.make_context(task, target, tvm_droplet.DropletSearch(), 1)
-    padded = [c for c in drive(context, 8)[0] if "pad_einsum" in str(c.sch.trace)]
-    assert len(padded) >= 5
-    a, b = random_inputs(func)
-    for candidate in padded[:3]:
-        np.testing.assert_allclose(run_kernel(candidate.sch.mod, target, a, b), a @ b, atol=1e-3)
-
-
 def test_a_runner_that_always_fails_is_an_early_error(tune, tmp_path, monkeypatch):
     def fail(self, kernel, *_):
         raise KernelError("the board is on fire")

@@ -16,6 +16,13 @@ def leaf_blocks(schedule: Schedule) -> list[SBlockRV]:
     return list(schedule.get_child_blocks(schedule.get_sblock(body.block.name_hint)))
 
 
+def is_plain_nest(schedule: Schedule, block: SBlockRV) -> bool:
+    """Whether the block has one loop for each axis, all of known length."""
+    loops = [schedule.get(loop).extent for loop in schedule.get_loops(block)]
+    axes = [axis.dom.extent for axis in schedule.get(block).iter_vars]
+    return len(loops) == len(axes) and all(isinstance(n, tirx.IntImm) for n in loops + axes)
+
+
 def is_reduction(block: SBlock) -> bool:
     return any(axis.iter_type == tirx.IterVar.CommReduce for axis in block.iter_vars)
 
@@ -23,6 +30,21 @@ def is_reduction(block: SBlock) -> bool:
 def iterations(block: SBlock) -> int:
     extents = [axis.dom.extent for axis in block.iter_vars]
     return math.prod(int(extent) for extent in extents if isinstance(extent, tirx.IntImm))
+
+
+def reduces_contiguously(block: SBlock) -> bool:
+    """Whether every operand that varies with the innermost reduction does so in its last axis."""
+    *_, variable = (
+        axis.var
+        for axis in block.iter_vars
+        if axis.iter_type == axis.CommReduce and not _is_one(axis.dom.extent)
+    )
+    positions = []
+    for read in block.reads:
+        spans = zip(read.region, read.source.shape, strict=True)
+        long_axes = [span.min for span, extent in spans if not _is_one(extent)]
+        positions += [index is long_axes[-1] for index in long_axes if index.same_as(variable)]
+    return bool(positions) and all(positions)
 
 
 def contraction_operands(block: SBlock) -> list[tirx.Var]:
@@ -58,6 +80,10 @@ def packable_parameters(func: tirx.PrimFunc) -> set[int]:
 def _blocks_of(func: tirx.PrimFunc) -> list[SBlock]:
     schedule = Schedule(tvm.IRModule({"main": func}))
     return [schedule.get(block) for block in leaf_blocks(schedule)]
+
+
+def _is_one(extent: tirx.Expr) -> bool:
+    return isinstance(extent, tirx.IntImm) and extent.value == 1
 
 
 def _uncast(value: tirx.Expr) -> tirx.Expr:

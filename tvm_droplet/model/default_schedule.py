@@ -11,7 +11,13 @@ from tvm.s_tir import SBlock, Schedule, ScheduleError
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 from tvm.target import Target
 
-from .blocks import contraction_operands, is_reduction, iterations, leaf_blocks
+from .blocks import (
+    contraction_operands,
+    is_reduction,
+    iterations,
+    leaf_blocks,
+    reduces_contiguously,
+)
 from .cpu import vector_bits
 from .inlining import inline_cheap_blocks
 from .winograd_schedule import scheduled_transform
@@ -81,7 +87,6 @@ class _Nest:
         self.spatial = [loop for loop, axis in pairs if axis.iter_type == axis.DataPar]
         self.reduced = [loop for loop, axis in pairs if axis.iter_type == axis.CommReduce]
         self.units = [loop for loop in loops if self.extent(loop) == 1]
-        self.reduced_variables = [a.var for _, a in pairs if a.iter_type == a.CommReduce]
         self.lanes = bits // max(tvm.DataType(self.statement.writes[0].source.dtype).bits, 32)
         if self.work == 0:
             raise _DoesNotFit
@@ -99,7 +104,7 @@ class _Nest:
 
 def _across_rows(nest: _Nest) -> list[str]:
     """A reduction along contiguous memory keeps one partial result in each vector lane."""
-    if not nest.reduced or not _reduces_contiguously(nest):
+    if not nest.reduced or not reduces_contiguously(nest.statement):
         raise _DoesNotFit
     schedule = nest.schedule
     width = _largest_divisor(nest.extent(nest.reduced[-1]), 2 * nest.lanes, nest.lanes)
@@ -116,20 +121,6 @@ def _across_rows(nest: _Nest) -> list[str]:
     schedule.vectorize(inner[-1])
     schedule.decompose_reduction(partial_results, inner[0])
     return []
-
-
-def _reduces_contiguously(nest: _Nest) -> bool:
-    """Whether every operand that varies with the innermost reduction does so in its last axis."""
-    variable = nest.reduced_variables[-1]
-    positions = []
-    for read in nest.statement.reads:
-        long_axes = [
-            span.min
-            for span, extent in zip(read.region, read.source.shape, strict=True)
-            if not (isinstance(extent, tirx.IntImm) and extent.value == 1)
-        ]
-        positions += [index is long_axes[-1] for index in long_axes if index.same_as(variable)]
-    return bool(positions) and all(positions)
 
 
 def _tile(nest: _Nest, *, with_epilogue: bool) -> list[str]:

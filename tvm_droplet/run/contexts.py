@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import logging
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,14 +12,12 @@ import tvm_ffi
 from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.meta_schedule import _ffi_api
 from tvm.s_tir.meta_schedule.logging import get_logging_func
-from tvm.target import Target, codegen
+from tvm.target import Target
 
 from ..errors import writing_to
 from ..machine import usable_cores
-from ..measure.tir_analysis import tensor_dtypes
-from ..search.hardware import vector_unit_of
 from .job import Task
-from .padding import PadProducts
+from .spaces import space_generator
 
 _TVM_LOGGER = "tvm.s_tir.meta_schedule"
 _IN_NOTEBOOK = "s_tir.meta_schedule.using_ipython"
@@ -32,7 +29,7 @@ def make_context(task: Task, target: Target, strategy: Any, seed: int) -> ms.Tun
     context = _ffi_api.TuneContext(
         task.mod,
         target,
-        _space_generator(task, target),
+        space_generator(task, target),
         strategy,
         task.name,
         usable_cores(),
@@ -69,23 +66,3 @@ def tvm_log_in(folder: Path) -> Iterator[None]:
 class _QuietFileHandler(logging.FileHandler):
     def handleError(self, record: logging.LogRecord) -> None:
         """A full disk is reported once, when a record cannot be stored."""
-
-
-def _space_generator(task: Task, target: Target) -> ms.SpaceGenerator:
-    dtypes, kind = tensor_dtypes(task.func), target.kind.name
-    has_bytes = bool(dtypes & {"int8", "uint8"})
-    if unit := vector_unit_of(target):
-        # TVM's x86 dot-product intrinsics saturate or fail to build; others are for bytes only.
-        needs_intrinsics = has_bytes and "sse2" not in codegen.llvm_get_cpu_features(target)
-    else:
-        needs_intrinsics = has_bytes or "float16" in dtypes  # for tensor cores
-    if needs_intrinsics:
-        importlib.import_module("tvm.s_tir.tensor_intrin")
-        return ms.space_generator.PostOrderApply()
-    rules = list(ms.ScheduleRule.create(kind))
-    if unit:
-        inlining = [isinstance(rule, ms.schedule_rule.AutoInline) for rule in rules]
-        rules.insert(inlining.index(True) + 1, PadProducts(unit.bits))
-    return ms.space_generator.PostOrderApply(
-        sch_rules=rules, postprocs=ms.Postproc.create(kind), mutator_probs=ms.Mutator.create(kind)
-    )

@@ -47,9 +47,6 @@ class Fit:
         """Changes of two tiles at once, each of which would be a loss alone."""
         return iter(())
 
-    def is_slow_to_compile(self, values: Values) -> bool:
-        return False
-
     def draw_tiles(self, rng: np.random.Generator) -> dict[int, Any]:
         """Good tiles for the modelled blocks, by axis."""
         return {}
@@ -66,6 +63,10 @@ class Fit:
         if self.tiles[index].levels == 1:
             return (self.extents[index],)
         outer = [1] * (self.tiles[index].levels - 1)
-        for prime in prime_factors(self.extents[index] // innermost):
+        level, multiple = self.tiles[index].partition
+        owed = multiple // math.gcd(multiple, innermost) if level < len(outer) else 1
+        for prime in prime_factors(owed):
+            outer[rng.integers(level, len(outer))] *= prime
+        for prime in prime_factors(self.extents[index] // innermost // owed):
             outer[rng.integers(len(outer))] *= prime
         return (*outer, innermost)

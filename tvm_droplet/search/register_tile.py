@@ -10,6 +10,9 @@ from dataclasses import dataclass
 _OPERATIONS_PER_CYCLE = 2
 _LOADS_PER_CYCLE = 2
 _LATENCY_CYCLES = 4
+_SPILL_CYCLES = 3
+
+MOST_LOOP_STEPS = 64  # in the body of a loop that is left to LLVM
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class LoopRole:
     operands: int  # how many tensors the block reads
     reads: frozenset[int]  # those that this loop indexes
     strided_reads: frozenset[int]  # those among them where its steps are not adjacent in memory
+    crosses_rows: bool  # in any read; if not, it only skips elements
 
 
 def is_power_of_two(number: int) -> bool:
@@ -98,8 +102,21 @@ class RegisterTile:
             loads / _LOADS_PER_CYCLE,
             _LATENCY_CYCLES,
         )
-        cycles += (1.5 * self.rows(sizes) * pieces + 8) / depth + 1.5 * spills
+        cycles += (1.5 * self.rows(sizes) * pieces + 8) / depth + _SPILL_CYCLES * spills
         return self.rows(sizes) * width / self._lanes / _OPERATIONS_PER_CYCLE / cycles
+
+    def loop_efficiency(self, length: int, rows: int, depth: int) -> float:
+        """The same for scalar tiles, if LLVM vectorises the loop of `length` around them.
+
+        It needs the tile unrolled. Unlike TVM it copes with a remainder, and loads every second
+        or third element with shuffles.
+        """
+        role = self._roles[self.vector]
+        if role.crosses_rows or length < self._lanes or rows * depth > MOST_LOOP_STEPS:
+            return 0.0
+        cycles = max(rows * (2 if role.strided_reads else 1), _LATENCY_CYCLES) + 2 * rows / depth
+        iterations = sum(divmod(length, self._lanes))
+        return rows * length / self._lanes / _OPERATIONS_PER_CYCLE / cycles / iterations
 
     def unrolled_steps(self, tiles: Mapping[int, Sequence[int]], limit: int) -> int:
         """How many vector statements TVM writes out, going outwards until it would pass `limit`."""

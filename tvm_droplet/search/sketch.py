@@ -33,7 +33,7 @@ class Sketch:
     """
 
     def __init__(self, mod: tvm.IRModule, trace: Trace, on_cpu: bool) -> None:
-        self._mod = mod
+        self._mod, self._on_cpu = mod, on_cpu
         self._instructions = list(
             itertools.takewhile(lambda inst: inst.kind.name != "EnterPostproc", trace.insts)
         )
@@ -154,7 +154,7 @@ class Sketch:
                 key = str(inst.attrs[0]).rpartition(".")[2]
                 return "unroll" if key.startswith("unroll") else key.replace("_", " ")
             if inst.kind.name == "Split" and any(map(sampling.outputs[0].same_as, inst.inputs)):
-                return "threads"
+                return "vector width" if self._on_cpu else "threads"
         return "choice"
 
 

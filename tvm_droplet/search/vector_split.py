@@ -15,7 +15,7 @@ from typing import Any
 from tvm.s_tir import SBlockRealize, Schedule
 from tvm.tirx import For, ForKind, IterVar
 
-from .loop_nest import nodes_of
+from .loop_nest import STRUCTURE, nodes_of
 from .register_tile import is_power_of_two
 
 MARK = "LoopPartition"  # the instruction by which a split trace is known
@@ -27,7 +27,7 @@ def split_odd_vectors(schedule: Schedule) -> None:
             continue
         block, width = loop.body.block, int(loop.extent)
         # The accumulators' initial store too: LLVM takes seconds over many odd ones in a row.
-        is_tiled = "meta_schedule.tiling_structure" in block.annotations
+        is_tiled = STRUCTURE in block.annotations
         if is_tiled and not is_power_of_two(width) and not loop.annotations:
             pieces = [1 << bit for bit in reversed(range(width.bit_length())) if width >> bit & 1]
             _split(schedule, block, pieces)
