@@ -3,12 +3,17 @@
 import numpy as np
 import pytest
 import tvm
-from support import make_context, random_inputs, run_kernel
+from support import make_context, matmul, random_inputs, run_kernel
 from tvm.s_tir import meta_schedule as ms
 
+from tvm_droplet.search.axes import with_changes
+from tvm_droplet.search.batch import Batch
+from tvm_droplet.search.code_size import unrolled_size
 from tvm_droplet.search.hardware import vector_unit_of
+from tvm_droplet.search.history import History
 from tvm_droplet.search.space import Point, Space
 from tvm_droplet.target import resolve_target
+from tvm_droplet.workloads import make_kernel
 
 AVX2 = tvm.target.Target({"kind": "llvm", "mcpu": "haswell", "num-cores": 4})
 
@@ -50,7 +55,7 @@ def test_every_kind_of_decision_moves_and_replays_as_asked(target):
     space, _ = space_of("conv2d_relu:channels=8,size=12,filters=8", target)
     centre, _ = space.replay(Point(0, space.family(0).fitted(np.random.default_rng(0))), 1)
     moved = set()
-    for neighbour in space.neighbours(centre, 1, reshape=False):
+    for neighbour in space.neighbours(centre, 1):
         replayed = space.replay(neighbour, 1)
         if replayed and replayed[0] == neighbour:
             moved.add(space.describe(centre, neighbour).split()[0].rstrip(":"))
@@ -82,6 +87,57 @@ def test_fitted_starts_fill_the_targets_vectors_and_registers(config, bits, regi
         if columns[-1] % lanes == 0 and 6 <= rows[-1] * columns[-1] / lanes <= registers
     ]
     assert len(fitting) >= 60
+
+
+@pytest.mark.parametrize(
+    ("kernel", "expected"),
+    [
+        (lambda: "depthwise:channels=8,size=80,stride=2", True),
+        (lambda: "stencil:size=71,radius=2", True),
+        (lambda: "stencil:size=68,radius=2", False),
+        (lambda: matmul(8, 64, 67), False),
+    ],
+    ids=["strided", "prime", "whole vectors", "transposed"],
+)
+def test_starts_leave_an_awkward_loop_to_llvm(kernel, expected):
+    family, rng = space_of(kernel(), AVX2)[0].family(0), np.random.default_rng(0)
+    columns = family.fit.spatial[0][-1]
+    starts = [family.fitted(rng) for _ in range(60)]
+    loops = [start for start in starts if start[columns][-2:] == (family.extents[columns], 1)]
+    outermost = {columns: (family.extents[columns], 1, 1, 1)}
+    efficiency = family.fit.efficiency
+    gains = [efficiency(start) / efficiency(with_changes(start, outermost)) for start in loops]
+    assert sum(gain > 2 for gain in gains) >= 15 if expected else max(gains, default=1) < 2
+
+
+@pytest.mark.parametrize(
+    ("limit", "width", "size"),
+    [(0, 16, 2), (16, 16, 4 * 2), (512, 16, 32 * 4 * 2), (16, 24, 4 * 3 * 3)],
+)
+def test_the_unrolled_size_counts_the_stores_that_tvm_writes_out(limit, width, size):
+    schedule = tvm.s_tir.Schedule(make_kernel(f"matmul:m=8,k=32,n={width}"))
+    i, j, k = schedule.get_loops(schedule.get_sblock("C"))
+    outer, rows = schedule.split(i, [2, 4])
+    schedule.reorder(outer, k, rows, j)
+    schedule.parallel(outer)
+    schedule.vectorize(j)
+    schedule.annotate(outer, "pragma_auto_unroll_max_step", limit)
+    assert unrolled_size(schedule.mod, 8) == size
+
+
+def test_what_would_take_seconds_to_compile_is_not_offered():
+    space, _ = space_of("matmul:m=64,k=256,n=256", AVX2)
+
+    def unrolled(width, choice=3):
+        return Point(0, ((2, 1, 8, 4), (256 // width, 1, 1, width), (4, 64), 32, choice, False))
+
+    def is_taken(point, centre=None):
+        return Batch(1, space, History(space, []), np.random.default_rng(0)).offer(point, centre)
+
+    small, medium, large, huge = unrolled(16, 1), unrolled(16), unrolled(32), unrolled(64)
+    assert is_taken(small) and not is_taken(medium)
+    assert is_taken(medium, small) and not is_taken(large, medium)
+    assert is_taken(large, huge)
 
 
 def test_an_operand_that_is_strided_along_the_vector_lowers_the_promise():

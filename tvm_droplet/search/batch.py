@@ -14,6 +14,9 @@ from .space import Point, Space
 
 EXPLORATION, DESCENT = "exploration", "descent"
 
+# LLVM takes about a millisecond for each unrolled store, and then seconds from a thousand on.
+_MOST_CODE_OF_A_START, _MOST_CODE_OF_A_STEP = 300, 700
+
 
 @dataclass(frozen=True)
 class Proposal:
@@ -37,11 +40,17 @@ class Batch:
         return self._size - len(self.proposals)
 
     def offer(self, point: Point, centre: Point | None = None) -> bool:
-        """Add a point if it makes a new schedule. With a `centre`, it is a step from there."""
+        """Add a point if it makes a new schedule that is quick to compile.
+
+        With a `centre`, it is a step from there.
+        """
         if self._history.is_known(point):
             self.repeated += 1
             return False
         replayed = self._space.replay(point, int(self._rng.integers(1, 2**31 - 1)))
+        if replayed and self._is_too_large(*replayed, centre):
+            self.repeated += 1
+            return False
         if None not in point.values:
             self._history.dismiss(point)
         if replayed is None:
@@ -59,3 +68,14 @@ class Batch:
         )
         self.proposals.append(Proposal(point, MeasureCandidate(schedule, arguments), phase, move))
         return True
+
+    def _is_too_large(self, point: Point, schedule: Schedule, centre: Point | None) -> bool:
+        size = self._space.avoidable_code(point, schedule)
+        if centre is None:
+            return size > _MOST_CODE_OF_A_START
+        if size <= _MOST_CODE_OF_A_STEP:
+            return False
+        # Another tuner's winner may be larger, and must still have neighbours.
+        replayed = self._space.replay(centre, 1)
+        inherited = self._space.avoidable_code(*replayed) if replayed else 0
+        return inherited <= _MOST_CODE_OF_A_STEP or size > 2 * inherited

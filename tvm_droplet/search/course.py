@@ -25,6 +25,8 @@ _DISAPPOINTMENT = 0.3
 _RESTART_DISCOUNT = 0.05
 _EXPLORATION_BID = 0.9
 
+_WELL_EXPLAINED, _COLLAPSE = 0.6, 0.5  # modelled shares: of the peak, and of the centre's
+
 
 @dataclass(frozen=True)
 class Mechanisms:
@@ -33,7 +35,6 @@ class Mechanisms:
     fitted_starts: bool = True
     borrowed_starts: bool = True
     ranking: bool = True
-    reshapes: bool = True
 
 
 class Course:
@@ -179,7 +180,10 @@ def _neighbours(
     centre: Point,
     stride: int,
 ) -> list[Point]:
-    points = list(space.neighbours(centre, stride, reshape=mechanisms.reshapes))
+    points = list(space.neighbours(centre, stride))
     if mechanisms.ranking:
-        return sorted(history.rank(points, rng), key=space.is_slow_to_compile)
+        # Where the model explains why the centre is fast, it can be trusted to spot a collapse.
+        efficiency = space.efficiency(centre)
+        floor = _COLLAPSE * efficiency if efficiency > _WELL_EXPLAINED else 0.0
+        return history.rank([p for p in points if space.efficiency(p) >= floor], rng)
     return [points[index] for index in rng.permutation(len(points))]

@@ -96,8 +96,7 @@ class Delegate:
                 if verbatim:
                     is_taken = batch.offer_schedule(point, candidate.sch)
                 else:
-                    point = space.settled(point)
-                    is_taken = not space.is_slow_to_compile(point) and batch.offer(point)
+                    is_taken = batch.offer(space.settled(point))
                 if is_taken:
                     self._in_flight[batch.proposals[-1].point] = candidate
                     added += 1

@@ -48,6 +48,13 @@ class Family:
                 if moved := self.fit.after_move(values, with_changes(values, {index: other})):
                     yield moved
 
+    def could_unroll_less(self, values: Values) -> bool:
+        return any(
+            axis.options[value] > min(axis.options[other] for other in axis.possible)
+            for axis, value in zip(self.axes, values, strict=True)
+            if isinstance(axis, Choice) and axis.name == "unroll"
+        )
+
     def basin(self, values: Values) -> tuple[Any, ...]:
         """Descents from points with the same innermost tiles tend to end in the same place."""
         axes = [i for block in self.fit.spatial for i in block] or self.tiles
@@ -62,24 +69,6 @@ class Family:
 
     def fitted(self, rng: np.random.Generator) -> Values:
         """A random point whose tiles suit the hardware."""
-        draws = (self._draw(rng) for _ in range(8))
-        return next((v for v in draws if not self.fit.is_slow_to_compile(v)), None) or self._draw(
-            rng
-        )
-
-    def refitted(self, values: Values, tiles: Sequence[tuple[int, ...]]) -> Values:
-        """`values` with another kernel's tiles, brought to this one's extents."""
-        changes = {
-            i: axis.refit(factors, self.extents[i], axis.innermost_limit)
-            for (i, axis), factors in zip(self.tiles.items(), tiles, strict=True)
-        }
-        return self.fit.settled(with_changes(values, changes))
-
-    def describe(self, old: Values, new: Values) -> list[str]:
-        changes = zip(self.axes, old, new, strict=True)
-        return [axis.describe(before, after) for axis, before, after in changes if before != after]
-
-    def _draw(self, rng: np.random.Generator) -> Values:
         changes = self.fit.draw_tiles(rng)
         outer_loops = max((2 * len(block) for block in self.fit.spatial), default=4)
         for index, axis in enumerate(self.axes):
@@ -95,3 +84,15 @@ class Family:
                 size = int(rng.choice(self.fit.innermost_options(index)))
                 changes[index] = self.fit.spread(index, size, rng)
         return self.fit.settled(with_changes(self.example, changes))
+
+    def refitted(self, values: Values, tiles: Sequence[tuple[int, ...]]) -> Values:
+        """`values` with another kernel's tiles, brought to this one's extents."""
+        changes = {
+            i: axis.refit(factors, self.extents[i], axis.innermost_limit)
+            for (i, axis), factors in zip(self.tiles.items(), tiles, strict=True)
+        }
+        return self.fit.settled(with_changes(values, changes))
+
+    def describe(self, old: Values, new: Values) -> list[str]:
+        changes = zip(self.axes, old, new, strict=True)
+        return [axis.describe(before, after) for axis, before, after in changes if before != after]

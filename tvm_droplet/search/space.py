@@ -9,6 +9,7 @@ import tvm
 from tvm.s_tir import Schedule, Trace
 
 from .axes import Values
+from .code_size import unrolled_size
 from .family import Family
 from .hardware import gpu_of, vector_unit_of
 from .sketch import Sketch, signature_of
@@ -55,7 +56,7 @@ class Space:
             return None
         return Point(point.sketch, sketch.read(schedule.trace)), schedule
 
-    def neighbours(self, point: Point, stride: int, *, reshape: bool = True) -> Iterator[Point]:
+    def neighbours(self, point: Point, stride: int) -> Iterator[Point]:
         family = self.family(point.sketch)
         if point not in self._locations:
             self._locations[point] = self._sketches[point.sketch].valid_locations(point.values)
@@ -65,16 +66,19 @@ class Space:
             yield from (
                 Point(other, point.values) for other in family.sketches if other != point.sketch
             )
-            if reshape:
-                yield from (
-                    Point(point.sketch, values) for values in family.fit.reshapes(point.values)
-                )
+            yield from (Point(point.sketch, values) for values in family.fit.reshapes(point.values))
 
     def settled(self, point: Point) -> Point:
         return Point(point.sketch, self.family(point.sketch).fit.settled(point.values))
 
-    def is_slow_to_compile(self, point: Point) -> bool:
-        return self.family(point.sketch).fit.is_slow_to_compile(point.values)
+    def avoidable_code(self, point: Point, schedule: Schedule) -> int:
+        """The unrolled size of a CPU's schedule, if it has a twin that unrolls less."""
+        if self._unit is None or not self.family(point.sketch).could_unroll_less(point.values):
+            return 0
+        return unrolled_size(schedule.mod, self._unit.bits // 32)
+
+    def efficiency(self, point: Point) -> float:
+        return self.family(point.sketch).fit.efficiency(point.values)
 
     def features(self, point: Point) -> list[float]:
         family = self.family(point.sketch)

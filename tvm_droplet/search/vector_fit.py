@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from .axes import Axis, Choice, Values, with_changes
+from .axes import Axis, Choice, Values
 from .fit import Fit
-from .register_tile import LoopRole, RegisterTile, VectorUnit, is_power_of_two, vector_axes
+from .register_tile import (
+    MOST_LOOP_STEPS,
+    LoopRole,
+    RegisterTile,
+    VectorUnit,
+    is_power_of_two,
+    vector_axes,
+)
 
 _SHARPNESS = 8  # how strongly starts favour the register tiles that the model likes
 _SHALLOW = 12  # the reduction steps that are affordable where they have to be unrolled
-_CHEAP_STEPS = 200  # unrolled vector instructions that compile in a fraction of a second
 _DEEP = 64  # reduction steps that make storing the accumulators cheap
+_DEEPEST = 256  # beyond which their operands no longer stay in the first cache
+_POOR, _MOST_LOOP_ROWS = 0.5, 8
 
 
 class VectorFit(Fit):
@@ -48,17 +55,6 @@ class VectorFit(Fit):
         changes_nothing = self._blocks and old[-1] != new[-1] and not self._is_odd(old)
         return None if changes_nothing else new
 
-    def reshapes(self, values: Values) -> Iterator[Values]:
-        """Change two sides of a register tile at once: alone, either step would spill or idle."""
-        floor = 0.85 * self.efficiency(values)
-        for block in self._blocks:
-            steps = {i: self._innermost_steps(i, values[i]) for i in block.spatial}
-            for first, second in itertools.combinations(block.spatial, 2):
-                for one, other in itertools.product(steps[first], steps[second]):
-                    reshaped = self.settled(with_changes(values, {first: one, second: other}))
-                    if self.efficiency(reshaped) >= floor:
-                        yield reshaped
-
     def settled(self, values: Values) -> Values:
         """With its vectors whole or split, as the model prefers."""
         if not self._blocks:
@@ -66,20 +62,14 @@ class VectorFit(Fit):
         choices = (False, True) if self._is_odd(values) else (False,)
         return max(((*values[:-1], whole) for whole in choices), key=self.efficiency)
 
-    def is_slow_to_compile(self, values: Values) -> bool:
-        return any(
-            self._unrolled_steps(block, values)
-            * block.registers({block.vector: values[block.vector][-1]}, whole=False)
-            > (_CHEAP_STEPS if values[-1] else 3 * _CHEAP_STEPS)
-            for block in self._blocks
-        )
-
     def efficiency(self, values: Values) -> float:
         share = 1.0
         for block in self._blocks:
             sizes = {i: values[i][-1] for i in block.spatial}
             depth = math.prod(values[i][-1] for i in block.reductions)
-            share *= block.efficiency(sizes, depth, values[-1])
+            length = values[block.vector][-2] if sizes[block.vector] == 1 else 0
+            as_loop = block.loop_efficiency(length, block.rows(sizes), depth)
+            share *= max(block.efficiency(sizes, depth, values[-1]), as_loop)
             if values[-1] and not is_power_of_two(sizes[block.vector]):
                 is_unrolled = self._unrolled_steps(block, values) >= block.rows(sizes) * depth
                 share *= 0.8 if is_unrolled else 0.2
@@ -103,12 +93,39 @@ class VectorFit(Fit):
 
     def _fitted_tiles(self, block: RegisterTile, rng: np.random.Generator) -> dict[int, Any]:
         shapes, shares = self._rated_shapes(block)
+        # Where no vector tile does well, as at a stride or a prime extent, LLVM's vectors may.
+        suits_a_loop = block.loop_efficiency(self.extents[block.vector], 1, 1) > 0
+        if shares.max() < _POOR and suits_a_loop and rng.random() < 0.5:
+            return self._tiles_under_a_loop(block, shapes, rng)
         shape = shapes[rng.choice(len(shapes), p=shares**_SHARPNESS / (shares**_SHARPNESS).sum())]
-        layouts = [{i: self.spread(i, shape[i], rng) for i in block.spatial} for _ in range(4)]
-        tiles = max(layouts, key=lambda t: block.unit.balance(math.prod(f[0] for f in t.values())))
-        is_whole = _best_use(block, shape, self._depth(block))[1]
-        depth = _SHALLOW if is_whole else math.inf
-        for index in reversed(block.reductions):
+        depth = _SHALLOW if _best_use(block, shape, self._depth(block))[1] else _DEEPEST
+        spatial = self._balanced(block, shape, rng)
+        return spatial | self._reduction_tiles(reversed(block.reductions), depth, rng)
+
+    def _tiles_under_a_loop(
+        self, block: RegisterTile, shapes: list[dict[int, int]], rng: np.random.Generator
+    ) -> dict[int, Any]:
+        scalar = [s for s in shapes if s[block.vector] == 1 and block.rows(s) <= _MOST_LOOP_ROWS]
+        shape = dict(scalar[rng.integers(len(scalar))])
+        del shape[block.vector]
+        loop = (*[1] * (self.tiles[block.vector].levels - 2), self.extents[block.vector], 1)
+        # Any reduction may be the one along which the rows share their loads.
+        order, depth = rng.permutation(block.reductions), MOST_LOOP_STEPS / block.rows(shape)
+        reductions = self._reduction_tiles(map(int, order), depth, rng)
+        return {**self._balanced(block, shape, rng), block.vector: loop, **reductions}
+
+    def _balanced(
+        self, block: RegisterTile, shape: dict[int, int], rng: np.random.Generator
+    ) -> dict[int, Any]:
+        layouts = [{i: self.spread(i, size, rng) for i, size in shape.items()} for _ in range(4)]
+        return max(layouts, key=lambda t: block.unit.balance(math.prod(f[0] for f in t.values())))
+
+    def _reduction_tiles(
+        self, axes: Iterable[int], depth: float, rng: np.random.Generator
+    ) -> dict[int, Any]:
+        """Deep ones, of up to `depth` steps in all. The first axes choose first."""
+        tiles = {}
+        for index in axes:
             sizes = np.array([n for n in self.innermost_options(index) if n <= max(depth, 1)])
             size = int(rng.choice(sizes, p=sizes**2.0 / (sizes**2.0).sum()))
             tiles[index], depth = self.spread(index, size, rng), depth / size
@@ -130,11 +147,6 @@ class VectorFit(Fit):
     def _unrolled_steps(self, block: RegisterTile, values: Values) -> int:
         limit = max((axis.options[values[i]] for i, axis in self._unroll.items()), default=0)
         return block.unrolled_steps({i: values[i] for i in self.tiles}, limit)
-
-    def _innermost_steps(self, index: int, factors: tuple[int, ...]) -> list[tuple[int, ...]]:
-        axis = self.tiles[index]
-        steps = (step for n in (1, 2) for step in axis.resized(factors, axis.levels - 1, n))
-        return list(dict.fromkeys(filter(axis.is_valid, steps)))
 
 
 def _best_use(block: RegisterTile, shape: Mapping[int, int], depth: int) -> tuple[float, bool]:
