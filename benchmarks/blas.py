@@ -13,6 +13,7 @@ import numpy as np
 import tvm
 from retiming import Stage, best_schedule, in_turns
 from runs import SPECS, TARGET, THREADS, TuningRun
+from tables import header, row
 from tvm.s_tir.analysis import estimate_tir_flops
 
 from tvm_droplet.search.hardware import vector_unit_of
@@ -61,13 +62,13 @@ def _compare(folder: Path) -> None:
         return time.perf_counter() - start
 
     sides = {"tune(), 60 s": stage.timer(best_schedule(folder)).sample, "OpenBLAS": blas}
-    print("\n### blas: GFLOP/s\n\n| | in turns | alone |\n|---|---|---|")
+    header("blas: GFLOP/s", "in turns", "alone")
     for name, secs in in_turns(sides, 16, pause=True).items():
         time.sleep(1)
         alone = in_turns({name: sides[name]}, 60)[name]
-        print(f"| {name} | {gflop / secs:.0f} | {gflop / alone:.0f} |")
+        row(name, f"{gflop / secs:.0f}", f"{gflop / alone:.0f}")
     time.sleep(1)
-    print(f"| FMA peak | | {_peak_gflops():.0f} |")
+    row("FMA peak", "", f"{_peak_gflops():.0f}")
 
 
 def _peak_gflops() -> float:

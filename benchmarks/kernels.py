@@ -8,18 +8,20 @@ from __future__ import annotations
 import argparse
 import json
 import shutil
-import statistics
 from collections.abc import Callable, Iterable
 from functools import cache
 from itertools import accumulate, groupby
 
 import blas
+import numpy as np
 import tvm
 from matplotlib.figure import Figure
 from retiming import Stage, best_schedule, in_turns
 from runs import RUNS, SPECS, TARGET, THREADS, TuningRun
+from scipy.stats import gmean
 from suite import HELD_OUT, KERNELS
-from tuners import CHECKPOINTS, TRIALS
+from tables import header, row
+from tuners import CHECKPOINTS
 from tvm.s_tir.analysis import estimate_tir_flops
 
 from tvm_droplet.workdir.trial_log import read_trials
@@ -27,10 +29,12 @@ from tvm_droplet.workloads import make_kernel
 
 STOCK = "stock,strategy=evolutionary"
 QUICK_KERNEL = "batch_matmul"
-MECHANISMS = ("fitted_starts", "ranking", "reshapes")
+MECHANISMS = ("fitted_starts", "ranking", "own_spaces")
+# For the knobs and the ablation: a lone kernel's trials in 20 s, and a task's in a hurried model.
+STUDY_TRIALS, FEW_TRIALS = 96, 32
 ROUNDS = 30
 
-# A row is one tuner's runs. A figure's first row is the peer that the others are compared with.
+# Each tuner's runs, of which the best counts. The others are compared with a figure's first.
 Rows = dict[str, list[TuningRun]]
 
 
@@ -67,7 +71,7 @@ def equal(kernel: str, seed: int) -> Rows:
         ]
         for name in ("evolutionary", "replay-trace")
     }
-    return {**peers, "tune()": [TuningRun(kernel, "tune", seed).ensure()]}
+    return peers | _rows({"droplet, our parts": "warm,strategy=droplet,batch=16"}, kernel, seed)
 
 
 def paper(kernel: str, seed: int) -> Rows:
@@ -79,25 +83,34 @@ def paper(kernel: str, seed: int) -> Rows:
 
 
 def knobs(kernel: str, seed: int) -> Rows:
-    tuners = {f"K = {k}": f"variant,k={k}" for k in (8, 24, 48, 128)}
-    tuners |= {f"K = 48, N = {n}": f"variant,k=48,n={n}" for n in (16, 48, 128)}
-    return _rows({"tune()": "tune", **tuners}, kernel, seed)
+    variants = {f"K = {k}": f"k={k}" for k in (8, 32, 64)}
+    variants |= {f"N = {n}": f"n={n}" for n in (16, 40, 80)}
+    return _study(variants, kernel, seed, STUDY_TRIALS)
 
 
-def ablation(kernel: str, seed: int) -> Rows:
-    tuners = {f"without {name}": f"variant,without={name}" for name in MECHANISMS}
-    return _rows(
-        {"tune()": "tune", "without descent": f"variant,k={TRIALS}", **tuners}, kernel, seed
-    )
+def ablation(kernel: str, seed: int, trials: int = STUDY_TRIALS) -> Rows:
+    variants = {f"without {name.replace('_', ' ')}": f"without={name}" for name in MECHANISMS}
+    return _study({"without descent": f"k={trials}", **variants}, kernel, seed, trials)
+
+
+def short_ablation(kernel: str, seed: int) -> Rows:
+    return ablation(kernel, seed, FEW_TRIALS)
 
 
 FIGURES = {
-    figure.__name__: figure for figure in (tenth, word, refine, equal, paper, knobs, ablation)
+    figure.__name__: figure
+    for figure in (tenth, word, refine, equal, paper, knobs, ablation, short_ablation)
 }
 
 
 def _rows(tuners: dict[str, str], kernel: str, seed: int) -> Rows:
     return {label: [TuningRun(kernel, tuner, seed).ensure()] for label, tuner in tuners.items()}
+
+
+def _study(variants: dict[str, str], kernel: str, seed: int, trials: int) -> Rows:
+    default = f"variant,trials={trials}"
+    tuners = {label: f"{default},{change}" for label, change in variants.items()}
+    return _rows({"tune()": default, **tuners}, kernel, seed)
 
 
 @cache
@@ -118,29 +131,22 @@ def print_table(
     # Every run ends before any re-timing, whose threads would go on spinning beside the next.
     planned = {kernel: [figure(kernel, seed) for seed in seeds] for kernel in kernels}
     labels = list(next(iter(planned.values()))[0])
-    print(f"\n### {figure.__name__}: GFLOP/s (tuning time), {len(seeds)} seed(s)\n")
-    print("| kernel |", " | ".join(labels), "|\n|---|" + "---|" * len(labels))
-    means: dict[str, list[tuple[float, float]]] = {label: [] for label in labels}
+    header(f"{figure.__name__}, {len(seeds)} seed(s): GFLOP/s (tuning time)", *labels)
+    table = []
     for kernel, by_seed in planned.items():
-        runs = [run for rows in by_seed for row in rows.values() for run in row]
-        speeds = _gflops(kernel, {run: best_schedule(run.folder) for run in runs})
-        for label in labels:
-            counted = [max(rows[label], key=speeds.get) for rows in by_seed]
-            speed = statistics.geometric_mean(speeds[run] for run in counted)
-            means[label].append(
-                (speed, statistics.geometric_mean(run.wall_secs for run in counted))
-            )
-        cells = (
-            f"{row[-1][0]:.{0 if row[-1][0] > 99 else 1}f} ({row[-1][1]:.0f} s)"
-            for row in means.values()
-        )
-        print(f"| {kernel} |", " | ".join(cells), "|", flush=True)
-    totals = [
-        [statistics.geometric_mean(column) for column in zip(*row, strict=True)]
-        for row in means.values()
-    ]
-    cells = (f"{speed / totals[0][0]:.2f}x ({secs / totals[0][1]:.2f}x)" for speed, secs in totals)
-    print("| geometric mean, over the first column |", " | ".join(cells), "|")
+        table.append(_means(kernel, by_seed))
+        row(kernel, *(f"{speed:.3g} ({secs:.0f} s)" for speed, secs in table[-1]))
+    totals = gmean(table)
+    ratios = (f"{speed:.2f}x ({secs:.2f}x)" for speed, secs in totals / totals[0])
+    row("geometric mean, over the first column", *ratios)
+
+
+def _means(kernel: str, by_seed: list[Rows]) -> np.ndarray:
+    """Each tuner's speed and tuning time, over the seeds."""
+    runs = [run for rows in by_seed for attempts in rows.values() for run in attempts]
+    speeds = _gflops(kernel, {run: best_schedule(run.folder) for run in runs})
+    counted = [[max(attempts, key=speeds.get) for attempts in rows.values()] for rows in by_seed]
+    return gmean([[(speeds[run], run.wall_secs) for run in of_seed] for of_seed in counted])
 
 
 def print_search_share(kernels: Iterable[str], seeds: list[int]) -> None:

@@ -19,9 +19,11 @@ from tvm.s_tir.meta_schedule.post_optimization import PostOpt
 import tvm_droplet
 from tvm_droplet.destination import Destination
 from tvm_droplet.report.progress import Progress
+from tvm_droplet.run import contexts
 from tvm_droplet.run.budget import Budget
 from tvm_droplet.run.loop import Run
 from tvm_droplet.run.sources import load_job
+from tvm_droplet.run.spaces import stock_spaces
 from tvm_droplet.search.course import Mechanisms
 from tvm_droplet.workdir.directory import WorkDirectory
 from tvm_droplet.workloads import make_kernel
@@ -100,10 +102,12 @@ def _run_variant(
             explore_trials=int(settings.get("k", explore_trials)),
             descent_trials=int(settings["n"]) if "n" in settings else None,
         )
-        if "without" in settings:
+        if hasattr(Mechanisms, settings.get("without", "")):
             search._link.mechanisms = replace(Mechanisms(), **{settings["without"]: False})
         return search
 
+    if settings.get("without") == "own_spaces":
+        contexts.space_generator = lambda _, target: stock_spaces(target)
     target, budget = tvm_droplet.host_target(), Budget.from_now(None, trials)
     job = load_job(kernel, target, shapes=None, inputs=None, seed=seed)
     with WorkDirectory.open(folder, target) as directory:
