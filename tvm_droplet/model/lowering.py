@@ -105,7 +105,9 @@ def lower(mod: tvm.IRModule, example: Example, target: Target, least_tolerance: 
 def _forms(mod: tvm.IRModule, target: Target) -> list[_Form]:
     if not uses_operator(mod, "relax.nn.conv2d"):
         return [_OWN_LAYOUT]
-    return [*[_WINOGRAD] * (target.kind.name == "llvm"), _CHANNELS_LAST, _OWN_LAYOUT]
+    if target.kind.name != "llvm":
+        return [_CHANNELS_LAST, _OWN_LAYOUT]
+    return [_WINOGRAD, _CHANNELS_LAST, _OWN_LAYOUT]
 
 
 def checking_target(target: Target) -> Target:

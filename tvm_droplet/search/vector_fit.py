@@ -23,7 +23,8 @@ _SHARPNESS = 8  # how strongly starts favour the register tiles that the model l
 _SHALLOW = 12  # the reduction steps that are affordable where they have to be unrolled
 _DEEP = 64  # reduction steps that make storing the accumulators cheap
 _DEEPEST = 256  # beyond which their operands no longer stay in the first cache
-_POOR, _MOST_LOOP_ROWS = 0.5, 8
+_POOR = 0.5  # a share of the peak
+_MOST_LOOP_ROWS = 8
 
 
 class VectorFit(Fit):
