@@ -136,8 +136,10 @@ def test_rows_are_reduced_in_vectors_under_one_parallel_loop(func, target):
         lambda: of_topi(lambda x: topi.sum(x, 0), 64, 64),
         lambda: of_topi(topi.sum, 64, 64),
         gather,
+        lambda: of_topi(lambda x: topi.any(topi.greater(x, 1.0), 1), 8, 64),
+        lambda: of_topi(lambda x: topi.sum(x, 1), 0, 16),
     ],
-    ids=["no reduction", "prime", "reuse", "columns", "no rows", "gather"],
+    ids=["no reduction", "prime", "reuse", "columns", "one sum", "gather", "boolean", "empty"],
 )
 def test_other_kernels_get_no_space_for_rows(func, target):
     assert not row_spaces(context_of(func(), target))

@@ -40,7 +40,7 @@ class PackOperand(PyScheduleRule):
         try:
             output_tile, panel = _tile(packed, block, _row_axes(sch.get(block), operand))
             packed.compute_at(_copy_of(packed, block, operand), panel, preserve_unit_loops=True)
-        except ScheduleError:
+        except RuntimeError:  # whatever TVM refuses, the other spaces remain
             return [sch]
         for consumer in packed.get_consumers(block)[:1]:
             with contextlib.suppress(ScheduleError):

@@ -12,7 +12,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from tvm.s_tir import SBlock, Schedule, ScheduleError
+from tvm.s_tir import SBlock, Schedule
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 
 from ..model.blocks import (
@@ -53,7 +53,7 @@ def row_by_row(schedule: Schedule, vector_bits: int) -> list[Schedule]:
             statement = schedule.get(block)
             if not is_reduction(statement) and iterations(statement) > rows:
                 schedule.vectorize(_split_innermost(schedule, block, widths))
-    except ScheduleError:
+    except RuntimeError:  # not only ScheduleError: TVM asserts on a boolean sum, or on no rows
         return []
     return [schedule]
 
