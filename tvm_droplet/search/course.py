@@ -157,7 +157,9 @@ class Course:
     def _start(self, start: Point) -> Descent[Point]:
         # A bound method would make a cycle, and keep the task's schedules until the collector runs.
         neighbours = functools.partial(
-            _neighbours, self._space, self._history, self._rng, self._mechanisms
+            _neighbours,
+            *(self._space, self._history, self._rng, self._mechanisms),
+            thorough=self._descent_trials is not None,  # a lone descent must end at a true optimum
         )
         self._descents.append(
             Descent(start, self._history.timings[start] or (), neighbours, self._pvalue)
@@ -179,11 +181,13 @@ def _neighbours(
     mechanisms: Mechanisms,
     centre: Point,
     stride: int,
+    *,
+    thorough: bool,
 ) -> list[Point]:
     points = list(space.neighbours(centre, stride))
     if mechanisms.ranking:
         # Where the model explains why the centre is fast, it can be trusted to spot a collapse.
         efficiency = space.efficiency(centre)
-        floor = _COLLAPSE * efficiency if efficiency > _WELL_EXPLAINED else 0.0
+        floor = _COLLAPSE * efficiency if efficiency > _WELL_EXPLAINED and not thorough else 0.0
         return history.rank([p for p in points if space.efficiency(p) >= floor], rng)
     return [points[index] for index in rng.permutation(len(points))]
