@@ -107,7 +107,8 @@ def test_starts_leave_an_awkward_loop_to_llvm(kernel, expected):
     outermost = {columns: (family.extents[columns], 1, 1, 1)}
     efficiency = family.fit.efficiency
     gains = [efficiency(start) / efficiency(with_changes(start, outermost)) for start in loops]
-    assert sum(gain > 2 for gain in gains) >= 15 if expected else max(gains, default=1) < 2
+    vectorised = sum(gain > 2 for gain in gains)
+    assert vectorised >= 15 if expected else vectorised == 0
 
 
 @pytest.mark.parametrize(
