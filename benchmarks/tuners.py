@@ -102,12 +102,14 @@ def _run_variant(
             explore_trials=int(settings.get("k", explore_trials)),
             descent_trials=int(settings["n"]) if "n" in settings else None,
         )
-        if hasattr(Mechanisms, settings.get("without", "")):
-            search._link.mechanisms = replace(Mechanisms(), **{settings["without"]: False})
+        search._link.mechanisms = mechanisms
         return search
 
-    if settings.get("without") == "own_spaces":
+    mechanisms, without = Mechanisms(), settings.get("without")
+    if without == "own_spaces":
         contexts.space_generator = lambda _, target: stock_spaces(target)
+    elif without:
+        mechanisms = replace(mechanisms, **{without: False})
     target, budget = tvm_droplet.host_target(), Budget.from_now(None, trials)
     job = load_job(kernel, target, shapes=None, inputs=None, seed=seed)
     with WorkDirectory.open(folder, target) as directory:
