@@ -7,6 +7,7 @@ import weakref
 
 import numpy as np
 import pytest
+import tvm
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import digests, drive, made_up_secs, make_context, matmul
@@ -15,7 +16,7 @@ from tvm.s_tir import meta_schedule as ms
 
 from tvm_droplet import DropletSearch
 from tvm_droplet.search.history import tiles_of
-from tvm_droplet.search.space import Point
+from tvm_droplet.search.space import Point, Space
 
 KERNEL = "matmul:m=64,k=64,n=64"
 
@@ -39,6 +40,22 @@ def test_explores_for_k_trials_and_then_descends_from_the_best(target):
     start = min(proposals[:20], key=lambda proposal: made_up_secs(proposal.candidate)).point
     for step in proposals[20:28]:
         assert sum(a != b for a, b in zip(start.values[:-1], step.point.values, strict=False)) <= 2
+
+
+def test_a_lone_descent_reaches_an_optimum_that_unrolls_far():
+    target = tvm.target.Target({"kind": "llvm", "mcpu": "nehalem", "num-cores": 2})
+
+    def secs(candidate):
+        return [1e-3 * (1 + sum(abs(math.log2(t[-1] / 16)) for t in tiles_of(candidate.sch.trace)))]
+
+    context = make_context(KERNEL, target, DropletSearch(explore_trials=0, descent_trials=400))
+    postprocs, database = context.space_generator.postprocs, ms.database.MemoryDatabase()
+    space = Space(context.mod, target, postprocs, context.generate_design_space())
+    _, start = space.replay(Point(0, ((2, 2, 1, 16), (2, 4, 1, 8), (4, 16), 32, 3, False)), 1)
+    workload = database.commit_workload(context.mod)
+    database.commit_tuning_record(ms.database.TuningRecord(start.trace, workload, [2e-3]))
+    batches = drive(context, 400, secs=secs, database=database)
+    assert min(secs(candidate) for batch in batches for candidate in batch) == [1e-3]
 
 
 def test_k_as_a_fraction(target):

@@ -39,8 +39,8 @@ class Batch:
     def room(self) -> int:
         return self._size - len(self.proposals)
 
-    def offer(self, point: Point, centre: Point | None = None) -> bool:
-        """Add a point if it makes a new schedule that is quick to compile.
+    def offer(self, point: Point, centre: Point | None = None, *, any_size: bool = False) -> bool:
+        """Add a point if it makes a new schedule that is quick to compile, or of `any_size`.
 
         With a `centre`, it is a step from there.
         """
@@ -48,7 +48,7 @@ class Batch:
             self.repeated += 1
             return False
         replayed = self._space.replay(point, int(self._rng.integers(1, 2**31 - 1)))
-        if replayed and self._is_too_large(*replayed, centre):
+        if replayed and not any_size and self._is_too_large(*replayed, centre):
             self.repeated += 1
             return False
         if None not in point.values:

@@ -120,6 +120,11 @@ class Course:
             self._entered.discard(self._space.basin(best))
         self._askers = {}
 
+    @property
+    def _is_thorough(self) -> bool:
+        """A lone descent must end at a true optimum, so it skips no neighbour."""
+        return self._descent_trials is not None
+
     def _share(self, batch: Batch) -> None:
         closed: set[object] = set()
         while batch.room:
@@ -159,7 +164,7 @@ class Course:
         neighbours = functools.partial(
             _neighbours,
             *(self._space, self._history, self._rng, self._mechanisms),
-            thorough=self._descent_trials is not None,  # a lone descent must end at a true optimum
+            thorough=self._is_thorough,
         )
         self._descents.append(
             Descent(start, self._history.timings[start] or (), neighbours, self._pvalue)
@@ -169,7 +174,9 @@ class Course:
 
     def _descend(self, descent: Descent[Point], batch: Batch, count: int) -> int:
         first = len(batch.proposals)
-        descent.ask(count, lambda point: batch.offer(point, descent.centre))
+        descent.ask(
+            count, lambda point: batch.offer(point, descent.centre, any_size=self._is_thorough)
+        )
         self._askers |= {proposal.point: descent for proposal in batch.proposals[first:]}
         return len(batch.proposals) - first
 
