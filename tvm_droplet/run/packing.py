@@ -19,7 +19,7 @@ from tvm.s_tir.schedule import LoopRV, SBlockRV
 
 from ..model.blocks import contraction_operands, is_plain_nest, is_reduction
 from ..search.axes import divisors
-from ..search.loop_nest import STRUCTURE, nodes_of, repackable_tensors
+from ..search.loop_nest import STRUCTURE, repackable_tensors, uses
 
 _NEAR_BYTES = 512  # rows up to this long are as good as a panel
 _LEAST_REUSE, _AMPLE_REUSE = 8, 128  # of each copied element
@@ -75,11 +75,11 @@ def _far_operand(sch: Schedule, block: SBlockRV) -> int | None:
 
 def _row_axes(block: Any, operand: int) -> dict[int, int]:
     """The extents of the spatial axes that do not index the operand, by position."""
-    used = [v for span in block.reads[operand].region for v in nodes_of(span.min, tvm.ir.Var)]
+    indices = [span.min for span in block.reads[operand].region]
     return {
         position: int(axis.dom.extent)
         for position, axis in enumerate(block.iter_vars)
-        if axis.iter_type == axis.DataPar and not any(map(axis.var.same_as, used))
+        if axis.iter_type == axis.DataPar and not any(uses(index, axis.var) for index in indices)
     }
 
 

@@ -18,10 +18,10 @@ from .row_reductions import row_by_row
 
 
 def space_generator(task: Task, target: Target) -> ms.SpaceGenerator:
-    if _needs_intrinsics(task, target):
+    unit = vector_unit_of(target)
+    if _needs_intrinsics(task, target, on_cpu=unit is not None):
         importlib.import_module("tvm.s_tir.tensor_intrin")
         return ms.space_generator.PostOrderApply()
-    unit = vector_unit_of(target)
     if unit is None:
         return stock_spaces(target)
     rules, parts = list(ms.ScheduleRule.create(target.kind.name)), _stock_parts(target)
@@ -46,10 +46,10 @@ def _stock_parts(target: Target) -> dict[str, Any]:
     return {"postprocs": ms.Postproc.create(kind), "mutator_probs": ms.Mutator.create(kind)}
 
 
-def _needs_intrinsics(task: Task, target: Target) -> bool:
+def _needs_intrinsics(task: Task, target: Target, *, on_cpu: bool) -> bool:
     dtypes = tensor_dtypes(task.func)
     has_bytes = bool(dtypes & {"int8", "uint8"})
-    if vector_unit_of(target):
+    if on_cpu:
         # TVM's x86 dot-product intrinsics saturate or fail to build; others are for bytes only.
         return has_bytes and "sse2" not in codegen.llvm_get_cpu_features(target)
     return has_bytes or "float16" in dtypes  # for tensor cores

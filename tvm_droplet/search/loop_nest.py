@@ -20,7 +20,7 @@ def role_of(loop: Any, mod: tvm.IRModule) -> LoopRole | None:
         if not str(block.annotations.get(STRUCTURE, "")).endswith("RS"):
             continue
         for axis, value in zip(block.iter_vars, realize.iter_values, strict=True):
-            if _uses(value, loop.loop_var):
+            if uses(value, loop.loop_var):
                 return _describe(block, axis, mod)
     return None
 
@@ -38,7 +38,7 @@ def _describe(block: Any, axis: Any, mod: tvm.IRModule) -> LoopRole:
     reads, strided, crosses_rows = set(), set(), False
     for operand, access in enumerate(block.reads):
         indices = [dimension.min for dimension in access.region]
-        if not any(_uses(index, axis.var) for index in indices):
+        if not any(uses(index, axis.var) for index in indices):
             continue
         reads.add(operand)
         if not any(access.source.same_as(tensor) for tensor in repackable):
@@ -63,13 +63,13 @@ def _steps_in(indices: list[Any], shape: Any, variable: Any) -> tuple[bool, bool
     *outer, last = [
         index
         for index, extent in zip(indices, shape, strict=True)
-        if getattr(extent, "value", 0) != 1 or _uses(index, variable)
+        if getattr(extent, "value", 0) != 1 or uses(index, variable)
     ]
-    scaled = any(_uses(product, variable) for product in nodes_of(last, tvm.tirx.Mul))
-    return any(_uses(index, variable) for index in outer), scaled
+    scaled = any(uses(product, variable) for product in nodes_of(last, tvm.tirx.Mul))
+    return any(uses(index, variable) for index in outer), scaled
 
 
-def _uses(expression: Any, variable: Any) -> bool:
+def uses(expression: Any, variable: Any) -> bool:
     return any(variable.same_as(other) for other in nodes_of(expression, tvm.ir.Var))
 
 
