@@ -57,7 +57,9 @@ def test_prime_extents_get_a_padded_space(target):
     context = context_of("matmul:m=67,k=131,n=61", target)
     padded = [c for c in drive(context, 8)[0] if "pad_einsum" in str(c.sch.trace)]
     assert len(padded) >= 5
+    a, b = random_inputs(context.mod["main"])
     for candidate in padded[:3]:
+        np.testing.assert_allclose(run_kernel(candidate.sch.mod, target, a, b), a @ b, atol=1e-3)
         assert_computes_the_same(context, candidate.sch)
 
 
