@@ -7,17 +7,16 @@ from __future__ import annotations
 
 import argparse
 import json
-import shutil
 from collections.abc import Callable, Iterable
 from functools import cache
-from itertools import accumulate, groupby
+from itertools import accumulate, groupby, product
 
 import blas
 import numpy as np
 import tvm
 from matplotlib.figure import Figure
 from retiming import Stage, best_schedule, in_turns
-from runs import RUNS, SPECS, TARGET, THREADS, TuningRun
+from runs import RUNS, SPECS, TARGET, THREADS, TuningRun, forget
 from scipy.stats import gmean
 from suite import HELD_OUT, KERNELS
 from tables import header, row
@@ -45,9 +44,15 @@ def tenth(kernel: str, seed: int) -> Rows:
 
 
 def word(kernel: str, seed: int) -> Rows:
+    """`post_optimization` starts on a copy of the stock run's records: its time is what it adds."""
     stock = TuningRun(kernel, STOCK, seed).ensure()
     ours = TuningRun(kernel, "stock,strategy=droplet", seed).ensure()
-    return {"stock evolutionary": [stock], 'strategy="droplet"': [ours]}
+    post = TuningRun(kernel, "post_optimization", seed).ensure(after=stock)
+    return {
+        "stock evolutionary": [stock],
+        "then post_optimization": [post],
+        'strategy="droplet"': [ours],
+    }
 
 
 def refine(kernel: str, seed: int) -> Rows:
@@ -128,7 +133,6 @@ def _gflops(kernel: str, schedules: dict, rounds: int = ROUNDS) -> dict:
 def print_table(
     figure: Callable[[str, int], Rows], kernels: Iterable[str], seeds: list[int]
 ) -> None:
-    # Every run ends before any re-timing, whose threads would go on spinning beside the next.
     planned = {kernel: [figure(kernel, seed) for seed in seeds] for kernel in kernels}
     labels = list(next(iter(planned.values()))[0])
     header(f"{figure.__name__}, {len(seeds)} seed(s): GFLOP/s (tuning time)", *labels)
@@ -184,8 +188,9 @@ def plot(kernels: list[str], seed: int) -> None:
     figure.legend(
         *axes.get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False
     )
-    figure.savefig(RUNS / "speed.png", dpi=90)
-    print(f"\nplot: {RUNS / 'speed.png'}")
+    path = RUNS / ("speed.png" if kernels == list(KERNELS) else f"speed,{','.join(kernels)}.png")
+    figure.savefig(path, dpi=90)
+    print(f"\nplot: {path}")
 
 
 def _checkpoints(run: TuningRun) -> list[tuple[float, int]]:
@@ -217,13 +222,14 @@ def main() -> None:
     options = parser.parse_args()
     if options.quick:
         options.figures, options.kernels, options.seeds = ["tenth"], [QUICK_KERNEL], [1]
-    for pattern in (
-        ("tune*", "variant*", "refine*", "*droplet*", "*paper*") if options.fresh else ()
-    ):
-        for kernel in options.kernels:
-            for folder in (RUNS / kernel).glob(pattern):
-                shutil.rmtree(folder)
+    for kernel in options.kernels if options.fresh else ():
+        forget(RUNS / kernel, "tune*", "variant*", "refine*", "*droplet*", "*paper*")
     print(f"{TARGET.attrs['mcpu']}, {THREADS} threads, TVM {tvm.__version__}")
+    # Runs whose times are compared follow each other, so the machine is much the same for them.
+    # All end before any re-timing, whose threads would go on spinning beside the next.
+    for kernel, seed, name in product(options.kernels, options.seeds, options.figures):
+        if name in FIGURES:
+            FIGURES[name](kernel, seed)
     for name in options.figures:
         if name == "blas":
             blas.print_table(options.seeds[0])

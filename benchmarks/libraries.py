@@ -15,7 +15,7 @@ from typing import Any
 
 import onnx
 import psutil
-from runs import HERE, RUNS, THREADS
+from runs import DONE, HERE, RUNS, THREADS, KeptRun
 
 from tvm_droplet.model.zoo import MODELS
 
@@ -39,7 +39,7 @@ def model_file(model: str) -> Path:
 
 
 @dataclass(frozen=True)
-class Tuned:
+class Tuned(KeptRun):
     model: str
     label: str
     watches_memory: bool = False  # which would disturb the timing of trials
@@ -53,25 +53,17 @@ class Tuned:
         return self.folder / "model.so"
 
     @property
-    def wall_secs(self) -> float:
-        return self._read("done.json")["wall_secs"]
-
-    @property
-    def peak_bytes(self) -> int:
-        return self._read("done.json")["peak_bytes"]
-
-    @property
     def tasks(self) -> list[str]:
-        return [task["name"] for task in self._read("summary.json")["tasks"]]
+        return [task["name"] for task in self._summary()["tasks"]]
 
     @property
     def tuned_tasks(self) -> int:
-        return sum(bool(task["secs"]) for task in self._read("summary.json")["tasks"])
+        return sum(bool(task["secs"]) for task in self._summary()["tasks"])
 
     @property
     def task_secs(self) -> float:
         """The sum over the tasks' calls, as the tuner timed them."""
-        return self._read("summary.json")["latency_secs"]
+        return self._summary()["latency_secs"]
 
     @property
     def trials(self) -> int:
@@ -79,32 +71,23 @@ class Tuned:
 
     def by_command(self, *budget: object, after: Tuned | None = None) -> Tuned:
         """Run it unless it is done. With `after`, it starts on a copy of that run's directory."""
-        if self._begin():
+        if not self.is_done:
+            self._begin()
             if after:
-                skipped = shutil.ignore_patterns("done.json", "model.so")
+                skipped = shutil.ignore_patterns(DONE, "model.so")
                 shutil.copytree(after.folder, self.folder, ignore=skipped, dirs_exist_ok=True)
             self._end(self._command(*budget))
         return self
 
     def by_metaschedule(self, *arguments: object) -> Tuned:
         """Run it unless it is done. Its time leaves out the export."""
-        if self._begin():
+        if not self.is_done:
+            self._begin()
             script, file = HERE / "model_tuners.py", model_file(self.model)
             expense = self._run("tuner.log", script, file, self.folder, *arguments)
             self._command("--trials", 0)
             self._end(expense)
         return self
-
-    def _begin(self) -> bool:
-        if (self.folder / "done.json").exists():
-            return False
-        print(f"running {self.folder.relative_to(RUNS)}", file=sys.stderr, flush=True)
-        shutil.rmtree(self.folder, ignore_errors=True)
-        self.folder.mkdir(parents=True)
-        return True
-
-    def _end(self, expense: dict[str, float]) -> None:
-        (self.folder / "done.json").write_text(json.dumps(expense))
 
     def _command(self, *budget: object) -> dict[str, float]:
         command = ["-m", "tvm_droplet", "tune", model_file(self.model), *budget, "--json"]
@@ -127,8 +110,8 @@ class Tuned:
             raise subprocess.SubprocessError(f"the run failed: see {self.folder / 'errors.log'}")
         return {"wall_secs": time.monotonic() - start, "peak_bytes": peak}
 
-    def _read(self, name: str) -> Any:
-        return json.loads((self.folder / name).read_text())
+    def _summary(self) -> Any:
+        return json.loads((self.folder / "summary.json").read_text())
 
 
 def _resident_bytes(process: psutil.Process) -> int:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import json
 import math
-import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +12,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from runs import RUNS, TARGET
+from runs import RUNS, TARGET, KeptRun
 from tvm.s_tir import meta_schedule as ms
 
 from tvm_droplet import DropletSearch, DynaTune
@@ -29,7 +27,7 @@ from tvm_droplet.workdir.trial_log import read_trials
 
 
 @dataclass(frozen=True)
-class ModelRun:
+class ModelRun(KeptRun):
     model: str
     scheduler: str = "dynatune"
     borrowing: bool = True
@@ -47,16 +45,11 @@ class ModelRun:
     def library(self) -> Path:
         return self.folder / "model.so"
 
-    @property
-    def facts(self) -> dict[str, float]:
-        return json.loads((self.folder / "done.json").read_text())
-
     def ensure(self, workload: Any = None) -> ModelRun:
         """Run it unless it is done. `workload` stands in for a built-in model of that name."""
-        if (self.folder / "done.json").exists():
+        if self.is_done:
             return self
-        if self.secs:  # a budget of trials goes on from where it was cut off
-            shutil.rmtree(self.folder, ignore_errors=True)
+        self._begin(resume=not self.secs)  # a budget of trials goes on from where it was cut off
         start, stored = time.monotonic(), len(list(read_trials(self.folder)))
         job = load_job(workload or self.model, TARGET, shapes=None, inputs=None, seed=0)
         trials = self.trials_per_task and self.trials_per_task * len(job.tasks) - stored
@@ -69,7 +62,7 @@ class ModelRun:
         facts |= {"scheduler_secs": spent["next_task_id"] - spent["_join"]}
         if job.network:
             result.export(self.library)
-        (self.folder / "done.json").write_text(json.dumps(facts))
+        self._end(facts)
         return self
 
     def _strategy(self, explore_trials: int) -> DropletSearch:

@@ -6,12 +6,12 @@ Runs that are done are kept in benchmarks/runs/, so the same command resumes.
 from __future__ import annotations
 
 import argparse
-import shutil
 import statistics
 
 from libraries import FOLDER, Tuned, model_file
 from profiles import kernel_times
 from retiming import libraries_in_turns
+from runs import forget
 from tables import header, row
 
 from tvm_droplet.model.bench import Comparison, compare
@@ -104,7 +104,7 @@ def cost(_: argparse.Namespace) -> None:
     run = Tuned("resnet50", "droplet,trials=0", watches_memory=True)
     run.by_command("--trials", 0, after=records)
     header("import, checks, compile and export", "time", "peak memory")
-    row(run.model, f"{run.wall_secs:.0f} s", f"{run.peak_bytes / 1e9:.1f} GB")
+    row(run.model, f"{run.wall_secs:.0f} s", f"{run.facts['peak_bytes'] / 1e9:.1f} GB")
 
 
 def profile(options: argparse.Namespace) -> None:
@@ -129,8 +129,8 @@ def main() -> None:
     parser.add_argument("--trials-per-task", type=int, default=16, help="in the paper's figure")
     parser.add_argument("--fresh", action="store_true", help="run our side again; keep the peers")
     options = parser.parse_args()
-    for folder in list(FOLDER.glob("*/droplet,*")) if options.fresh else ():
-        shutil.rmtree(folder)
+    if options.fresh:
+        forget(FOLDER, *(f"{model}/droplet,*" for model in options.models or ["*"]))
     for name in options.figures:
         figures[name](options)
 

@@ -16,6 +16,7 @@ import tvm
 from curves import recorded
 from model_runs import ModelRun
 from retiming import libraries_in_turns
+from runs import RUNS, forget
 from scipy import stats
 from tables import header, row
 
@@ -67,7 +68,7 @@ def live() -> None:
     runs = {name: ModelRun(MODELS[0], name, secs=LIVE_SECS).ensure() for name in names}
     header(f"{MODELS[0]} after {LIVE_SECS} s", "latency", "tuning time")
     for name, secs in _latencies(runs).items():
-        row(name, f"{1000 * secs:.1f} ms", f"{runs[name].facts['wall_secs']:.0f} s")
+        row(name, f"{1000 * secs:.1f} ms", f"{runs[name].wall_secs:.0f} s")
 
 
 def borrowing() -> None:
@@ -80,7 +81,7 @@ def borrowing() -> None:
     }
     header(f"{MODELS[0]}: trials for each task", "borrowed starts", "latency", "tuning time")
     for (trials, borrows), secs in _latencies(runs).items():
-        wall = runs[trials, borrows].facts["wall_secs"]
+        wall = runs[trials, borrows].wall_secs
         row(trials, "yes" if borrows else "no", f"{1000 * secs:.1f} ms", f"{wall:.0f} s")
 
 
@@ -111,7 +112,11 @@ def main() -> None:
     figures = {figure.__name__: figure for figure in (replay, live, borrowing, overhead)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--figures", nargs="+", choices=figures, default=list(figures))
-    for name in parser.parse_args().figures:
+    parser.add_argument("--fresh", action="store_true", help="forget the runs that are done")
+    options = parser.parse_args()
+    if options.fresh:
+        forget(RUNS, "*/*,borrowing=*")
+    for name in options.figures:
         figures[name]()
 
 

@@ -15,6 +15,7 @@ from typing import Any
 import psutil
 from retiming import Stage, in_turns
 from runs import SPECS, TARGET, THREADS
+from tables import header, row
 from tvm.s_tir import meta_schedule as ms
 
 import tvm_droplet
@@ -72,8 +73,7 @@ def _secs_per_trial(
 
 
 def cost(kernels: list[str]) -> None:
-    print("| kernel, candidates | stock | ours (building) | ratio | ours, batches of 8 | over 64 |")
-    print("|---|---|---|---|---|---|")
+    header("kernel, candidates", "stock", "ours (building)", "ratio", "batches of 8, over 64")
     for kernel in kernels:
         context = _context(kernel)
         sets = {"random": _random_candidates(context), "from tune()": _searched_candidates(kernel)}
@@ -95,10 +95,9 @@ def cost(kernels: list[str]) -> None:
             )
             stock, _ = _secs_per_trial(*stock_parts, candidates, COUNT, context)
             small, _ = ours(8)
-            print(
-                f"| {kernel}, {origin} | {stock:.2f} s | {whole:.2f} s ({building:.2f} s) "
-                f"| {stock / whole:.1f}x | {small:.2f} s | {small / whole:.2f}x |",
-                flush=True,
+            row(
+                *(f"{kernel}, {origin}", f"{stock:.2f} s", f"{whole:.2f} s ({building:.2f} s)"),
+                *(f"{stock / whole:.1f}x", f"{small / whole:.2f}x"),
             )
 
 
