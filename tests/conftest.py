@@ -5,7 +5,7 @@ from hypothesis import settings
 
 import tvm_droplet
 from tvm_droplet import cuda
-from tvm_droplet.measure.workers import ForkServer
+from tvm_droplet.measure.fork_client import ForkServer
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")

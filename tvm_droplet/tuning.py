@@ -15,7 +15,7 @@ from tvm.target import Target
 from .destination import Destination
 from .errors import InputError, require_count
 from .interruption import sparing_tvms_logging
-from .measure.workers import ForkServer
+from .measure.fork_client import ForkServer
 from .report.progress import Progress
 from .rpc import Tracker
 from .run.budget import Budget
