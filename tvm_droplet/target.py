@@ -1,20 +1,20 @@
-"""This machine as a TVM target, and targets as people write them."""
+"""This machine as a TVM target, and what any target means here."""
 
 from __future__ import annotations
 
 import contextlib
 import json
 import os
-import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import tvm
-from tvm.target import Target, TargetKind, codegen, list_tags
+from tvm.target import Target, codegen
 
 from . import cuda
-from .errors import InputError, first_line, require_count, suggest
+from .errors import InputError, require_count
 from .machine import usable_cores
+from .target_text import parse_target
 
 TargetSpec: TypeAlias = Target | Mapping[str, Any] | str
 
@@ -51,12 +51,12 @@ def host_target(*, threads: int | None = None) -> Target:
 
 
 def resolve_target(spec: TargetSpec | None, threads: int | None, *, remote: bool = False) -> Target:
-    """Make a target from a name, a tag, JSON or ``llvm -mcpu=...``, with its thread count."""
+    """The target that the user's options ask for, with its thread count."""
     if spec is None:
         if remote:
             raise InputError("a remote run needs the device's target: give --target")
         return host_target(threads=threads)
-    config = target_config(spec if isinstance(spec, Target) else _parse(spec, remote))
+    config = target_config(spec if isinstance(spec, Target) else parse_target(spec, remote=remote))
     if config["kind"] == "cuda":
         return Target(cuda.completed(config, remote=remote))
     if config["kind"] != "llvm":
@@ -185,53 +185,3 @@ def _obstacle(target: Target) -> str | None:
     if missing := missing_features(features(target)):
         return f"this CPU ({codegen.llvm_get_system_cpu()}) lacks {', '.join(missing[:4])}"
     return cuda.obstacle(str(target.attrs["arch"])) if target.kind.name == "cuda" else None
-
-
-def _parse(spec: Mapping[str, Any] | str, remote: bool) -> Target:
-    try:
-        if isinstance(spec, str) and spec.strip() in list_tags():
-            return Target(spec.strip())
-        config = _read_text(spec.strip()) if isinstance(spec, str) else dict(spec)
-        kind = str(config.get("kind", config.get("tag")))
-        names = [*Target.list_kinds(), *list_tags()]
-        if kind not in names:
-            raise InputError(f"unknown target '{kind}'{suggest(kind, names)}")
-        if kind == "llvm" and "mcpu" in config:
-            _check_cpu_name(str(config["mcpu"]), config.get("mtriple"))
-        # TVM would guess the architecture of a GPU that is not there.
-        return Target(cuda.completed(config, remote=remote) if kind == "cuda" else config)
-    except InputError:
-        raise
-    except Exception as error:  # TVM's parser raises many types
-        raise InputError(f"cannot read the target {spec!r}: {first_line(error)}") from None
-
-
-def _read_text(text: str) -> dict[str, Any]:
-    if text.startswith("{"):
-        return json.loads(text)
-    kind, *words = shlex.split(text) or [""]
-    if kind not in Target.list_kinds():
-        return {"kind": kind}
-    types = dict(TargetKind.options_from_name(kind))
-    config: dict[str, Any] = {"kind": kind}
-    while words:
-        key, equals, value = words.pop(0).lstrip("-").partition("=")
-        if key not in types:
-            raise InputError(f"target '{kind}' has no option '{key}'{suggest(key, types)}")
-        if not equals:
-            value = words.pop(0) if words and types[key] != "bool" else ""
-        if types[key] == "int":
-            config[key] = int(value)
-        elif types[key] == "bool":
-            config[key] = value.lower() not in ("0", "false")
-        else:
-            config[key] = value.split(",") if types[key].startswith("Array") else value
-    return config
-
-
-def _check_cpu_name(cpu: str, triple: str | None) -> None:
-    """LLVM would fall back to a generic CPU, without vector instructions."""
-    family = Target({"kind": "llvm", **({"mtriple": triple} if triple else {})})
-    known = [str(name) for name in codegen.llvm_get_cpu_archlist(family)]
-    if cpu not in known:
-        raise InputError(f"unknown CPU '{cpu}' in the target{suggest(cpu, known)}")
