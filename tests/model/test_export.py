@@ -42,11 +42,16 @@ def database(residual_network, target):
     return database
 
 
-def test_records_apply_and_the_other_tasks_are_named(
+def untuned_tasks(network, database, target):
+    _, untuned = apply_schedules(network.mod, database, target)
+    return [task.task_name for task in network.tasks(target) if task.task_name in untuned]
+
+
+def test_records_apply_and_the_other_tasks_get_default_schedules(
     residual_model, residual_network, database, target, tmp_path, assert_agrees
 ):
-    untuned = export_network(residual_network, database, Destination(target), tmp_path / "model.so")
-    assert untuned == ["conv2d_add_relu_1", "matmul_1"]
+    assert untuned_tasks(residual_network, database, target) == ["conv2d_add_relu_1", "matmul_1"]
+    export_network(residual_network, database, Destination(target), tmp_path / "model.so")
     assert_agrees(load(tmp_path / "model.so"), residual_model, residual_network)
     assert [path.name for path in tmp_path.iterdir()] == ["model.so"]
 
@@ -65,8 +70,8 @@ def test_records_apply_beside_a_kernel_without_blocks(
     model.graph.node.append(helper.make_node("CumSum", ["y", "axis"], ["running"]))
     model.graph.output[0].name = "running"
     network = from_onnx(model, target=target)
-    untuned = export_network(network, database, Destination(target), tmp_path / "model.so")
-    assert untuned == ["conv2d_add_relu_1", "matmul_1"]
+    assert untuned_tasks(network, database, target) == ["conv2d_add_relu_1", "matmul_1"]
+    export_network(network, database, Destination(target), tmp_path / "model.so")
     assert_agrees(load(tmp_path / "model.so"), model, network)
 
 

@@ -122,9 +122,8 @@ def test_a_relax_module_is_fused_and_exported(dataflow, target, tmp_path):
         dataflow=dataflow,
     )
     network = from_relax(mod, target=target)
-    assert export_network(network, None, Destination(target), tmp_path / "m.so") == [
-        "matmul_relu_1"
-    ]
+    assert [task.task_name for task in network.tasks(target)] == ["matmul_relu_1"]
+    export_network(network, None, Destination(target), tmp_path / "m.so")
     x = np.linspace(-1, 1, 16, dtype="float32").reshape(2, 8)
     product, negated = load(tmp_path / "m.so")(x)
     np.testing.assert_allclose(product, np.maximum(x @ weight, 0), atol=1e-4)

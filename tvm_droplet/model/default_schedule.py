@@ -13,6 +13,7 @@ from tvm.target import Target
 
 from .blocks import (
     contraction_operands,
+    is_plain_nest,
     is_reduction,
     iterations,
     leaf_blocks,
@@ -78,10 +79,9 @@ class _Nest:
     def __init__(self, schedule: Schedule, block: SBlockRV, bits: int) -> None:
         self.schedule, self.block = schedule, block
         self.statement: SBlock = schedule.get(block)
-        loops, axes = schedule.get_loops(block), self.statement.iter_vars
-        static = all(isinstance(schedule.get(loop).extent, tirx.IntImm) for loop in loops)
-        if len(loops) != len(axes) or not static or not self.statement.writes:
+        if not is_plain_nest(schedule, block) or not self.statement.writes:
             raise _DoesNotFit
+        loops, axes = schedule.get_loops(block), self.statement.iter_vars
         self.work = math.prod(map(self.extent, loops))
         pairs = [pair for pair in zip(loops, axes, strict=True) if self.extent(pair[0]) > 1]
         self.spatial = [loop for loop, axis in pairs if axis.iter_type == axis.DataPar]

@@ -23,11 +23,8 @@ def export_network(
     path: str | os.PathLike[str],
     *,
     inputs: Arrays | None = None,
-) -> list[str]:
-    """Write the library to ``path`` if it agrees with the reference, on ``inputs`` if given.
-
-    Returns the names of the tasks that had no record, and so got the default schedule.
-    """
+) -> None:
+    """Write the library to ``path`` if it agrees with the reference, on ``inputs`` if given."""
     check_exportable(path)
     example, target = network.example, destination.target
     if inputs:
@@ -38,7 +35,7 @@ def export_network(
         if problem := example.problem_with(library.run, network.tolerance):
             raise TuningError(f"{path} was not written, for the tuned model is wrong: {problem}")
 
-    mod, untuned = apply_schedules(network.mod, database, target)
+    mod, _ = apply_schedules(network.mod, database, target)
     write_library(
         lambda: compile_module(mod, target),
         "model",
@@ -47,4 +44,3 @@ def export_network(
         Path(path),
         verify=verify,
     )
-    return [task.task_name for task in network.tasks(target) if task.task_name in untuned]

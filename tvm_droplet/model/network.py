@@ -78,16 +78,14 @@ def from_onnx(
     shapes: Mapping[str, Sequence[int]] | None = None,
     inputs: Arrays | None = None,
     seed: int = 0,
-    name: str | None = None,
 ) -> Network:
     """Import an ONNX model, and refuse it unless it compiles to what ONNX Runtime computes."""
     # onnx and onnxruntime load only for those who use them.
     from .onnx_network import lower_onnx
 
     lowered, reference = lower_onnx(source, target, shapes or {}, inputs or {}, seed)
-    own_name = Path(source).stem if isinstance(source, str | os.PathLike) else source.graph.name
-    name = name or own_name or "model"
-    return Network(name, lowered.mod, reference, lowered.example, lowered.tolerance)
+    name = Path(source).stem if isinstance(source, str | os.PathLike) else source.graph.name
+    return Network(name or "model", lowered.mod, reference, lowered.example, lowered.tolerance)
 
 
 def from_relax(

@@ -207,7 +207,7 @@ class Run:
             if time.monotonic() > self._budget.deadline - _FINAL_SECS:
                 cause = f"the {self._budget.secs:g} s ran out before the first trial ended"
             elif tuned:
-                cause = "every schedule has been tried"
+                cause = "the search found no schedule left to try"
             elif self._rejected:
                 cause = (
                     f"the postprocessors rejected all {self._rejected} schedules that were drawn"

@@ -14,8 +14,9 @@ import tvm
 from tvm.ir.utils import derived_object
 from tvm.s_tir import Schedule
 from tvm.s_tir.meta_schedule.schedule_rule import PyScheduleRule
-from tvm.tirx import BufferStore, IterVar
+from tvm.tirx import IterVar
 
+from ..model.blocks import contraction_operands
 from ..search.axes import divisors
 
 _MOST_WASTE = 1.2
@@ -73,14 +74,9 @@ class PadProducts(PyScheduleRule):
 
 def _is_sum_of_products(block: Any) -> bool:
     """Zeros leave only such a reduction unchanged."""
-    store = block.body
-    if block.init is None or not isinstance(store, BufferStore) or not store.indices:
-        return False
-    if not (isinstance(store.value, tvm.tirx.Add) and isinstance(store.value.b, tvm.tirx.Mul)):
-        return False
-    factors = [getattr(factor, "value", factor) for factor in (store.value.b.a, store.value.b.b)]
-    kinds = {axis.iter_type for axis in block.iter_vars}
-    return IterVar.DataPar in kinds and all(isinstance(f, tvm.ir.TensorLoad) for f in factors)
+    has_outputs = any(axis.iter_type == IterVar.DataPar for axis in block.iter_vars)
+    is_sum = block.init is not None and contraction_operands(block)
+    return bool(has_outputs and is_sum and block.body.indices)
 
 
 def _reuse(block: Any, variable: Any, extents: dict[Any, int]) -> float:

@@ -75,7 +75,7 @@ class Recorder(ms.measure_callback.PyMeasureCallback):
             for row in zip(candidates, built, results, origins, strict=True)
             if not str(row[2].error_msg).startswith(NOT_MEASURED)
         ]
-        spent, now = self._shares(line, len(rows)), round(time.monotonic() - self._origin, 3)
+        spent, now = self._spent_each(line, len(rows)), round(time.monotonic() - self._origin, 3)
         workload = self._directory.database.commit_workload(context.mod)
         records, trials = [], []
         for candidate, artifact, result, (phase, move) in rows:
@@ -96,8 +96,10 @@ class Recorder(ms.measure_callback.PyMeasureCallback):
                 shutil.rmtree(Path(artifact.artifact_path).parent, ignore_errors=True)
         self._on_stored(trials)
 
-    def _shares(self, line: int, trials: int) -> dict[str, float]:
-        builds_for = self._building if self._building in self._batches else line
+    def _spent_each(self, line: int, trials: int) -> dict[str, float]:
+        """Each trial's part of the batch's seconds, by stage."""
+        # While a fleet times this batch, the builder may already have worked for another.
+        builds_for = self._building if self._building in self._batches else None
         self._charge(line if builds_for is None else builds_for, "build", self._builder._busy_secs)
         self._charge(line, "measure", self._runner._busy_secs)
         spent = self._spent.pop(line)
