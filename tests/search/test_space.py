@@ -1,5 +1,7 @@
 """Points and schedules, on TVM's real design spaces."""
 
+import re
+
 import numpy as np
 import pytest
 import tvm
@@ -16,6 +18,7 @@ from tvm_droplet.target import resolve_target
 from tvm_droplet.workloads import make_kernel
 
 AVX2 = tvm.target.Target({"kind": "llvm", "mcpu": "haswell", "num-cores": 4})
+AVX512 = tvm.target.Target({"kind": "llvm", "mcpu": "skylake-avx512", "num-cores": 4})
 
 
 def space_of(kernel, target):
@@ -41,6 +44,43 @@ def test_split_vectors_compute_the_same_and_replay_from_a_stock_database(width, 
         assert space.locate(stored.trace) == point
         a, b = random_inputs(mod["main"])
         np.testing.assert_allclose(run_kernel(stored.mod, target, a, b), a @ b, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["matmul", "dense"])
+def test_split_accumulators_stay_in_pieces_across_the_reduction(kind):
+    space, _ = space_of(f"{kind}:m=1000,k=800,n=700", AVX512)
+    for sketch in space.design_sketches:
+        point = Point(sketch, ((2, 50, 1, 10), (1, 35, 1, 20), (16, 50), 32, 1, False))
+        code = tvm.tirx.build(space.replay(point, 1)[1].mod, AVX512).inspect_source("ll")
+        assert set(re.findall(r"phi <(\d+) x float>", code)) == {"16", "4"}
+
+
+@pytest.mark.parametrize(("target", "width"), [(AVX2, 7), (AVX512, 14)], ids=["AVX2", "AVX-512"])
+def test_an_odd_vector_that_fits_one_register_stays_whole_in_a_deep_reduction(target, width):
+    family = space_of(f"matmul:m=240,k=256,n={width}", target)[0].family(0)
+    rng = np.random.default_rng(0)
+    starts = [family.fitted(rng) for _ in range(50)]
+    good = [s for s in starts if s[1][-1] == width and s[2][-1] >= 32 and s[-1]]
+    assert len(good) >= 40
+    assert np.median([family.fit.efficiency(start) for start in good]) > 0.5
+
+
+def test_about_half_of_the_starts_have_one_outer_loop_for_each_axis():
+    family = space_of("matmul:m=1024,k=256,n=1024", AVX2)[0].family(0)
+    rng = np.random.default_rng(0)
+    starts = [family.fitted(rng) for _ in range(100)]
+    plain = [s for s in starts if all(tile[2] == 1 and 1 in tile[:2] for tile in s[:2])]
+    assert 35 <= len(plain) <= 65
+
+
+def test_the_outer_reduction_keeps_the_accumulators_unless_a_spatial_loop_is_inside_it():
+    efficiency = space_of("matmul:m=64,k=256,n=256", AVX2)[0].family(0).fit.efficiency
+
+    def with_loops(rows, reduction):
+        return efficiency((rows, (16, 1, 1, 16), reduction, 32, 1, False))
+
+    assert with_loops((4, 4, 1, 4), (256, 1)) == with_loops((4, 4, 1, 4), (4, 64))
+    assert with_loops((4, 1, 4, 4), (256, 1)) < 0.5 * with_loops((4, 1, 4, 4), (4, 64))
 
 
 def test_whole_vectors_are_a_point_of_their_own(target):
@@ -132,13 +172,17 @@ def test_what_would_take_seconds_to_compile_is_not_offered():
     def unrolled(width, choice=3):
         return Point(0, ((2, 1, 8, 4), (256 // width, 1, 1, width), (4, 64), 32, choice, False))
 
-    def is_taken(point, centre=None):
-        return Batch(1, space, History(space, []), np.random.default_rng(0)).offer(point, centre)
+    def is_taken(point, centre=None, trials=0):
+        history = History(space, [])
+        for jobs in range(trials):
+            history.add(Point(0, with_changes(small.values, {3: jobs})), [1.0])
+        return Batch(1, space, history, np.random.default_rng(0)).offer(point, centre)
 
     small, medium, large, huge = unrolled(16, 1), unrolled(16), unrolled(32), unrolled(64)
     assert is_taken(small) and not is_taken(medium)
     assert is_taken(medium, small) and not is_taken(large, medium)
     assert is_taken(large, huge)
+    assert is_taken(large, medium, trials=200) and not is_taken(huge, medium, trials=2000)
 
 
 def test_an_operand_that_is_strided_along_the_vector_lowers_the_promise():

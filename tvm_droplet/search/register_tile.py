@@ -84,6 +84,15 @@ class RegisterTile:
         full, rest = divmod(sizes.get(self.vector, 1), self._lanes)
         return full + (min(rest, 1) if whole else rest.bit_count())
 
+    def needs_unrolling(self, width: int) -> bool:
+        """Whether a loop would take whole vectors of this width apart. See `vector_split`."""
+        return width > self._lanes and not is_power_of_two(width)
+
+    def steps_in_registers(self, tiles: Mapping[int, Sequence[int]]) -> int:
+        """The outer reduction loops count too, where no spatial loop runs inside them."""
+        first = 0 if all(tiles[i][-2] == 1 for i in self.spatial) else -1
+        return math.prod(math.prod(tiles[i][first:]) for i in self.reductions)
+
     def efficiency(self, sizes: Mapping[int, int], depth: int, whole: bool) -> float:
         """The expected share of the peak, for these innermost sizes and `depth` reduction steps."""
         width, role = sizes[self.vector], self._roles[self.vector]

@@ -25,6 +25,7 @@ _DEEP = 64  # reduction steps that make storing the accumulators cheap
 _DEEPEST = 256  # beyond which their operands no longer stay in the first cache
 _POOR = 0.5  # a share of the peak
 _MOST_LOOP_ROWS = 8
+_PLAIN_SHARE = 0.5  # of the starts
 
 
 class VectorFit(Fit):
@@ -70,8 +71,11 @@ class VectorFit(Fit):
             depth = math.prod(values[i][-1] for i in block.reductions)
             length = values[block.vector][-2] if sizes[block.vector] == 1 else 0
             as_loop = block.loop_efficiency(length, block.rows(sizes), depth)
-            share *= max(block.efficiency(sizes, depth, values[-1]), as_loop)
-            if values[-1] and not is_power_of_two(sizes[block.vector]):
+            steps = block.steps_in_registers({i: values[i] for i in self.tiles})
+            is_fragile = values[-1] and block.needs_unrolling(sizes[block.vector])
+            as_vectors = block.efficiency(sizes, depth if is_fragile else steps, values[-1])
+            share *= max(as_vectors, as_loop)
+            if is_fragile:
                 is_unrolled = self._unrolled_steps(block, values) >= block.rows(sizes) * depth
                 share *= 0.8 if is_unrolled else 0.2
             share *= block.unit.balance(math.prod(math.prod(values[i][:2]) for i in block.spatial))
@@ -100,7 +104,7 @@ class VectorFit(Fit):
             return self._tiles_under_a_loop(block, shapes, rng)
         shape = shapes[rng.choice(len(shapes), p=shares**_SHARPNESS / (shares**_SHARPNESS).sum())]
         depth = _SHALLOW if _best_use(block, shape, self._depth(block))[1] else _DEEPEST
-        spatial = self._balanced(block, shape, rng)
+        spatial = self._balanced(block, shape, rng, plain=rng.random() < _PLAIN_SHARE)
         return spatial | self._reduction_tiles(reversed(block.reductions), depth, rng)
 
     def _tiles_under_a_loop(
@@ -113,13 +117,24 @@ class VectorFit(Fit):
         # Any reduction may be the one along which the rows share their loads.
         order, depth = rng.permutation(block.reductions), MOST_LOOP_STEPS / block.rows(shape)
         reductions = self._reduction_tiles(map(int, order), depth, rng)
-        return {**self._balanced(block, shape, rng), block.vector: loop, **reductions}
+        return {**self._balanced(block, shape, rng, plain=False), block.vector: loop, **reductions}
 
     def _balanced(
-        self, block: RegisterTile, shape: dict[int, int], rng: np.random.Generator
+        self, block: RegisterTile, shape: dict[int, int], rng: np.random.Generator, *, plain: bool
     ) -> dict[int, Any]:
-        layouts = [{i: self.spread(i, size, rng) for i, size in shape.items()} for _ in range(4)]
+        draw = self._plain_tile if plain else self.spread
+        layouts = [{i: draw(i, size, rng) for i, size in shape.items()} for _ in range(4)]
         return max(layouts, key=lambda t: block.unit.balance(math.prod(f[0] for f in t.values())))
+
+    def _plain_tile(self, index: int, innermost: int, rng: np.random.Generator) -> tuple[int, ...]:
+        """One loop outside the reductions takes all the rest, which `spread` hardly ever draws.
+
+        The accumulators are then stored once, and rows are swept from end to end.
+        """
+        outer = [1] * (self.tiles[index].levels - 1)
+        outer[rng.integers(max(len(outer) - 1, 1))] = self.extents[index] // innermost
+        tile = (*outer, innermost)
+        return tile if self.tiles[index].is_valid(tile) else self.spread(index, innermost, rng)
 
     def _reduction_tiles(
         self, axes: Iterable[int], depth: float, rng: np.random.Generator
@@ -151,7 +166,9 @@ class VectorFit(Fit):
 
 
 def _best_use(block: RegisterTile, shape: Mapping[int, int], depth: int) -> tuple[float, bool]:
-    """A shape's efficiency at its best, and whether that is with whole vectors."""
+    """A shape's efficiency at its best, and whether that takes an unrolled reduction."""
+    if not block.needs_unrolling(shape[block.vector]):
+        return max(block.efficiency(shape, depth, whole) for whole in (False, True)), False
     split = block.efficiency(shape, depth, whole=False)
     whole = 0.8 * block.efficiency(shape, min(depth, _SHALLOW), whole=True)
     return max(split, whole), whole > split
