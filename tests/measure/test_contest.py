@@ -80,9 +80,23 @@ def test_a_clear_loser_gets_one_look_and_a_contender_several_samples():
     clock = DriftingClock(0)
     contest = Contest(clock)
     contest.run([0.002])
-    loser, contender = contest.run([0.02, 0.00199])
-    assert clock.calls[0.02] == len(loser.secs) == 1
+    loser, contender = contest.run([0.055, 0.00199])
+    assert clock.calls[0.055] == len(loser.secs) == 1
     assert len(contender.secs) >= 3
+
+
+def test_a_stall_at_its_first_look_does_not_condemn_a_fast_kernel():
+    class Stalling(DriftingClock):
+        def look(self, kernel, limit_secs=math.inf):
+            stall = 0.0 if self.calls[kernel] else 0.02
+            return self.sample(kernel) + stall
+
+    clock = Stalling(0)
+    contest = Contest(clock)
+    contest.run([0.0004])
+    contest.run([0.0003, 0.007])
+    assert contest.best == 0.0003
+    assert clock.calls[0.007] == 2
 
 
 def test_a_far_slower_kernel_is_given_up_but_never_for_a_wrong_one():

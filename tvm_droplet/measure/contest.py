@@ -24,6 +24,7 @@ OUT_OF_TIME = f"{NOT_MEASURED}: the run's time was up"
 _GIVEN_UP, _LEAST_PATIENCE_SECS = 6.0, 0.06  # a first call ends at this many times the best's time
 _HOPELESS = 2.5  # times slower at the first look, which is more than drift explains,
 _COLD_START_SECS = 0.005  # plus what waking threads and cold pages can add
+_STALL_SECS = 0.03  # a busy host can take a few time slices to wake a virtual core
 _FIRST_HEAT = 8  # kernels that are looked at before there is a best to limit the others by
 _BEHIND = (1.3, 1.12)  # times slower at its best, after one round and after two
 _MIN_ROUNDS, _MAX_ROUNDS = 4, 12
@@ -125,8 +126,11 @@ class Contest(Generic[K]):
             return self._crown(kernel, _without_spikes(raw[1:]))
         if self._best_now == math.inf:
             self._sample_best()
-        if raw[0] > _HOPELESS * self._best_now + _COLD_START_SECS:
-            return [raw[0] / self._best_now * self.best_secs]
+        hopeless_secs = _HOPELESS * self._best_now + _COLD_START_SECS
+        if hopeless_secs < raw[0] < hopeless_secs + _STALL_SECS:
+            raw.append(self._stopwatch.look(kernel))
+        if min(raw) > hopeless_secs:
+            return [min(raw) / self._best_now * self.best_secs]
         ratios = self._screen(kernel, raw)
         if statistics.fmean(ratios) < 1 - _LEAST_GAIN:
             # The samples that made it a contender are biased in its favour: take fresh ones.
@@ -141,7 +145,7 @@ class Contest(Generic[K]):
 
     def _screen(self, kernel: K, raw: list[float]) -> list[float]:
         ratios: list[float] = []
-        for played in range(1, _rounds_for(raw[0] + self._best_now) + 1):
+        for played in range(1, _rounds_for(min(raw) + self._best_now) + 1):
             earlier_best = self._best_now
             ratios.append(self._round(kernel, raw))
             if played <= len(_BEHIND):
