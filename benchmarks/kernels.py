@@ -8,7 +8,6 @@ from __future__ import annotations
 import argparse
 import json
 from collections.abc import Callable, Iterable
-from functools import cache
 from itertools import accumulate, groupby, product
 
 import blas
@@ -31,7 +30,8 @@ QUICK_KERNEL = "batch_matmul"
 MECHANISMS = ("fitted_starts", "plain_nests", "ranking", "own_spaces")
 # For the knobs and the ablation: a lone kernel's trials in 20 s, and a task's in a hurried model.
 STUDY_TRIALS, FEW_TRIALS = 96, 32
-ROUNDS = 30
+# Other tenants slow schedules unequally for a minute at a time, so each pass takes all kernels.
+PASSES, ROUNDS = 5, 15
 
 # Each tuner's runs, of which the best counts. The others are compared with a figure's first.
 Rows = dict[str, list[TuningRun]]
@@ -118,14 +118,9 @@ def _study(variants: dict[str, str], kernel: str, seed: int, trials: int) -> Row
     return _rows({"tune()": default, **tuners}, kernel, seed)
 
 
-@cache
-def _stage(kernel: str) -> tuple[Stage, float]:
-    mod = tvm.IRModule({"main": make_kernel(SPECS[kernel])})
-    return Stage(mod), estimate_tir_flops(mod)
-
-
 def _gflops(kernel: str, schedules: dict, rounds: int = ROUNDS) -> dict:
-    stage, flop = _stage(kernel)
+    unscheduled = tvm.IRModule({"main": make_kernel(SPECS[kernel])})
+    stage, flop = Stage(unscheduled), estimate_tir_flops(unscheduled)
     samplers = {key: stage.timer(mod).sample for key, mod in schedules.items()}
     return {key: flop / secs / 1e9 for key, secs in in_turns(samplers, rounds).items()}
 
@@ -136,19 +131,27 @@ def print_table(
     planned = {kernel: [figure(kernel, seed) for seed in seeds] for kernel in kernels}
     labels = list(next(iter(planned.values()))[0])
     header(f"{figure.__name__}, {len(seeds)} seed(s): GFLOP/s (tuning time)", *labels)
+    winners = {kernel: _winners(by_seed) for kernel, by_seed in planned.items()}
+    passes = [
+        {kernel: _gflops(kernel, winners[kernel]) for kernel in planned} for _ in range(PASSES)
+    ]
     table = []
     for kernel, by_seed in planned.items():
-        table.append(_means(kernel, by_seed))
+        speeds = {run: gmean([timed[kernel][run] for timed in passes]) for run in winners[kernel]}
+        table.append(_means(by_seed, speeds))
         row(kernel, *(f"{speed:.3g} ({secs:.0f} s)" for speed, secs in table[-1]))
     totals = gmean(table)
     ratios = (f"{speed:.2f}x ({secs:.2f}x)" for speed, secs in totals / totals[0])
     row("geometric mean, over the first column", *ratios)
 
 
-def _means(kernel: str, by_seed: list[Rows]) -> np.ndarray:
-    """Each tuner's speed and tuning time, over the seeds."""
+def _winners(by_seed: list[Rows]) -> dict[TuningRun, tvm.IRModule]:
     runs = [run for rows in by_seed for attempts in rows.values() for run in attempts]
-    speeds = _gflops(kernel, {run: best_schedule(run.folder) for run in runs})
+    return {run: best_schedule(run.folder) for run in runs}
+
+
+def _means(by_seed: list[Rows], speeds: dict[TuningRun, float]) -> np.ndarray:
+    """Each tuner's speed and tuning time, over the seeds."""
     counted = [[max(attempts, key=speeds.get) for attempts in rows.values()] for rows in by_seed]
     return gmean([[(speeds[run], run.wall_secs) for run in of_seed] for of_seed in counted])
 
