@@ -27,7 +27,7 @@ from tvm_droplet.workloads import make_kernel
 
 STOCK = "stock,strategy=evolutionary"
 QUICK_KERNEL = "batch_matmul"
-MECHANISMS = ("fitted_starts", "plain_nests", "ranking", "own_spaces")
+MECHANISMS = ("fitted_starts", "ranking", "own_spaces")
 # For the knobs and the ablation: a lone kernel's trials in 20 s, and a task's in a hurried model.
 STUDY_TRIALS, FEW_TRIALS = 96, 32
 # Other tenants slow schedules unequally for a minute at a time, so each pass takes all kernels.

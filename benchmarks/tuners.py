@@ -24,7 +24,6 @@ from tvm_droplet.run.budget import Budget
 from tvm_droplet.run.loop import Run
 from tvm_droplet.run.sources import load_job
 from tvm_droplet.run.spaces import stock_spaces
-from tvm_droplet.search import vector_fit
 from tvm_droplet.search.course import Mechanisms
 from tvm_droplet.workdir.directory import WorkDirectory
 from tvm_droplet.workloads import make_kernel
@@ -109,8 +108,6 @@ def _run_variant(
     mechanisms, without = Mechanisms(), settings.get("without")
     if without == "own_spaces":
         contexts.space_generator = lambda _, target: stock_spaces(target)
-    elif without == "plain_nests":
-        vector_fit._PLAIN_SHARE = 0.0
     elif without:
         mechanisms = replace(mechanisms, **{without: False})
     target, budget = tvm_droplet.host_target(), Budget.from_now(None, trials)

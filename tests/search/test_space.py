@@ -65,14 +65,6 @@ def test_an_odd_vector_that_fits_one_register_stays_whole_in_a_deep_reduction(ta
     assert np.median([family.fit.efficiency(start) for start in good]) > 0.5
 
 
-def test_about_half_of_the_starts_have_one_outer_loop_for_each_axis():
-    family = space_of("matmul:m=1024,k=256,n=1024", AVX2)[0].family(0)
-    rng = np.random.default_rng(0)
-    starts = [family.fitted(rng) for _ in range(100)]
-    plain = [s for s in starts if all(tile[2] == 1 and 1 in tile[:2] for tile in s[:2])]
-    assert 35 <= len(plain) <= 65
-
-
 def test_the_outer_reduction_keeps_the_accumulators_unless_a_spatial_loop_is_inside_it():
     efficiency = space_of("matmul:m=64,k=256,n=256", AVX2)[0].family(0).fit.efficiency
 
@@ -172,17 +164,13 @@ def test_what_would_take_seconds_to_compile_is_not_offered():
     def unrolled(width, choice=3):
         return Point(0, ((2, 1, 8, 4), (256 // width, 1, 1, width), (4, 64), 32, choice, False))
 
-    def is_taken(point, centre=None, trials=0):
-        history = History(space, [])
-        for jobs in range(trials):
-            history.add(Point(0, with_changes(small.values, {3: jobs})), [1.0])
-        return Batch(1, space, history, np.random.default_rng(0)).offer(point, centre)
+    def is_taken(point, centre=None):
+        return Batch(1, space, History(space, []), np.random.default_rng(0)).offer(point, centre)
 
     small, medium, large, huge = unrolled(16, 1), unrolled(16), unrolled(32), unrolled(64)
     assert is_taken(small) and not is_taken(medium)
     assert is_taken(medium, small) and not is_taken(large, medium)
     assert is_taken(large, huge)
-    assert is_taken(large, medium, trials=200) and not is_taken(huge, medium, trials=2000)
 
 
 def test_an_operand_that_is_strided_along_the_vector_lowers_the_promise():

@@ -16,7 +16,6 @@ EXPLORATION, DESCENT = "exploration", "descent"
 
 # LLVM takes about a millisecond for each unrolled store, and then seconds from a thousand on.
 _MOST_CODE_OF_A_START, _MOST_CODE_OF_A_STEP = 300, 700
-_CODE_PER_TRIAL, _MOST_CODE_OF_A_LATE_STEP = 8, 1400  # a long search can afford a second
 
 
 @dataclass(frozen=True)
@@ -74,11 +73,9 @@ class Batch:
         size = self._space.avoidable_code(point, schedule)
         if centre is None:
             return size > _MOST_CODE_OF_A_START
-        earned = min(_CODE_PER_TRIAL * len(self._history.timings), _MOST_CODE_OF_A_LATE_STEP)
-        limit = max(earned, _MOST_CODE_OF_A_STEP)
-        if size <= limit:
+        if size <= _MOST_CODE_OF_A_STEP:
             return False
         # Another tuner's winner may be larger, and must still have neighbours.
         replayed = self._space.replay(centre, 1)
         inherited = self._space.avoidable_code(*replayed) if replayed else 0
-        return inherited <= limit or size > 2 * inherited
+        return inherited <= _MOST_CODE_OF_A_STEP or size > 2 * inherited

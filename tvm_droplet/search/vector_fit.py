@@ -25,7 +25,6 @@ _DEEP = 64  # reduction steps that make storing the accumulators cheap
 _DEEPEST = 256  # beyond which their operands no longer stay in the first cache
 _POOR = 0.5  # a share of the peak
 _MOST_LOOP_ROWS = 8
-_PLAIN_SHARE = 0.5  # of the starts
 
 
 class VectorFit(Fit):
@@ -65,19 +64,19 @@ class VectorFit(Fit):
         return max(((*values[:-1], whole) for whole in choices), key=self.efficiency)
 
     def efficiency(self, values: Values) -> float:
-        share = 1.0
+        share, tiles = 1.0, {i: values[i] for i in self.tiles}
         for block in self._blocks:
             sizes = {i: values[i][-1] for i in block.spatial}
             depth = math.prod(values[i][-1] for i in block.reductions)
             length = values[block.vector][-2] if sizes[block.vector] == 1 else 0
             as_loop = block.loop_efficiency(length, block.rows(sizes), depth)
-            steps = block.steps_in_registers({i: values[i] for i in self.tiles})
+            steps = block.steps_in_registers(tiles)
             is_fragile = values[-1] and block.needs_unrolling(sizes[block.vector])
             as_vectors = block.efficiency(sizes, depth if is_fragile else steps, values[-1])
             share *= max(as_vectors, as_loop)
             if is_fragile:
-                is_unrolled = self._unrolled_steps(block, values) >= block.rows(sizes) * depth
-                share *= 0.8 if is_unrolled else 0.2
+                unrolled = block.unrolled_steps(tiles, self._unroll_limit(values))
+                share *= 0.8 if unrolled >= block.rows(sizes) * depth else 0.2
             share *= block.unit.balance(math.prod(math.prod(values[i][:2]) for i in block.spatial))
         return share
 
@@ -104,7 +103,7 @@ class VectorFit(Fit):
             return self._tiles_under_a_loop(block, shapes, rng)
         shape = shapes[rng.choice(len(shapes), p=shares**_SHARPNESS / (shares**_SHARPNESS).sum())]
         depth = _SHALLOW if _best_use(block, shape, self._depth(block))[1] else _DEEPEST
-        spatial = self._balanced(block, shape, rng, plain=rng.random() < _PLAIN_SHARE)
+        spatial = self._balanced(block, shape, rng)
         return spatial | self._reduction_tiles(reversed(block.reductions), depth, rng)
 
     def _tiles_under_a_loop(
@@ -117,24 +116,13 @@ class VectorFit(Fit):
         # Any reduction may be the one along which the rows share their loads.
         order, depth = rng.permutation(block.reductions), MOST_LOOP_STEPS / block.rows(shape)
         reductions = self._reduction_tiles(map(int, order), depth, rng)
-        return {**self._balanced(block, shape, rng, plain=False), block.vector: loop, **reductions}
+        return {**self._balanced(block, shape, rng), block.vector: loop, **reductions}
 
     def _balanced(
-        self, block: RegisterTile, shape: dict[int, int], rng: np.random.Generator, *, plain: bool
+        self, block: RegisterTile, shape: dict[int, int], rng: np.random.Generator
     ) -> dict[int, Any]:
-        draw = self._plain_tile if plain else self.spread
-        layouts = [{i: draw(i, size, rng) for i, size in shape.items()} for _ in range(4)]
+        layouts = [{i: self.spread(i, size, rng) for i, size in shape.items()} for _ in range(4)]
         return max(layouts, key=lambda t: block.unit.balance(math.prod(f[0] for f in t.values())))
-
-    def _plain_tile(self, index: int, innermost: int, rng: np.random.Generator) -> tuple[int, ...]:
-        """One loop outside the reductions takes all the rest, which `spread` hardly ever draws.
-
-        The accumulators are then stored once, and rows are swept from end to end.
-        """
-        outer = [1] * (self.tiles[index].levels - 1)
-        outer[rng.integers(max(len(outer) - 1, 1))] = self.extents[index] // innermost
-        tile = (*outer, innermost)
-        return tile if self.tiles[index].is_valid(tile) else self.spread(index, innermost, rng)
 
     def _reduction_tiles(
         self, axes: Iterable[int], depth: float, rng: np.random.Generator
@@ -160,9 +148,8 @@ class VectorFit(Fit):
     def _is_odd(self, values: Values) -> bool:
         return not all(is_power_of_two(values[block.vector][-1]) for block in self._blocks)
 
-    def _unrolled_steps(self, block: RegisterTile, values: Values) -> int:
-        limit = max((axis.options[values[i]] for i, axis in self._unroll.items()), default=0)
-        return block.unrolled_steps({i: values[i] for i in self.tiles}, limit)
+    def _unroll_limit(self, values: Values) -> int:
+        return max((axis.options[values[i]] for i, axis in self._unroll.items()), default=0)
 
 
 def _best_use(block: RegisterTile, shape: Mapping[int, int], depth: int) -> tuple[float, bool]:
