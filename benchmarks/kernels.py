@@ -44,25 +44,26 @@ def tenth(kernel: str, seed: int) -> Rows:
 
 
 def word(kernel: str, seed: int) -> Rows:
+    tuners = {"stock evolutionary": STOCK, 'strategy="droplet"': "stock,strategy=droplet"}
+    return _rows(tuners, kernel, seed)
+
+
+def post(kernel: str, seed: int) -> Rows:
     """`post_optimization` starts on a copy of the stock run's records: its time is what it adds."""
-    stock = TuningRun(kernel, STOCK, seed).ensure()
-    ours = TuningRun(kernel, "stock,strategy=droplet", seed).ensure()
-    post = TuningRun(kernel, "post_optimization", seed).ensure(after=stock)
-    return {
-        "stock evolutionary": [stock],
-        "then post_optimization": [post],
-        'strategy="droplet"': [ours],
-    }
+    rows = word(kernel, seed)
+    after = TuningRun(kernel, STOCK, seed)
+    added = TuningRun(kernel, "post_optimization", seed).ensure(after=after)
+    return rows | {"stock, then post_optimization": [added]}
 
 
 def refine(kernel: str, seed: int) -> Rows:
     """Both start on a copy of the stock run's records, and their time is what they add."""
     stock = TuningRun(kernel, STOCK, seed).ensure()
-    post = TuningRun(kernel, "post_optimization", seed).ensure(after=stock)
-    ours = TuningRun(kernel, "refine", seed).ensure(after=stock, secs=post.wall_secs / 2)
+    peer = TuningRun(kernel, "post_optimization", seed).ensure(after=stock)
+    ours = TuningRun(kernel, "refine", seed).ensure(after=stock, secs=peer.wall_secs / 2)
     return {
         "stock evolutionary": [stock],
-        "then post_optimization": [post],
+        "then post_optimization": [peer],
         "then refine()": [ours],
     }
 
@@ -104,7 +105,7 @@ def short_ablation(kernel: str, seed: int) -> Rows:
 
 FIGURES = {
     figure.__name__: figure
-    for figure in (tenth, word, refine, equal, paper, knobs, ablation, short_ablation)
+    for figure in (tenth, word, post, refine, equal, paper, knobs, ablation, short_ablation)
 }
 
 
