@@ -30,6 +30,7 @@ PAPER_MODELS = ("alexnet", "resnet18", "densenet121")
 SHIPPED = [name for name in MODELS if name not in BUILDERS]
 SHORT_TRIALS = 16
 TIMING_SECS = 20.0
+STOCK_TIMINGS = 3
 LATENCY_COLUMNS = "tasks tuned", "trials", "ours (alone)", "ONNX Runtime (alone)", "ratio"
 
 
@@ -71,9 +72,15 @@ def soon(_: argparse.Namespace) -> None:
 
 
 def stock(_: argparse.Namespace) -> None:
-    run = Tuned("resnet18", "stock,minutes=10").by_metaschedule("--stock", 600)
+    ours = _for_minutes("resnet18", 2)
+    theirs = Tuned("resnet18", "stock,minutes=10").by_metaschedule("--stock", 600)
     header("model", *LATENCY_COLUMNS)
-    _latency_row(f"resnet18, stock MetaSchedule for {run.wall_secs:.0f} s", run)
+    _latency_row(f"resnet18, stock MetaSchedule for {theirs.wall_secs:.0f} s", theirs)
+    header("in turns: ours after 2 min", "stock MetaSchedule", "faster model")
+    for _timing in range(STOCK_TIMINGS):
+        secs = libraries_in_turns({run: run.library for run in (ours, theirs)})
+        cells = (f"{1000 * secs[run]:.1f} ms" for run in (ours, theirs))
+        row(*cells, f"{secs[theirs] / secs[ours]:.2f}x")
 
 
 def paper(options: argparse.Namespace) -> None:
