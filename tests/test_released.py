@@ -1,0 +1,117 @@
+"""What programs and files from a release rely on. Add to these tests, and take nothing out."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx.parser
+import pytest
+
+import tvm_droplet
+from tvm_droplet.cli import main
+from tvm_droplet.target import architecture
+
+LIBRARIES_1 = Path(__file__).parent / "fixtures" / "libraries-1"
+X = np.arange(16, dtype="float32").reshape(2, 8)
+on_x86 = pytest.mark.skipif(architecture() != "x86_64", reason="the fixtures are x86-64 code")
+
+
+@pytest.fixture
+def model_file(tmp_path, monkeypatch, warm_workers):
+    monkeypatch.chdir(tmp_path)
+    model = onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["" : 17]>'
+        "gram (float[2, n] x) => (float[2, 2] y) { t = Transpose(x) y = MatMul(x, t) }"
+    )
+    onnx.save(model, "gram.onnx")
+    return "gram.onnx"
+
+
+def test_the_names():
+    parts = {"AdaptiveRunner", "DropletSearch", "DynaTune", "WarmBuilder"}
+    rest = {"InputError", "TuningError", "host_target", "load", "refine", "tune"}
+    assert set(tvm_droplet.__all__) == parts | rest
+    assert issubclass(tvm_droplet.InputError, ValueError)
+    assert issubclass(tvm_droplet.TuningError, RuntimeError)
+
+
+@pytest.mark.parametrize(
+    ("part", "options"),
+    [
+        ("DropletSearch", {"explore_trials": 8, "descent_trials": 8, "pvalue": 0.1}),
+        ("DropletSearch", {"explore_fraction": 0.5, "explorer": "evolutionary"}),
+        ("DynaTune", {"time_limit": 5, "selection": "ucb", "slot_secs": 1, "patience": 8}),
+        ("DynaTune", {"selection": "epsilon-greedy", "seed": 1}),
+        ("DynaTune", {"selection": "softmax"}),
+        ("WarmBuilder", {"max_workers": 1, "timeout_sec": 5, "memory_limit": 2**31, "cc": "cc"}),
+        ("AdaptiveRunner", {"threads": 1, "timeout_sec": 5, "memory_limit": 2**31}),
+        ("AdaptiveRunner", {"inputs": {"x": X}, "rpc": None}),
+    ],
+)
+def test_the_options_of_the_parts(part, options):
+    make = getattr(tvm_droplet, part)
+    assert isinstance(make(**options), make)
+    with pytest.raises(TypeError, match="misspelt"):  # so none of them was merely swallowed
+        make(**options, misspelt=1)
+
+
+def test_a_program_that_names_every_argument(model_file):
+    common = {"time_limit": 60, "seed": 1, "threads": 1, "rpc": None, "cc": "cc", "progress": False}
+    tuned = tvm_droplet.tune(
+        workload=model_file,
+        target=tvm_droplet.host_target(threads=1),
+        work_dir="run",
+        trials=2,
+        shapes={"x": (2, 8)},
+        inputs={"x": X},
+        **common,
+    )
+    assert len(tuned.database) >= 2 and tuned.plot().axes
+    assert len(tvm_droplet.refine(work_dir="run", trials=0, **common).database) >= 2
+    tuned.export(path="gram.so", inputs={"x": X}, cc="cc")
+    np.testing.assert_allclose(tvm_droplet.load(path="gram.so").run(inputs={"x": X})[0], X @ X.T)
+
+
+def test_a_script_that_names_every_flag(model_file, capsys):
+    def printed(command):
+        assert main([*command.split(), "--json"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    np.savez("x.npz", x=X)
+    common = "--time 1m --threads 1 --seed 1 --cc cc"
+    tuned = printed(
+        f"tune {model_file} --trials 2 --work-dir run --output gram.so --shape x=2x8 "
+        f"--inputs x.npz --target llvm {common}"
+    )
+    for summary in (tuned, printed(f"refine run --trials 0 {common}")):
+        assert summary.keys() >= {
+            *("workload", "work_dir", "target", "library", "interrupted", "wall_secs"),
+            *("trials", "failed_trials", "latency_secs", "tasks"),
+        }
+        assert summary["tasks"][0].keys() >= {
+            *("name", "calls", "trials", "tuning_secs", "secs", "gflops", "speedup"),
+            *("descent_gain", "verified"),
+        }
+    assert printed(f"bench gram.so --against {model_file}").keys() >= {
+        *("threads", "seconds", "seconds_alone", "ratio"),
+        *("onnxruntime_seconds", "onnxruntime_seconds_alone"),
+    }
+
+
+@on_x86
+def test_a_model_of_library_format_1_runs():
+    model, rows = tvm_droplet.load(LIBRARIES_1 / "model.so"), np.array([2, 0, 1, 2])
+    product, picked = model.run({"x": X, "rows": rows})
+    np.testing.assert_array_equal(picked, [[5, -6], [1, -2], [3, -4], [5, -6]])
+    np.testing.assert_array_equal(product, picked @ X)
+    with pytest.raises(tvm_droplet.InputError, match="rows"):
+        model(rows + 1, X)
+
+
+@on_x86
+def test_kernels_of_library_format_1_run():
+    library, a, b = tvm_droplet.load(LIBRARIES_1 / "kernels.so"), X[:, :4], np.vstack([X, -X])
+    assert sorted(library) == ["tall", "wide"]
+    np.testing.assert_array_equal(library["wide"](a, b), a @ b)
+    np.testing.assert_array_equal(library["tall"](b.T, a.T), b.T @ a.T)
