@@ -3,7 +3,7 @@
 import contextlib
 import difflib
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from numbers import Integral, Real
 
 
@@ -34,6 +34,13 @@ def require_seconds(name: str, value: float) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 < value < math.inf:
         raise InputError(f"{name} must be a positive number of seconds, not {value!r}")
     return float(value)
+
+
+def require_names(name: str, value: object, content: str) -> None:
+    if value is not None and not isinstance(value, Mapping):
+        raise InputError(
+            f"{name} must be a dict of {content} by name, not a {type(value).__name__}"
+        )
 
 
 def first_line(error: BaseException | str) -> str:

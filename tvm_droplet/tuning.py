@@ -13,7 +13,7 @@ import numpy as np
 from tvm.target import Target
 
 from .destination import Destination
-from .errors import InputError, require_count
+from .errors import InputError, require_count, require_names
 from .interruption import sparing_tvms_logging
 from .measure.fork_client import ForkServer
 from .report.progress import Progress
@@ -82,6 +82,8 @@ def tune(
     """
     budget = Budget.from_now(time_limit, trials)
     require_count("seed", seed, minimum=0)
+    require_names("shapes", shapes, "shapes")
+    require_names("inputs", inputs, "arrays")
     destination = Destination.resolve(target, threads, rpc, cc)
     with _running(progress) as display:
         job = load_job(workload, destination.target, shapes=shapes, inputs=inputs, seed=seed)
@@ -105,7 +107,7 @@ def refine(
     """Descend from the best records of every workload in a MetaSchedule work directory.
 
     The target is that of the records, and what is found is appended to them. The other
-    parameters are those of `tune`.
+    parameters are those of `tune`. A directory holds no graph, so the result exports kernels.
     """
     budget = Budget.from_now(time_limit, trials)
     require_count("seed", seed, minimum=0)
@@ -141,12 +143,14 @@ def _running(progress: bool) -> Iterator[Progress]:
 def _stored_job(directory: WorkDirectory) -> Job:
     manifest = directory.manifest
     known = {entry.workload: entry for entry in manifest.tasks} if manifest else {}
-    tasks = []
+    tasks, name_of_all = [], manifest.workload if manifest else None
     for line, workload in enumerate(directory.workloads):
         if workload is not None and directory.database.get_top_k(workload, 1):
             entry = known.get(line)
             name, calls = (entry.name, entry.calls) if entry else (f"workload_{line}", 1.0)
             tasks.append(Task(name, workload.mod, calls))
+            if entry is None:  # with it, the tasks are more than the latest run's workload
+                name_of_all = None
     if not tasks:
         raise InputError(f"{directory.path} has no successful record to descend from")
-    return Job(manifest.workload if manifest else directory.path.resolve().name, tasks)
+    return Job(name_of_all or directory.path.resolve().name, tasks)

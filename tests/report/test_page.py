@@ -7,13 +7,16 @@ import shutil
 import subprocess
 
 import pytest
+import tvm
 from support import FORMAT_1, SMALL_MATMUL
 
 import tvm_droplet
+from tvm_droplet.measure.stopwatch import TOO_SLOW
 from tvm_droplet.report.history import TaskHistory
 from tvm_droplet.report.page import write_report
+from tvm_droplet.report.reading import read_history
 from tvm_droplet.workdir.directory import WorkDirectory
-from tvm_droplet.workdir.trial_log import Trial, append_trials
+from tvm_droplet.workdir.trial_log import Trial, append_trials, read_trials
 
 MARKUP = "</pre><script>document.title='run'</script><b id=injected>"
 
@@ -54,6 +57,35 @@ def test_a_stock_directory_has_a_report_too(folder):
     assert "12 trials" in page and "workload_1" in page and "Where the time went" not in page
 
 
+def test_records_from_before_the_log_count_and_start_the_curve(folder):
+    whole, log = read_history(folder), folder / "droplet_trials.jsonl"
+    before = [trial for _, trial in read_trials(folder)][:8]
+    log.write_text("".join(log.read_text().splitlines(keepends=True)[8:]))
+    history = read_history(folder)
+    assert [task.trial_count for task in history.tasks] == [9, 3]
+    assert history.latency_curve()[0] == pytest.approx(
+        sum(min(t.secs for t in before if t.workload == line and t.secs) for line in (0, 1))
+    )
+    assert min(history.latency_curve().values()) == min(whole.latency_curve().values())
+
+
+def test_a_trial_that_was_given_up_is_no_failure(folder):
+    append_trials(folder, [trial(99, "descent", None, error=TOO_SLOW)])
+    page = write_report(folder).read_text()
+    assert "No trial failed" in page and "1 trial(s) were given up" in page
+
+
+def test_the_schedule_runs_when_pasted(folder):
+    task, names = read_history(folder).tasks[0], {}
+    exec(task.schedule, names)
+    with WorkDirectory.open(folder, lambda stored: stored) as directory:
+        mod = directory.workloads[task.entry.workload].mod
+        schedule = tvm.s_tir.Schedule(mod)
+        names["apply_trace"](schedule)
+        best = directory.ranked(mod, 1)[0].as_measure_candidate().sch
+    tvm.ir.assert_structural_equal(schedule.mod, best.mod)
+
+
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
 def test_in_a_browser_names_and_errors_stay_text(folder, tmp_path):
     manifest = json.loads((folder / "droplet_manifest.json").read_text())
@@ -82,3 +114,20 @@ def test_the_plot_ends_at_the_best_time(tmp_path):
     )
     assert {text.get_text() for text in figure.legends[0].texts} >= {"exploration", "descent"}
     assert figure._repr_png_().startswith(b"\x89PNG")
+
+
+def test_workloads_that_share_a_directory_keep_their_own_plots_and_time(tmp_path):
+    first, second = (
+        tvm_droplet.tune(kernel, work_dir=tmp_path, trials=4, progress=False)
+        for kernel in (SMALL_MATMUL, "matmul:m=8,k=8,n=8")
+    )
+    trials = [trial for _, trial in read_trials(tmp_path)]
+    start = 0
+    for line, result in enumerate((first, second)):
+        own = [trial for trial in trials if trial.workload == line]
+        end = result.plot().axes[0].lines[0].get_xydata()[-1]
+        assert end == pytest.approx([own[-1].time - start, min(t.secs for t in own if t.secs)])
+        start = own[-1].time
+    assert "records of 1 other kernel" in write_report(tmp_path).read_text()
+    refined = tvm_droplet.refine(tmp_path, trials=0, progress=False)
+    assert refined._summary.workload == tmp_path.name and len(refined._summary.tasks) == 2

@@ -368,6 +368,12 @@ def test_refine_descends_for_every_workload_of_a_stock_directory(tmp_path, targe
     assert len(ms.database.JSONDatabase(work_dir=str(tmp_path))) >= 48
 
 
+@pytest.mark.parametrize("options", [{"inputs": "x.npz"}, {"inputs": [[1]]}, {"shapes": (1, 3)}])
+def test_inputs_and_shapes_need_names(options):
+    with pytest.raises(InputError, match=f"{next(iter(options))} must be a dict"):
+        tvm_droplet.tune(SMALL_MATMUL, **options)
+
+
 def test_without_a_compiler_it_says_so_before_tuning(tune, tmp_path, monkeypatch):
     for compiler, message in (
         ("no-such-cc", "'no-such-cc' was not found"),

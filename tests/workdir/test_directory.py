@@ -15,7 +15,7 @@ from support import FORMAT_1, drive, make_context, matmul
 from tvm.s_tir import meta_schedule as ms
 
 from tvm_droplet import DropletSearch, InputError
-from tvm_droplet.report.history import read_history
+from tvm_droplet.report.reading import read_history
 from tvm_droplet.workdir.directory import SET_ASIDE, WorkDirectory
 from tvm_droplet.workdir.records import RECORDS, WORKLOADS
 
@@ -170,6 +170,33 @@ def test_a_damaged_manifest_is_set_aside(folder):
 def with_manifest(folder, **changes):
     manifest = json.loads((folder / MANIFEST).read_text())
     (folder / MANIFEST).write_text(json.dumps({**manifest, **changes}))
+
+
+@pytest.mark.parametrize("damage", [{"calls": "n/a"}, {"flop": None}, {"name": None}])
+def test_a_manifest_with_a_value_of_another_type_is_set_aside(damage, folder):
+    first, second = json.loads((folder / MANIFEST).read_text())["tasks"]
+    with_manifest(folder, tasks=[first | damage, second])
+    assert {task.entry.name for task in read_history(folder).tasks} == {"workload_0", "workload_1"}
+    assert (
+        opened(folder) == (STORED, STORED)
+    assert b"tvm_version" in (folder / SET_ASIDE).read_bytes()
+    )
+
+
+@pytest.mark.parametrize("damage", [{"raw_secs": ["n/a"]}, {"spent": {"build": None}}])
+def test_a_trial_with_a_value_of_another_type_is_set_aside(damage, folder):
+    first, *rest = (folder / TRIALS).read_text().splitlines()
+    (folder / TRIALS).write_text("\n".join([json.dumps(json.loads(first) | damage), *rest]))
+    assert opened(folder) == (STORED, STORED - 1)
+
+
+@pytest.mark.parametrize("target", [{"kind": "gone"}, {"kind": "llvm", "gone": 1}])
+def test_a_stored_target_that_tvm_does_not_know_is_refused(target, folder):
+    with_manifest(folder, target=target)
+    before = contents(folder)
+    with pytest.raises(InputError, match=r"cannot read the target.*gone"):
+        opened(folder, lambda stored: stored)
+    assert contents(folder) == before
 
 
 def from_another_tvm(line):

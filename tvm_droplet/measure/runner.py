@@ -20,7 +20,7 @@ from tvm.s_tir.meta_schedule import TuneContext
 from tvm.s_tir.meta_schedule.database import Database, TuningRecord
 from tvm.s_tir.meta_schedule.runner import PyRunner, RunnerFuture, RunnerInput, RunnerResult
 
-from ..errors import require_count, require_seconds, writing_to
+from ..errors import require_count, require_names, require_seconds, writing_to
 from ..linker import find_linker
 from ..records import mean_secs
 from ..rpc import Tracker
@@ -69,6 +69,7 @@ class _AdaptiveRunner(PyRunner):
         rpc: Any = None,
     ) -> None:
         self._asked_threads = require_count("threads", threads)
+        require_names("inputs", inputs, "arrays")
         self._supplied = dict(inputs or {})
         self._timeout = require_seconds("timeout_sec", timeout_sec)
         self._memory_limit = require_count("memory_limit", memory_limit)

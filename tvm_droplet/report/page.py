@@ -10,11 +10,13 @@ from pathlib import Path
 import jinja2
 
 from ..errors import InputError
+from ..measure.stopwatch import TOO_SLOW
 from ..scheduler.failures import cause_of
 from ..workdir.json_lines import replace_file
 from . import units
 from .charts import latency_figure
-from .history import RunHistory, read_history
+from .history import RunHistory
+from .reading import read_history
 
 _STAGES = {"search": "choosing schedules", "build": "building", "measure": "timing and checking"}
 
@@ -33,7 +35,7 @@ def _render(history: RunHistory) -> str:
     environment.filters.update(latency=units.latency, duration=units.duration)
     image = io.BytesIO()
     latency_figure(history).savefig(image, format="svg", dpi=150)
-    errors = [trial.error for trial in history.trials if trial.error]
+    errors = [trial.error for trial in history.trials if trial.error and trial.error != TOO_SLOW]
     examples = {cause_of(error): error for error in reversed(errors)}
     counts = Counter(map(cause_of, errors)).most_common()
     return environment.get_template("page.html").render(
@@ -42,6 +44,7 @@ def _render(history: RunHistory) -> str:
         latency=sum(task.cost for task in history.tasks),
         tuning_secs=sum(task.tuning_secs for task in history.tasks),
         stages=_stages(history),
+        given_up=sum(trial.error == TOO_SLOW for trial in history.trials),
         failures=[(count, examples[cause]) for cause, count in counts],
     )
 

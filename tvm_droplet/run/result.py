@@ -12,6 +12,7 @@ import numpy as np
 from tvm.s_tir import meta_schedule as ms
 
 from ..destination import Destination
+from ..errors import require_names
 from ..measure.stopwatch import TOO_SLOW
 from ..model.export import export_network
 from ..report.summary import Summary, TaskSummary, render
@@ -69,6 +70,7 @@ class Result:
     ) -> None:
         self._job, self._destination = job, destination
         self._path, self._database = directory.path.absolute(), directory.database
+        self._manifest = directory.manifest  # a later run in the directory replaces the file
         tasks = [
             _summarise(task, [], Standing())
             if task.skipped
@@ -114,6 +116,7 @@ class Result:
         cc : str, optional
             The compiler that links it. By default that of the run.
         """
+        require_names("inputs", inputs, "arrays")
         destination = replace(self._destination, cc=cc or self._destination.cc)
         if network := self._job.network:
             export_network(network, self._database, destination, path, inputs=inputs)
@@ -123,9 +126,9 @@ class Result:
     def plot(self) -> Any:
         """Latency against tuning time, with the phases marked, as a matplotlib figure."""
         from ..report.charts import latency_figure
-        from ..report.history import read_history
+        from ..report.reading import read_history
 
-        return latency_figure(read_history(self._path))
+        return latency_figure(read_history(self._path, self._manifest))
 
     def __repr__(self) -> str:
         return render(self._summary)

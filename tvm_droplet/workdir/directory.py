@@ -16,7 +16,7 @@ import tvm_ffi
 from tvm.s_tir.meta_schedule.database import JSONDatabase, TuningRecord, Workload
 from tvm.target import Target
 
-from ..errors import InputError, writing_to
+from ..errors import InputError, first_line, writing_to
 from ..target import describe_target, same_machine, target_config
 from . import manifest, trial_log
 from .json_lines import append_lines, is_exactly, replace_file
@@ -115,7 +115,13 @@ class WorkDirectory:
         if not isinstance(wanted, Target):
             if not stored:
                 raise InputError(f"{self.path} has no record that names a target")
-            wanted = wanted(Target(stored[0]))
+            try:
+                first = Target(stored[0])
+            except (ValueError, TypeError, RuntimeError) as error:
+                raise InputError(
+                    f"this TVM cannot read the target of {self.path}: {first_line(error)}"
+                ) from None
+            wanted = wanted(first)
         for config in stored:
             if not same_machine(config, target_config(wanted)):
                 raise InputError(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -40,8 +40,7 @@ def read_manifest(folder: Path) -> Manifest | None:
     try:
         content = json.loads((folder / FILE_NAME).read_bytes())
         if content["format_version"] <= FORMAT_VERSION:
-            content["tasks"] = [_build(TaskEntry, task) for task in content["tasks"]]
-            return _build(Manifest, content) if "kind" in content["target"] else None
+            return _manifest(content)
     except (FileNotFoundError, ValueError, TypeError, KeyError):
         return None
     raise InputError(
@@ -50,5 +49,26 @@ def read_manifest(folder: Path) -> Manifest | None:
     )
 
 
-def _build(kind: Any, content: dict[str, Any]) -> Any:
-    return kind(**{field.name: content[field.name] for field in fields(kind)})
+def _manifest(content: Any) -> Manifest:
+    match content:
+        case {
+            "tvm_version": str(tvm_version),
+            "target": {"kind": str()} as target,
+            "threads": int(threads),
+            "workload": str(workload),
+            "tasks": list(tasks),
+        }:
+            return Manifest(tvm_version, dict(target), threads, workload, list(map(_entry, tasks)))
+    raise ValueError("not a manifest")
+
+
+def _entry(content: Any) -> TaskEntry:
+    match content:
+        case {
+            "name": str(name),
+            "workload": int(line),
+            "calls": int() | float() as calls,
+            "flop": int() | float() as flop,
+        }:
+            return TaskEntry(name, line, calls, flop)
+    raise ValueError("not a task")

@@ -37,10 +37,10 @@ def read_trials(folder: Path) -> Iterator[tuple[bytes, Trial | None]]:
                 "phase": str(),
                 "move": str(),
                 "secs": int() | float() | None,
-                "raw_secs": list(),
+                "raw_secs": list(raw_secs),
                 "error": str() | None,
-                "spent": dict(),
-            }:
+                "spent": dict(spent),
+            } if all(isinstance(secs, int | float) for secs in (*raw_secs, *spent.values())):
                 yield line.text, Trial(*(line.value[name] for name in Trial.__slots__))
             case _:
                 yield line.text, None
