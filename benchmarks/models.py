@@ -51,8 +51,8 @@ def _latency_row(label: str, run: Tuned) -> float:
     timed = _timed(run)
     row(
         *(label, f"{run.tuned_tasks} of {len(run.tasks)}", run.trials),
-        f"{1000 * timed.seconds:.1f} ms ({1000 * timed.seconds_alone:.1f})",
-        f"{1000 * timed.onnxruntime_seconds:.1f} ms ({1000 * timed.onnxruntime_seconds_alone:.1f})",
+        f"{1000 * timed.secs:.1f} ms ({1000 * timed.secs_alone:.1f})",
+        f"{1000 * timed.onnxruntime_secs:.1f} ms ({1000 * timed.onnxruntime_secs_alone:.1f})",
         f"{timed.ratio:.2f}",
     )
     return timed.ratio

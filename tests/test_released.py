@@ -73,7 +73,7 @@ def test_a_program_that_names_every_argument(model_file):
     np.testing.assert_allclose(tvm_droplet.load(path="gram.so").run(inputs={"x": X})[0], X @ X.T)
 
 
-def test_a_script_that_names_every_flag(model_file, capsys):
+def test_a_script_that_names_every_local_flag(model_file, capsys):
     def printed(command):
         assert main([*command.split(), "--json"]) == 0
         return json.loads(capsys.readouterr().out)
@@ -94,8 +94,8 @@ def test_a_script_that_names_every_flag(model_file, capsys):
             *("descent_gain", "verified"),
         }
     assert printed(f"bench gram.so --against {model_file}").keys() >= {
-        *("threads", "seconds", "seconds_alone", "ratio"),
-        *("onnxruntime_seconds", "onnxruntime_seconds_alone"),
+        *("threads", "secs", "secs_alone", "ratio"),
+        *("onnxruntime_secs", "onnxruntime_secs_alone"),
     }
 
 

@@ -90,9 +90,9 @@ def _bench(arguments: argparse.Namespace) -> None:
     if arguments.json:
         print(json.dumps({**dataclasses.asdict(timed), "ratio": timed.ratio}))
         return
-    sides = [(arguments.library, timed.seconds, timed.seconds_alone)]
-    if timed.onnxruntime_seconds and timed.onnxruntime_seconds_alone:
-        sides.append(("ONNX Runtime", timed.onnxruntime_seconds, timed.onnxruntime_seconds_alone))
+    sides = [(arguments.library, timed.secs, timed.secs_alone)]
+    if timed.onnxruntime_secs and timed.onnxruntime_secs_alone:
+        sides.append(("ONNX Runtime", timed.onnxruntime_secs, timed.onnxruntime_secs_alone))
     for name, secs, alone in sides:
         apart = f" ({units.latency(alone)} alone)" * (len(sides) > 1)
         print(f"{name}: {units.latency(secs)}{apart} on {timed.threads} thread(s)")

@@ -22,13 +22,13 @@ def test_both_sides_are_timed_on_the_librarys_threads(library_file, residual_mod
     onnx.save(residual_model, tmp_path / "model.onnx")
     result = compare(library_file, tmp_path / "model.onnx", duration=0.05)
     assert result.threads == 1
-    assert min(result.seconds, result.seconds_alone, result.onnxruntime_seconds_alone) > 0
-    assert result.ratio == result.seconds / result.onnxruntime_seconds
+    assert min(result.secs, result.secs_alone, result.onnxruntime_secs_alone) > 0
+    assert result.ratio == result.secs / result.onnxruntime_secs
 
 
 def test_a_library_alone(library_file):
     result = compare(library_file, duration=0.01)
-    assert result.seconds > 0
+    assert result.secs > 0
     assert result.ratio is None
 
 

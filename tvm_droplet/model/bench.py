@@ -27,16 +27,16 @@ class Comparison:
 
     threads: int
     #: In blocks of calls that alternate between the two sides.
-    seconds: float
+    secs: float
     #: In one unbroken run of calls.
-    seconds_alone: float
-    onnxruntime_seconds: float | None = None
-    onnxruntime_seconds_alone: float | None = None
+    secs_alone: float
+    onnxruntime_secs: float | None = None
+    onnxruntime_secs_alone: float | None = None
 
     @property
     def ratio(self) -> float | None:
         """The library's latency over ONNX Runtime's: below 1, the library is faster."""
-        return self.seconds / self.onnxruntime_seconds if self.onnxruntime_seconds else None
+        return self.secs / self.onnxruntime_secs if self.onnxruntime_secs else None
 
 
 def compare(
