@@ -177,10 +177,8 @@ def test_a_manifest_with_a_value_of_another_type_is_set_aside(damage, folder):
     first, second = json.loads((folder / MANIFEST).read_text())["tasks"]
     with_manifest(folder, tasks=[first | damage, second])
     assert {task.entry.name for task in read_history(folder).tasks} == {"workload_0", "workload_1"}
-    assert (
-        opened(folder) == (STORED, STORED)
+    assert opened(folder) == (STORED, STORED)
     assert b"tvm_version" in (folder / SET_ASIDE).read_bytes()
-    )
 
 
 @pytest.mark.parametrize("damage", [{"raw_secs": ["n/a"]}, {"spent": {"build": None}}])
