@@ -16,8 +16,8 @@ from runs import SPECS, TARGET, THREADS, TuningRun
 from tables import header, row
 from tvm.s_tir.analysis import estimate_tir_flops
 
-from tvm_droplet.search.hardware import vector_unit_of
-from tvm_droplet.workloads import make_kernel
+from tvm_droplet.search.starts.hardware import vector_unit_of
+from tvm_droplet.zoo.kernels import make_kernel
 
 _ACCUMULATORS, _STEPS = 12, 100_000_000
 _PEAK_SOURCE = """

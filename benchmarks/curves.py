@@ -17,7 +17,7 @@ from runs import TARGET, THREADS
 from tvm.s_tir import meta_schedule as ms
 
 from tvm_droplet import WarmBuilder
-from tvm_droplet.measure.bench import Bench, Kernel
+from tvm_droplet.measure.kernel_host import Bench, Kernel
 from tvm_droplet.workdir.manifest import read_manifest
 from tvm_droplet.workdir.records import RecordFiles
 from tvm_droplet.workdir.trial_log import read_trials

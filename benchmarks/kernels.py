@@ -23,7 +23,7 @@ from tuners import CHECKPOINTS
 from tvm.s_tir.analysis import estimate_tir_flops
 
 from tvm_droplet.workdir.trial_log import read_trials
-from tvm_droplet.workloads import make_kernel
+from tvm_droplet.zoo.kernels import make_kernel
 
 STOCK = "stock,strategy=evolutionary"
 QUICK_KERNEL = "batch_matmul"

@@ -17,7 +17,7 @@ import onnx
 import psutil
 from runs import DONE, HERE, RUNS, THREADS, KeptRun
 
-from tvm_droplet.model.zoo import MODELS
+from tvm_droplet.zoo.models import MODELS
 
 FOLDER = RUNS / "models"
 _MINILM = "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"

@@ -11,8 +11,8 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 
-from tvm_droplet.cuda import FORK_SAFE
-from tvm_droplet.rpc import Tracker
+from tvm_droplet.targets.cuda import FORK_SAFE
+from tvm_droplet.targets.rpc import Tracker
 
 HOST = "127.0.0.1"
 

@@ -16,12 +16,12 @@ from runs import RUNS, TARGET, KeptRun
 from tvm.s_tir import meta_schedule as ms
 
 from tvm_droplet import DropletSearch, DynaTune
-from tvm_droplet.destination import Destination
 from tvm_droplet.report.progress import Progress
-from tvm_droplet.run.budget import Budget
-from tvm_droplet.run.loop import Run
-from tvm_droplet.run.sources import load_job
-from tvm_droplet.search.course import Mechanisms
+from tvm_droplet.search.policy import Mechanisms
+from tvm_droplet.targets.machine import Destination
+from tvm_droplet.tuner.budget import Budget
+from tvm_droplet.tuner.reading import load_job
+from tvm_droplet.tuner.run import Run
 from tvm_droplet.workdir.directory import WorkDirectory
 from tvm_droplet.workdir.trial_log import read_trials
 

@@ -14,7 +14,7 @@ from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
 import tvm_droplet
-from tvm_droplet.model.network import from_onnx
+from tvm_droplet.compiler.model import from_onnx
 
 _UNLIMITED = 1 << 30
 

@@ -14,9 +14,9 @@ from retiming import libraries_in_turns
 from runs import forget
 from tables import header, row
 
-from tvm_droplet.model.bench import Comparison, compare
-from tvm_droplet.model.zoo import MODELS
-from tvm_droplet.model.zoo_built import BUILDERS
+from tvm_droplet.measure.libraries import Comparison, compare
+from tvm_droplet.zoo.built import BUILDERS
+from tvm_droplet.zoo.models import MODELS
 
 MINUTES = {
     "resnet18": 10,

@@ -17,12 +17,12 @@ import onnx
 from onnx.backend.test.case.node import collect_testcases
 from onnx.backend.test.case.test_case import TestCase
 
-from tvm_droplet.destination import Destination
+from tvm_droplet.compiler.export_model import export_network
+from tvm_droplet.compiler.model import from_onnx
 from tvm_droplet.errors import InputError, TuningError
-from tvm_droplet.model.export import export_network
-from tvm_droplet.model.library import load
-from tvm_droplet.model.network import from_onnx
-from tvm_droplet.target import host_target
+from tvm_droplet.runtime.loading import load
+from tvm_droplet.targets.machine import Destination
+from tvm_droplet.targets.target import host_target
 
 OPERATORS = """
     Add AveragePool BatchNormalization Cast Clip Concat Constant Conv Div Dropout Erf Flatten Gather

@@ -11,7 +11,7 @@ from scipy import optimize
 
 from tvm_droplet.scheduler.arm import Arm
 from tvm_droplet.scheduler.bandit import Bandit
-from tvm_droplet.scheduler.quota import Quota
+from tvm_droplet.scheduler.batch_size import Quota
 from tvm_droplet.scheduler.selection import RULES
 
 MARGIN = 1.05

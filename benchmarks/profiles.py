@@ -13,8 +13,8 @@ import tvm
 from libraries import Tuned
 from tvm import relax
 
-from tvm_droplet.model.metadata import read_metadata
-from tvm_droplet.model.tensors import sample_inputs
+from tvm_droplet.runtime.metadata import read_metadata
+from tvm_droplet.runtime.tensors import sample_inputs
 
 _CALLS = 40
 

@@ -16,17 +16,17 @@ from tvm.s_tir import meta_schedule as ms
 
 from tvm_droplet.workdir.records import RECORDS, WORKLOADS
 from tvm_droplet.workdir.trial_log import Trial, append_trials
-from tvm_droplet.workloads import make_kernel
+from tvm_droplet.zoo.kernels import make_kernel
 
 KERNEL = "matmul:m=240,k=240,n=240"
 SIZES = (2_000, 20_000)
 SIDES = {
     "stock JSONDatabase": "ms.database.JSONDatabase(work_dir=folder)",
     "tune(trials=1)": f"tvm_droplet.tune('{KERNEL}', work_dir=folder, trials=1, progress=False)",
-    "report": "tvm_droplet.cli.main(['report', folder])",
+    "report": "tvm_droplet.cli.entry.main(['report', folder])",
 }
 TIMED = """
-import re, sys, time, tvm_droplet.cli
+import re, sys, time, tvm_droplet.cli.entry
 from tvm.s_tir import meta_schedule as ms
 folder, start = sys.argv[1], time.perf_counter()
 {call}

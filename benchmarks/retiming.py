@@ -17,10 +17,10 @@ from runs import TARGET, THREADS
 from tvm.s_tir import meta_schedule as ms
 
 import tvm_droplet
-from tvm_droplet.measure.reference import Reference
 from tvm_droplet.measure.timing import Timer
-from tvm_droplet.model.metadata import read_metadata
-from tvm_droplet.model.tensors import sample_inputs
+from tvm_droplet.runtime.metadata import read_metadata
+from tvm_droplet.runtime.tensors import sample_inputs
+from tvm_droplet.verify.reference import Reference
 
 K = TypeVar("K", bound=Hashable)
 

@@ -22,7 +22,7 @@ from tables import header, row
 
 import tvm_droplet
 from tvm_droplet.scheduler.selection import RULES
-from tvm_droplet.workloads import make_kernel
+from tvm_droplet.zoo.kernels import make_kernel
 
 MODELS = ("resnet18", "squeezenet", "mobilenetv2")  # the defaults are chosen on the first
 SEEDS = range(5)

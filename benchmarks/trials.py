@@ -19,7 +19,7 @@ from tables import header, row
 from tvm.s_tir import meta_schedule as ms
 
 import tvm_droplet
-from tvm_droplet.workloads import make_kernel
+from tvm_droplet.zoo.kernels import make_kernel
 
 COUNT = 64
 KERNELS = ("matmul", "conv2d_nchw")

@@ -17,16 +17,16 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.meta_schedule.post_optimization import PostOpt
 
 import tvm_droplet
-from tvm_droplet.destination import Destination
 from tvm_droplet.report.progress import Progress
-from tvm_droplet.run import contexts
-from tvm_droplet.run.budget import Budget
-from tvm_droplet.run.loop import Run
-from tvm_droplet.run.sources import load_job
-from tvm_droplet.run.spaces import stock_spaces
-from tvm_droplet.search.course import Mechanisms
+from tvm_droplet.schedules.spaces import stock_spaces
+from tvm_droplet.search.policy import Mechanisms
+from tvm_droplet.targets.machine import Destination
+from tvm_droplet.tuner import contexts
+from tvm_droplet.tuner.budget import Budget
+from tvm_droplet.tuner.reading import load_job
+from tvm_droplet.tuner.run import Run
 from tvm_droplet.workdir.directory import WorkDirectory
-from tvm_droplet.workloads import make_kernel
+from tvm_droplet.zoo.kernels import make_kernel
 
 TRIALS = 256
 CHECKPOINTS = "checkpoints.json"  # (seconds since the process started, records) for each batch

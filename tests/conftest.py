@@ -4,8 +4,8 @@ import pytest
 from hypothesis import settings
 
 import tvm_droplet
-from tvm_droplet import cuda
-from tvm_droplet.measure.fork_client import ForkServer
+from tvm_droplet.measure.process.fork_client import ForkServer
+from tvm_droplet.targets import cuda
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")

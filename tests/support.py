@@ -19,8 +19,8 @@ from tvm.s_tir.meta_schedule.tune_context import _normalize_mod
 from tvm.script import tirx as T
 
 from tvm_droplet.search.history import tiles_of
-from tvm_droplet.target import device_kind
-from tvm_droplet.workloads import make_kernel
+from tvm_droplet.targets.target import device_kind
+from tvm_droplet.zoo.kernels import make_kernel
 
 COMMAND = [sys.executable, "-m", "tvm_droplet"]
 SMALL_MATMUL = "matmul:m=32,k=32,n=32"

@@ -13,10 +13,10 @@ from support import SMALL_MATMUL, drive
 
 import tvm_droplet
 from tvm_droplet import DropletSearch, InputError, WarmBuilder
-from tvm_droplet.measure.reference import Reference
-from tvm_droplet.run.contexts import make_context
-from tvm_droplet.run.sources import load_job
-from tvm_droplet.target import resolve_target
+from tvm_droplet.targets.target import resolve_target
+from tvm_droplet.tuner.contexts import make_context
+from tvm_droplet.tuner.reading import load_job
+from tvm_droplet.verify.reference import Reference
 
 CC, QEMU = "aarch64-linux-gnu-gcc", "qemu-aarch64"
 NEON = "llvm -mtriple=aarch64-linux-gnu -mcpu=cortex-a76 -num-cores=4"

@@ -17,7 +17,7 @@ from support import COMMAND, SMALL_MATMUL, is_alive, run_command, stored_digests
 import tvm_droplet
 from tvm_droplet.cli import main
 from tvm_droplet.workdir.trial_log import RETIMING, read_trials
-from tvm_droplet.workloads import KERNELS
+from tvm_droplet.zoo.kernels import KERNELS
 
 pytestmark = pytest.mark.usefixtures("warm_workers")
 
@@ -147,7 +147,7 @@ def test_an_interrupt_inside_an_exec_of_text_keeps_the_exit_status(tmp_path):
 def test_an_interrupt_while_tvm_logs_does_not_abort(tmp_path):
     (tmp_path / "script.py").write_text(
         "import logging, signal\n"
-        "from tvm_droplet.workloads import matmul\n"
+        "from tvm_droplet.zoo.kernels import matmul\n"
         "def interrupt(record):\n"
         "    logger.removeFilter(interrupt)\n"
         "    signal.raise_signal(signal.SIGTERM)\n"
@@ -203,7 +203,7 @@ def test_a_full_disk_stops_the_run_with_a_message_and_it_resumes(running, tmp_pa
 
 def test_a_signal_ends_the_command_inside_a_long_native_call():
     code = (
-        "import ctypes, tvm_droplet.interruption as i\n"
+        "import ctypes, tvm_droplet.tuner.interruption as i\n"
         "i._PATIENCE_SECS = 0.2\n"
         "with i.prompt_exit():\n"
         "    libc = ctypes.CDLL(None); mutex = ctypes.create_string_buffer(64)\n"

@@ -15,14 +15,15 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.support import nvcc
 
 import tvm_droplet
-from tvm_droplet import DropletSearch, InputError, cuda
-from tvm_droplet.model.build import apply_schedules, compile_module
-from tvm_droplet.model.network import from_onnx
-from tvm_droplet.run.contexts import make_context
-from tvm_droplet.run.sources import load_job
+from tvm_droplet import DropletSearch, InputError
+from tvm_droplet.compiler.build import apply_schedules, compile_module
+from tvm_droplet.compiler.model import from_onnx
 from tvm_droplet.search.history import tiles_of
 from tvm_droplet.search.space import Point, Space
-from tvm_droplet.target import lowering, resolve_target
+from tvm_droplet.targets import cuda
+from tvm_droplet.targets.target import lowering, resolve_target
+from tvm_droplet.tuner.contexts import make_context
+from tvm_droplet.tuner.reading import load_job
 from tvm_droplet.workdir.trial_log import read_trials
 
 SM_80 = resolve_target("cuda -arch=sm_80", None, remote=True)

@@ -10,7 +10,7 @@ import onnx.parser
 import pytest
 
 import tvm_droplet
-from tvm_droplet import cli
+from tvm_droplet.cli import main as cli
 
 ROOT = Path(__file__).parents[1]
 

@@ -10,9 +10,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tvm_droplet import InputError, host_target, machine
-from tvm_droplet.options import parse_count, parse_duration, parse_rpc, parse_shapes
-from tvm_droplet.target import resolve_target, target_config
+from tvm_droplet import InputError, host_target
+from tvm_droplet.cli.options import parse_count, parse_duration, parse_rpc, parse_shapes
+from tvm_droplet.targets import host as machine
+from tvm_droplet.targets.target import resolve_target, target_config
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,9 @@ from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
 import tvm_droplet
-from tvm_droplet import compatibility, registry
-from tvm_droplet.workloads import make_kernel
+from tvm_droplet import registry
+from tvm_droplet.targets import compatibility
+from tvm_droplet.zoo.kernels import make_kernel
 
 NAMES = [
     (ms.SearchStrategy, "droplet", tvm_droplet.DropletSearch, "evolutionary", "EvolutionarySearch"),

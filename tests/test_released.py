@@ -10,7 +10,7 @@ import pytest
 
 import tvm_droplet
 from tvm_droplet.cli import main
-from tvm_droplet.target import architecture
+from tvm_droplet.targets.target import architecture
 
 LIBRARIES_1 = Path(__file__).parent / "fixtures" / "libraries-1"
 X = np.arange(16, dtype="float32").reshape(2, 8)

@@ -25,12 +25,13 @@ from support import (
 from tvm.s_tir import meta_schedule as ms
 
 import tvm_droplet
-from tvm_droplet import AdaptiveRunner, InputError, TuningError, rpc
+from tvm_droplet import AdaptiveRunner, InputError, TuningError
 from tvm_droplet.measure import fleet as fleet_module
-from tvm_droplet.measure.relay import KILLED_A_SERVER
-from tvm_droplet.run.recorder import Recorder
+from tvm_droplet.measure.remote.dispatcher import KILLED_A_SERVER
+from tvm_droplet.targets import rpc
+from tvm_droplet.tuner.recorder import Recorder
 from tvm_droplet.workdir.trial_log import read_trials
-from tvm_droplet.workloads import make_kernel
+from tvm_droplet.zoo.kernels import make_kernel
 
 TARGET = tvm_droplet.host_target(threads=1)
 

@@ -7,7 +7,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from scipy.special import softmax
 from support import random_inputs, run_kernel
 
-from tvm_droplet.workloads import KERNELS, make_kernel
+from tvm_droplet.zoo.kernels import KERNELS, make_kernel
 
 
 def windows(x, size, stride=1, pad=0):

@@ -5,19 +5,19 @@ Importing the package registers the names ``"droplet"``, ``"dynatune"``, ``"warm
 """
 
 # ruff: noqa: E402 (the check has to come before TVM is imported)
-from .compatibility import check_installation
+from .targets.compatibility import check_installation
 
 check_installation()
 
 from .errors import InputError, TuningError
 from .measure.builder import WarmBuilder
 from .measure.runner import AdaptiveRunner
-from .model.library import load
 from .registry import register
+from .runtime.loading import load
 from .scheduler.dynatune import DynaTune
 from .search.strategy import DropletSearch
-from .target import host_target
-from .tuning import refine, tune
+from .targets.target import host_target
+from .tuner.api import refine, tune
 
 register()
 del check_installation, register

@@ -1,5 +1,5 @@
 import sys
 
-from .cli import main
+from .cli import entry as main
 
 sys.exit(main())

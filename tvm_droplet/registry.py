@@ -12,13 +12,13 @@ import tvm_ffi
 from tvm import relax
 from tvm.s_tir import meta_schedule as ms
 
-from . import pipeline
 from .errors import InputError, TuningError
-from .machine import usable_cores
 from .measure.builder import WarmBuilder
 from .measure.runner import AdaptiveRunner
 from .scheduler.dynatune import DynaTune
 from .search.strategy import DropletSearch
+from .targets.host import usable_cores
+from .tuner import pipeline
 
 _STOCK = "_tvm_droplet_stock"
 

@@ -6,10 +6,10 @@ from support import gather, matmul
 from tvm import te
 
 from tvm_droplet import InputError
-from tvm_droplet.measure.comparison import mismatch, rounding_tolerance
-from tvm_droplet.measure.data import guess_parameters, make_arguments
-from tvm_droplet.measure.reference import Reference
-from tvm_droplet.measure.tir_analysis import Parameter, parameters_of
+from tvm_droplet.verify.comparison import mismatch, rounding_tolerance
+from tvm_droplet.verify.inputs import guess_parameters, make_arguments
+from tvm_droplet.verify.parameters import Parameter, parameters_of
+from tvm_droplet.verify.reference import Reference
 
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 FLOATS = ["float16", "bfloat16", "float32", "float64", "float8_e4m3fn", "float8_e5m2"]

@@ -26,8 +26,9 @@ from tvm import te, topi
 from tvm.script import tirx as T
 
 from tvm_droplet import AdaptiveRunner, DropletSearch, TuningError, WarmBuilder
-from tvm_droplet.measure import crowding, workers
-from tvm_droplet.measure.workers import WorkerError, Workplace
+from tvm_droplet.measure import crowding
+from tvm_droplet.measure.process import workers
+from tvm_droplet.measure.process.workers import WorkerError, Workplace
 
 
 def glutton():

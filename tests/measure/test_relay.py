@@ -7,7 +7,7 @@ from concurrent.futures import Future
 import pytest
 
 from tvm_droplet.measure.contest import Contest
-from tvm_droplet.measure.relay import KILLED_A_SERVER, NoServer, Relay, ServerLost
+from tvm_droplet.measure.remote.dispatcher import KILLED_A_SERVER, NoServer, Relay, ServerLost
 
 
 class Board:

@@ -6,12 +6,12 @@ import onnxruntime
 import pytest
 from onnx import helper, numpy_helper
 
-from tvm_droplet.destination import Destination
-from tvm_droplet.model.export import export_network
-from tvm_droplet.model.library import load
-from tvm_droplet.model.network import from_onnx
-from tvm_droplet.model.tensors import sample_inputs
-from tvm_droplet.target import host_target
+from tvm_droplet.compiler.export_model import export_network
+from tvm_droplet.compiler.model import from_onnx
+from tvm_droplet.runtime.loading import load
+from tvm_droplet.runtime.tensors import sample_inputs
+from tvm_droplet.targets.machine import Destination
+from tvm_droplet.targets.target import host_target
 
 
 def _value(name, description):

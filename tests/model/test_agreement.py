@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tvm_droplet.model.agreement import disagreement, tolerance_for
+from tvm_droplet.verify.agreement import disagreement, tolerance_for
 
 FLOAT32 = tolerance_for(["int64", "float32"])
 

@@ -4,11 +4,11 @@ import onnx
 import pytest
 from onnx.helper import make_node as node
 
-from tvm_droplet.destination import Destination
+from tvm_droplet.compiler.export_model import export_network
 from tvm_droplet.errors import InputError
-from tvm_droplet.model.bench import compare
-from tvm_droplet.model.export import export_network
-from tvm_droplet.target import host_target
+from tvm_droplet.measure.libraries import compare
+from tvm_droplet.targets.machine import Destination
+from tvm_droplet.targets.target import host_target
 
 
 @pytest.fixture(scope="module")

@@ -7,8 +7,8 @@ from tvm import te, topi
 from tvm.s_tir import Schedule
 from tvm.target import Target
 
-from tvm_droplet.model import legalize
-from tvm_droplet.model.default_schedule import default_schedule
+from tvm_droplet.compiler import legalize
+from tvm_droplet.schedules.default import default_schedule
 
 
 def conv(x, w, groups=1):

@@ -11,14 +11,14 @@ from tvm import relax
 from tvm.s_tir import Schedule
 from tvm.s_tir import meta_schedule as ms
 
-from tvm_droplet.destination import Destination
+from tvm_droplet.compiler.build import apply_schedules
+from tvm_droplet.compiler.export_model import export_network
+from tvm_droplet.compiler.model import from_onnx
+from tvm_droplet.compiler.relax_graph import call_order
 from tvm_droplet.errors import InputError, TuningError
-from tvm_droplet.model.blocks import contraction_operands, leaf_blocks
-from tvm_droplet.model.build import apply_schedules
-from tvm_droplet.model.export import export_network
-from tvm_droplet.model.library import load
-from tvm_droplet.model.network import from_onnx
-from tvm_droplet.model.relax_graph import call_order
+from tvm_droplet.runtime.loading import load
+from tvm_droplet.schedules.loop_nest import contraction_operands, leaf_blocks
+from tvm_droplet.targets.machine import Destination
 
 
 @pytest.fixture(scope="module")

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 from tvm import te
 
-from tvm_droplet.destination import Destination
+from tvm_droplet.compiler.export import export_kernels
 from tvm_droplet.errors import InputError
-from tvm_droplet.model import cpu
-from tvm_droplet.model.library import load
-from tvm_droplet.model.writing import export_kernels
+from tvm_droplet.runtime import threads as cpu
+from tvm_droplet.runtime.loading import load
+from tvm_droplet.targets.machine import Destination
 
 A, B = np.arange(6, dtype="float32"), np.full(6, 2, "float32")
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 CPUs")
@@ -112,7 +112,7 @@ def test_a_library_for_another_cpu_is_not_loaded(subtract_file, tmp_path):
 @pytest.mark.skipif(cpu.usable_threads(2) < 2, reason="needs two cores")
 def test_the_thread_count_holds_even_after_tvm_has_started_a_smaller_pool():
     script = (
-        "import tvm; from tvm_droplet.model.cpu import call_on_threads as call;"
+        "import tvm; from tvm_droplet.runtime.threads import call_on_threads as call;"
         "size = tvm.runtime.num_threads; print(size(), call(2, size), call(1, size))"
     )
     environment = os.environ | {"TVM_NUM_THREADS": "1"}

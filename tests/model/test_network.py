@@ -10,13 +10,13 @@ from onnx.helper import make_node as node
 from tvm import relax
 from tvm.s_tir import meta_schedule as ms
 
-from tvm_droplet.destination import Destination
+from tvm_droplet.compiler import passes
+from tvm_droplet.compiler.export_model import export_network
+from tvm_droplet.compiler.model import from_onnx, from_relax
+from tvm_droplet.compiler.relax_graph import call_order
 from tvm_droplet.errors import InputError
-from tvm_droplet.model import passes
-from tvm_droplet.model.export import export_network
-from tvm_droplet.model.library import load
-from tvm_droplet.model.network import from_onnx, from_relax
-from tvm_droplet.model.relax_graph import call_order
+from tvm_droplet.runtime.loading import load
+from tvm_droplet.targets.machine import Destination
 
 MODEL_WORKLOADS = Path(__file__).parents[1] / "fixtures" / "model-workloads-1.json"
 

@@ -7,10 +7,10 @@ import onnx
 import pytest
 from onnx.helper import make_node as node
 
+from tvm_droplet.compiler.model import from_onnx
 from tvm_droplet.errors import InputError
-from tvm_droplet.model.network import from_onnx
-from tvm_droplet.model.onnx_file import read_onnx
-from tvm_droplet.model.onnx_inputs import input_specs
+from tvm_droplet.frontend.onnx.file import read_onnx
+from tvm_droplet.frontend.onnx.inputs import input_specs
 
 
 @pytest.fixture

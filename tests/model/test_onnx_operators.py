@@ -5,8 +5,8 @@ import onnx
 import pytest
 from onnx.helper import make_node as node
 
+from tvm_droplet.compiler.model import from_onnx
 from tvm_droplet.errors import InputError
-from tvm_droplet.model.network import from_onnx
 
 IMAGE = {"x": [1, 4, 7, 6]}
 DOUBLING = {"scales": np.array([1, 1, 2, 3], "float32")}

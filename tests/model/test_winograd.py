@@ -9,12 +9,12 @@ import pytest
 import tvm
 from onnx.helper import make_node as node
 
-from tvm_droplet.model import winograd
-from tvm_droplet.model.build import apply_schedules
-from tvm_droplet.model.default_schedule import default_schedule
-from tvm_droplet.model.network import from_onnx
-from tvm_droplet.model.passes import kernels
-from tvm_droplet.model.relax_graph import call_order
+from tvm_droplet.compiler import winograd
+from tvm_droplet.compiler.build import apply_schedules
+from tvm_droplet.compiler.model import from_onnx
+from tvm_droplet.compiler.passes import kernels
+from tvm_droplet.compiler.relax_graph import call_order
+from tvm_droplet.schedules.default import default_schedule
 
 
 def convolution(make_model, image, filters, window=3, **attributes):

@@ -6,8 +6,8 @@ import sys
 import numpy as np
 import pytest
 
-from tvm_droplet.model.onnx_runtime import reference_outputs
-from tvm_droplet.model.zoo import MODELS
+from tvm_droplet.frontend.onnx.sessions import reference_outputs
+from tvm_droplet.zoo.models import MODELS
 
 # The other three have hundreds of megabytes of weights, drawn by the same rules.
 SMALLER = sorted(set(MODELS) - {"alexnet", "vgg19", "zfnet512"})

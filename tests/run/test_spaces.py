@@ -10,12 +10,12 @@ from tvm import te, topi
 from tvm.s_tir import meta_schedule as ms
 
 from tvm_droplet import DropletSearch
-from tvm_droplet.run.contexts import make_context
-from tvm_droplet.run.job import kernel_job
-from tvm_droplet.run.row_reductions import row_by_row
+from tvm_droplet.schedules.row_reductions import row_by_row
 from tvm_droplet.search.history import tiles_of
 from tvm_droplet.search.space import Point, Space
-from tvm_droplet.workloads import make_kernel
+from tvm_droplet.tuner.contexts import make_context
+from tvm_droplet.tuner.workload import kernel_job
+from tvm_droplet.zoo.kernels import make_kernel
 
 PACKED = "sample_partitioned_tile"
 

@@ -33,11 +33,11 @@ import tvm_droplet
 from tvm_droplet import InputError, TuningError, load
 from tvm_droplet.measure.contest import KernelError
 from tvm_droplet.measure.stopwatch import WorkerStopwatch
-from tvm_droplet.run import contexts
-from tvm_droplet.run.job import kernel_job
-from tvm_droplet.target import architecture, runs_here
+from tvm_droplet.targets.target import architecture, runs_here
+from tvm_droplet.tuner import contexts
+from tvm_droplet.tuner.workload import kernel_job
 from tvm_droplet.workdir.trial_log import RETIMING, read_trials
-from tvm_droplet.workloads import make_kernel
+from tvm_droplet.zoo.kernels import make_kernel
 
 pytestmark = pytest.mark.usefixtures("warm_workers")
 

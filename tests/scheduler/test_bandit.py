@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from tvm_droplet.scheduler.arm import Arm
 from tvm_droplet.scheduler.bandit import Bandit
+from tvm_droplet.scheduler.batch_size import Quota
 from tvm_droplet.scheduler.belief import Belief, last_segment
-from tvm_droplet.scheduler.quota import Quota
 from tvm_droplet.scheduler.selection import RULES
 
 

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from tvm_droplet.search.axes import INLINE, ROOT, Choice, Location, Tile
+from tvm_droplet.search.core.axes import INLINE, ROOT, Choice, Location, Tile
 from tvm_droplet.search.surrogate import Surrogate
 
 factors = st.lists(st.integers(1, 24), min_size=2, max_size=5).map(tuple)

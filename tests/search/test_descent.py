@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from tvm_droplet.search.descent import Descent
-from tvm_droplet.search.significance import is_faster
+from tvm_droplet.search.core.descent import Descent
+from tvm_droplet.search.core.significance import is_faster
 
 
 def grid_neighbours(point, stride):

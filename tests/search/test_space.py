@@ -8,14 +8,14 @@ import tvm
 from support import make_context, matmul, random_inputs, run_kernel
 from tvm.s_tir import meta_schedule as ms
 
-from tvm_droplet.search.axes import with_changes
 from tvm_droplet.search.batch import Batch
 from tvm_droplet.search.code_size import unrolled_size
-from tvm_droplet.search.hardware import vector_unit_of
+from tvm_droplet.search.core.axes import with_changes
 from tvm_droplet.search.history import History
 from tvm_droplet.search.space import Point, Space
-from tvm_droplet.target import resolve_target
-from tvm_droplet.workloads import make_kernel
+from tvm_droplet.search.starts.hardware import vector_unit_of
+from tvm_droplet.targets.target import resolve_target
+from tvm_droplet.zoo.kernels import make_kernel
 
 AVX2 = tvm.target.Target({"kind": "llvm", "mcpu": "haswell", "num-cores": 4})
 AVX512 = tvm.target.Target({"kind": "llvm", "mcpu": "skylake-avx512", "num-cores": 4})

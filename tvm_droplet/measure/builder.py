@@ -15,11 +15,11 @@ from tvm.s_tir.meta_schedule.builder import BuilderInput, BuilderResult, PyBuild
 from tvm.target import Target
 
 from ..errors import require_count, require_seconds
-from ..linker import find_linker
-from ..machine import available_memory, usable_cores
+from ..targets.host import available_memory, usable_cores
+from ..targets.linker import find_linker
 from .compiler import Compiler
 from .contest import OUT_OF_TIME
-from .workers import Worker, WorkerError, Workplace, first_done
+from .process.workers import Worker, WorkerError, Workplace, first_done
 
 
 class _WarmBuilder(PyBuilder):

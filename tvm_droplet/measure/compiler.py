@@ -9,9 +9,9 @@ from pathlib import Path
 import tvm
 from tvm.s_tir.transform import RemoveWeightLayoutRewriteBlock
 
-from .. import cuda
-from ..linker import link_library
-from ..target import lowering
+from ..targets import cuda
+from ..targets.linker import link_library
+from ..targets.target import lowering
 from . import repacking
 
 

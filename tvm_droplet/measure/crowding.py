@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 import psutil
 
-from ..machine import allowed_cpus
+from ..targets.host import allowed_cpus
 
 logger = logging.getLogger(__name__)
 

@@ -18,7 +18,7 @@ import numpy as np
 import tvm
 from tvm.s_tir import SBlock
 
-from .tir_analysis import nodes_of
+from ..verify.parameters import nodes_of
 
 FILE_NAME = "repacking.pickle"
 _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {

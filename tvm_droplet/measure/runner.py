@@ -21,19 +21,19 @@ from tvm.s_tir.meta_schedule.database import Database, TuningRecord
 from tvm.s_tir.meta_schedule.runner import PyRunner, RunnerFuture, RunnerInput, RunnerResult
 
 from ..errors import require_count, require_names, require_seconds, writing_to
-from ..linker import find_linker
-from ..records import mean_secs
-from ..rpc import Tracker
-from ..target import device_kind, reference_target, thread_count
+from ..targets.linker import find_linker
+from ..targets.rpc import Tracker
+from ..targets.target import device_kind, reference_target, thread_count
+from ..verify.inputs import Supplied, checked
+from ..verify.parameters import parameters_of
+from ..workdir.database import mean_secs
 from . import repacking
-from .bench import Kernel
 from .compiler import Compiler
 from .contest import OUT_OF_TIME, Contest, KernelError, Outcome
-from .data import Supplied, checked
+from .kernel_host import Kernel
+from .measurers import FleetVenue, LocalVenue
+from .process.workers import WorkerError, Workplace
 from .stopwatch import WRONG_OUTPUT
-from .tir_analysis import parameters_of
-from .venues import FleetVenue, LocalVenue
-from .workers import WorkerError, Workplace
 
 logger = logging.getLogger(__name__)
 

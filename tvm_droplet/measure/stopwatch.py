@@ -9,12 +9,12 @@ import time
 from collections.abc import Callable, Collection
 from typing import Any
 
-from ..rpc import Tracker
-from .bench import Kernel
+from ..targets.rpc import Tracker
+from ..verify.inputs import Supplied
 from .contest import OUT_OF_TIME, KernelError
-from .data import Supplied
-from .relay import ServerLost
-from .workers import Worker, WorkerError
+from .kernel_host import Kernel
+from .process.workers import Worker, WorkerError
+from .remote.dispatcher import ServerLost
 
 logger = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from tvm.s_tir.meta_schedule.database import TuningRecord
 
 from ..errors import InputError, first_line
 from ..search.history import samples_of
-from ..target import describe_target
+from ..targets.target import describe_target
 from ..workdir.manifest import Manifest, TaskEntry, read_manifest
 from ..workdir.records import RECORDS, RecordFiles
 from ..workdir.trial_log import Trial, read_trials

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from ..interruption import ADVICE
-from ..target import describe_target
+from ..targets.target import describe_target
+from ..tuner.interruption import ADVICE
 from . import units
 
 

@@ -14,11 +14,11 @@ from tvm.s_tir.meta_schedule import TuneContext
 from tvm.s_tir.meta_schedule.task_scheduler import PyTaskScheduler
 
 from ..errors import InputError, first_line, require_count, require_seconds, suggest
-from ..records import mean_secs
+from ..workdir.database import mean_secs
 from .arm import Arm
 from .bandit import Bandit
+from .batch_size import Quota
 from .failures import FailureTally
-from .quota import Quota
 from .selection import RULES
 
 logger = logging.getLogger(__name__)

@@ -8,9 +8,9 @@ import numpy as np
 
 from .batch import Batch
 from .delegate import Delegate
-from .family import Family
 from .history import History
 from .space import Point, Space
+from .starts.tile_model import Family
 
 _OPENING_TRIALS = 12  # evolution needs measured parents and a model to pick their offspring
 _FITTED_POOL = 12  # fitted draws that the surrogate chooses each start from

@@ -12,8 +12,8 @@ import numpy as np
 import tvm_ffi
 from tvm.s_tir import Schedule, Trace
 
-from .family import Family
 from .space import Point, Space
+from .starts.tile_model import Family
 from .surrogate import Surrogate
 
 Samples = Sequence[float] | None  # `None` for a failure

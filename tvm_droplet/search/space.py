@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import tvm
 from tvm.s_tir import Schedule, Trace
 
-from .axes import Values
 from .code_size import unrolled_size
-from .family import Family
-from .hardware import gpu_of, vector_unit_of
-from .sketch import Sketch, signature_of
+from .core.axes import Values
+from .core.sketch import Sketch, signature_of
+from .starts.hardware import gpu_of, vector_unit_of
+from .starts.tile_model import Family
 
 
 class Point(NamedTuple):

@@ -19,12 +19,12 @@ from tvm.s_tir.meta_schedule.runner import RunnerResult
 from tvm.s_tir.meta_schedule.search_strategy import PySearchStrategy
 
 from .batch import Batch
-from .course import Course, Mechanisms
 from .delegate import Delegate, SurrogateModel, detached_context, small_evolution
 from .exploration import Exploration
 from .history import History, samples_of
-from .similar import borrowed_starts
+from .policy import Course, Mechanisms
 from .space import Space
+from .starts.borrowed import borrowed_starts
 
 logger = logging.getLogger(__name__)
 

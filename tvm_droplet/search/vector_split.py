@@ -16,8 +16,8 @@ from typing import Any
 from tvm.s_tir import SBlockRealize, Schedule
 from tvm.tirx import For, ForKind, IterVar
 
-from .loop_nest import STRUCTURE, nodes_of
-from .register_tile import is_power_of_two
+from ..schedules.registers import is_power_of_two
+from .starts.loop_roles import STRUCTURE, nodes_of
 
 MARK = "LoopPartition"  # the instruction by which a split trace is known
 

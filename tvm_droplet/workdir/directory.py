@@ -17,7 +17,7 @@ from tvm.s_tir.meta_schedule.database import JSONDatabase, TuningRecord, Workloa
 from tvm.target import Target
 
 from ..errors import InputError, first_line, writing_to
-from ..target import describe_target, same_machine, target_config
+from ..targets.target import describe_target, same_machine, target_config
 from . import manifest, trial_log
 from .json_lines import append_lines, is_exactly, replace_file
 from .manifest import Manifest, TaskEntry, read_manifest

@@ -1,0 +1,85 @@
+"""From a module after the front passes to machine code."""
+
+import logging
+
+import tvm
+import tvm_ffi
+from tvm import relax, tirx
+from tvm.s_tir import SBlock, SBlockRealize, Schedule
+from tvm.s_tir import meta_schedule as ms
+from tvm.target import Target
+
+from ..schedules.default import default_schedule
+from ..targets.target import lowering
+from .failures import cause
+from .passes import kernels
+
+logger = logging.getLogger(__name__)
+
+
+def apply_schedules(
+    mod: tvm.IRModule, database: ms.Database | None, target: Target
+) -> tuple[tvm.IRModule, set[str]]:
+    """Schedule every kernel and prepack the weights.
+
+    Returns the new module, and the names of the kernels that got the default schedule.
+    """
+    mod = mod.clone()
+    untuned = set()
+    for name, func in kernels(mod).items():
+        if func.attrs.get("tirx.is_scheduled"):
+            continue
+        tuned = None if database is None else _replay_best(name.name_hint, func, database, target)
+        if tuned is None:
+            untuned.add(name.name_hint)
+        else:
+            mod[name] = tuned
+    if len(untuned) < len(kernels(mod)):
+        mod = _prepack_weights(mod)
+    for name, func in kernels(mod).items():
+        if name.name_hint in untuned:
+            mod[name] = default_schedule(func, target)
+    return mod, untuned
+
+
+def compile_module(mod: tvm.IRModule, target: Target) -> tvm.runtime.Module:
+    with lowering(target):
+        return relax.build(mod, target=target).mod
+
+
+def _prepack_weights(mod: tvm.IRModule) -> tvm.IRModule:
+    """Split the repacking of weights off the kernels that have it, and do it now."""
+    # TVM's pass fails on a kernel without inner blocks, such as a sort, so it sees a blank instead.
+    weightless = {n: f for n, f in kernels(mod).items() if not f.attrs.get("layout_free_buffers")}
+    blank = _block("root", _block("blank", tirx.Evaluate(0)))
+    for name, func in weightless.items():
+        mod[name] = func.with_body(blank)
+    mod = relax.transform.SplitLayoutRewritePreproc()(mod)
+    for name, func in weightless.items():
+        mod[name] = func
+    return relax.transform.DeadCodeElimination()(relax.transform.FoldConstant()(mod))
+
+
+def _block(name: str, body: tirx.Stmt) -> tirx.Stmt:
+    return SBlockRealize([], True, SBlock([], [], [], name, body))
+
+
+def _replay_best(
+    name: str, func: tirx.PrimFunc, database: ms.Database, target: Target
+) -> tirx.PrimFunc | None:
+    workload = tvm.get_global_func("tvm.s_tir.meta_schedule.normalize_mod")(func)
+    record = database.query_tuning_record(workload, target, name)
+    if record is None:
+        return None
+    # Equal workloads may name their blocks differently, and a trace finds blocks by name.
+    recorded = record.workload.mod
+    schedule = Schedule(recorded if tvm_ffi.structural_equal(recorded, workload) else workload)
+    try:
+        with target:
+            record.trace.apply_to_schedule(schedule, remove_postproc=False)
+    except Exception as error:
+        logger.warning("the best record of %s cannot be replayed: %s", name, cause(error))
+        return None
+    tuned = schedule.mod["main"]
+    scheduled = tirx.PrimFunc(tuned.params, tuned.body, tuned.ret_type, func.attrs)
+    return scheduled.with_attr("tirx.is_scheduled", True)

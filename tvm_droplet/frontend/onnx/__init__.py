@@ -1,0 +1,1 @@
+"""ONNX files. Only this package imports onnx and ONNX Runtime, and only on demand."""

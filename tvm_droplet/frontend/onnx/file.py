@@ -1,0 +1,85 @@
+"""Reading an ONNX file, with a plain reason when that fails."""
+
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx.external_data_helper import (
+    ExternalDataInfo,
+    load_external_data_for_tensor,
+    uses_external_data,
+)
+
+from ...compiler.failures import cause
+from ...errors import InputError
+
+_LFS_POINTER = b"version https://git-lfs"
+_OTHER_FORMATS = {
+    _LFS_POINTER: "a Git LFS pointer; fetch the model with `git lfs pull`",
+    b"PK\x03\x04": "a zip archive, such as a PyTorch or Keras checkpoint; export it to ONNX",
+    b"\x89HDF": "an HDF5 file; export it to ONNX",
+    b"\x80\x02": "a Python pickle; export it to ONNX",
+    b"\x80\x04": "a Python pickle; export it to ONNX",
+    b"\x1f\x8b": "a gzip archive; unpack it",
+    b"\x7fELF": "a compiled library",
+    b"GGUF": "a GGUF file",
+    b"<!DOCTYPE": "a web page",
+    b"<!doctype": "a web page",
+    b"<html": "a web page",
+}
+_FIRST_FIELD = b"\x08"  # protobuf's tag of ir_version, with which every exporter begins
+
+
+def read_onnx(path: Path) -> onnx.ModelProto:
+    """Return the model with its external data, if any, read in."""
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    if not content:
+        raise InputError(f"{path} is empty")
+    for start, description in _OTHER_FORMATS.items():
+        if content.startswith(start):
+            raise InputError(f"{path} is not an ONNX model but {description}")
+    try:
+        model = onnx.load_model_from_string(content)
+    except DecodeError:
+        model = onnx.ModelProto()
+    if not model.graph.output or not model.opset_import:
+        truncated = content.startswith(_FIRST_FIELD)
+        raise InputError(
+            f"{path} is {'truncated or damaged' if truncated else 'not an ONNX model'}"
+        )
+    try:
+        _read_external_data(model, path)
+    except InputError:
+        raise
+    except (OSError, ValueError, onnx.checker.ValidationError) as error:
+        raise InputError(f"cannot read the external data of {path}: {cause(error)}") from None
+    return model
+
+
+def _read_external_data(model: onnx.ModelProto, path: Path) -> None:
+    for tensor in filter(uses_external_data, model.graph.initializer):
+        data = path.parent / ExternalDataInfo(tensor).location
+        place = f"{path} keeps its weights in {data}"
+        if not data.is_file():
+            raise InputError(f"{place}, which is missing")
+        with data.open("rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise InputError(f"{place}, which is {_OTHER_FORMATS[_LFS_POINTER]}")
+        if data.is_symlink():
+            # onnx follows no link, but a download cache links the model and its data alike.
+            if data.resolve().parent != path.resolve().parent:
+                raise InputError(f"{place}, a link to another folder; copy that file in its place")
+            _read_tensor(tensor, data.resolve())
+    onnx.load_external_data_for_model(model, str(path.parent))
+
+
+def _read_tensor(tensor: onnx.TensorProto, file: Path) -> None:
+    for entry in tensor.external_data:
+        if entry.key == "location":
+            entry.value = file.name
+    load_external_data_for_tensor(tensor, str(file.parent))
+    tensor.data_location = onnx.TensorProto.DEFAULT
+    del tensor.external_data[:]

@@ -1,0 +1,95 @@
+"""From a normalised ONNX model to Relax, naming the node that cannot be imported."""
+
+import contextlib
+import io
+import warnings
+from typing import Any
+
+import onnx
+import tvm
+from tvm import relax
+from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter, _get_convert_map, onnx_input
+
+from ...compiler.failures import cause
+from ...errors import InputError
+from .ops.elementwise import CONVERTERS
+from .ops.node import Node
+from .sessions import opset_of
+
+# Sums of many float16 values stall, so these compute in float32, as ONNX Runtime's do.
+_SUMMING = ("Conv", "Gemm", "MatMul", "Einsum", "Reduce", "Global", "Average", "LRN", "Log")
+_SUMMING_SUFFIXES = ("Normalization", "Softmax")
+
+
+def import_model(model: onnx.ModelProto) -> tvm.IRModule:
+    supported = {*_get_convert_map(), "If"}
+    if missing := sorted({node.op_type for node in model.graph.node} - supported):
+        raise InputError(f"the model uses operators that are not supported: {', '.join(missing)}")
+    # TVM's importer prints its errors, and warns about the names that it changes.
+    with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        importer = _Importer({}, {})
+        try:
+            return importer.from_onnx(model.graph, opset_of(model))
+        except Exception as error:
+            with contextlib.suppress(Exception):
+                importer.bb._end_block()  # or its destructor complains on stderr
+            if isinstance(error, InputError):
+                raise
+            raise InputError(f"the model cannot be imported: {cause(error)}") from error
+
+
+def describe(name: str, operator: str) -> str:
+    return f"node {name!r} ({operator})"
+
+
+class _Importer(ONNXGraphImporter):
+    def _convert_operator(
+        self, op_name: str, inputs: list[Any], attrs: dict[str, Any], opset: int
+    ) -> relax.Expr:
+        label = describe(attrs["tvm_custom"]["name"], op_name)
+        try:
+            result = self._convert_precisely(op_name, list(inputs), attrs, opset)
+        except Exception as error:
+            raise InputError(f"{label} cannot be imported: {cause(error)}") from error
+        if isinstance(result, relax.Expr) and not _is_static(result.ty):
+            raise InputError(f"{label} is not supported: its output's shape depends on data")
+        return result
+
+    def _convert_precisely(
+        self, op_name: str, inputs: list[Any], attrs: dict[str, Any], opset: int
+    ) -> relax.Expr:
+        sums = op_name.startswith(_SUMMING) or op_name.endswith(_SUMMING_SUFFIXES)
+        if not (sums and _is_half(inputs[0])):
+            return self._convert(op_name, inputs, attrs, opset)
+        inputs = [self.bb.emit(x.astype("float32")) if _is_half(x) else x for x in inputs]
+        result = self._convert(op_name, inputs, attrs, opset)
+        if isinstance(result, relax.Tuple):
+            return self.bb.normalize(relax.Tuple([result[0].astype("float16"), *result.fields[1:]]))
+        return self.bb.normalize(result.astype("float16"))
+
+    def _convert(
+        self, op_name: str, inputs: list[Any], attrs: dict[str, Any], opset: int
+    ) -> relax.Expr:
+        def stock(arguments: list[Any], attributes: dict[str, Any]) -> relax.Expr:
+            convert = ONNXGraphImporter._convert_operator
+            return convert(self, op_name, onnx_input(arguments), attributes, opset)
+
+        if op_name not in CONVERTERS:
+            return stock(inputs, attrs)
+        return self.bb.normalize(CONVERTERS[op_name](Node(self.bb, inputs, attrs, opset, stock)))
+
+
+def _is_half(value: relax.Expr | None) -> bool:
+    kind = getattr(value, "ty", None)
+    return isinstance(kind, relax.TensorType) and str(kind.dtype) == "float16"
+
+
+def _is_static(kind: tvm.ir.Type) -> bool:
+    if isinstance(kind, relax.TupleType):
+        return all(map(_is_static, kind.fields))
+    if isinstance(kind, relax.TensorType):
+        return isinstance(kind.shape, relax.ShapeExpr) and all(
+            isinstance(size, tvm.tirx.IntImm) for size in kind.shape
+        )
+    return True

@@ -1,0 +1,1 @@
+"""One function for each operator that TVM gets wrong, or imports in a form that fuses badly."""

@@ -1,0 +1,122 @@
+"""ONNX Runtime, as the reference and as the constant folder."""
+
+import contextlib
+import copy
+import functools
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+from google.protobuf.message import EncodeError
+from onnx import helper, version_converter
+
+from ...compiler.failures import cause
+from ...errors import InputError
+from ...runtime.tensors import Arrays
+
+Source = Path | onnx.ModelProto
+_Level = onnxruntime.GraphOptimizationLevel
+_FATAL_ONLY = 4
+_SAFE_OPSET, _SAFE_IR_VERSION = 17, 8
+
+
+def within_reach(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The model itself, or a copy in an older opset if ONNX Runtime does not know its own yet."""
+    opset, ir_version = _newest_versions()
+    if opset_of(model) > opset:
+        try:
+            model = version_converter.convert_version(model, opset)
+        except Exception as error:
+            raise InputError(
+                f"the model needs opset {opset_of(model)}, and ONNX Runtime reads up to {opset}: "
+                f"{cause(error)}"
+            ) from None
+    elif model.ir_version > ir_version:
+        model = copy.deepcopy(model)
+    model.ir_version = min(model.ir_version, ir_version)
+    return model
+
+
+def opset_of(model: onnx.ModelProto) -> int:
+    return next((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), 1)
+
+
+def open_session(source: Source, threads: int) -> onnxruntime.InferenceSession:
+    """A session with all of ONNX Runtime's optimisations."""
+    options = _options(_Level.ORT_ENABLE_ALL)
+    options.intra_op_num_threads = threads
+    return _session(source, options)
+
+
+def run_session(session: onnxruntime.InferenceSession, inputs: Arrays) -> list[np.ndarray]:
+    try:
+        outputs = session.run(None, dict(inputs))
+    except Exception as error:
+        raise InputError(
+            f"ONNX Runtime cannot run the model on its inputs: {cause(error)}"
+        ) from None
+    return list(outputs)
+
+
+def reference_outputs(source: Source, inputs: Arrays) -> list[np.ndarray]:
+    """The outputs of the graph as it stands, node by node."""
+    return run_session(_session(source, _options(_Level.ORT_DISABLE_ALL)), inputs)
+
+
+def fold_constants(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Fold constants, shape arithmetic and batch norms, and drop what inference does not need."""
+    options = _options(_Level.ORT_ENABLE_BASIC)
+    with tempfile.TemporaryDirectory() as folder:
+        options.optimized_model_filepath = str(Path(folder, "folded.onnx"))
+        # This rewrite puts reshapes between a matmul and its activation, which stops their fusion.
+        _session(model, options, disabled_optimizers=["MatMulAddFusion"])
+        return onnx.load(options.optimized_model_filepath)
+
+
+@functools.cache
+def _newest_versions() -> tuple[int, int]:
+    """The newest opset and IR version that ONNX Runtime loads. It has no call that tells them."""
+    x, y = (helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1]) for name in "xy")
+    graph = helper.make_graph([helper.make_node("Abs", ["x"], ["y"])], "probe", [x], [y])
+
+    def loads(opset: int, ir_version: int) -> bool:
+        opsets = [helper.make_opsetid("", opset)]
+        probe = helper.make_model(graph, opset_imports=opsets, ir_version=ir_version)
+        with contextlib.suppress(InputError):
+            _session(probe, _options(_Level.ORT_DISABLE_ALL))
+            return True
+        return False
+
+    opsets = range(onnx.defs.onnx_opset_version(), _SAFE_OPSET, -1)
+    ir_versions = range(onnx.IR_VERSION, _SAFE_IR_VERSION, -1)
+    return (
+        next((opset for opset in opsets if loads(opset, _SAFE_IR_VERSION)), _SAFE_OPSET),
+        next((ir for ir in ir_versions if loads(_SAFE_OPSET, ir)), _SAFE_IR_VERSION),
+    )
+
+
+def _options(level: onnxruntime.GraphOptimizationLevel) -> onnxruntime.SessionOptions:
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = level
+    options.log_severity_level = _FATAL_ONLY
+    if level != _Level.ORT_ENABLE_ALL:  # such a session runs once at most
+        options.intra_op_num_threads = 1
+        options.add_session_config_entry("session.disable_prepacking", "1")
+    return options
+
+
+def _session(
+    source: Source, options: onnxruntime.SessionOptions, **settings: list[str]
+) -> onnxruntime.InferenceSession:
+    try:
+        model = str(source) if isinstance(source, Path) else source.SerializeToString()
+    except (EncodeError, ValueError):
+        raise InputError("models of more than 2 GB are not supported") from None
+    try:
+        return onnxruntime.InferenceSession(
+            model, options, providers=["CPUExecutionProvider"], enable_fallback=False, **settings
+        )
+    except Exception as error:
+        raise InputError(f"ONNX Runtime cannot load the model: {cause(error)}") from None

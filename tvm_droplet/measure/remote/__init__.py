@@ -1,0 +1,1 @@
+"""Timing on the servers of an RPC tracker."""

@@ -1,1 +1,0 @@
-"""Whole models: import, graph passes, compilation, checking and loading."""

@@ -1,0 +1,1 @@
+"""Loading and calling a library. It needs neither the compiler nor the tuner."""

@@ -1,0 +1,1 @@
+"""What is known about scheduling a loop nest: the default schedule and the added design spaces."""

@@ -1,0 +1,1 @@
+"""Points, moves and the descent. It imports nothing else of this package."""

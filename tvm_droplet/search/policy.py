@@ -1,0 +1,200 @@
+"""The course of one task's search: explore, descend, and then share trials among restarts."""
+
+from __future__ import annotations
+
+import functools
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from .batch import DESCENT, Batch, Proposal
+from .core.descent import Descent
+from .exploration import Exploration
+from .history import History, Samples
+from .space import Point, Space
+
+# After the first descent has begun, each portion of a batch goes to the best bid. A descent bids
+# its centre's share of the best speed, less a little for each trial since it last moved, and
+# more if its latest trials were slow: the ranking offers those last.
+_PORTION = 8
+_FATIGUE = 0.002
+_DISAPPOINTMENT = 0.3
+_RESTART_DISCOUNT = 0.05
+_EXPLORATION_BID = 0.9
+
+_WELL_EXPLAINED, _COLLAPSE = 0.6, 0.5  # modelled shares: of the peak, and of the centre's
+
+
+@dataclass(frozen=True)
+class Mechanisms:
+    """Switches for the benchmark's ablation."""
+
+    fitted_starts: bool = True
+    borrowed_starts: bool = True
+    ranking: bool = True
+
+
+class Course:
+    """
+    Parameters
+    ----------
+    explore_trials
+        The trials still to go before the first descent.
+    descent_trials
+        With a number there is one descent, and the search ends with it.
+    """
+
+    def __init__(
+        self,
+        space: Space,
+        history: History,
+        exploration: Exploration,
+        rng: np.random.Generator,
+        *,
+        explore_trials: int,
+        descent_trials: int | None,
+        pvalue: float,
+        mechanisms: Mechanisms,
+    ) -> None:
+        self.explore_trials = explore_trials
+        self._space = space
+        self._history = history
+        self._exploration = exploration
+        self._rng = rng
+        self._descent_trials = descent_trials
+        self._pvalue = pvalue
+        self._mechanisms = mechanisms
+        self._descents: list[Descent[Point]] = []
+        self._askers: dict[Point, Descent[Point]] = {}
+        self._starts = [point for point, samples in history.timings.items() if samples]
+        self._shortfalls: dict[Descent[Point], float] = {}
+        self._entered: set[object] = set()
+        self._fruitless_exploration = 0
+
+    def propose(self, size: int) -> Batch:
+        """An empty batch ends the search."""
+        if self.explore_trials <= 0 and self._descent_trials is not None:
+            size = min(size, self._descent_trials)
+        batch = Batch(size, self._space, self._history, self._rng)
+        if self.explore_trials > 0:
+            explored = self._exploration.fill(batch, size)
+            self.explore_trials -= explored
+            if explored:
+                return batch
+            self.explore_trials = 0
+            return self.propose(size) if self._history.best else batch
+        if self._history.best is None:
+            self._exploration.fill(batch, size)
+        elif self._descent_trials is None:
+            self._share(batch)
+        elif size:
+            self._descend(
+                self._descents[0] if self._descents else self._start(self._history.best),
+                batch,
+                size,
+            )
+        if self._descent_trials is not None:
+            self._descent_trials -= len(batch.proposals)
+        return batch
+
+    def tell(self, proposals: Sequence[Proposal], timings: Sequence[Samples]) -> None:
+        former_best = self._history.best
+        for proposal, samples in zip(proposals, timings, strict=True):
+            self._history.add(proposal.point, samples)
+            if samples and proposal.phase != DESCENT:
+                self._starts.append(proposal.point)
+        for descent in self._descents:
+            asked = [point for point, asker in self._askers.items() if asker is descent]
+            if descent.tell({point: self._history.timings[point] for point in asked}):
+                self._entered.add(self._space.basin(descent.centre))
+                self._shortfalls[descent] = 0.0
+            elif asked:
+                typical = statistics.median(map(self._history.speed, asked))
+                self._shortfalls[descent] = max(self._history.speed(descent.centre) - typical, 0.0)
+        best = self._history.best
+        if best and best != former_best and best not in self._askers:
+            self._fruitless_exploration = 0
+            self._entered.discard(self._space.basin(best))
+        self._askers = {}
+
+    @property
+    def _is_thorough(self) -> bool:
+        """A lone descent must end at a true optimum, so it skips no neighbour."""
+        return self._descent_trials is not None
+
+    def _share(self, batch: Batch) -> None:
+        closed: set[object] = set()
+        while batch.room:
+            count = min(batch.room, _PORTION)
+            bids = {bidder: bid for bidder, bid in self._bids().items() if bidder not in closed}
+            if not bids:
+                return
+            winner = max(bids, key=bids.__getitem__)
+            if isinstance(winner, Exploration):
+                added = winner.fill(batch, count)
+                self._fruitless_exploration += added
+            else:
+                winner = winner if isinstance(winner, Descent) else self._start(winner)
+                added = self._descend(winner, batch, count)
+            if added < count or (isinstance(winner, Descent) and winner.at_optimum):
+                closed.add(winner)
+
+    def _bids(self) -> dict[Descent[Point] | Point | Exploration, float]:
+        speed = self._history.speed
+        bids: dict[Descent[Point] | Point | Exploration, float] = {
+            descent: speed(descent.centre)
+            - _FATIGUE * descent.trials_since_move
+            - _DISAPPOINTMENT * self._shortfalls.get(descent, 0.0)
+            for descent in self._descents
+            if not descent.at_optimum
+        }
+        self._starts = [p for p in self._starts if self._space.basin(p) not in self._entered]
+        if self._starts:
+            start = max(self._starts, key=speed)
+            is_best = start == self._history.best
+            bids[start] = math.inf if is_best else speed(start) - _RESTART_DISCOUNT
+        bids[self._exploration] = _EXPLORATION_BID - _FATIGUE * self._fruitless_exploration
+        return bids
+
+    def _start(self, start: Point) -> Descent[Point]:
+        # A bound method would make a cycle, and keep the task's schedules until the collector runs.
+        neighbours = functools.partial(
+            _neighbours,
+            *(self._space, self._history, self._rng, self._mechanisms),
+            thorough=self._is_thorough,
+        )
+        self._descents.append(
+            Descent(start, self._history.timings[start] or (), neighbours, self._pvalue)
+        )
+        self._entered.add(self._space.basin(start))
+        return self._descents[-1]
+
+    def _descend(self, descent: Descent[Point], batch: Batch, count: int) -> int:
+        first = len(batch.proposals)
+        descent.ask(
+            count, lambda point: batch.offer(point, descent.centre, any_size=self._is_thorough)
+        )
+        self._askers |= {proposal.point: descent for proposal in batch.proposals[first:]}
+        return len(batch.proposals) - first
+
+
+def _neighbours(
+    space: Space,
+    history: History,
+    rng: np.random.Generator,
+    mechanisms: Mechanisms,
+    centre: Point,
+    stride: int,
+    *,
+    thorough: bool,
+) -> list[Point]:
+    points = list(space.neighbours(centre, stride))
+    if mechanisms.ranking:
+        # Where the model explains why the centre is fast, it can be trusted to spot a collapse.
+        efficiency = space.efficiency(centre)
+        floor = _COLLAPSE * efficiency if efficiency > _WELL_EXPLAINED and not thorough else 0.0
+        return history.rank([p for p in points if space.efficiency(p) >= floor], rng)
+    return [points[index] for index in rng.permutation(len(points))]

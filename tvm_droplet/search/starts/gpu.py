@@ -1,0 +1,110 @@
+"""Tiles that suit a GPU. Tensor-core blocks are whole warps as they are, and are not modelled."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ...schedules.registers import LoopRole
+from ..core.axes import Axis, Choice, Values, prime_factors, with_changes
+from .fit import Fit
+from .thread_tile import BLOCK, STRUCTURE, THREAD, VIRTUAL, Gpu, ThreadTile
+
+_DRAWS = 48  # that each start is the best of
+_STEPS = 16  # the model's own climb from there, which measures nothing
+_LEAST_UNROLL = 64  # accumulators stay in registers only if their loops are unrolled
+
+
+class ThreadFit(Fit):
+    def __init__(
+        self, axes: Sequence[Axis], example: Values, roles: Mapping[int, LoopRole], gpu: Gpu
+    ) -> None:
+        super().__init__(axes, example)
+        self._blocks = []
+        for name in dict.fromkeys(role.block for role in roles.values()):
+            loops = {i: role for i, role in roles.items() if role.block == name}
+            is_plain = all(
+                r.structure == STRUCTURE and self.extents[i] > 0 for i, r in loops.items()
+            )
+            if is_plain and not all(role.is_reduction for role in loops.values()):
+                self._blocks.append(ThreadTile(loops, gpu))
+        self.spatial = [block.spatial for block in self._blocks]
+        self.is_modelled = bool(self._blocks)
+
+    def efficiency(self, values: Values) -> float:
+        return math.prod(block.efficiency(self._tiles(values)) for block in self._blocks)
+
+    def features(self, values: Values) -> list[float]:
+        tiles = self._tiles(values)
+        return [
+            0.7 * math.log2(count)
+            for b in self._blocks
+            for count in (b.count(tiles, BLOCK), b.count(tiles, THREAD), b.accumulators(tiles))
+        ]
+
+    def admits(self, values: Values) -> bool:
+        return all(block.is_launchable(self._tiles(values)) for block in self._blocks)
+
+    def reshapes(self, values: Values) -> Iterator[Values]:
+        """Hand a factor of the threads from one loop to another, which keeps the warps whole."""
+        for block in self._blocks:
+            for giver, taker in itertools.permutations(block.spatial, 2):
+                for prime in set(prime_factors(values[giver][THREAD])):
+                    if values[taker][BLOCK] % prime == 0:
+                        given = _moved(values[giver], prime, THREAD, BLOCK)
+                        taken = _moved(values[taker], prime, BLOCK, THREAD)
+                        yield with_changes(values, {giver: given, taker: taken})
+
+    def draw_tiles(self, rng: np.random.Generator) -> dict[int, Any]:
+        tiles: dict[int, Any] = {}
+        for block in self._blocks:
+            draws = [self._draw(block, rng) for _ in range(_DRAWS)]
+            best = max(draws, key=lambda draw: _merit(block, draw))
+            for other in draws[:_STEPS]:
+                index = int(rng.choice(list(other)))
+                best = max(best, best | {index: other[index]}, key=lambda t: _merit(block, t))
+            tiles |= best
+        return tiles
+
+    def odds(self, axis: Choice, index: int) -> float:
+        return 1e-3 if axis.name == "unroll" and axis.options[index] < _LEAST_UNROLL else 1.0
+
+    def _draw(self, block: ThreadTile, rng: np.random.Generator) -> dict[int, Any]:
+        """Deal prime factors out of the outermost levels, up to a random size for each level."""
+        tiles = {
+            i: (self.extents[i],) + (1,) * (self.tiles[i].levels - 1)
+            for i in block.spatial + block.reductions
+        }
+        levels = [
+            (block.spatial, THREAD, block.gpu.warp << rng.integers(5)),
+            (block.spatial, VIRTUAL, 1 << rng.integers(3)),
+            (block.spatial, -1, 1 << rng.integers(5)),
+            (block.spatial, -2, 1 << rng.integers(3)),
+            (block.reductions, 1, 2 << rng.integers(4)),
+            (block.reductions, -1, 1 << rng.integers(3)),
+        ]
+        for axes, level, room in levels:
+            primes = [(i, prime) for i in axes for prime in prime_factors(tiles[i][BLOCK])]
+            for index, prime in (primes[at] for at in rng.permutation(len(primes))):
+                if prime <= 1.5 * room:
+                    tiles[index], room = _moved(tiles[index], prime, BLOCK, level), room / prime
+        return tiles
+
+    def _tiles(self, values: Values) -> dict[int, Any]:
+        return {i: values[i] for i in self.tiles}
+
+
+def _merit(block: ThreadTile, tiles: Mapping[int, Any]) -> tuple[bool, bool, float]:
+    fits = block.shared_bytes(tiles) <= block.gpu.shared_bytes
+    return block.is_launchable(tiles), fits, block.efficiency(tiles)
+
+
+def _moved(factors: Sequence[int], prime: int, giver: int, taker: int) -> tuple[int, ...]:
+    moved = list(factors)
+    moved[giver] //= prime
+    moved[taker] *= prime
+    return tuple(moved)

@@ -1,0 +1,1 @@
+"""The machine that kernels are tuned for, and how code gets to run on it."""

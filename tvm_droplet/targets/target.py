@@ -1,0 +1,187 @@
+"""This machine as a TVM target, and what any target means here."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+import tvm
+from tvm.target import Target, codegen
+
+from ..errors import InputError, require_count
+from . import cuda
+from .host import usable_cores
+from .text import parse_target
+
+TargetSpec: TypeAlias = Target | Mapping[str, Any] | str
+
+# Attributes that do not change which instructions a kernel may use.
+_INCIDENTAL = ("tag", "keys", "num-cores", "host")
+_MOST_THREADS_PER_CORE = 16
+_SVE_BITS = "-aarch64-sve-vector-bits-min"
+# Virtual machines often hide these, and compiled arithmetic never uses them.
+_SYSTEM_FEATURES = frozenset(
+    "aes amx-bf16 amx-int8 amx-tile cldemote clflushopt clwb clzero enqcmd fsgsbase hreset invpcid "  # noqa: SIM905
+    "kl lwp movdir64b movdiri mwaitx pclmul pconfig pku prefetchi prfchw ptwrite rdpid rdpru rdrnd "
+    "rdseed rtm serialize sgx sha shstk tsxldtrk uintr vaes vpclmulqdq waitpkg wbnoinvd widekl "
+    "xsavec xsaveopt xsaves".split()
+)
+
+
+def host_target(*, threads: int | None = None) -> Target:
+    """Describe this CPU, with its vector instructions and the cores that the process may use.
+
+    Parameters
+    ----------
+    threads : int, optional
+        The threads that kernels run on. By default ``TVM_NUM_THREADS`` if it is set, or else
+        every core that the affinity mask and the container's CPU limit allow.
+    """
+    config: dict[str, Any] = {"kind": "llvm", "mcpu": codegen.llvm_get_system_cpu()}
+    if architecture() != "x86_64":
+        # MetaSchedule finds Arm's and RISC-V's features through the triple.
+        config["mtriple"] = codegen.llvm_get_system_triple()
+    # A virtual machine may hide instructions that the CPU's name implies.
+    if hidden := missing_features(features(Target(config))):
+        config["mattr"] = [f"-{feature}" for feature in hidden]
+    return Target({**config, "num-cores": thread_count(threads)})
+
+
+def resolve_target(spec: TargetSpec | None, threads: int | None, *, remote: bool = False) -> Target:
+    """The target that the user's options ask for, with its thread count."""
+    if spec is None:
+        if remote:
+            raise InputError("a remote run needs the device's target: give --target")
+        return host_target(threads=threads)
+    config = target_config(spec if isinstance(spec, Target) else parse_target(spec, remote=remote))
+    if config["kind"] == "cuda":
+        return Target(cuda.completed(config, remote=remote))
+    if config["kind"] != "llvm":
+        raise InputError(f"cannot tune for '{config['kind']}': the targets are llvm and cuda")
+    config = _with_wide_sve(config)
+    if remote:
+        if not (cores := require_count("threads", threads) or config.get("num-cores")):
+            raise InputError("a remote CPU's target needs its cores: give --threads or -num-cores")
+        return Target({**config, "num-cores": cores})
+    cores = thread_count(threads, config.get("num-cores"))
+    # TVM would take plain "llvm" for the oldest CPU of the architecture.
+    if not isinstance(spec, Target) and same_machine(config, target_config(Target("llvm"))):
+        return host_target(threads=cores)
+    return Target({**config, "num-cores": cores})
+
+
+def target_config(target: Target) -> dict[str, Any]:
+    """The target as plain JSON values."""
+    return {k: v for k, v in json.loads(str(target)).items() if not k.startswith("feature.")}
+
+
+def same_machine(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    """Whether two target configurations differ at most in their threads and labels."""
+
+    def essence(config: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            k: v for k, v in config.items() if k not in _INCIDENTAL and not k.startswith("feature.")
+        }
+
+    return essence(first) == essence(second)
+
+
+def describe_target(config: Mapping[str, Any]) -> str:
+    """A target's kind and the attributes that matter, on one line."""
+    options = (
+        f"-{key}={','.join(value) if isinstance(value, list) else value}"
+        for key, value in config.items()
+        if key not in ("kind", *_INCIDENTAL) and not key.startswith("feature.")
+    )
+    return " ".join([config["kind"], *options])
+
+
+def require_runnable(target: Target) -> None:
+    """Refuse a target whose kernels would crash here."""
+    if reason := _obstacle(target):
+        name = describe_target(target_config(target))
+        raise InputError(f"cannot run kernels for '{name}' without --rpc: {reason}")
+    if int(target.attrs.get("num-cores", 1)) > _MOST_THREADS_PER_CORE * usable_cores():
+        raise InputError(
+            f"{target.attrs['num-cores']} threads are far too many for {usable_cores()} core(s)"
+        )
+
+
+def runs_here(target: Target) -> bool:
+    return _obstacle(target) is None
+
+
+def reference_target(target: Target) -> Target:
+    """For computing what a schedule should give: a CPU on this machine."""
+    return target if target.kind.name == "llvm" and runs_here(target) else host_target()
+
+
+@contextlib.contextmanager
+def lowering(target: Target, **config: Any) -> Iterator[None]:
+    """The settings under which kernels are checked and compiled."""
+    is_cuda = target.kind.name == "cuda"
+    if is_cuda:
+        # Or TVM lets buffers of two types share memory, and fails on tensor cores that mix them.
+        config["tirx.merge_static_smem"] = True
+    # TVM compiles CUDA for the current target, and without one for this machine's GPU.
+    scope = target if is_cuda else contextlib.nullcontext()
+    with (
+        scope,
+        tvm.transform.PassContext(config={**tvm.transform.PassContext.current().config, **config}),
+    ):
+        yield
+
+
+def device_kind(target: Target) -> str:
+    return "cpu" if target.kind.name == "llvm" else str(target.kind.name)
+
+
+def cpu_of(target: Target) -> Target:
+    """The target itself, or the CPU that launches a GPU's kernels."""
+    return target if target.kind.name == "llvm" else target.host or Target("llvm")
+
+
+def architecture(target: Target | None = None) -> str:
+    """The first part of the triple of the target's CPU, or of this machine's."""
+    triple = cpu_of(target).attrs.get("mtriple") if target is not None else None
+    return str(triple or codegen.llvm_get_system_triple()).split("-")[0].replace("arm64", "aarch64")
+
+
+def features(target: Target) -> list[str]:
+    return sorted(map(str, codegen.llvm_get_cpu_features(cpu_of(target))))
+
+
+def missing_features(wanted: Iterable[str]) -> list[str]:
+    """Those instruction sets among ``wanted`` that this CPU is known to lack."""
+    host = tvm.get_global_func("tvm.codegen.llvm.GetHostCPUFeatures")()
+    lacking = {str(name) for name, present in host.items() if not present}
+    return sorted(lacking.intersection(wanted) - _SYSTEM_FEATURES)
+
+
+def thread_count(asked: int | None, in_target: int | None = None) -> int:
+    """What the caller asks for, else ``TVM_NUM_THREADS``, else the target's cores, else all."""
+    variable = os.environ.get("TVM_NUM_THREADS")
+    if asked is None and variable:
+        if not variable.strip().isdecimal() or int(variable) < 1:
+            raise InputError(f"TVM_NUM_THREADS must be a positive whole number, not '{variable}'")
+        return int(variable)
+    return require_count("threads", in_target if asked is None else asked) or usable_cores()
+
+
+def _with_wide_sve(config: dict[str, Any]) -> dict[str, Any]:
+    """LLVM makes NEON of TVM's vectors unless it is told that SVE's are longer."""
+    bits, options = config.get("vector-width", 0), config.get("cl-opt", [])
+    if bits <= 128 or _SVE_BITS in str(options) or "sve" not in features(Target(config)):
+        return config
+    return {**config, "cl-opt": [*options, f"{_SVE_BITS}:uint={bits}"]}
+
+
+def _obstacle(target: Target) -> str | None:
+    if architecture(target) != architecture():
+        return f"this machine is {architecture()}"
+    if missing := missing_features(features(target)):
+        return f"this CPU ({codegen.llvm_get_system_cpu()}) lacks {', '.join(missing[:4])}"
+    return cuda.obstacle(str(target.attrs["arch"])) if target.kind.name == "cuda" else None

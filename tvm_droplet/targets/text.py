@@ -1,0 +1,63 @@
+"""Targets as people write them: a name, a tag, JSON or ``llvm -mcpu=...``."""
+
+from __future__ import annotations
+
+import json
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from tvm.target import Target, TargetKind, codegen, list_tags
+
+from ..errors import InputError, first_line, suggest
+from . import cuda
+
+
+def parse_target(spec: Mapping[str, Any] | str, *, remote: bool) -> Target:
+    try:
+        if isinstance(spec, str) and spec.strip() in list_tags():
+            return Target(spec.strip())
+        config = _read_text(spec.strip()) if isinstance(spec, str) else dict(spec)
+        kind = str(config.get("kind", config.get("tag")))
+        names = [*Target.list_kinds(), *list_tags()]
+        if kind not in names:
+            raise InputError(f"unknown target '{kind}'{suggest(kind, names)}")
+        if kind == "llvm" and "mcpu" in config:
+            _check_cpu_name(str(config["mcpu"]), config.get("mtriple"))
+        # TVM would guess the architecture of a GPU that is not there.
+        return Target(cuda.completed(config, remote=remote) if kind == "cuda" else config)
+    except InputError:
+        raise
+    except Exception as error:  # TVM's parser raises many types
+        raise InputError(f"cannot read the target {spec!r}: {first_line(error)}") from None
+
+
+def _read_text(text: str) -> dict[str, Any]:
+    if text.startswith("{"):
+        return json.loads(text)
+    kind, *words = shlex.split(text) or [""]
+    if kind not in Target.list_kinds():
+        return {"kind": kind}
+    types = dict(TargetKind.options_from_name(kind))
+    config: dict[str, Any] = {"kind": kind}
+    while words:
+        key, equals, value = words.pop(0).lstrip("-").partition("=")
+        if key not in types:
+            raise InputError(f"target '{kind}' has no option '{key}'{suggest(key, types)}")
+        if not equals:
+            value = words.pop(0) if words and types[key] != "bool" else ""
+        if types[key] == "int":
+            config[key] = int(value)
+        elif types[key] == "bool":
+            config[key] = value.lower() not in ("0", "false")
+        else:
+            config[key] = value.split(",") if types[key].startswith("Array") else value
+    return config
+
+
+def _check_cpu_name(cpu: str, triple: str | None) -> None:
+    """LLVM would fall back to a generic CPU, without vector instructions."""
+    family = Target({"kind": "llvm", **({"mtriple": triple} if triple else {})})
+    known = [str(name) for name in codegen.llvm_get_cpu_archlist(family)]
+    if cpu not in known:
+        raise InputError(f"unknown CPU '{cpu}' in the target{suggest(cpu, known)}")

@@ -1,0 +1,156 @@
+"""`tune()` and `refine()`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tvm.target import Target
+
+from ..errors import InputError, require_count, require_names
+from ..measure.process.fork_client import ForkServer
+from ..report.progress import Progress
+from ..targets.machine import Destination
+from ..targets.rpc import Tracker
+from ..targets.target import TargetSpec
+from ..workdir.directory import WorkDirectory
+from ..workdir.records import RECORDS
+from .budget import Budget
+from .interruption import sparing_tvms_logging
+from .reading import load_job
+from .result import Interrupted, Result
+from .run import Run
+from .workload import Job, Task
+
+
+def tune(
+    workload: Any,
+    *,
+    target: TargetSpec | None = None,
+    work_dir: str | os.PathLike[str] | None = None,
+    time_limit: float | None = None,
+    trials: int | None = None,
+    seed: int = 0,
+    threads: int | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    inputs: Mapping[str, np.ndarray] | None = None,
+    rpc: Any = None,
+    cc: str | None = None,
+    progress: bool = True,
+) -> Result:
+    """Tune a kernel or a model. The same call resumes, with a new budget.
+
+    Parameters
+    ----------
+    workload : PrimFunc, IRModule, ModelProto, path or str
+        A kernel, a module of kernels, a Relax module, an ONNX model or file, ``"file.py:name"``,
+        or a built-in name such as ``"matmul:m=512"``.
+    target : Target, dict or str, optional
+        By default this CPU.
+    work_dir : path, optional
+        By default ``tuning_logs/<the workload's name>``.
+    time_limit : float, optional
+        Seconds, counted from the call. With neither budget, 60; with both, the first to run out.
+    trials : int, optional
+        Schedules to measure. With 0, the result holds what is stored.
+    seed : int
+        For the search. Timings differ from run to run, and so does its course.
+    threads : int, optional
+        As in `host_target`.
+    shapes : mapping, optional
+        The shapes of an ONNX model's inputs, by name.
+    inputs : mapping, optional
+        Arrays to check (and, for kernels, to time) on, by name.
+    rpc : (host, port, key) or RPCConfig, optional
+        Measure on all free servers with that key at an RPC tracker. It needs a `target`.
+    cc : str, optional
+        The C compiler that links kernels: a cross-compiler, for another architecture.
+    progress : bool
+        Whether to show progress and notices on stderr.
+
+    Raises
+    ------
+    InputError
+        Before any tuning, if the workload, an option or the directory cannot be used.
+    TuningError
+        If nothing could be measured or stored.
+    """
+    budget = Budget.from_now(time_limit, trials)
+    require_count("seed", seed, minimum=0)
+    require_names("shapes", shapes, "shapes")
+    require_names("inputs", inputs, "arrays")
+    destination = Destination.resolve(target, threads, rpc, cc)
+    with _running(progress) as display:
+        job = load_job(workload, destination.target, shapes=shapes, inputs=inputs, seed=seed)
+        folder = re.sub(r"[^\w=.-]+", "_", job.name).lstrip(".")[:100] or "main"
+        path = Path("tuning_logs", folder) if work_dir is None else Path(work_dir)
+        with WorkDirectory.open(path, destination.target) as directory:
+            return Run(job, destination, directory, budget, seed=seed, progress=display).finish()
+
+
+def refine(
+    work_dir: str | os.PathLike[str],
+    *,
+    time_limit: float | None = None,
+    trials: int | None = None,
+    seed: int = 0,
+    threads: int | None = None,
+    rpc: Any = None,
+    cc: str | None = None,
+    progress: bool = True,
+) -> Result:
+    """Descend from the best records of every workload in a MetaSchedule work directory.
+
+    The target is that of the records, and what is found is appended to them. The other
+    parameters are those of `tune`. A directory holds no graph, so the result exports kernels.
+    """
+    budget = Budget.from_now(time_limit, trials)
+    require_count("seed", seed, minimum=0)
+    path = Path(work_dir)
+    if not (path / RECORDS).is_file():
+        raise InputError(f"{path} is not a MetaSchedule work directory: it has no {RECORDS}")
+    tracker = Tracker.from_option(rpc)
+
+    def reach(stored: Target) -> Destination:
+        return Destination.resolve(stored, threads, tracker, cc)
+
+    with (
+        _running(progress) as display,
+        WorkDirectory.open(path, lambda stored: reach(stored).target) as directory,
+    ):
+        job, destination = _stored_job(directory), reach(directory.target)
+        run = Run(job, destination, directory, budget, seed=seed, progress=display, refining=True)
+        return run.finish()
+
+
+@contextlib.contextmanager
+def _running(progress: bool) -> Iterator[Progress]:
+    display = Progress(progress)
+    # The workers import TVM while the workload is being read.
+    with display.showing_messages(), ForkServer.lease(), sparing_tvms_logging():
+        try:
+            yield display
+        except Interrupted as interruption:
+            display.write(repr(interruption.result))
+            raise
+
+
+def _stored_job(directory: WorkDirectory) -> Job:
+    manifest = directory.manifest
+    known = {entry.workload: entry for entry in manifest.tasks} if manifest else {}
+    tasks, name_of_all = [], manifest.workload if manifest else None
+    for line, workload in enumerate(directory.workloads):
+        if workload is not None and directory.database.get_top_k(workload, 1):
+            entry = known.get(line)
+            name, calls = (entry.name, entry.calls) if entry else (f"workload_{line}", 1.0)
+            tasks.append(Task(name, workload.mod, calls))
+            if entry is None:  # with it, the tasks are more than the latest run's workload
+                name_of_all = None
+    if not tasks:
+        raise InputError(f"{directory.path} has no successful record to descend from")
+    return Job(name_of_all or directory.path.resolve().name, tasks)

@@ -1,0 +1,1 @@
+"""Inputs, reference outputs, and the one definition of agreement."""
