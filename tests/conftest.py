@@ -7,6 +7,8 @@ import tvm_droplet
 from tvm_droplet.measure.process.fork_client import ForkServer
 from tvm_droplet.targets import cuda
 
+pytest_plugins = ["model_fixtures"]
+
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
 

@@ -170,7 +170,7 @@ def test_without_servers_the_run_stops_with_what_it_has(servers, fleet, tmp_path
 
 
 def test_the_manuals_loop_restarts_a_server_that_a_kernel_has_killed(fleet, builder):
-    manual = (Path(__file__).parents[1] / "docs" / "targets.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs" / "targets.md").read_text()
     (loop,) = re.findall(r"```bash\n(while .*?)```", manual, re.DOTALL)
     loop = loop.replace("10.0.0.1:9190", f"{HOST}:{fleet.port}").replace("10.0.0.7", HOST)
     fleet.start(["bash", "-c", loop.replace("python", '"$0"'), sys.executable])

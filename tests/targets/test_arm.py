@@ -32,7 +32,7 @@ pytestmark = pytest.mark.skipif(
 def emulate(tmp_path_factory):
     folder = tmp_path_factory.mktemp("arm")
     headers = tvm_ffi.libinfo.find_include_path(), tvm_ffi.libinfo.find_dlpack_include_path()
-    source = Path(__file__).parent / "fixtures" / "call_kernel.c"
+    source = Path(__file__).parents[1] / "fixtures" / "call_kernel.c"
     options = [*(f"-I{path}" for path in headers), "-Wl,--no-as-needed", "-lm"]
     subprocess.run([CC, source, *options, "-o", folder / "call"], check=True)
 
