@@ -11,12 +11,13 @@ from pathlib import Path
 
 import numpy as np
 import tvm
-from retiming import Stage, best_schedule, in_turns
+from retiming import Stage, best_schedule
 from runs import SPECS, TARGET, THREADS, TuningRun
 from tables import header, row
 from tvm.s_tir.analysis import estimate_tir_flops
 
-from tvm_droplet.search.starts.hardware import vector_unit_of
+from tvm_droplet.measure.turns import in_turns
+from tvm_droplet.schedules.registers import vector_unit_of
 from tvm_droplet.zoo.kernels import make_kernel
 
 _ACCUMULATORS, _STEPS = 12, 100_000_000
@@ -54,7 +55,7 @@ def print_table(seed: int) -> None:
 def _compare(folder: Path) -> None:
     mod = tvm.IRModule({"main": make_kernel(SPECS["matmul"])})
     stage, gflop = Stage(mod), estimate_tir_flops(mod) / 1e9
-    a, b, out = (array.copy() for array in stage.reference.arguments)
+    a, b, out = (array.copy() for array in stage.reference.inputs.values())
 
     def blas() -> float:
         start = time.perf_counter()
@@ -63,7 +64,7 @@ def _compare(folder: Path) -> None:
 
     sides = {"tune(), 60 s": stage.timer(best_schedule(folder)).sample, "OpenBLAS": blas}
     header("blas: GFLOP/s", "in turns", "alone")
-    for name, secs in in_turns(sides, 16, pause=True).items():
+    for name, secs in in_turns(sides, 16, 0.2, own_threads=True).items():
         time.sleep(1)
         alone = in_turns({name: sides[name]}, 60)[name]
         row(name, f"{gflop / secs:.0f}", f"{gflop / alone:.0f}")

@@ -17,7 +17,7 @@ from runs import TARGET, THREADS
 from tvm.s_tir import meta_schedule as ms
 
 from tvm_droplet import WarmBuilder
-from tvm_droplet.measure.kernel_host import Bench, Kernel
+from tvm_droplet.measure.kernel_host import KernelHost, built_kernel
 from tvm_droplet.workdir.manifest import read_manifest
 from tvm_droplet.workdir.records import RecordFiles
 from tvm_droplet.workdir.trial_log import read_trials
@@ -55,24 +55,17 @@ def _quickest(records: dict[int, object], tasks: dict[int, int]) -> dict[int, fl
     """A task's winners take turns, in passes that are far apart. Noise only slows a kernel."""
     os.environ["TVM_NUM_THREADS"] = str(THREADS)
     candidates = {number: record.as_measure_candidate() for number, record in records.items()}
-    secs, bench = dict.fromkeys(records, math.inf), Bench()
+    secs, host = dict.fromkeys(records, math.inf), KernelHost()
     with WarmBuilder(timeout_sec=120) as builder:
         built = builder.build(
             [ms.builder.BuilderInput(c.sch.mod, TARGET) for c in candidates.values()]
         )
         kernels = {
-            number: Kernel(
-                str(artifact.artifact_path),
-                tuple(
-                    (str(a.dtype), tuple(map(int, a.shape))) for a in candidates[number].args_info
-                ),
-                "cpu",
-                None,
-            )
+            number: built_kernel(artifact.artifact_path, candidates[number].args_info, "cpu", None)
             for number, artifact in zip(candidates, built, strict=True)
         }
         for task in sorted(set(tasks.values())) * _PASSES:
             for number in [n for n in records if tasks[n] == task] * _ROUNDS:
-                readings = [bench.sample(kernels[number], {}) for _ in range(2)]
+                readings = [host.sample(kernels[number], {}) for _ in range(2)]
                 secs[number] = min(secs[number], *readings)
     return secs

@@ -46,7 +46,7 @@ def main() -> None:
                     work_dir=folder,
                     time_limit=options.secs,
                     progress=False,
-                )._summary.trials
+                ).trials
             first = first or trials
             print(f"| {servers} | {trials} | {trials / first:.1f}x |", flush=True)
 

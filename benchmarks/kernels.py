@@ -14,7 +14,7 @@ import blas
 import numpy as np
 import tvm
 from matplotlib.figure import Figure
-from retiming import Stage, best_schedule, in_turns
+from retiming import Stage, best_schedule
 from runs import RUNS, SPECS, TARGET, THREADS, TuningRun, forget
 from scipy.stats import gmean
 from suite import HELD_OUT, KERNELS
@@ -22,6 +22,7 @@ from tables import header, row
 from tuners import CHECKPOINTS
 from tvm.s_tir.analysis import estimate_tir_flops
 
+from tvm_droplet.measure.turns import in_turns
 from tvm_droplet.workdir.trial_log import read_trials
 from tvm_droplet.zoo.kernels import make_kernel
 

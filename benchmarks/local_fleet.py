@@ -11,7 +11,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 
-from tvm_droplet.targets.cuda import FORK_SAFE
+from tvm_droplet.measure.process.fork_client import FORK_SAFE
 from tvm_droplet.targets.rpc import Tracker
 
 HOST = "127.0.0.1"

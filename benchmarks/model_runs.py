@@ -18,9 +18,9 @@ from tvm.s_tir import meta_schedule as ms
 from tvm_droplet import DropletSearch, DynaTune
 from tvm_droplet.report.progress import Progress
 from tvm_droplet.search.policy import Mechanisms
-from tvm_droplet.targets.machine import Destination
+from tvm_droplet.targets.machine import TargetMachine
 from tvm_droplet.tuner.budget import Budget
-from tvm_droplet.tuner.reading import load_job
+from tvm_droplet.tuner.reading import read_workload
 from tvm_droplet.tuner.run import Run
 from tvm_droplet.workdir.directory import WorkDirectory
 from tvm_droplet.workdir.trial_log import read_trials
@@ -51,23 +51,23 @@ class ModelRun(KeptRun):
             return self
         self._begin(resume=not self.secs)  # a budget of trials goes on from where it was cut off
         start, stored = time.monotonic(), len(list(read_trials(self.folder)))
-        job = load_job(workload or self.model, TARGET, shapes=None, inputs=None, seed=0)
-        trials = self.trials_per_task and self.trials_per_task * len(job.tasks) - stored
+        read = read_workload(workload or self.model, TARGET)
+        trials = self.trials_per_task and self.trials_per_task * len(read.tasks) - stored
         budget = Budget(start, self.secs or math.inf, trials)
         kind = Run if self.scheduler == "dynatune" else partial(_UnderStock, self.scheduler)
         options = {"seed": self.seed, "progress": Progress(True), "make_strategy": self._strategy}
         with WorkDirectory.open(self.folder, TARGET) as directory, _scheduling_time() as spent:
-            result = kind(job, Destination(TARGET), directory, budget, **options).finish()
-        facts = {"wall_secs": time.monotonic() - start, "tasks": len(job.tasks)}
+            result = kind(read, TargetMachine(TARGET), directory, budget, **options).finish()
+        facts = {"wall_secs": time.monotonic() - start, "tasks": len(read.tasks)}
         facts |= {"scheduler_secs": spent["next_task_id"] - spent["_join"]}
-        if job.network:
+        if read.model:
             result.export(self.library)
         self._end(facts)
         return self
 
     def _strategy(self, explore_trials: int) -> DropletSearch:
         search = DropletSearch(explore_trials=explore_trials)
-        search._link.mechanisms = replace(Mechanisms(), borrowed_starts=self.borrowing)
+        search.hooks.mechanisms = replace(Mechanisms(), borrowed_starts=self.borrowing)
         return search
 
 
@@ -82,23 +82,13 @@ class _UnderStock(Run):
         return ms.TaskScheduler.create(self._scheduler_name)
 
     def _contexts(self) -> dict[int, ms.TuneContext]:
-        links, make = [], self._make_strategy
+        self._by_line = super()._contexts()
+        return self._by_line
 
-        def make_and_note(**options: Any) -> DropletSearch:
-            strategy = make(**options)
-            links.append(strategy._link)
-            return strategy
-
-        self._make_strategy = make_and_note
-        contexts = super()._contexts()
-        for link, context in zip(links, contexts.values(), strict=True):
-            link.batch_size = partial(self._begin_batch, context)
-        return contexts
-
-    def _begin_batch(self, context: ms.TuneContext) -> int:
-        self._runner.begin_task(context)
-        self._search_start = time.monotonic()
-        return self._quota.full_batch * (self._search_start < self._budget.deadline)
+    def _begin_batch(self, line: int) -> int:
+        self._runner.begin_task(self._by_line[line])
+        super()._begin_batch(line)
+        return self._sizer.full_batch * (time.monotonic() < self.budget.deadline)
 
 
 @contextmanager

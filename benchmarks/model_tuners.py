@@ -14,7 +14,7 @@ from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
 import tvm_droplet
-from tvm_droplet.compiler.model import from_onnx
+from tvm_droplet.tuner.reading import read_workload
 
 _UNLIMITED = 1 << 30
 
@@ -37,8 +37,12 @@ class _Deadline(ms.measure_callback.PyMeasureCallback):
 
 def _tune(file: str, folder: str, strategy: Any, per_task: int, **parts: Any) -> None:
     target = tvm_droplet.host_target()
+    extracted = [
+        ms.ExtractedTask(task.name, task.mod, target, [task.mod], int(task.calls))
+        for task in read_workload(file, target).tasks
+    ]
     tasks, weights = ms.relax_integration.extracted_tasks_to_tune_contexts(
-        from_onnx(file, target=target).tasks(target), folder, strategy=strategy, seed=1
+        extracted, folder, strategy=strategy, seed=1
     )
     ms.tune_tasks(
         tasks=tasks,

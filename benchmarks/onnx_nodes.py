@@ -17,12 +17,12 @@ import onnx
 from onnx.backend.test.case.node import collect_testcases
 from onnx.backend.test.case.test_case import TestCase
 
-from tvm_droplet.compiler.export_model import export_network
-from tvm_droplet.compiler.model import from_onnx
 from tvm_droplet.errors import InputError, TuningError
 from tvm_droplet.runtime.loading import load
-from tvm_droplet.targets.machine import Destination
+from tvm_droplet.targets.machine import TargetMachine
 from tvm_droplet.targets.target import host_target
+from tvm_droplet.tuner.export import export
+from tvm_droplet.tuner.reading import read_workload
 
 OPERATORS = """
     Add AveragePool BatchNormalization Cast Clip Concat Constant Conv Div Dropout Erf Flatten Gather
@@ -64,7 +64,7 @@ def run_case(case: TestCase, path: Path) -> tuple[str, str]:
     target = host_target()
     try:
         # The check before tuning sees seeded inputs only, so the test's own come as a surprise.
-        export_network(from_onnx(case.model, target=target), None, Destination(target), path)
+        export(read_workload(case.model, target), None, TargetMachine(target), path, {})
         outputs = load(path).run(inputs)
     except (InputError, TuningError) as error:
         return "refused", str(error)

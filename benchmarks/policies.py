@@ -11,12 +11,14 @@ from scipy import optimize
 
 from tvm_droplet.scheduler.arm import Arm
 from tvm_droplet.scheduler.bandit import Bandit
-from tvm_droplet.scheduler.batch_size import Quota
+from tvm_droplet.scheduler.batch_size import BatchSizer
 from tvm_droplet.scheduler.selection import RULES
 
 MARGIN = 1.05
 BUILDERS = 2
-BATCH = Quota(BUILDERS).full_batch  # the peers'; MetaSchedule's own 64 would be half of a curve
+BATCH = BatchSizer(
+    BUILDERS
+).full_batch  # the peers'; MetaSchedule's own 64 would be half of a curve
 
 
 @dataclass(frozen=True)
@@ -123,11 +125,14 @@ def gradient(arms: list[Arm], rng: np.random.Generator) -> Turns:
 def dynatune(selection: str, slot_secs: float, patience: int) -> Policy:
     def policy(arms: list[Arm], rng: np.random.Generator) -> Turns:
         options = {"slot_secs": slot_secs, "patience": patience, "seed": rng.integers(2**31)}
-        bandit, quota = Bandit(arms, RULES[selection], persist=True, **options), Quota(BUILDERS)
+        bandit, sizer = (
+            Bandit(arms, RULES[selection], persist=True, **options),
+            BatchSizer(BUILDERS),
+        )
         plenty = {"trials_left": 1 << 30, "secs_left": math.inf}
         for task in iter(bandit.choose, None):
-            quota.plan(arms[task], uncovered=len(bandit.uncovered()), slot_secs=slot_secs, **plenty)
-            yield task, quota.trials
+            sizer.plan(arms[task], uncovered=len(bandit.uncovered()), slot_secs=slot_secs, **plenty)
+            yield task, sizer.trials
 
     return policy
 

@@ -14,7 +14,7 @@ from libraries import Tuned
 from tvm import relax
 
 from tvm_droplet.runtime.metadata import read_metadata
-from tvm_droplet.runtime.tensors import sample_inputs
+from tvm_droplet.verify.inputs import draw_inputs
 
 _CALLS = 40
 
@@ -27,7 +27,7 @@ class KernelTimes:
 
 def kernel_times(run: Tuned) -> KernelTimes:
     (signature,) = read_metadata(run.library).functions
-    inputs = [tvm.runtime.tensor(array) for array in sample_inputs(signature.inputs, 0).values()]
+    inputs = [tvm.runtime.tensor(array) for array in draw_inputs(signature.inputs, {}).values()]
     machine = relax.VirtualMachine(tvm.runtime.load_module(str(run.library)), tvm.cpu())
     calls: list[Counter[str]] = []
 

@@ -23,10 +23,10 @@ SIZES = (2_000, 20_000)
 SIDES = {
     "stock JSONDatabase": "ms.database.JSONDatabase(work_dir=folder)",
     "tune(trials=1)": f"tvm_droplet.tune('{KERNEL}', work_dir=folder, trials=1, progress=False)",
-    "report": "tvm_droplet.cli.entry.main(['report', folder])",
+    "report": "tvm_droplet.cli.main(['report', folder])",
 }
 TIMED = """
-import re, sys, time, tvm_droplet.cli.entry
+import re, sys, time, tvm_droplet.cli
 from tvm.s_tir import meta_schedule as ms
 folder, start = sys.argv[1], time.perf_counter()
 {call}

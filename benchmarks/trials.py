@@ -13,12 +13,13 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from retiming import Stage, in_turns
+from retiming import Stage
 from runs import SPECS, TARGET, THREADS
 from tables import header, row
 from tvm.s_tir import meta_schedule as ms
 
 import tvm_droplet
+from tvm_droplet.measure.turns import in_turns
 from tvm_droplet.zoo.kernels import make_kernel
 
 COUNT = 64

@@ -18,12 +18,11 @@ from tvm.s_tir.meta_schedule.post_optimization import PostOpt
 
 import tvm_droplet
 from tvm_droplet.report.progress import Progress
-from tvm_droplet.schedules.spaces import stock_spaces
 from tvm_droplet.search.policy import Mechanisms
-from tvm_droplet.targets.machine import Destination
+from tvm_droplet.targets.machine import TargetMachine
 from tvm_droplet.tuner import contexts
 from tvm_droplet.tuner.budget import Budget
-from tvm_droplet.tuner.reading import load_job
+from tvm_droplet.tuner.reading import read_workload
 from tvm_droplet.tuner.run import Run
 from tvm_droplet.workdir.directory import WorkDirectory
 from tvm_droplet.zoo.kernels import make_kernel
@@ -92,6 +91,11 @@ def _our_parts(trials: int, settings: dict[str, str]) -> dict[str, Any]:
     }
 
 
+def _stock_spaces(*_: Any) -> ms.SpaceGenerator:
+    parts = ms.ScheduleRule.create("llvm"), ms.Postproc.create("llvm"), ms.Mutator.create("llvm")
+    return ms.space_generator.PostOrderApply(None, *parts)
+
+
 def _run_variant(
     kernel: str, folder: Path, seed: int, trials: int, settings: dict[str, str]
 ) -> None:
@@ -102,19 +106,19 @@ def _run_variant(
             explore_trials=int(settings.get("k", explore_trials)),
             descent_trials=int(settings["n"]) if "n" in settings else None,
         )
-        search._link.mechanisms = mechanisms
+        search.hooks.mechanisms = mechanisms
         return search
 
     mechanisms, without = Mechanisms(), settings.get("without")
     if without == "own_spaces":
-        contexts.space_generator = lambda _, target: stock_spaces(target)
+        contexts.space_generator = _stock_spaces
     elif without:
         mechanisms = replace(mechanisms, **{without: False})
     target, budget = tvm_droplet.host_target(), Budget.from_now(None, trials)
-    job = load_job(kernel, target, shapes=None, inputs=None, seed=seed)
+    workload = read_workload(kernel, target, seed=seed)
     with WorkDirectory.open(folder, target) as directory:
         options = {"seed": seed, "progress": Progress(True), "make_strategy": strategy}
-        Run(job, Destination(target), directory, budget, **options).finish()
+        Run(workload, TargetMachine(target), directory, budget, **options).finish()
 
 
 if __name__ == "__main__":

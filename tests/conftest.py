@@ -1,11 +1,15 @@
 import logging
+import time
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
+from support import call
 
 import tvm_droplet
+from tvm_droplet.measure.process import workers
 from tvm_droplet.measure.process.fork_client import ForkServer
-from tvm_droplet.targets import cuda
+from tvm_droplet.runtime import cuda
 
 pytest_plugins = ["model_fixtures"]
 
@@ -16,7 +20,7 @@ settings.load_profile("quick")
 def pytest_collection_modifyitems(items):
     """The longest files first, so that parallel workers end together."""
     items.sort(
-        key=lambda item: item.path.stem not in ("test_tutorials", "test_registry", "test_rpc")
+        key=lambda item: item.path.stem not in ("test_tutorials", "test_registry", "test_fleet")
     )
 
 
@@ -50,3 +54,15 @@ def warm_workers():
     """Spares each test in a module the two seconds that the fork server takes to start."""
     with ForkServer.lease():
         yield
+
+
+@pytest.fixture
+def hanging(tmp_path, monkeypatch):
+    """A call that never returns. The workers' clock jumps once it has begun.
+
+    So a test can have a timeout that no sound kernel reaches, however busy the machine.
+    """
+    mark = tmp_path / "hanging"
+    clock = SimpleNamespace(monotonic=lambda: time.monotonic() + 1000 * mark.exists())
+    monkeypatch.setattr(workers, "time", clock)
+    return lambda: call("pause", call("mkdir", str(mark), 0o700)())()

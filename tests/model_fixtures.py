@@ -6,12 +6,11 @@ import onnxruntime
 import pytest
 from onnx import helper, numpy_helper
 
-from tvm_droplet.compiler.export_model import export_network
-from tvm_droplet.compiler.model import from_onnx
 from tvm_droplet.runtime.loading import load
-from tvm_droplet.runtime.tensors import sample_inputs
-from tvm_droplet.targets.machine import Destination
-from tvm_droplet.targets.target import host_target
+from tvm_droplet.targets.machine import TargetMachine
+from tvm_droplet.tuner.export import export
+from tvm_droplet.tuner.reading import read_workload
+from tvm_droplet.verify.inputs import draw_inputs
 
 
 def _value(name, description):
@@ -43,11 +42,6 @@ def make_model():
 
 
 @pytest.fixture(scope="session")
-def target():
-    return host_target()
-
-
-@pytest.fixture(scope="session")
 def residual_model():
     """Two padded convolutions with batch norm, a shortcut, pooling and a classifier."""
     node = helper.make_node
@@ -70,16 +64,16 @@ def residual_model():
 
 
 @pytest.fixture(scope="session")
-def residual_network(residual_model, target):
-    return from_onnx(residual_model, target=target)
+def residual(residual_model, target):
+    return read_workload(residual_model, target)
 
 
 @pytest.fixture(scope="session")
 def assert_agrees():
     """Compare a library with ONNX Runtime, on inputs that no earlier check has seen."""
 
-    def check(library, model, network):
-        inputs = sample_inputs(network.inputs, seed=99)
+    def check(library, model, workload):
+        inputs = draw_inputs(workload.model.inputs, {}, seed=99)
         source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
         expected = onnxruntime.InferenceSession(source).run(None, inputs)
         for ours, theirs in zip(library.run(inputs), expected, strict=True):
@@ -93,10 +87,10 @@ def assert_agrees():
 @pytest.fixture
 def compile_and_compare(target, tmp_path, assert_agrees):
     def run(model, **options):
-        network = from_onnx(model, target=target, **options)
-        export_network(network, None, Destination(target), tmp_path / "model.so")
+        workload = read_workload(model, target, **options)
+        export(workload, None, TargetMachine(target), tmp_path / "model.so", {})
         library = load(tmp_path / "model.so")
-        assert_agrees(library, model, network)
+        assert_agrees(library, model, workload)
         return library
 
     return run

@@ -10,7 +10,7 @@ import onnx.parser
 import pytest
 
 import tvm_droplet
-from tvm_droplet.cli import main as cli
+from tvm_droplet.cli.entry import parse
 
 ROOT = Path(__file__).parents[1]
 
@@ -48,7 +48,7 @@ def test_every_documented_command_line_parses():
     lines = re.findall(r"^ *(?:tvm-droplet|ci/droplet) (.*)", text, re.MULTILINE)
     assert len(lines) >= 5
     for line in lines:
-        cli._parse(shlex.split(line, comments=True))
+        parse(shlex.split(line, comments=True))
 
 
 def test_the_readme_renders_and_links_every_page():

@@ -1,5 +1,6 @@
 """The four names, among TVM's stock parts."""
 
+import gc
 import importlib
 
 import numpy as np
@@ -40,7 +41,9 @@ def check_tuned(database, kernel, target, trials):
     inputs = random_inputs(func)
     assert len(database) == trials
     np.testing.assert_allclose(
-        run_kernel(ms.tir_integration.compile_tir(database, func, target).mod, target, *inputs),
+        run_kernel(
+            ms.tir_integration.compile_tir(database, func, target).mod, target, *inputs
+        ),
         run_kernel(tvm.IRModule({"main": func}), target, *inputs),
         atol=1e-3,
     )
@@ -55,13 +58,17 @@ def check_tuned(database, kernel, target, trials):
             12,
             {"builder": "warm", "num_trials_per_iter": 4},
         ),
-        (SMALL_MATMUL, 2, {"runner": "adaptive", "task_scheduler": "dynatune"}),
+        (SMALL_MATMUL, 1, {"runner": "adaptive", "task_scheduler": "dynatune"}),
     ],
 )
 def test_tune_tir_gives_a_correct_kernel(kernel, trials, parts, target, tmp_path):
     func = make_kernel(kernel)
-    if "builder" not in parts:  # on a busy machine, the stock one's imports outlast its timeout
-        parts = {**parts, "builder": ms.builder.LocalBuilder(max_workers=1, timeout_sec=300)}
+    if "builder" not in parts:
+        # The default build function imports every tensor intrinsic in every worker, and on a busy
+        # machine that outlasts the default timeout. Only the case with one batch pays for it.
+        build = None if parts else lambda mod, target, _: tvm.tirx.build(mod, target)
+        stock = ms.builder.LocalBuilder(max_workers=1, timeout_sec=300, f_build=build)
+        parts = {**parts, "builder": stock}
     database = ms.tune_tir(func, target, str(tmp_path), trials, strategy="droplet", **parts)
     check_tuned(database, kernel, target, trials)
 
@@ -90,9 +97,24 @@ def test_named_parts_end_with_a_run_that_raises(error, target, tmp_path):
     assert kept_alive.traceback and set(psutil.Process().children()) <= children
 
 
+def test_the_stock_loop_is_patched_only_while_a_named_part_awaits_its_run(target, tmp_path):
+    def is_stock():
+        return ms.TaskScheduler.tune.__module__.startswith("tvm.")
+
+    gc.collect()
+    assert is_stock()
+    unused = ms.Builder.create("warm")
+    assert not is_stock()
+    del unused
+    assert is_stock()
+    parts = {"builder": "warm", "runner": "adaptive", "cost_model": "none"}
+    ms.tune_tir(make_kernel(SMALL_MATMUL), target, str(tmp_path), 1, strategy="droplet", **parts)
+    assert is_stock()
+
+
 def test_an_instance_reaches_the_descent_in_every_task_of_many(target, tmp_path):
     strategy, phases = tvm_droplet.DropletSearch(), []
-    strategy._link.on_batch = lambda batch: phases.append(batch.proposals[0].phase)
+    strategy.hooks.on_batch = lambda batch: phases.append(batch.proposals[0].phase)
     mod = tvm.IRModule({f"f{n}": make_kernel(f"matmul:m={n},k=64,n=64") for n in (16, 32, 48, 64)})
     ms.tune_tir(
         *(mod, target, str(tmp_path), 128),

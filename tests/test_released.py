@@ -10,7 +10,7 @@ import pytest
 
 import tvm_droplet
 from tvm_droplet.cli import main
-from tvm_droplet.targets.target import architecture
+from tvm_droplet.runtime.host import architecture
 
 LIBRARIES_1 = Path(__file__).parent / "fixtures" / "libraries-1"
 X = np.arange(16, dtype="float32").reshape(2, 8)
@@ -67,6 +67,9 @@ def test_a_program_that_names_every_argument(model_file):
         inputs={"x": X},
         **common,
     )
+    assert (tuned.workload, tuned.work_dir, tuned.target["kind"]) == ("gram", "run", "llvm")
+    assert (tuned.trials, tuned.failed_trials, tuned.interrupted) == (2, 0, False)
+    assert tuned.wall_secs > tuned.latency_secs == tuned.tasks[0].calls * tuned.tasks[0].secs
     assert len(tuned.database) >= 2 and tuned.plot().axes
     assert len(tvm_droplet.refine(work_dir="run", trials=0, **common).database) >= 2
     tuned.export(path="gram.so", inputs={"x": X}, cc="cc")

@@ -45,8 +45,8 @@ def test_its_tests_pass_without_this_package(patched, tmp_path):
 
 def test_it_is_in_tvms_style(patched):
     strategies = patched / "python" / "tvm" / make_patch.STRATEGIES
-    files = [*strategies.glob("droplet/*.py"), patched / make_patch.TESTS]
-    assert len(files) == len(list(make_patch.SEARCH.glob("*.py"))) + 1
+    files = [*strategies.glob("droplet/**/*.py"), patched / make_patch.TESTS]
+    assert len(files) == len(make_patch.SOURCES) + 1
     assert all("Apache Software Foundation" in file.read_text()[:80] for file in files)
     assert not any("tvm_droplet" in file.read_text() for file in files)
     for command in (["check"], ["format", "--check"]):

@@ -1,5 +1,5 @@
 import sys
 
-from .cli import entry as main
+from .cli import main
 
 sys.exit(main())

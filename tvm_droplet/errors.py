@@ -3,8 +3,17 @@
 import contextlib
 import difflib
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from numbers import Integral, Real
+
+_LONGEST_CAUSE = 300
+# ONNX Runtime's status code, and the places in C++ that it and onnx name in their errors.
+_SOURCE_NOISE = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : "
+    r"|/\S+:\d+: \w+: Assertion `.*?` failed: "
+    r"|/\S+\.(cc|h):\d+ [^()]*\(([^()]|\([^()]*\))*\)( const)?"
+)
 
 
 class InputError(ValueError):
@@ -43,12 +52,12 @@ def require_names(name: str, value: object, content: str) -> None:
         )
 
 
-def first_line(error: BaseException | str) -> str:
-    """The gist of an error, for a message of one line."""
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    if not lines:
-        return type(error).__name__
-    return lines[-1] if any("Traceback" in line for line in lines) else lines[0]
+def cause(error: BaseException | str) -> str:
+    """The gist of a long error of TVM, ONNX Runtime or a compiler, for a message of one line."""
+    text = str(error).strip()
+    gist = text.splitlines()[-1] if "Traceback" in text else _SOURCE_NOISE.sub("", text)
+    gist = " ".join(gist.split()) or type(error).__name__
+    return gist if len(gist) <= _LONGEST_CAUSE else gist[: _LONGEST_CAUSE - 3] + "..."
 
 
 @contextlib.contextmanager
@@ -57,5 +66,5 @@ def writing_to(place: object) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        cause = error.strerror or error
-        raise TuningError(f"cannot write to {place}: {cause}; what was stored is safe") from None
+        reason = error.strerror or error
+        raise TuningError(f"cannot write to {place}: {reason}; what was stored is safe") from None

@@ -1,10 +1,10 @@
 """The one place that hooks into MetaSchedule, which has no registry of names."""
 
-from __future__ import annotations
-
+import contextlib
 import functools
 import inspect
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +21,8 @@ from .targets.host import usable_cores
 from .tuner import pipeline
 
 _STOCK = "_tvm_droplet_stock"
+_stock_tune = ms.TaskScheduler.tune
+_named_parts: dict[int, weakref.finalize] = {}  # by their ids, until their run ends
 
 
 def register() -> None:
@@ -28,26 +30,11 @@ def register() -> None:
     _add_name(ms.TaskScheduler, "dynatune", DynaTune)
     _add_name(ms.Builder, "warm", _warm_builder)
     _add_name(ms.Runner, "adaptive", _adaptive_runner)
-    relax.pipeline.PIPELINE_MAP[pipeline.NAME] = pipeline.droplet_tuning
-    _close_named_parts_after_runs()
+    with contextlib.suppress(ValueError):  # it is there already if the package is loaded again
+        relax.register_pipeline(pipeline.NAME)(pipeline.droplet_tuning)
     # Any other exception comes out of MetaSchedule's native loop as a RuntimeError.
     for error in (KeyboardInterrupt, InputError, TuningError):
         tvm_ffi.register_error(error.__name__, error)
-
-
-def _warm_builder(**options: Any) -> WarmBuilder:
-    if "max_workers" in options:  # MetaSchedule counts the machine's cores, not those we may use
-        options["max_workers"] = min(options["max_workers"], usable_cores())
-    return _owned_by_the_run(WarmBuilder(**options))
-
-
-def _adaptive_runner(*, max_workers: int | None = None, **options: Any) -> AdaptiveRunner:
-    return _owned_by_the_run(AdaptiveRunner(**options))
-
-
-def _owned_by_the_run(part: Any) -> Any:
-    part._close_after_run = True
-    return part
 
 
 def _add_name(base: Any, name: str, factory: Callable[..., Any]) -> None:
@@ -70,20 +57,40 @@ def _add_name(base: Any, name: str, factory: Callable[..., Any]) -> None:
             vars(sys.modules[module])["create"] = create
 
 
-def _close_named_parts_after_runs() -> None:
-    """Nobody else can close a part made from its name, and a traceback would keep it alive."""
-    stock = getattr(ms.TaskScheduler.tune, _STOCK, ms.TaskScheduler.tune)
-    signature = inspect.signature(stock)
+def _warm_builder(**options: Any) -> WarmBuilder:
+    if "max_workers" in options:  # MetaSchedule counts the machine's cores, not those we may use
+        options["max_workers"] = min(options["max_workers"], usable_cores())
+    return _closed_after_its_run(WarmBuilder(**options))
 
-    @functools.wraps(stock)
-    def tune(*args: Any, **kwargs: Any) -> None:
-        arguments = signature.bind(*args, **kwargs).arguments
-        try:
-            stock(*args, **kwargs)
-        finally:
-            for part in (arguments["builder"], arguments["runner"]):
-                if getattr(part, "_close_after_run", False):
-                    part.close()
 
-    setattr(tune, _STOCK, stock)
-    ms.TaskScheduler.tune = tune
+def _adaptive_runner(*, max_workers: int | None = None, **options: Any) -> AdaptiveRunner:
+    return _closed_after_its_run(AdaptiveRunner(**options))
+
+
+def _closed_after_its_run(part: Any) -> Any:
+    """Nobody else can close a part made from its name, and a traceback would keep it alive.
+
+    So `TaskScheduler.tune` is wrapped, but only for as long as there is such a part.
+    """
+    global _stock_tune
+    if not _named_parts:
+        _stock_tune, ms.TaskScheduler.tune = ms.TaskScheduler.tune, _tune_and_close
+    _named_parts[id(part)] = weakref.finalize(part, _forget, id(part))
+    return part
+
+
+def _forget(part_id: int) -> None:
+    del _named_parts[part_id]
+    if not _named_parts:
+        ms.TaskScheduler.tune = _stock_tune
+
+
+def _tune_and_close(*args: Any, **kwargs: Any) -> None:
+    arguments = inspect.signature(_stock_tune).bind(*args, **kwargs).arguments
+    try:
+        _stock_tune(*args, **kwargs)
+    finally:
+        for part in (arguments["builder"], arguments["runner"]):
+            if forget := _named_parts.get(id(part)):
+                forget()
+                part.close()

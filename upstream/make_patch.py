@@ -12,7 +12,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 HERE = Path(__file__).parent
-SEARCH = HERE.parent / "tvm_droplet" / "search"
+PACKAGE = HERE.parent / "tvm_droplet"
+SEARCH = PACKAGE / "search"
+# By their paths in the patch. The fitted starts stand on two modules of `schedules`.
+SOURCES = {path.relative_to(SEARCH): path for path in sorted(SEARCH.rglob("*.py"))} | {
+    Path("schedules", name): PACKAGE / "schedules" / name
+    for name in ("__init__.py", "loop_nest.py", "registers.py")
+}
 STRATEGIES = "s_tir/meta_schedule/search_strategy"
 TESTS = "tests/python/s_tir/meta_schedule/test_meta_schedule_droplet_search.py"
 TVM_STYLE = [
@@ -43,7 +49,10 @@ def make_patch(package: Path) -> str:
     factory = (package / STRATEGIES / "search_strategy.py").read_text()
     header = _licence_header((package / STRATEGIES / "__init__.py").read_text())
     folder = f"python/tvm/{STRATEGIES}"
-    added = {f"{folder}/droplet/{p.name}": p.read_text() for p in sorted(SEARCH.glob("*.py"))}
+    added = {
+        f"{folder}/droplet/{name}": path.read_text().replace("..schedules", ".schedules")
+        for name, path in SOURCES.items()
+    }
     added[f"{folder}/droplet/__init__.py"] += _EXPORT
     added[TESTS] = (HERE / "droplet_search_tests.py").read_text()
     parts = [_diff(f"{folder}/search_strategy.py", factory, _with_the_name(factory))]

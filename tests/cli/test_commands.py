@@ -1,22 +1,16 @@
-"""The command, and runs that are interrupted or killed."""
+"""The subcommands, their output and their errors."""
 
 import json
-import os
-import random
-import resource
-import signal
-import subprocess
-import sys
-import time
+from importlib.metadata import version
 
 import numpy as np
-import psutil
 import pytest
-from support import COMMAND, SMALL_MATMUL, is_alive, run_command, stored_digests, wait_until
+import tvm
+from support import SMALL_MATMUL, run_command
 
 import tvm_droplet
 from tvm_droplet.cli import main
-from tvm_droplet.workdir.trial_log import RETIMING, read_trials
+from tvm_droplet.cli import tune as tune_command
 from tvm_droplet.zoo.kernels import KERNELS
 
 pytestmark = pytest.mark.usefixtures("warm_workers")
@@ -62,6 +56,9 @@ def test_list_names_every_kernel(capsys):
     ("arguments", "message"),
     [
         ("", "COMMAND"),
+        ("--version list", "either a COMMAND or --version"),
+        ("tune matmul --threads 0", "threads must be a whole number of at least 1"),
+        ("tune m.onnx --shape x=1 --shape x=2", "gives 'x' twice"),
         ("tuen matmul", "did you mean 'tune'"),
         ("tune matmul --trails 4", "did you mean '--trials'"),
         ("tune matmul --trials -4", "'-4'"),
@@ -89,134 +86,29 @@ def test_a_mistake_gets_one_line_and_status_2(arguments, message, tmp_path, caps
     assert not (tmp_path / "tuning_logs").exists()
 
 
-@pytest.fixture
-def running(tmp_path):
-    """Start a run with a temporary folder of its own, and wait for one more batch."""
-    started, log = [], tmp_path / "run" / "droplet_trials.jsonl"
-    (tmp_path / "tmp").mkdir()
-
-    def start(command=(*COMMAND, "tune", SMALL_MATMUL, "--time", "2m", "--work-dir", "run")):
-        size = log.stat().st_size if log.exists() else 0
-        process = psutil.Popen(
-            command,
-            cwd=tmp_path,
-            env={**os.environ, "TMPDIR": str(tmp_path / "tmp")},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-        )
-        started.append(process)
-        wait_until(lambda: log.exists() and log.stat().st_size > size)
-        return process, process.children(recursive=True)
-
-    yield start
-    for process in started:
-        if process.poll() is None:
-            process.kill()
-        process.communicate()
+def test_the_version_names_tvm_and_this_cpu(capsys, target):
+    assert main(["--version"]) == 0
+    ours, theirs, cpu = capsys.readouterr().out.splitlines()
+    assert (ours, theirs) == (f"tvm-droplet {version('tvm_droplet')}", f"TVM {tvm.__version__}")
+    assert f"-mcpu={target.attrs['mcpu']}" in cpu and f"{target.attrs['num-cores']} thread" in cpu
 
 
-def assert_nothing_is_left(workers, tmp_path):
-    assert len(workers) >= 3
-    wait_until(lambda: not any(map(is_alive, workers)), 10)
-    assert list((tmp_path / "tmp").iterdir()) == []
-
-
-def resume(tmp_path, trials):
-    return tvm_droplet.tune(SMALL_MATMUL, work_dir=tmp_path / "run", trials=trials, progress=False)
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_ends_the_run_with_its_summary(number, running, tmp_path):
-    process, workers = running()
-    with pytest.raises(tvm_droplet.InputError, match="another run is writing"):
-        resume(tmp_path, 1)
-    process.send_signal(number)
-    _, err = process.communicate(timeout=20)
-    assert process.returncode == 130
-    assert "GFLOP/s" in err and "run the same again" in err and "Traceback" not in err
-    assert_nothing_is_left(workers, tmp_path)
-
-
-def test_an_interrupt_inside_an_exec_of_text_keeps_the_exit_status(tmp_path):
-    (tmp_path / "script.py").write_text("exec('raise KeyboardInterrupt')")
-    assert run_command("tune", "script.py:kernel", cwd=tmp_path).returncode == 130
-
-
-def test_an_interrupt_while_tvm_logs_does_not_abort(tmp_path):
-    (tmp_path / "script.py").write_text(
-        "import logging, signal\n"
-        "from tvm_droplet.zoo.kernels import matmul\n"
-        "def interrupt(record):\n"
-        "    logger.removeFilter(interrupt)\n"
-        "    signal.raise_signal(signal.SIGTERM)\n"
-        "logger = logging.getLogger('tvm.s_tir.meta_schedule.tasks')\n"
-        "logger.addFilter(interrupt)\n"
-        "kernel = matmul(32, 32, 32)\n"
+def test_the_result_has_the_figures_that_json_prints(tmp_path, capsys, monkeypatch):
+    results, real = [], tune_command.tune
+    monkeypatch.setattr(
+        tune_command, "tune", lambda *a, **k: results.append(real(*a, **k)) or results[0]
     )
-    done = run_command("tune", "script.py:kernel", "--time", "30s", cwd=tmp_path)
-    assert done.returncode == 130, done.stderr
+    assert main(["tune", SMALL_MATMUL, "--trials", "3", "--work-dir", str(tmp_path), "--json"]) == 0
+    printed, (result,) = json.loads(capsys.readouterr().out), results
+    (row,), (task,) = printed.pop("tasks"), result.tasks
+    assert printed.pop("library") is None
+    assert printed == {key: getattr(result, key) for key in printed}
+    assert row == {key: getattr(task, key) for key in row}
+    assert result.trials == task.trials == 3 and result.latency_secs == task.secs > 0
 
 
-def test_in_a_script_without_a_guard_ctrl_c_is_a_keyboard_interrupt(running, tmp_path):
-    (tmp_path / "script.py").write_text(
-        "import tvm_droplet\nprint('started', flush=True)\n"
-        f"try: tvm_droplet.tune('{SMALL_MATMUL}', work_dir='run', time_limit=120)\n"
-        "except KeyboardInterrupt: print('caught')\n"
-    )
-    process, workers = running([sys.executable, "script.py"])
-    process.send_signal(signal.SIGINT)
-    assert process.communicate(timeout=20)[0].split() == ["started", "caught"]
-    assert_nothing_is_left(workers, tmp_path)
-
-
-def test_runs_killed_at_seeded_moments_lose_only_the_batch_in_flight(running, tmp_path):
-    rng = random.Random(7)
-    for _ in range(3):
-        process, workers = running()
-        time.sleep(rng.uniform(0, 1.5))
-        stored = (
-            (tmp_path / "run" / "database_tuning_record.json").read_bytes().rpartition(b"\n")[0]
-        )
-        process.kill()
-        process.wait()
-        assert_nothing_is_left(workers, tmp_path)
-    result = resume(tmp_path, 2)
-    assert (tmp_path / "run" / "database_tuning_record.json").read_bytes().startswith(stored)
-    retimed = sum(trial.phase == RETIMING for _, trial in read_trials(tmp_path / "run"))
-    assert len(set(stored_digests(result.database))) == len(result.database) - retimed >= 3 + 2
-
-
-def test_a_full_disk_stops_the_run_with_a_message_and_it_resumes(running, tmp_path):
-    process, _ = running()
-    records = tmp_path / "run" / "database_tuning_record.json"
-    stored = records.read_bytes().rpartition(b"\n")[0]
-    # A limit on file size fails writes as a full disk does.
-    process.rlimit(resource.RLIMIT_FSIZE, (records.stat().st_size + 500,) * 2)
-    _, err = process.communicate(timeout=60)
-    # The first file to pass the limit is the records, or the copy of a new best kernel.
-    assert process.returncode == 1 and "error: cannot write to " in err and "Traceback" not in err
-    assert resume(tmp_path, 2)._summary.trials == 2
-    assert records.read_bytes().startswith(stored)
-
-
-def test_a_signal_ends_the_command_inside_a_long_native_call():
-    code = (
-        "import ctypes, tvm_droplet.tuner.interruption as i\n"
-        "i._PATIENCE_SECS = 0.2\n"
-        "with i.prompt_exit():\n"
-        "    libc = ctypes.CDLL(None); mutex = ctypes.create_string_buffer(64)\n"
-        "    libc.pthread_mutex_lock(mutex); print(flush=True); libc.pthread_mutex_lock(mutex)\n"
-    )
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with psutil.Popen([sys.executable, "-c", code], text=True, **pipes) as process:
-        try:
-            process.stdout.readline()
-            wait_until(lambda: process.status() == psutil.STATUS_SLEEPING)
-            process.terminate()
-            assert process.wait(timeout=20) == 130
-        finally:
-            if process.poll() is None:
-                process.kill()
-        assert "run the same again" in process.stderr.read()
+def test_zero_trials_name_an_untuned_task_once(tmp_path):
+    (tmp_path / "k.py").write_text(SCRIPT.replace("double", "lonely"))
+    done = run_command("tune", "k.py:lonely", "--trials", 0, "--work-dir", "run", cwd=tmp_path)
+    lines = [line for line in (done.stdout + done.stderr).splitlines() if "untuned" in line]
+    assert done.returncode == 0 and "".join(lines).count("lonely") == 1

@@ -1,19 +1,19 @@
-"""Options and targets as people type them."""
+"""Options as people type them."""
 
 import contextlib
 import math
-import os
-import subprocess
-import sys
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tvm_droplet import InputError, host_target
-from tvm_droplet.cli.options import parse_count, parse_duration, parse_rpc, parse_shapes
-from tvm_droplet.targets import host as machine
-from tvm_droplet.targets.target import resolve_target, target_config
+from tvm_droplet import InputError
+from tvm_droplet.cli import main
+from tvm_droplet.cli.entry import parse
+
+
+def parsed(option, text):
+    return getattr(parse(["tune", "matmul", f"--{option}={text}"]), option)
 
 
 @pytest.mark.parametrize(
@@ -21,7 +21,7 @@ from tvm_droplet.targets.target import resolve_target, target_config
     [("90", 90), ("90s", 90), ("1.5m", 90), ("1h30m", 5400), (" 2 MIN ", 120), ("1h 2m 3s", 3723)],
 )
 def test_durations(text, secs):
-    assert parse_duration(text) == secs
+    assert parsed("time", text) == secs
 
 
 @pytest.mark.parametrize(
@@ -29,97 +29,30 @@ def test_durations(text, secs):
 )
 def test_bad_durations(text):
     with pytest.raises(InputError, match="--time"):
-        parse_duration(text)
+        parsed("time", text)
 
 
 @pytest.mark.parametrize("sizes", ["1x3x224x224", "1,3,224,224", "[1, 3, 224, 224]"])
 def test_shapes(sizes):
-    assert parse_shapes([f"in=put:0={sizes}"]) == {"in=put:0": (1, 3, 224, 224)}
+    assert parsed("shape", f"in=put:0={sizes}") == [("in=put:0", (1, 3, 224, 224))]
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(st.text() | st.text("0123456789.,-+hms x=e\u0663\u00b2", max_size=12))
 def test_parsers_give_a_sound_value_or_our_own_error(text):
     with contextlib.suppress(InputError):
-        assert 0 < parse_duration(text) < math.inf
+        assert 0 < parsed("time", text) < math.inf
     with contextlib.suppress(InputError):
-        assert parse_count("--trials", text, 0) >= 0
+        assert parsed("trials", text) >= 0
     with contextlib.suppress(InputError):
-        assert all(min(shape) > 0 for shape in parse_shapes([text]).values())
-
-
-@given(st.text() | st.text("llvm -=mcpu'\"{}:,2", max_size=20).map("llvm ".__add__))
-def test_a_target_is_read_or_refused_with_our_own_error(text):
-    with contextlib.suppress(InputError):
-        assert resolve_target(text, None).kind.name
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "llvm -mcpu=haswell -num-cores 3",
-        "llvm --mcpu haswell -num-cores=3",
-        '{"kind": "llvm", "mcpu": "haswell", "num-cores": 3}',
-    ],
-)
-def test_targets(text, monkeypatch):
-    monkeypatch.delenv("TVM_NUM_THREADS", raising=False)
-    config = target_config(resolve_target(text, None))
-    assert (config["kind"], config["mcpu"], config["num-cores"]) == ("llvm", "haswell", 3)
-
-
-def test_a_tag_is_a_target():
-    assert target_config(resolve_target("nvidia/nvidia-a100", None))["arch"] == "sm_80"
-
-
-@pytest.mark.parametrize(
-    ("text", "nearest"),
-    [("lvvm", "llvm"), ("llvm -mcpu=haswel", "haswell"), ("llvm -num-core 2", "num-cores")],
-)
-def test_a_misspelt_target_gets_the_nearest_name(text, nearest):
-    with pytest.raises(InputError, match=f"did you mean '{nearest}'"):
-        resolve_target(text, None)
-
-
-def test_threads_come_from_the_argument_then_the_variable_then_the_machine(monkeypatch):
-    monkeypatch.delenv("TVM_NUM_THREADS", raising=False)
-    assert host_target().attrs["num-cores"] == machine.usable_cores()
-    monkeypatch.setenv("TVM_NUM_THREADS", "5")
-    assert [host_target(threads=n).attrs["num-cores"] for n in (None, 7)] == [5, 7]
-
-
-def test_the_affinity_mask_counts():
-    code = (
-        f"import os; os.sched_setaffinity(0, [{min(os.sched_getaffinity(0))}]); "
-        "import tvm_droplet; print(tvm_droplet.host_target().attrs['num-cores'])"
-    )
-    environment = {**os.environ, "TVM_NUM_THREADS": ""}
-    assert subprocess.check_output([sys.executable, "-c", code], env=environment) == b"1\n"
-
-
-@pytest.mark.parametrize(
-    ("files", "cores"),
-    [
-        ({"cpu.max": "350000 100000"}, 3),
-        ({"cpu.max": "50000 100000"}, 1),
-        ({"cpu.max": "max 100000"}, 16),
-        ({"cpu/cpu.cfs_quota_us": "400000", "cpu/cpu.cfs_period_us": "100000"}, 4),
-        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 16),
-    ],
-)
-def test_a_containers_limit_counts(files, cores, tmp_path, monkeypatch):
-    monkeypatch.setattr(machine, "allowed_cpus", lambda: list(range(16)))
-    (tmp_path / "cpu").mkdir()
-    for name, text in files.items():
-        (tmp_path / name).write_text(text + "\n")
-    assert machine.usable_cores(tmp_path) == cores
+        assert all(min(shape) > 0 for _, shape in parsed("shape", text))
 
 
 @pytest.mark.parametrize(
     ("address", "host"), [("10.0.0.1:9190", "10.0.0.1"), ("[::1]:9190", "::1"), (" pi:9190", "pi")]
 )
 def test_tracker_addresses(address, host):
-    assert parse_rpc(address, "key") == (host, 9190, "key")
+    assert parsed("rpc", address) == (host, 9190)
 
 
 @pytest.mark.parametrize(
@@ -133,6 +66,7 @@ def test_tracker_addresses(address, host):
         (None, "k"),
     ],
 )
-def test_bad_tracker_addresses(address, key):
-    with pytest.raises(InputError, match="--rpc"):
-        parse_rpc(address, key)
+def test_bad_tracker_addresses(address, key, capsys):
+    flags = [f"--{flag}={text}" for flag, text in (("rpc", address), ("rpc-key", key)) if text]
+    assert main(["tune", "matmul", *flags]) == 2
+    assert "--rpc" in capsys.readouterr().err

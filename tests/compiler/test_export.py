@@ -12,21 +12,21 @@ from tvm.s_tir import Schedule
 from tvm.s_tir import meta_schedule as ms
 
 from tvm_droplet.compiler.build import apply_schedules
-from tvm_droplet.compiler.export_model import export_network
-from tvm_droplet.compiler.model import from_onnx
 from tvm_droplet.compiler.relax_graph import call_order
 from tvm_droplet.errors import InputError, TuningError
 from tvm_droplet.runtime.loading import load
-from tvm_droplet.schedules.loop_nest import contraction_operands, leaf_blocks
-from tvm_droplet.targets.machine import Destination
+from tvm_droplet.schedules.loop_nest import LoopNest, leaf_blocks
+from tvm_droplet.targets.machine import TargetMachine
+from tvm_droplet.tuner.export import export
+from tvm_droplet.tuner.reading import read_workload
 
 
 @pytest.fixture(scope="module")
-def database(residual_network, target):
+def database(residual, target):
     """A record for the second convolution, which repacks its weights in panels of 4 channels."""
-    workload = residual_network.tasks(target)[1].dispatched[0]
+    workload = residual.tasks[1].mod
     schedule = Schedule(workload)
-    found = next(b for b in leaf_blocks(schedule) if contraction_operands(schedule.get(b)))
+    found = next(b for b in leaf_blocks(schedule) if LoopNest(schedule.get(b)).factors)
     name = schedule.get(found).name_hint
     schedule = Schedule(workload)
     _, _, _, channels, *reductions = schedule.get_loops(schedule.get_sblock(name))
@@ -42,23 +42,23 @@ def database(residual_network, target):
     return database
 
 
-def untuned_tasks(network, database, target):
-    _, untuned = apply_schedules(network.mod, database, target)
-    return [task.task_name for task in network.tasks(target) if task.task_name in untuned]
+def untuned_tasks(workload, database, target):
+    _, untuned = apply_schedules(workload.model.mod, database, target)
+    return [task.name for task in workload.tasks if task.name in untuned]
 
 
 def test_records_apply_and_the_other_tasks_get_default_schedules(
-    residual_model, residual_network, database, target, tmp_path, assert_agrees
+    residual_model, residual, database, target, tmp_path, assert_agrees
 ):
-    assert untuned_tasks(residual_network, database, target) == ["conv2d_add_relu_1", "matmul_1"]
-    export_network(residual_network, database, Destination(target), tmp_path / "model.so")
-    assert_agrees(load(tmp_path / "model.so"), residual_model, residual_network)
+    assert untuned_tasks(residual, database, target) == ["conv2d_add_relu_1", "matmul_1"]
+    export(residual, database, TargetMachine(target), tmp_path / "model.so", {})
+    assert_agrees(load(tmp_path / "model.so"), residual_model, residual)
     assert [path.name for path in tmp_path.iterdir()] == ["model.so"]
 
 
-def test_weights_are_repacked_at_compile_time(residual_network, database, target):
-    mod, _ = apply_schedules(residual_network.mod, database, target)
-    assert len(call_order(mod)) == len(call_order(residual_network.mod))
+def test_weights_are_repacked_at_compile_time(residual, database, target):
+    mod, _ = apply_schedules(residual.model.mod, database, target)
+    assert len(call_order(mod)) == len(call_order(residual.model.mod))
     assert tuple(mod["conv2d_add_add_relu_1_prepacked"].params[1].shape) == (4, 3, 3, 16, 4)
 
 
@@ -69,31 +69,31 @@ def test_records_apply_beside_a_kernel_without_blocks(
     model.graph.initializer.append(numpy_helper.from_array(np.array(1), "axis"))
     model.graph.node.append(helper.make_node("CumSum", ["y", "axis"], ["running"]))
     model.graph.output[0].name = "running"
-    network = from_onnx(model, target=target)
-    assert untuned_tasks(network, database, target) == ["conv2d_add_relu_1", "matmul_1"]
-    export_network(network, database, Destination(target), tmp_path / "model.so")
-    assert_agrees(load(tmp_path / "model.so"), model, network)
+    workload = read_workload(model, target)
+    assert untuned_tasks(workload, database, target) == ["conv2d_add_relu_1", "matmul_1"]
+    export(workload, database, TargetMachine(target), tmp_path / "model.so", {})
+    assert_agrees(load(tmp_path / "model.so"), model, workload)
 
 
-def test_stock_tvm_runs_the_file(residual_network, target, tmp_path):
-    export_network(residual_network, None, Destination(target), tmp_path / "model.so")
+def test_stock_tvm_runs_the_file(residual, target, tmp_path):
+    export(residual, None, TargetMachine(target), tmp_path / "model.so", {})
     machine = relax.VirtualMachine(tvm.runtime.load_module(str(tmp_path / "model.so")), tvm.cpu())
-    example = residual_network.example
-    output = machine["main"](tvm.runtime.tensor(example.arrays["image"]))
-    np.testing.assert_allclose(output.numpy(), example.expected[0], rtol=1e-3)
+    reference = residual.model.reference
+    output = machine["main"](tvm.runtime.tensor(reference.inputs["image"]))
+    np.testing.assert_allclose(output.numpy(), reference.outputs[0], rtol=1e-3)
 
 
-def test_a_disagreement_on_the_users_inputs_keeps_the_old_file(residual_network, target, tmp_path):
+def test_a_disagreement_on_the_users_inputs_keeps_the_old_file(residual, target, tmp_path):
     def slightly_off(inputs):
-        return [output * np.float32(1.01) for output in residual_network.reference(inputs)]
+        return [output * np.float32(1.01) for output in residual.model.run(inputs)]
 
-    network = dataclasses.replace(residual_network, reference=slightly_off)
+    workload = dataclasses.replace(
+        residual, model=dataclasses.replace(residual.model, run=slightly_off)
+    )
     path = tmp_path / "model.so"
     path.write_text("old")
     with pytest.raises(TuningError, match=r"was not written.*output 'y' differs"):
-        export_network(
-            network, None, Destination(target), path, inputs={"image": np.ones((1, 3, 12, 12), "f")}
-        )
+        export(workload, None, TargetMachine(target), path, {"image": np.ones((1, 3, 12, 12), "f")})
     assert (list(tmp_path.iterdir()), path.read_text()) == ([path], "old")
 
 
@@ -102,9 +102,9 @@ def test_a_disagreement_on_the_users_inputs_keeps_the_old_file(residual_network,
     [
         ("absent/model.so", {}, "not a writable directory"),
         (".", {}, "is a directory"),
-        ("model.so", {"inputs": {"image": np.ones(3, "float32")}}, "shape 1x3x12x12, not 3"),
+        ("model.so", {"image": np.ones(3, "float32")}, "shape 1x3x12x12, not 3"),
     ],
 )
-def test_bad_options(name, options, reason, residual_network, target, tmp_path):
+def test_bad_options(name, options, reason, residual, target, tmp_path):
     with pytest.raises(InputError, match=reason):
-        export_network(residual_network, None, Destination(target), tmp_path / name, **options)
+        export(residual, None, TargetMachine(target), tmp_path / name, options)

@@ -1,24 +1,19 @@
 """The front passes, the tasks that they leave, and Relax modules as input."""
 
-import json
-from pathlib import Path
 
 import numpy as np
 import pytest
 import tvm
 from onnx.helper import make_node as node
 from tvm import relax
-from tvm.s_tir import meta_schedule as ms
 
 from tvm_droplet.compiler import passes
-from tvm_droplet.compiler.export_model import export_network
-from tvm_droplet.compiler.model import from_onnx, from_relax
 from tvm_droplet.compiler.relax_graph import call_order
 from tvm_droplet.errors import InputError
 from tvm_droplet.runtime.loading import load
-from tvm_droplet.targets.machine import Destination
-
-MODEL_WORKLOADS = Path(__file__).parents[1] / "fixtures" / "model-workloads-1.json"
+from tvm_droplet.targets.machine import TargetMachine
+from tvm_droplet.tuner.export import export
+from tvm_droplet.tuner.reading import read_workload
 
 
 def relax_module(shape, body, *, dataflow=True):
@@ -33,8 +28,8 @@ def relax_module(shape, body, *, dataflow=True):
     return builder.get()
 
 
-def test_bias_norm_shortcut_and_activation_join_their_convolution(residual_network):
-    assert call_order(residual_network.mod) == [
+def test_bias_norm_shortcut_and_activation_join_their_convolution(residual):
+    assert call_order(residual.model.mod) == [
         "transpose_1",
         "conv2d_add_relu_1",
         "conv2d_add_add_relu_1",
@@ -45,14 +40,14 @@ def test_bias_norm_shortcut_and_activation_join_their_convolution(residual_netwo
     ]
 
 
-def test_tasks_are_the_contractions_in_call_order(residual_network, target):
-    tasks = residual_network.tasks(target)
-    assert [t.task_name for t in tasks] == [
+def test_tasks_are_the_contractions_in_call_order(residual, target):
+    tasks = residual.tasks
+    assert [t.name for t in tasks] == [
         "conv2d_add_relu_1",
         "conv2d_add_add_relu_1",
         "matmul_1",
     ]
-    first = tasks[0].dispatched[0]["main"]
+    first = tasks[0].mod["main"]
     assert [tuple(param.shape) for param in first.params[:2]] == [(1, 12, 12, 3), (3, 3, 3, 16)]
     assert list(first.attrs["layout_free_buffers"]) == [1]
 
@@ -69,40 +64,19 @@ def test_the_layout_changes_only_at_the_ends(make_model, target):
         node("Conv", ["g", "v"], ["y"]),
     ]
     constants = {"w": (4, 3, 1, 1), "per_channel": (8, 1, 1), "v": (4, 8, 1, 1)}
-    network = from_onnx(make_model(nodes, {"x": [1, 3, 6, 6]}, constants), target=target)
-    assert not [name for name in call_order(network.mod)[1:-1] if "transpose" in name]
+    workload = read_workload(make_model(nodes, {"x": [1, 3, 6, 6]}, constants), target)
+    assert not [name for name in call_order(workload.model.mod)[1:-1] if "transpose" in name]
 
 
-def test_a_second_import_gives_the_same_workloads(residual_model, residual_network, target):
-    again = from_onnx(residual_model, target=target, seed=5)
-    for first, second in zip(residual_network.tasks(target), again.tasks(target), strict=True):
-        tvm.ir.assert_structural_equal(first.dispatched[0], second.dispatched[0])
-
-
-def test_a_released_work_directory_still_fits_its_model(make_model, target):
-    """Records are found by their kernel's structure, which the front passes must keep."""
-    nodes = [
-        node("Conv", ["x", "u", "bias"], ["a"], pads=[1] * 4, strides=[2, 2]),
-        node("Relu", ["a"], ["b"]),
-        node("Conv", ["b", "v"], ["c"], pads=[1] * 4),
-        node("Conv", ["c", "w", "bias"], ["d"], pads=[1] * 4, group=32),
-        node("Add", ["d", "b"], ["e"]),
-        node("GlobalAveragePool", ["e"], ["f"]),
-        node("Flatten", ["f"], ["g"]),
-        node("Gemm", ["g", "dense"], ["y"], transB=1),
-    ]
-    weights = {"u": (32, 3, 3, 3), "v": (32, 32, 3, 3), "w": (32, 1, 3, 3), "dense": (8, 32)}
-    model = make_model(nodes, {"x": [1, 3, 32, 32]}, {**weights, "bias": (32,)})
-    tasks = from_onnx(model, target=target).tasks(target)
-    lines = MODEL_WORKLOADS.read_text().splitlines()
-    for task, line in zip(tasks, lines, strict=True):
-        stored = ms.database.Workload.from_json(json.loads(line))
-        tvm.ir.assert_structural_equal(task.dispatched[0], stored.mod)
+def test_a_second_import_gives_the_same_workloads(residual_model, residual, target):
+    again = read_workload(residual_model, target, seed=5)
+    for first, second in zip(residual.tasks, again.tasks, strict=True):
+        tvm.ir.assert_structural_equal(first.mod, second.mod)
 
 
 def test_a_model_without_contractions_offers_its_other_kernels(make_model, target):
-    network = from_onnx(make_model([node("Softmax", ["x"], ["y"])], {"x": [4, 8]}), target=target)
-    assert [task.task_name for task in network.tasks(target)] == ["softmax_1"]
+    workload = read_workload(make_model([node("Softmax", ["x"], ["y"])], {"x": [4, 8]}), target)
+    assert [task.name for task in workload.tasks] == ["softmax_1"]
 
 
 def test_a_failing_layout_gives_way_to_the_models_own(
@@ -121,9 +95,9 @@ def test_a_relax_module_is_fused_and_exported(dataflow, target, tmp_path):
         lambda x: relax.Tuple([relax.op.nn.relu(relax.op.matmul(x, relax.const(weight))), -x]),
         dataflow=dataflow,
     )
-    network = from_relax(mod, target=target)
-    assert [task.task_name for task in network.tasks(target)] == ["matmul_relu_1"]
-    export_network(network, None, Destination(target), tmp_path / "m.so")
+    workload = read_workload(mod, target)
+    assert [task.name for task in workload.tasks] == ["matmul_relu_1"]
+    export(workload, None, TargetMachine(target), tmp_path / "m.so", {})
     x = np.linspace(-1, 1, 16, dtype="float32").reshape(2, 8)
     product, negated = load(tmp_path / "m.so")(x)
     np.testing.assert_allclose(product, np.maximum(x @ weight, 0), atol=1e-4)
@@ -137,11 +111,11 @@ def test_a_relax_batch_norm_folds_into_its_convolution(target):
         conv = relax.op.nn.conv2d(x, kernel)
         return relax.op.nn.batch_norm(conv, *statistics, axis=1, training=False)[0]
 
-    network = from_relax(relax_module((1, 4, 5, 5), body), target=target)
-    assert [task.task_name for task in network.tasks(target)] == ["conv2d_add_1"]
+    workload = read_workload(relax_module((1, 4, 5, 5), body), target)
+    assert [task.name for task in workload.tasks] == ["conv2d_add_1"]
 
 
 def test_a_symbolic_dimension_is_named(target):
     mod = relax_module((tvm.tirx.Var("N", "int64"), 8), relax.op.nn.relu)
     with pytest.raises(InputError, match=r"symbolic dimension N; .*BindSymbolicVars"):
-        from_relax(mod, target=target)
+        read_workload(mod, target)

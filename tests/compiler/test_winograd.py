@@ -11,10 +11,9 @@ from onnx.helper import make_node as node
 
 from tvm_droplet.compiler import winograd
 from tvm_droplet.compiler.build import apply_schedules
-from tvm_droplet.compiler.model import from_onnx
-from tvm_droplet.compiler.passes import kernels
-from tvm_droplet.compiler.relax_graph import call_order
+from tvm_droplet.compiler.relax_graph import call_order, kernels
 from tvm_droplet.schedules.default import default_schedule
+from tvm_droplet.tuner.reading import read_workload
 
 
 def convolution(make_model, image, filters, window=3, **attributes):
@@ -23,8 +22,8 @@ def convolution(make_model, image, filters, window=3, **attributes):
     return make_model([conv], {"x": image}, {"w": weights})
 
 
-def uses_winograd(network):
-    return any(name.startswith("winograd") for name in call_order(network.mod))
+def uses_winograd(workload):
+    return any(name.startswith("winograd") for name in call_order(workload.model.mod))
 
 
 @pytest.mark.parametrize(
@@ -39,8 +38,8 @@ def test_any_batch_padding_and_ragged_edge(
     image, filters, pads, entries, make_model, target, compile_and_compare
 ):
     model = convolution(make_model, image, filters, pads=pads)
-    (task,) = from_onnx(model, target=target).tasks(target)
-    assert task.task_name == "winograd_matmul_1"
+    (task,) = read_workload(model, target).tasks
+    assert task.name == "winograd_matmul_1"
     assert task.mod["main"].params[0].shape[0] == entries
     compile_and_compare(model)
 
@@ -53,7 +52,7 @@ def test_the_epilogue_joins_the_last_transform(make_model, target, compile_and_c
         node("Mul", ["b", "c"], ["y"]),
     ]
     model = make_model(nodes, {"x": [1, 32, 15, 15]}, {"w": (32, 32, 3, 3), "bias": (32,)})
-    scheduled, _ = apply_schedules(from_onnx(model, target=target).mod, None, target)
+    scheduled, _ = apply_schedules(read_workload(model, target).model.mod, None, target)
     scripts = {name.name_hint: func.script() for name, func in kernels(scheduled).items()}
     for name in ("winograd_input_1", "winograd_output_add_add_sigmoid_multiply_1"):
         assert scripts[name].count("T.parallel(") == 1
@@ -73,15 +72,13 @@ def test_the_epilogue_joins_the_last_transform(make_model, target, compile_and_c
     ],
 )
 def test_other_convolutions_stay_direct(image, options, make_model, target):
-    assert not uses_winograd(
-        from_onnx(convolution(make_model, image, 32, **options), target=target)
-    )
+    assert not uses_winograd(read_workload(convolution(make_model, image, 32, **options), target))
 
 
 def test_the_padding_is_not_read_from_beside_the_image(make_model, target):
     image, page = [1, 32, 16, 16], mmap.PAGESIZE
-    network = from_onnx(convolution(make_model, image, 32, pads=[1] * 4), target=target)
-    transform = default_schedule(network.mod["winograd_input_1"], target)
+    workload = read_workload(convolution(make_model, image, 32, pads=[1] * 4), target)
+    transform = default_schedule(workload.model.mod["winograd_input_1"], target).mod["main"]
     size = 4 * math.prod(image)
     memory = np.frombuffer(mmap.mmap(-1, page + size + page), "uint8")
     for guard in (memory[:page], memory[-page:]):
@@ -99,15 +96,15 @@ def test_weights_do_not_grow_beyond_what_links(make_model, target, monkeypatch):
     nodes = [node("Conv", ["x", "v"], ["a"]), node("Conv", ["a", "w"], ["y"])]
     model = make_model(nodes, {"x": [1, 32, 20, 20]}, {"v": (32, 32, 3, 3), "w": (32, 32, 3, 3)})
     monkeypatch.setattr(winograd, "_MOST_WEIGHT_BYTES", 32 * 32 * 4 * (36 + 9))
-    tasks = from_onnx(model, target=target).tasks(target)
-    assert [task.task_name for task in tasks] == ["winograd_matmul_1", "conv2d_1"]
+    tasks = read_workload(model, target).tasks
+    assert [task.name for task in tasks] == ["winograd_matmul_1", "conv2d_1"]
 
 
 def test_inputs_that_it_would_spoil_get_the_direct_form(make_model, target, caplog):
     nodes = [node("Conv", ["x", "w"], ["a"], pads=[1] * 4), node("Tanh", ["a"], ["y"])]
     model = make_model(nodes, {"x": [1, 32, 16, 16]}, {"w": (32, 32, 3, 3)})
     image = np.random.default_rng(0).standard_normal((1, 32, 16, 16), "float32") / 16
-    assert uses_winograd(from_onnx(model, target=target, inputs={"x": image}))
+    assert uses_winograd(read_workload(model, target, inputs={"x": image}))
     image[0, 0, 5, 5] = 1e12
-    assert not uses_winograd(from_onnx(model, target=target, inputs={"x": image}))
+    assert not uses_winograd(read_workload(model, target, inputs={"x": image}))
     assert "keeps its slower convolutions" in caplog.text

@@ -7,7 +7,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from tvm_droplet.measure.contest import Contest, KernelError
+from tvm_droplet.measure.contest import Contest
+from tvm_droplet.measure.errors import MeasureError
 
 
 class DriftingClock:
@@ -28,15 +29,15 @@ class DriftingClock:
         self.calls[kernel] += 1
         return secs
 
-    def look(self, kernel, limit_secs=math.inf):
+    def probe(self, kernel, limit_secs=math.inf):
         if kernel > limit_secs:
-            raise KernelError("given up")
+            raise MeasureError("given up")
         return self.sample(kernel)
 
     def check(self, kernel):
         self.checked.append(kernel)
         if kernel in self.wrong:
-            raise KernelError("wrong output")
+            raise MeasureError("wrong output")
 
 
 @pytest.mark.parametrize("jumps", [False, True])
@@ -76,7 +77,7 @@ def test_a_kernel_that_wins_only_while_the_machine_is_disturbed_is_not_crowned()
     assert contest.best == 0.002
 
 
-def test_a_clear_loser_gets_one_look_and_a_contender_several_samples():
+def test_a_clear_loser_gets_one_probe_and_a_contender_several_samples():
     clock = DriftingClock(0)
     contest = Contest(clock)
     contest.run([0.002])
@@ -85,9 +86,9 @@ def test_a_clear_loser_gets_one_look_and_a_contender_several_samples():
     assert len(contender.secs) >= 3
 
 
-def test_a_stall_at_its_first_look_does_not_condemn_a_fast_kernel():
+def test_a_stall_at_its_probe_does_not_condemn_a_fast_kernel():
     class Stalling(DriftingClock):
-        def look(self, kernel, limit_secs=math.inf):
+        def probe(self, kernel, limit_secs=math.inf):
             stall = 0.0 if self.calls[kernel] else 0.02
             return self.sample(kernel) + stall
 
@@ -102,7 +103,7 @@ def test_a_stall_at_its_first_look_does_not_condemn_a_fast_kernel():
 def test_a_far_slower_kernel_is_given_up_but_never_for_a_wrong_one():
     contest = Contest(DriftingClock(0, wrong=[0.001]))
     outcomes = contest.run([0.001, *[0.1] * 7, 0.09, 5.0])
-    assert [outcome.error for outcome in outcomes[1:]] == [None] * 8 + ["given up"]
+    assert [str(outcome.error or "") for outcome in outcomes[1:]] == [""] * 8 + ["given up"]
 
 
 def test_a_new_best_is_stored_with_fresh_samples_only():
@@ -116,7 +117,7 @@ def test_a_wrong_kernel_fails_and_the_next_fastest_wins():
     clock = DriftingClock(0, wrong=[0.001])
     contest = Contest(clock)
     outcomes = contest.run([0.009, 0.001, 0.003])
-    assert [outcome.error for outcome in outcomes] == [None, "wrong output", None]
+    assert [str(outcome.error or "") for outcome in outcomes] == ["", "wrong output", ""]
     assert (contest.best, clock.checked) == (0.003, [0.001, 0.003])
 
 

@@ -2,26 +2,43 @@
 
 import onnx
 import pytest
+import tvm
 from onnx.helper import make_node as node
 
-from tvm_droplet.compiler.export_model import export_network
 from tvm_droplet.errors import InputError
+from tvm_droplet.frontend.onnx import sessions
 from tvm_droplet.measure.libraries import compare
-from tvm_droplet.targets.machine import Destination
+from tvm_droplet.runtime import library
+from tvm_droplet.runtime.threads import call_on_threads
+from tvm_droplet.targets.machine import TargetMachine
 from tvm_droplet.targets.target import host_target
+from tvm_droplet.tuner.export import export
 
 
 @pytest.fixture(scope="module")
-def library_file(residual_network, tmp_path_factory):
+def library_file(residual, tmp_path_factory):
     path = tmp_path_factory.mktemp("bench") / "model.so"
-    export_network(residual_network, None, Destination(host_target(threads=1)), path)
+    export(residual, None, TargetMachine(host_target(threads=1)), path, {})
     return path
 
 
-def test_both_sides_are_timed_on_the_librarys_threads(library_file, residual_model, tmp_path):
+def test_both_sides_are_timed_on_the_librarys_threads(
+    library_file, residual_model, tmp_path, monkeypatch
+):
     onnx.save(residual_model, tmp_path / "model.onnx")
+    ours, theirs, run_session = set(), set(), sessions.run_session
+
+    def noting(session, inputs):
+        theirs.add(session.get_session_options().intra_op_num_threads)
+        return run_session(session, inputs)
+
+    def on_threads(threads, work):
+        return call_on_threads(threads, lambda: (ours.add(tvm.runtime.num_threads()), work())[1])
+
+    monkeypatch.setattr(sessions, "run_session", noting)
+    monkeypatch.setattr(library, "call_on_threads", on_threads)
     result = compare(library_file, tmp_path / "model.onnx", duration=0.05)
-    assert result.threads == 1
+    assert ours == theirs == {result.threads} == {1}
     assert min(result.secs, result.secs_alone, result.onnxruntime_secs_alone) > 0
     assert result.ratio == result.secs / result.onnxruntime_secs
 

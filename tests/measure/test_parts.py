@@ -27,8 +27,9 @@ from tvm.script import tirx as T
 
 from tvm_droplet import AdaptiveRunner, DropletSearch, TuningError, WarmBuilder
 from tvm_droplet.measure import crowding
+from tvm_droplet.measure.errors import WorkerError
 from tvm_droplet.measure.process import workers
-from tvm_droplet.measure.process.workers import WorkerError, Workplace
+from tvm_droplet.measure.process.workers import WorkerPool
 
 
 def glutton():
@@ -72,18 +73,30 @@ def test_a_worker_that_has_grown_is_replaced(builder, target, monkeypatch):
     assert not any(map(psutil.pid_exists, ids))
 
 
-@pytest.mark.parametrize(
-    ("options", "cause"),
-    [
-        ({"timeout_sec": 1.5}, "timed out after 1.5 s"),
-        ({"memory_limit": 260 << 20}, "out of memory"),
-    ],
-)
-def test_a_build_that_takes_too_much_is_given_up_alone(options, cause, builder, target):
-    with WarmBuilder(max_workers=1, **options) as strict:
+def linker_that(action, tmp_path):
+    """It does `action` in place of its second kernel."""
+    script = tmp_path / "cc"
+    script.write_text(
+        f'#!/bin/sh\ncase "$*" in *kernel.o*) mkdir {tmp_path}/first 2>/dev/null ||\n'
+        f'  {{ mkdir {tmp_path}/second && {action}; }};; esac\nexec cc "$@"\n'
+    )
+    script.chmod(0o755)
+    return str(script)
+
+
+def test_a_build_that_hangs_is_given_up_alone(builder, target, tmp_path, hanging):
+    cc = linker_that(f"touch {tmp_path}/hanging && sleep 600", tmp_path)
+    with WarmBuilder(max_workers=1, timeout_sec=300, cc=cc) as strict:
+        results = build(strict, target, [doubling()] * 3)
+    assert [bool(result.error_msg) for result in results] == [False, True, False]
+    assert "timed out after 300 s" in results[1].error_msg
+
+
+def test_a_build_that_takes_too_much_memory_is_given_up_alone(builder, target):
+    with WarmBuilder(max_workers=1, timeout_sec=300, memory_limit=260 << 20) as strict:
         results = build(strict, target, [doubling(), slow_to_compile(), doubling()])
     assert [bool(result.error_msg) for result in results] == [False, True, False]
-    assert cause in results[1].error_msg
+    assert "out of memory" in results[1].error_msg
 
 
 def test_a_build_that_crashes_or_raises_costs_one_trial(builder, target, tmp_path, monkeypatch):
@@ -114,11 +127,11 @@ def test_a_missing_compiler_is_named_at_once(monkeypatch):
 
 @pytest.mark.parametrize(
     ("trouble", "cause"),
-    [(call("raise", 11), "SIGSEGV"), (call("pause"), "timed out"), (glutton, "out of memory")],
+    [(call("raise", 11), "SIGSEGV"), (None, "timed out"), (glutton, "out of memory")],
 )
-def test_a_kernel_that_misbehaves_costs_one_trial(trouble, cause, builder, target):
-    timeout = 1 if cause == "timed out" else 30
-    with AdaptiveRunner(timeout_sec=timeout, memory_limit=500 << 20) as runner:
+def test_a_kernel_that_misbehaves_costs_one_trial(trouble, cause, builder, target, hanging):
+    trouble = hanging if cause == "timed out" else trouble
+    with AdaptiveRunner(timeout_sec=300, memory_limit=500 << 20) as runner:
         runner.begin_task(make_context(doubling()["main"], target))
         results = measure(builder, runner, target, [doubling(), doubling(trouble), doubling()])
     assert [bool(result.run_secs) for result in results] == [True, False, True]
@@ -195,7 +208,7 @@ def test_kernels_run_on_the_asked_threads(builder, target, monkeypatch):
         with AdaptiveRunner() as runner:
             runner.begin_task(context)
             measure(builder, runner, target, mods)
-            assert runner._venue.local_worker._process.num_threads() == threads
+            assert runner._measurer.worker._process.num_threads() == threads
 
 
 def test_float_kernels_load_no_tensor_intrinsics(builder, target):
@@ -213,7 +226,7 @@ def test_float_kernels_load_no_tensor_intrinsics(builder, target):
 
 
 def test_a_worker_and_the_fork_server_are_replaced_when_killed():
-    place = Workplace()
+    place = WorkerPool()
     worker = place.worker(dict, memory_limit=None)
     limits = {"timeout": 30, "deadline": float("inf")}
     assert worker.call("setdefault", "a", 1, **limits) == 1

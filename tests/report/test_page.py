@@ -11,12 +11,12 @@ import tvm
 from support import FORMAT_1, SMALL_MATMUL
 
 import tvm_droplet
-from tvm_droplet.measure.stopwatch import TOO_SLOW
 from tvm_droplet.report.history import TaskHistory
 from tvm_droplet.report.page import write_report
 from tvm_droplet.report.reading import read_history
+from tvm_droplet.workdir.database import ranked_records
 from tvm_droplet.workdir.directory import WorkDirectory
-from tvm_droplet.workdir.trial_log import Trial, append_trials, read_trials
+from tvm_droplet.workdir.trial_log import GIVEN_UP, TaskLog, Trial, append_trials, read_trials
 
 MARKUP = "</pre><script>document.title='run'</script><b id=injected>"
 
@@ -37,7 +37,7 @@ def test_moves_are_told_in_words():
         trial(2, "descent", 1.0, "tile of j: 4x8 to 2x16"),
         trial(3, "descent", 1.3, "unroll: 0 to 64"),
     ]
-    assert TaskHistory(None, trials).moves() == ["tile of j: 4x8 to 2x16, 12% faster"]
+    assert TaskHistory(None, TaskLog(trials)).moves() == ["tile of j: 4x8 to 2x16, 12% faster"]
 
 
 def test_a_run_that_is_still_writing_is_read_and_left_alone(folder):
@@ -62,7 +62,7 @@ def test_records_from_before_the_log_count_and_start_the_curve(folder):
     before = [trial for _, trial in read_trials(folder)][:8]
     log.write_text("".join(log.read_text().splitlines(keepends=True)[8:]))
     history = read_history(folder)
-    assert [task.trial_count for task in history.tasks] == [9, 3]
+    assert [len(task.log.trials) for task in history.tasks] == [9, 3]
     assert history.latency_curve()[0] == pytest.approx(
         sum(min(t.secs for t in before if t.workload == line and t.secs) for line in (0, 1))
     )
@@ -70,7 +70,7 @@ def test_records_from_before_the_log_count_and_start_the_curve(folder):
 
 
 def test_a_trial_that_was_given_up_is_no_failure(folder):
-    append_trials(folder, [trial(99, "descent", None, error=TOO_SLOW)])
+    append_trials(folder, [trial(99, "descent", None, error=GIVEN_UP)])
     page = write_report(folder).read_text()
     assert "No trial failed" in page and "1 trial(s) were given up" in page
 
@@ -82,7 +82,7 @@ def test_the_schedule_runs_when_pasted(folder):
         mod = directory.workloads[task.entry.workload].mod
         schedule = tvm.s_tir.Schedule(mod)
         names["apply_trace"](schedule)
-        best = directory.ranked(mod, 1)[0].as_measure_candidate().sch
+        best = ranked_records(directory.database, mod, 1)[0].as_measure_candidate().sch
     tvm.ir.assert_structural_equal(schedule.mod, best.mod)
 
 
@@ -130,4 +130,4 @@ def test_workloads_that_share_a_directory_keep_their_own_plots_and_time(tmp_path
         start = own[-1].time
     assert "records of 1 other kernel" in write_report(tmp_path).read_text()
     refined = tvm_droplet.refine(tmp_path, trials=0, progress=False)
-    assert refined._summary.workload == tmp_path.name and len(refined._summary.tasks) == 2
+    assert refined.workload == tmp_path.name and len(refined.tasks) == 2

@@ -7,13 +7,19 @@ import sys
 
 import numpy as np
 import pytest
+import tvm
 from tvm import te
 
-from tvm_droplet.compiler.export import export_kernels
-from tvm_droplet.errors import InputError
+from tvm_droplet.compiler.export import write_library
+from tvm_droplet.errors import InputError, TuningError
 from tvm_droplet.runtime import threads as cpu
 from tvm_droplet.runtime.loading import load
-from tvm_droplet.targets.machine import Destination
+from tvm_droplet.runtime.metadata import Signature
+from tvm_droplet.runtime.tensors import specs_of
+from tvm_droplet.targets.machine import TargetMachine
+from tvm_droplet.tuner import export as exporting
+from tvm_droplet.tuner.workload import of_kernels
+from tvm_droplet.verify.reference import UnscheduledKernel
 
 A, B = np.arange(6, dtype="float32"), np.full(6, 2, "float32")
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 CPUs")
@@ -28,10 +34,8 @@ def kernel(combine):
 SUBTRACT, MULTIPLY = kernel(lambda a, b: a - b), kernel(lambda a, b: a * b)
 
 
-def export(path, target, verify=lambda library: None, **functions):
-    export_kernels(
-        functions, dict.fromkeys(functions, (1,)), Destination(target), path, verify=verify
-    )
+def export(path, target, **functions):
+    exporting.export(of_kernels("k", functions, {}), None, TargetMachine(target), path, {})
     return path
 
 
@@ -79,11 +83,13 @@ def test_a_file_exported_anew_loads_anew(target, tmp_path):
 
 
 def test_a_failed_check_leaves_no_file(target, tmp_path):
-    def verify(library):
-        np.testing.assert_array_equal(library(A, B), A * B)
-
-    with pytest.raises(AssertionError):
-        export(tmp_path / "kernel.so", target, verify, main=SUBTRACT)
+    signature = Signature("main", "main", specs_of("ab", [A, B]), specs_of("c", [A]), [1])
+    products = UnscheduledKernel(tvm.IRModule({"main": MULTIPLY})).reference({})
+    with pytest.raises(TuningError, match="was not written, for main is wrong"):
+        write_library(
+            *(tvm.IRModule({"main": SUBTRACT}), [signature], [products]),
+            *(TargetMachine(target), tmp_path / "kernel.so"),
+        )
     assert not list(tmp_path.iterdir())
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tvm_droplet.scheduler.arm import Arm
 from tvm_droplet.scheduler.bandit import Bandit
-from tvm_droplet.scheduler.batch_size import Quota
+from tvm_droplet.scheduler.batch_size import BatchSizer
 from tvm_droplet.scheduler.belief import Belief, last_segment
 from tvm_droplet.scheduler.selection import RULES
 
@@ -95,7 +95,7 @@ def test_tasks_that_stop_improving_leave_unless_told_to_persist():
 
 
 def planned(arm, **changes):
-    quota = Quota(builders=2)
+    quota = BatchSizer(builders=2)
     quota.plan(
         arm, **{"uncovered": 0, "trials_left": 99, "secs_left": 99, "slot_secs": 3, **changes}
     )

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 import tvm
 from tvm import te, topi
-from tvm.s_tir import Schedule
 from tvm.target import Target
 
 from tvm_droplet.compiler import legalize
+from tvm_droplet.compiler.build import apply_schedules
+from tvm_droplet.frontend.onnx.ops.norms import layer_norm
 from tvm_droplet.schedules.default import default_schedule
 
 
@@ -26,7 +27,7 @@ LARGE = {
         [(1, 16, 16, 32)],
     ),
     "softmax": (topi.nn.softmax, [(96, 128)]),
-    "layer norm": (lambda x, g: legalize.layer_norm(x, g, g, 1, 1e-5), [(96, 128), (128,)]),
+    "layer norm": (lambda x, g: layer_norm(x, g, g, 1, 1e-5), [(96, 128), (128,)]),
     "concat": (lambda a, b: legalize.concat([a, b, a], 1), [(128, 32), (128, 48)]),
     "long vector of prime size": (lambda x: x * x + x, [(10007,)]),
     "transpose": (topi.transpose, [(100, 96)]),
@@ -44,7 +45,7 @@ def schedule_and_compare(compute, shapes, target):
     inputs = [te.placeholder(shape, name=f"x{i}") for i, shape in enumerate(shapes)]
     output = compute(*inputs)
     func = te.create_prim_func([*inputs, output])
-    scheduled = default_schedule(func, target)
+    scheduled = apply_schedules(tvm.IRModule({"main": func}), None, target)[0]["main"]
     generator = np.random.default_rng(0)
     arrays = [tvm.runtime.tensor(generator.standard_normal(shape, "float32")) for shape in shapes]
     results = []
@@ -71,7 +72,7 @@ def test_odd_kernels_stay_right(name, target):
 def test_sums_are_kept_in_vectors_that_llvm_leaves_whole():
     a, b = te.placeholder((16, 32)), te.placeholder((32, 48))
     func = te.create_prim_func([a, b, topi.nn.matmul(a, b)])
-    schedule = Schedule(default_schedule(func, Target(HASWELL)))
+    schedule = default_schedule(func, Target(HASWELL))
     *_, rows, vectors, lanes = schedule.get_loops(schedule.get_sblock("T_matmul_NN_update"))
     assert [int(schedule.get(loop).extent) for loop in (rows, vectors, lanes)] == [4, 3, 8]
 

@@ -10,11 +10,12 @@ from tvm import te, topi
 from tvm.s_tir import meta_schedule as ms
 
 from tvm_droplet import DropletSearch
+from tvm_droplet.schedules.registers import VectorUnit
 from tvm_droplet.schedules.row_reductions import row_by_row
-from tvm_droplet.search.history import tiles_of
+from tvm_droplet.search.core.sketch import tiles_of
 from tvm_droplet.search.space import Point, Space
 from tvm_droplet.tuner.contexts import make_context
-from tvm_droplet.tuner.workload import kernel_job
+from tvm_droplet.tuner.workload import of_kernels
 from tvm_droplet.zoo.kernels import make_kernel
 
 PACKED = "sample_partitioned_tile"
@@ -27,11 +28,11 @@ def of_topi(operator, *shape):
 
 def context_of(func, target):
     func = make_kernel(func) if isinstance(func, str) else func
-    return make_context(kernel_job("k", {"k": func}, {}).tasks[0], target, DropletSearch(), 1)
+    return make_context(of_kernels("k", {"k": func}, {}).tasks[0], target, DropletSearch(), 1)
 
 
 def space_of(context, design_spaces):
-    return Space(context.mod, context.target, context.space_generator.postprocs, design_spaces)
+    return Space(context, design_spaces)
 
 
 def packed_spaces(context):
@@ -39,7 +40,7 @@ def packed_spaces(context):
 
 
 def row_spaces(context):
-    return row_by_row(tvm.s_tir.Schedule(context.mod, seed=1), 256)
+    return row_by_row(tvm.s_tir.Schedule(context.mod, seed=1), VectorUnit(256, 16, 2))
 
 
 def assert_computes_the_same(context, schedule):
@@ -77,14 +78,14 @@ def test_long_rows_get_a_packed_space(kernel, spaces, target):
     space, rng = space_of(context, packed_spaces(context)), np.random.default_rng(0)
     assert len(space.design_sketches) == spaces
     for sketch in space.design_sketches:
-        _, schedule = space.replay(Point(sketch, space.family(sketch).fitted(rng)), 1)
+        _, schedule = space.replay(Point(sketch, space.subspace(sketch).fitted(rng)), 1)
         assert_computes_the_same(context, schedule)
 
 
 def test_starts_and_moves_keep_many_rows_for_each_panel(target):
     context = context_of("matmul:m=1000,k=64,n=256", target)
     space, rng = space_of(context, packed_spaces(context)), np.random.default_rng(0)
-    starts = [Point(0, space.family(0).fitted(rng)) for _ in range(20)]
+    starts = [Point(0, space.subspace(0).fitted(rng)) for _ in range(20)]
     rows = [point.values[0] for point in (*starts, *space.neighbours(starts[0], 1))]
     assert all(math.prod(tile) == 1000 and math.prod(tile[2:]) % 200 == 0 for tile in rows)
     assert any(math.prod(tile[:2]) > 1 for tile in rows)
@@ -123,7 +124,7 @@ def test_rows_are_reduced_in_vectors_under_one_parallel_loop(func, target):
     (design,) = row_spaces(context)
     space = space_of(context, [design])
     for seed in 1, 2:
-        _, schedule = space.replay(Point(0, (None,) * len(space.family(0).axes)), seed)
+        _, schedule = space.replay(Point(0, (None,) * len(space.subspace(0).axes)), seed)
         script = schedule.mod.script()
         assert script.count("T.parallel") == 1 and "_rf_update" in script
         assert_computes_the_same(context, schedule)
@@ -152,5 +153,5 @@ def test_tuning_tries_the_space_for_rows_and_names_its_moves(target):
     tried = [str(c.sch.trace) for batch in drive(context, 8) for c in batch]
     assert any("rfactor" in trace and "sample_perfect_tile" not in trace for trace in tried)
     space = space_of(context, row_spaces(context))
-    centre = Point(0, space.family(0).example)
+    centre = Point(0, space.subspace(0).example)
     assert space.describe(centre, next(space.neighbours(centre, 1))).startswith("vector width")

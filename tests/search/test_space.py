@@ -8,12 +8,12 @@ import tvm
 from support import make_context, matmul, random_inputs, run_kernel
 from tvm.s_tir import meta_schedule as ms
 
+from tvm_droplet.schedules.registers import vector_unit_of
 from tvm_droplet.search.batch import Batch
 from tvm_droplet.search.code_size import unrolled_size
 from tvm_droplet.search.core.axes import with_changes
 from tvm_droplet.search.history import History
 from tvm_droplet.search.space import Point, Space
-from tvm_droplet.search.starts.hardware import vector_unit_of
 from tvm_droplet.targets.target import resolve_target
 from tvm_droplet.zoo.kernels import make_kernel
 
@@ -23,8 +23,7 @@ AVX512 = tvm.target.Target({"kind": "llvm", "mcpu": "skylake-avx512", "num-cores
 
 def space_of(kernel, target):
     context = make_context(kernel, target)
-    postprocs = context.space_generator.postprocs
-    return Space(context.mod, target, postprocs, context.generate_design_space()), context.mod
+    return Space(context, context.generate_design_space()), context.mod
 
 
 @pytest.mark.parametrize("width", [7, 24, 28])
@@ -57,16 +56,16 @@ def test_split_accumulators_stay_in_pieces_across_the_reduction(kind):
 
 @pytest.mark.parametrize(("target", "width"), [(AVX2, 7), (AVX512, 14)], ids=["AVX2", "AVX-512"])
 def test_an_odd_vector_that_fits_one_register_stays_whole_in_a_deep_reduction(target, width):
-    family = space_of(f"matmul:m=240,k=256,n={width}", target)[0].family(0)
+    subspace = space_of(f"matmul:m=240,k=256,n={width}", target)[0].subspace(0)
     rng = np.random.default_rng(0)
-    starts = [family.fitted(rng) for _ in range(50)]
+    starts = [subspace.fitted(rng) for _ in range(50)]
     good = [s for s in starts if s[1][-1] == width and s[2][-1] >= 32 and s[-1]]
     assert len(good) >= 40
-    assert np.median([family.fit.efficiency(start) for start in good]) > 0.5
+    assert np.median([subspace.efficiency(start) for start in good]) > 0.5
 
 
 def test_the_outer_reduction_keeps_the_accumulators_unless_a_spatial_loop_is_inside_it():
-    efficiency = space_of("matmul:m=64,k=256,n=256", AVX2)[0].family(0).fit.efficiency
+    efficiency = space_of("matmul:m=64,k=256,n=256", AVX2)[0].subspace(0).efficiency
 
     def with_loops(rows, reduction):
         return efficiency((rows, (16, 1, 1, 16), reduction, 32, 1, False))
@@ -85,7 +84,7 @@ def test_whole_vectors_are_a_point_of_their_own(target):
 
 def test_every_kind_of_decision_moves_and_replays_as_asked(target):
     space, _ = space_of("conv2d_relu:channels=8,size=12,filters=8", target)
-    centre, _ = space.replay(Point(0, space.family(0).fitted(np.random.default_rng(0))), 1)
+    centre, _ = space.replay(Point(0, space.subspace(0).fitted(np.random.default_rng(0))), 1)
     moved = set()
     for neighbour in space.neighbours(centre, 1):
         replayed = space.replay(neighbour, 1)
@@ -108,11 +107,11 @@ def test_fitted_starts_fill_the_targets_vectors_and_registers(config, bits, regi
     target = resolve_target({"kind": "llvm", **config}, 4, remote=True)
     unit, lanes = vector_unit_of(target), bits // 32
     assert (unit.bits, unit.registers) == (bits, registers)
-    family, rng = (
-        space_of("matmul:m=480,k=256,n=480", target)[0].family(0),
+    subspace, rng = (
+        space_of("matmul:m=480,k=256,n=480", target)[0].subspace(0),
         np.random.default_rng(0),
     )
-    starts = [family.fitted(rng) for _ in range(100)]
+    starts = [subspace.fitted(rng) for _ in range(100)]
     fitting = [
         rows[-1] * columns[-1] / lanes
         for rows, columns, *_ in starts
@@ -132,12 +131,12 @@ def test_fitted_starts_fill_the_targets_vectors_and_registers(config, bits, regi
     ids=["strided", "prime", "whole vectors", "transposed"],
 )
 def test_starts_leave_an_awkward_loop_to_llvm(kernel, expected):
-    family, rng = space_of(kernel(), AVX2)[0].family(0), np.random.default_rng(0)
-    columns = family.fit.spatial[0][-1]
-    starts = [family.fitted(rng) for _ in range(60)]
-    loops = [start for start in starts if start[columns][-2:] == (family.extents[columns], 1)]
-    outermost = {columns: (family.extents[columns], 1, 1, 1)}
-    efficiency = family.fit.efficiency
+    subspace, rng = space_of(kernel(), AVX2)[0].subspace(0), np.random.default_rng(0)
+    columns = subspace.modelled[0].spatial[-1]
+    starts = [subspace.fitted(rng) for _ in range(60)]
+    loops = [start for start in starts if start[columns][-2:] == (subspace.extents[columns], 1)]
+    outermost = {columns: (subspace.extents[columns], 1, 1, 1)}
+    efficiency = subspace.efficiency
     gains = [efficiency(start) / efficiency(with_changes(start, outermost)) for start in loops]
     vectorised = sum(gain > 2 for gain in gains)
     assert vectorised >= 15 if expected else vectorised == 0
@@ -178,4 +177,4 @@ def test_an_operand_that_is_strided_along_the_vector_lowers_the_promise():
         space_of(f"depthwise:channels=16,size={32 * stride},window=3,stride={stride}", AVX2)[0]
         for stride in (1, 2)
     )
-    assert strided.family(0).fit.promise < 0.7 * plain.family(0).fit.promise
+    assert strided.subspace(0).best_efficiency() < 0.7 * plain.subspace(0).best_efficiency()

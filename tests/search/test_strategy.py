@@ -15,7 +15,7 @@ from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
 from tvm_droplet import DropletSearch
-from tvm_droplet.search.history import tiles_of
+from tvm_droplet.search.core.sketch import tiles_of
 from tvm_droplet.search.space import Point, Space
 
 KERNEL = "matmul:m=64,k=64,n=64"
@@ -24,7 +24,7 @@ KERNEL = "matmul:m=64,k=64,n=64"
 def watched(**options):
     """A strategy, and the list that its proposals will be added to."""
     strategy, proposals = DropletSearch(**options), []
-    strategy._link.on_batch = lambda batch: proposals.extend(batch.proposals)
+    strategy.hooks.on_batch = lambda batch: proposals.extend(batch.proposals)
     return strategy, proposals
 
 
@@ -49,8 +49,8 @@ def test_a_lone_descent_reaches_an_optimum_that_unrolls_far():
         return [1e-3 * (1 + sum(abs(math.log2(t[-1] / 16)) for t in tiles_of(candidate.sch.trace)))]
 
     context = make_context(KERNEL, target, DropletSearch(explore_trials=0, descent_trials=400))
-    postprocs, database = context.space_generator.postprocs, ms.database.MemoryDatabase()
-    space = Space(context.mod, target, postprocs, context.generate_design_space())
+    database = ms.database.MemoryDatabase()
+    space = Space(context, context.generate_design_space())
     _, start = space.replay(Point(0, ((2, 2, 1, 16), (2, 4, 1, 8), (4, 16), 32, 3, False)), 1)
     workload = database.commit_workload(context.mod)
     database.commit_tuning_record(ms.database.TuningRecord(start.trace, workload, [2e-3]))
@@ -196,7 +196,7 @@ def test_borrowed_starts_leave_half_a_batch_to_others(target, monkeypatch):
 
     def lend(space, _traces, rng):
         while True:
-            lent.append(Point(0, space.family(0).fitted(rng)))
+            lent.append(Point(0, space.subspace(0).fitted(rng)))
             yield lent[-1]
 
     monkeypatch.setattr("tvm_droplet.search.strategy.borrowed_starts", lend)

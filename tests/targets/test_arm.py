@@ -15,8 +15,8 @@ import tvm_droplet
 from tvm_droplet import DropletSearch, InputError, WarmBuilder
 from tvm_droplet.targets.target import resolve_target
 from tvm_droplet.tuner.contexts import make_context
-from tvm_droplet.tuner.reading import load_job
-from tvm_droplet.verify.reference import Reference
+from tvm_droplet.tuner.reading import read_workload
+from tvm_droplet.verify.reference import UnscheduledKernel
 
 CC, QEMU = "aarch64-linux-gnu-gcc", "qemu-aarch64"
 NEON = "llvm -mtriple=aarch64-linux-gnu -mcpu=cortex-a76 -num-cores=4"
@@ -59,18 +59,18 @@ def test_the_descents_kernels_compute_the_same(
     spec, cpu, instruction, kernel, emulate, warm_workers
 ):
     target = resolve_target(spec, None, remote=True)
-    (task,) = load_job(kernel, target, shapes=None, inputs=None, seed=0).tasks
+    (task,) = read_workload(kernel, target).tasks
     context = make_context(task, target, DropletSearch(explore_trials=4, descent_trials=4), 1)
     starts, steps = drive(context, 8, batch=4)
-    reference, code = Reference.compute(task.mod, "llvm", {}), ""
+    reference, code = UnscheduledKernel(task.mod).reference({}), ""
     with WarmBuilder(cc=CC) as builder:
         jobs = [
             tvm.s_tir.meta_schedule.builder.BuilderInput(c.sch.mod, target) for c in starts + steps
         ]
         for built in builder.build(jobs):
             assert built.error_msg is None
-            arrays = emulate(built.artifact_path, reference.arguments, cpu)
-            assert reference.judge(dict(enumerate(arrays))) is None
+            arrays = emulate(built.artifact_path, list(reference.inputs.values()), cpu)
+            assert reference.mismatch([arrays[-1].reshape(reference.outputs[0].shape)]) is None
             listing = [CC.replace("gcc", "objdump"), "-d", built.artifact_path]
             code += subprocess.check_output(listing, text=True)
     assert instruction in code

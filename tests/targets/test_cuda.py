@@ -17,13 +17,12 @@ from tvm.support import nvcc
 import tvm_droplet
 from tvm_droplet import DropletSearch, InputError
 from tvm_droplet.compiler.build import apply_schedules, compile_module
-from tvm_droplet.compiler.model import from_onnx
-from tvm_droplet.search.history import tiles_of
+from tvm_droplet.runtime import cuda
+from tvm_droplet.search.core.sketch import tiles_of
 from tvm_droplet.search.space import Point, Space
-from tvm_droplet.targets import cuda
-from tvm_droplet.targets.target import lowering, resolve_target
+from tvm_droplet.targets.target import pass_context, resolve_target
 from tvm_droplet.tuner.contexts import make_context
-from tvm_droplet.tuner.reading import load_job
+from tvm_droplet.tuner.reading import read_workload
 from tvm_droplet.workdir.trial_log import read_trials
 
 SM_80 = resolve_target("cuda -arch=sm_80", None, remote=True)
@@ -37,16 +36,16 @@ without_gpu = pytest.mark.skipif(not cuda.obstacle(), reason="this machine has a
 
 
 def context_of(workload, strategy=None):
-    (task,) = load_job(workload, SM_80, shapes=None, inputs=None, seed=0).tasks
+    (task,) = read_workload(workload, SM_80).tasks
     return make_context(task, SM_80, strategy, 1)
 
 
 @pytest.fixture(scope="module", params=KERNELS)
 def searched(request):
     strategy, proposals = DropletSearch(explore_trials=8, descent_trials=16), []
-    strategy._link.on_batch = lambda batch: proposals.extend(batch.proposals)
+    strategy.hooks.on_batch = lambda batch: proposals.extend(batch.proposals)
     context = context_of(KERNELS[request.param](), strategy)
-    with lowering(SM_80):
+    with pass_context(SM_80):
         drive(context, 24)
     return request.param, context, proposals
 
@@ -54,7 +53,7 @@ def searched(request):
 def test_the_descent_proposes_only_what_the_device_can_run(searched):
     name, context, proposals = searched
     (verify,) = [p for p in context.space_generator.postprocs if "VerifyGPU" in type(p).__name__]
-    with lowering(SM_80):
+    with pass_context(SM_80):
         assert all(verify.apply(proposal.candidate.sch) for proposal in proposals)
     moves = " ".join(proposal.move for proposal in proposals)
     assert ("threads" if name == "softmax" else "tile of") in moves
@@ -67,7 +66,7 @@ def test_the_descent_proposes_only_what_the_device_can_run(searched):
 def test_nvcc_compiles_a_start_and_a_step(searched):
     _, _, proposals = searched
     for proposal in (proposals[0], proposals[-1]):
-        with lowering(SM_80):
+        with pass_context(SM_80):
             (device_module,) = tvm.tirx.build(proposal.candidate.sch.mod, SM_80).imports
             cubin = nvcc.compile_cuda(device_module.inspect_source(), "cubin", compiler="nvcc")
         assert cubin.startswith(b"\x7fELF")
@@ -75,13 +74,12 @@ def test_nvcc_compiles_a_start_and_a_step(searched):
 
 def space_of(name):
     context = context_of(KERNELS[name]())
-    postprocs = context.space_generator.postprocs
-    return Space(context.mod, SM_80, postprocs, context.generate_design_space())
+    return Space(context, context.generate_design_space())
 
 
 def test_a_tensor_core_schedule_has_valid_neighbours_on_tensor_cores():
     space = space_of("tensor cores")
-    draws = (space.replay(Point(0, (None,) * len(space.family(0).axes)), s) for s in range(1, 99))
+    draws = (space.replay(Point(0, (None,) * len(space.subspace(0).axes)), s) for s in range(1, 99))
     centre, _ = next(filter(None, draws))
     steps = filter(None, (space.replay(point, 1) for point in space.neighbours(centre, 1)))
     point, schedule = next(steps)
@@ -93,7 +91,7 @@ def test_a_tensor_core_schedule_has_valid_neighbours_on_tensor_cores():
 def test_starts_fit_warps_and_shared_memory(name):
     space, rng, tally = space_of(name), np.random.default_rng(0), Counter()
     for _ in range(20):
-        replayed = space.replay(Point(0, space.family(0).fitted(rng)), 1)
+        replayed = space.replay(Point(0, space.subspace(0).fitted(rng)), 1)
         tally["valid"] += replayed is not None
         tiles = tiles_of(replayed[1].trace) if replayed else ()
         threads = math.prod(tile[2] for tile in tiles if len(tile) == 5)
@@ -103,9 +101,9 @@ def test_starts_fit_warps_and_shared_memory(name):
 
 def test_moves_cover_fetches_and_never_pass_the_limit_on_threads():
     space = space_of("matmul")
-    family = space.family(0)
+    subspace = space.subspace(0)
     tiles = (4, 1, 32, 1, 4), (6, 1, 32, 1, 4), (32, 8, 1)
-    centre = Point(0, (*tiles, *family.example[3:]))
+    centre = Point(0, (*tiles, *subspace.example[3:]))
     neighbours = list(space.neighbours(centre, 1))
     assert max(point.values[0][2] * point.values[1][2] for point in neighbours) == 1024
     assert any("cooperative fetch" in space.describe(centre, point) for point in neighbours)
@@ -119,7 +117,7 @@ def test_untuned_tasks_get_threads():
             b = Softmax(a)
             y = ReduceMax<keepdims = 0>(b)
         }""")
-    mod, untuned = apply_schedules(from_onnx(source, target=SM_80).mod, None, SM_80)
+    mod, untuned = apply_schedules(read_workload(source, SM_80).model.mod, None, SM_80)
     assert len(untuned) >= 3 and all("threadIdx.x" in mod[name].script() for name in untuned)
     assert compile_module(mod, SM_80) is not None  # it refuses any access outside a thread
 
@@ -182,7 +180,7 @@ def test_a_kernel_that_faults_the_gpu_costs_one_trial(builder):
         return func, schedule.mod
 
     target = resolve_target("cuda", None)
-    (task,) = load_job(shifted(0)[0], target, shapes=None, inputs=None, seed=0).tasks
+    (task,) = read_workload(shifted(0)[0], target).tasks
     with tvm_droplet.AdaptiveRunner() as runner:
         runner.begin_task(make_context(task, target, None, 1))
         results = measure(builder, runner, target, [shifted(1 << 30)[1], shifted(0)[1]])

@@ -31,11 +31,13 @@ from tvm.script import tirx as T
 
 import tvm_droplet
 from tvm_droplet import InputError, TuningError, load
-from tvm_droplet.measure.contest import KernelError
-from tvm_droplet.measure.stopwatch import WorkerStopwatch
-from tvm_droplet.targets.target import architecture, runs_here
+from tvm_droplet.measure.errors import MeasureError
+from tvm_droplet.measure.local import WorkerStopwatch
+from tvm_droplet.runtime.host import architecture
+from tvm_droplet.targets.target import runs_here
 from tvm_droplet.tuner import contexts
-from tvm_droplet.tuner.workload import kernel_job
+from tvm_droplet.tuner.workload import of_kernels
+from tvm_droplet.workdir.directory import WorkDirectory
 from tvm_droplet.workdir.trial_log import RETIMING, read_trials
 from tvm_droplet.zoo.kernels import make_kernel
 
@@ -83,20 +85,30 @@ def test_explores_descends_verifies_and_serves_stock_tvm(tune, tmp_path, target,
     np.testing.assert_allclose(run_kernel(tuned, target, a, b), a @ b, atol=1e-4)
 
 
-def test_the_time_limit_ends_a_run(tune, tmp_path):
-    result = tune(SMALL_MATMUL, None, time_limit=8)
-    assert result._summary.trials > 0
-    assert max(trial.time for trial in trials_in(tmp_path / "run")) < 30
+def test_the_time_limit_ends_a_run(tune, tmp_path, monkeypatch):
+    """Every batch takes 100 s of a made-up clock, beside which a busy machine counts for little."""
+    real, skipped, store = time.monotonic, [0.0], WorkDirectory.store
+
+    def store_slowly(directory, records, trials):
+        store(directory, records, trials)
+        skipped[0] += 100
+
+    monkeypatch.setattr(time, "monotonic", lambda: real() + skipped[0])
+    monkeypatch.setattr(WorkDirectory, "store", store_slowly)
+    result = tune(SMALL_MATMUL, None, time_limit=280)
+    ends = sorted({trial.time for trial in trials_in(tmp_path / "run")})
+    assert [end // 100 for end in ends] == [0, 1, 2] and ends[-1] < 280
+    assert result.trials > 0 and result.tasks[0].verified
 
 
 def test_a_trial_that_the_deadline_cuts_off_is_not_stored(tune, tmp_path, monkeypatch):
-    look = WorkerStopwatch.look
+    look = WorkerStopwatch.probe
 
     def look_then_run_out(self, kernel, *_):
-        self.deadline = time.monotonic() - 1
+        self.settings.deadline = time.monotonic() - 1
         return look(self, kernel)
 
-    monkeypatch.setattr(WorkerStopwatch, "look", look_then_run_out)
+    monkeypatch.setattr(WorkerStopwatch, "probe", look_then_run_out)
     with pytest.raises(TuningError, match="nothing was measured"):
         tune(SMALL_MATMUL, 2)
     assert trials_in(tmp_path / "run") == []
@@ -111,11 +123,11 @@ def test_a_quantised_matmul_is_exact(cpu, tune, exported):
     expected = a.astype("int32") @ b.astype("int32").T
     if target is None or runs_here(target):
         result = tune(func, 12, target=target)
-        assert result._summary.failed_trials == 0
+        assert result.failed_trials == 0
         np.testing.assert_array_equal(exported(result)(a, b), expected)
         return
     # Without the instructions: its schedules must build for that CPU, and be exact on this one.
-    task = kernel_job("q", {"q": func}, {}).tasks[0]
+    task = of_kernels("q", {"q": func}, {}).tasks[0]
     context = contexts.make_context(task, target, tvm_droplet.DropletSearch(), 1)
     for candidate in drive(context, 6)[0]:
         assert "tensorize" not in str(candidate.sch.trace)
@@ -126,7 +138,7 @@ def test_a_quantised_matmul_is_exact(cpu, tune, exported):
 def test_a_gather_is_tuned_and_exact(tune, exported):
     result = tune(gather())
     table, index = np.arange(128, dtype="float32").reshape(16, 8), np.array([15, 0, 7, 7], "int32")
-    assert result._summary.failed_trials == 0
+    assert result.failed_trials == 0
     np.testing.assert_array_equal(exported(result)(table, index), table[index])
 
 
@@ -149,9 +161,9 @@ def test_float16_rounding_in_a_log_softmax_is_accepted(tune, exported, tmp_path)
 
 def test_a_runner_that_always_fails_is_an_early_error(tune, tmp_path, monkeypatch):
     def fail(self, kernel, *_):
-        raise KernelError("the board is on fire")
+        raise MeasureError("the board is on fire")
 
-    monkeypatch.setattr(WorkerStopwatch, "look", fail)
+    monkeypatch.setattr(WorkerStopwatch, "probe", fail)
     with pytest.raises(TuningError, match="trials failed; the first: the board is on fire"):
         tune(SMALL_MATMUL, 1000)
     assert len(trials_in(tmp_path / "run")) < 32
@@ -185,8 +197,8 @@ def convolutions():
 
 def test_every_task_of_a_module_is_tuned_and_exported(tune, exported, target):
     result = tune(convolutions(), 12)
-    assert result._summary.trials == 12
-    assert all(task.verified and task.trials >= 2 for task in result._summary.tasks)
+    assert result.trials == 12
+    assert all(task.verified and task.trials >= 2 for task in result.tasks)
     assert "of latency" in str(result)
     library = exported(result)
     for name, func in convolutions().functions_items():
@@ -197,13 +209,15 @@ def test_every_task_of_a_module_is_tuned_and_exported(tune, exported, target):
 
 def test_with_too_few_trials_the_untuned_are_named_and_still_exported(tune, exported, caplog):
     result = tune(convolutions(), 2)
-    assert "left untuned: small" in caplog.text and "default schedule: small" in str(result)
+    assert "1 of 3 task(s) are left untuned" in caplog.text and "default schedule: small" in str(
+        result
+    )
     assert set(exported(result)) == {"small", "medium", "large"}
 
 
 def test_an_empty_reduction_is_left_untuned_and_the_rest_goes_on(tune, caplog):
     result = tune(tvm.IRModule({"empty": matmul(4, 0, 4), "full": matmul(8, 8, 8)}), 4)
-    assert [task.trials for task in result._summary.tasks] == [0, 4]
+    assert [task.trials for task in result.tasks] == [0, 4]
     assert "empty is left untuned" in caplog.text
 
 
@@ -228,7 +242,7 @@ def test_an_onnx_model_is_tuned_and_exported(tune, exported):
         onnx.helper.make_node("Relu", ["product"], ["y"]),
     ]
     result = tune(onnx_model(nodes, [onnx.numpy_helper.from_array(weight, "w")]))
-    assert (result._summary.trials, result._summary.failed_trials) == (8, 0)
+    assert (result.trials, result.failed_trials) == (8, 0)
     x = np.random.default_rng(1).normal(size=(2, 16)).astype("float32")
     np.testing.assert_allclose(exported(result)(x), np.maximum(x @ weight, 0), atol=1e-4)
 
@@ -276,10 +290,10 @@ def scheduled():
         (lambda: "matmul:m=900000,k=900000", {}, r"A 900000x900000: 3017\.5 GiB.*are free"),
         (lambda: "matmull", {}, "did you mean 'matmul'"),
         (lambda: "matmul:q=3", {}, "no size 'q'"),
-        (gather, {"inputs": {"index": np.full(4, 16, "int32")}}, "only 0 to 15 are in range"),
+        (gather, {"inputs": {"index": np.full(4, 16, "int32")}}, "0 to 15 are in range"),
         (lambda: SMALL_MATMUL, {"threads": 100_000}, "far too many"),
         (lambda: 7, {}, "cannot tune a int"),
-        (lambda: SMALL_MATMUL, {"inputs": {"a": np.zeros(1)}}, "no parameter is named 'a'"),
+        (lambda: SMALL_MATMUL, {"inputs": {"a": np.zeros(1)}}, "there is no input 'a'"),
         (lambda: SMALL_MATMUL, {"time_limit": float("nan")}, "time_limit must be"),
         (lambda: SMALL_MATMUL, {"trials": -1}, "trials must be"),
         (lambda: SMALL_MATMUL, {"threads": 0}, "threads must be"),
@@ -297,7 +311,7 @@ def test_bad_input_is_refused_before_anything_is_written(
 
 @pytest.mark.parametrize(("target", "threads"), [("llvm", None), ("llvm -num-cores 1", 1)])
 def test_targets_that_stock_tvm_rejects_work(target, threads, tune, tmp_path):
-    assert tune(SMALL_MATMUL, 2, target=target)._summary.tasks[0].verified
+    assert tune(SMALL_MATMUL, 2, target=target).tasks[0].verified
     manifest = json.loads((tmp_path / "run" / "droplet_manifest.json").read_text())
     assert manifest["target"]["mcpu"] == tvm_droplet.host_target().attrs["mcpu"]
     assert manifest["threads"] == (threads or tvm_droplet.host_target().attrs["num-cores"])
@@ -316,7 +330,7 @@ def test_a_resumed_run_says_what_it_found_and_goes_on_descending(tune, tmp_path,
     with caplog.at_level(logging.INFO):
         result = tune(SMALL_MATMUL, 4)
     trials = trials_in(tmp_path / "run")
-    assert "resuming in" in caplog.text and result._summary.trials == 4
+    assert "resuming in" in caplog.text and result.trials == 4
     assert [trial.phase for trial in trials[16:]] == ["descent"] * 4
     assert trials[16].time > trials[15].time
 
@@ -324,14 +338,14 @@ def test_a_resumed_run_says_what_it_found_and_goes_on_descending(tune, tmp_path,
 def test_zero_trials_export_what_is_stored(tune, exported):
     tune(SMALL_MATMUL, 4)
     result = tune(SMALL_MATMUL, 0)
-    assert result._summary.trials == 0 and result._summary.tasks[0].verified
+    assert result.trials == 0 and result.tasks[0].verified
     a, b = random_inputs(make_kernel(SMALL_MATMUL))
     np.testing.assert_allclose(exported(result)(a, b), a @ b, atol=1e-4)
 
 
 def test_a_changed_workload_is_not_served_the_old_ones_records(tune):
     tune(matmul(8, 8, 8), 2)
-    assert tune(matmul(8, 8, 16), 0)._summary.tasks[0].secs is None
+    assert tune(matmul(8, 8, 16), 0).tasks[0].secs is None
 
 
 def test_a_wrong_record_at_the_top_is_withdrawn(tune, tmp_path, target, exported, caplog):
@@ -361,7 +375,7 @@ def test_refine_descends_for_every_workload_of_a_stock_directory(tmp_path, targe
     before = (tmp_path / "database_tuning_record.json").read_bytes()
     result = tvm_droplet.refine(tmp_path, trials=40, progress=False)
     trials = trials_in(tmp_path)
-    assert len(trials) == 40 and all(task.verified for task in result._summary.tasks)
+    assert len(trials) == 40 and all(task.verified for task in result.tasks)
     for line in (0, 1):
         assert next(trial.phase for trial in trials if trial.workload == line) == "descent"
     assert (tmp_path / "database_tuning_record.json").read_bytes().startswith(before)
@@ -389,7 +403,7 @@ def test_equal_functions_are_tuned_once_and_both_exported(tune, exported):
     func = matmul(8, 8, 8).without_attr("global_symbol")
     result = tune(tvm.IRModule({"first": func, "second": func.with_body(func.body)}), 6)
     assert len(set(stored_digests(result.database))) == 6
-    assert [task.trials for task in result._summary.tasks] == [6, 6]
+    assert [task.trials for task in result.tasks] == [6, 6]
     a, b = random_inputs(func)
     np.testing.assert_allclose(exported(result)["second"](a, b), a @ b.T, atol=1e-4)
 
@@ -397,9 +411,9 @@ def test_equal_functions_are_tuned_once_and_both_exported(tune, exported):
 @pytest.mark.skipif(architecture() != "x86_64", reason="the fixture was tuned for x86-64")
 def test_a_directory_of_format_1_is_taken_up(tmp_path):
     folder = shutil.copytree(FORMAT_1, tmp_path / "run")
-    tasks = tvm_droplet.refine(folder, trials=0, progress=False)._summary.tasks
+    tasks = tvm_droplet.refine(folder, trials=0, progress=False).tasks
     assert {task.name for task in tasks if task.verified} == {"conv", "product"}
-    assert sum(task.trials for task in tvm_droplet.refine(folder, trials=3)._summary.tasks) == 15
+    assert sum(task.trials for task in tvm_droplet.refine(folder, trials=3).tasks) == 15
 
 
 @pytest.fixture
@@ -422,4 +436,4 @@ def test_a_best_that_cannot_be_rebuilt_is_an_error_and_stays_stored(tune, failin
 def test_schedules_are_tried_again_after_a_run_in_which_all_failed(tune, failing_linker):
     with failing_linker(), pytest.raises(TuningError, match="no space"):
         tune("relu:rows=8,columns=8", 50)
-    assert tune("relu:rows=8,columns=8", 50)._summary.tasks[0].verified
+    assert tune("relu:rows=8,columns=8", 50).tasks[0].verified

@@ -1,15 +1,22 @@
 """What counts as the same output."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
-from tvm_droplet.verify.agreement import disagreement, tolerance_for
+from tvm_droplet.verify.agreement import (
+    QUANTISED,
+    Tolerance,
+    mismatch,
+    model_tolerance,
+    schedule_tolerance,
+)
 
-FLOAT32 = tolerance_for(["int64", "float32"])
+FLOAT32 = model_tolerance(["int64", "float32"])
 
 
 def compare(actual, expected, dtype="float32"):
-    return disagreement(["y"], [np.array(actual, dtype)], [np.array(expected, dtype)], FLOAT32)
+    return mismatch(np.array(actual, dtype), np.array(expected, dtype), FLOAT32)
 
 
 @pytest.mark.parametrize(
@@ -44,4 +51,34 @@ def test_integers_must_be_equal():
 
 def test_shapes_and_types_must_be_equal():
     assert "shape 1x2, not 2" in compare([[1, 1]], [1, 1])
-    assert "float64, not float32" in disagreement(["y"], [np.ones(1)], [np.ones(1, "f")], FLOAT32)
+    assert "float64, not float32" in mismatch(np.ones(1), np.ones(1, "f"), FLOAT32)
+
+
+def test_no_tolerance_excuses_an_integer():
+    expected = np.arange(10**6, 10**6 + 5)
+    assert "1 of 5" in mismatch(expected + (np.arange(5) == 3), expected, Tolerance(0.5))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32])
+def test_wrong_floats_fail_in_every_precision(dtype):
+    expected = np.random.default_rng(0).normal(size=256).astype(dtype)
+    tolerance = schedule_tolerance([np.dtype(dtype).name], 10**6)
+    assert mismatch(expected.copy(), expected, tolerance) is None
+    assert mismatch(expected[::-1].copy(), expected, tolerance)
+    assert mismatch(
+        np.where(np.arange(256) == 7, np.nan, expected).astype(dtype), expected, tolerance
+    )
+
+
+def test_a_huge_value_does_not_excuse_errors_elsewhere():
+    expected = np.array([-1e30, *range(1, 20)], "float32")
+    assert mismatch(expected + 1, expected, Tolerance(1e-4))
+    assert mismatch(expected + 1, expected, FLOAT32)
+
+
+def test_the_bytes_of_a_quantised_model_may_be_a_step_off():
+    expected = np.array([0, 100, 200], "uint8")
+    assert mismatch(expected + 1, expected, QUANTISED) is None
+    assert mismatch(expected + 1, expected, FLOAT32) and mismatch(
+        expected + 40, expected, QUANTISED
+    )

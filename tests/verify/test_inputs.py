@@ -1,4 +1,3 @@
-import ml_dtypes
 import numpy as np
 import pytest
 import tvm
@@ -6,13 +5,21 @@ from support import gather, matmul
 from tvm import te
 
 from tvm_droplet import InputError
-from tvm_droplet.verify.comparison import mismatch, rounding_tolerance
-from tvm_droplet.verify.inputs import guess_parameters, make_arguments
+from tvm_droplet.measure.kernel_host import draw_blindly
+from tvm_droplet.verify.inputs import draw_inputs, kernel_integers
 from tvm_droplet.verify.parameters import Parameter, parameters_of
-from tvm_droplet.verify.reference import Reference
+from tvm_droplet.verify.reference import UnscheduledKernel
 
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 FLOATS = ["float16", "bfloat16", "float32", "float64", "float8_e4m3fn", "float8_e5m2"]
+
+
+def make_arguments(parameters, given):
+    return list(draw_inputs(parameters, given, kernel_integers).values())
+
+
+def reference_of(func):
+    return UnscheduledKernel(tvm.IRModule({"main": func})).reference({})
 
 
 @pytest.mark.parametrize("dtype", [*INTEGERS, *FLOATS, "bool"])
@@ -45,55 +52,34 @@ def lookup(index_of, through_intermediate=False):
 )
 def test_indices_stay_in_range(func, limit):
     table, index, out = parameters_of(func)
-    assert (table.index_range, index.index_range) == (None, range(limit))
+    assert (table.index_limit, index.index_limit) == (None, limit)
     assert [p.is_output for p in (table, index, out)] == [False, False, True]
     assert 0 <= make_arguments([index], {})[0].min() <= make_arguments([index], {})[0].max() < limit
 
 
 def test_without_the_kernel_an_integer_is_safe_as_an_index_or_a_divisor():
-    guessed = guess_parameters([("float32", (16, 8)), ("int64", (400,)), ("float32", (400, 8))])
-    assert set(make_arguments(guessed, {})[1]) == set(range(1, 8))
+    guessed = [("a", (16, 8), "float32"), ("i", (400,), "int64"), ("b", (400, 8), "float32")]
+    assert set(draw_blindly([Parameter(*spec) for spec in guessed], {})["i"]) == set(range(1, 8))
 
 
 def test_supplied_inputs_are_used_and_checked():
     parameters, index = parameters_of(gather()), np.array([3, 3, 0, 1], "int32")
     for key in ("index", 1):
         np.testing.assert_array_equal(make_arguments(parameters, {key: index})[1], index)
-    with pytest.raises(InputError, match=r"'index' must be int32 \[4\], not int64"):
+    with pytest.raises(InputError, match=r"'index' must be int32, not int64"):
         make_arguments(parameters, {"index": index.astype("int64")})
 
 
 def test_a_logarithm_gets_positive_inputs():
     x = te.placeholder((64,), name="x")
     func = te.create_prim_func([x, te.compute((64,), lambda i: te.log(x[i]))])
-    reference = Reference.compute(tvm.IRModule({"main": func}), "llvm", {})
-    np.testing.assert_allclose(reference.outputs[1], np.log(reference.arguments[0]), rtol=1e-5)
-    assert np.isfinite(reference.outputs[1]).all()
+    reference = reference_of(func)
+    np.testing.assert_allclose(reference.outputs[0], np.log(reference.inputs["x"]), rtol=1e-5)
+    assert np.isfinite(reference.outputs[0]).all()
 
 
 def test_one_term_dropped_from_a_long_sum_is_not_rounding():
-    reference = Reference.compute(tvm.IRModule({"main": matmul(8, 4096, 8)}), "llvm", {})
-    a, b, _ = reference.arguments
-    assert reference.judge({2: a @ b.T}) is None
-    assert "values differ" in reference.judge({2: a[:, 1:] @ b[:, 1:].T})
-
-
-def test_integers_must_be_equal():
-    expected = np.arange(10**6, 10**6 + 5)
-    assert "1 of 5" in mismatch(expected + (np.arange(5) == 3), expected, 0.5)
-
-
-@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32])
-def test_wrong_floats_fail_in_every_precision(dtype):
-    expected = np.random.default_rng(0).normal(size=256).astype(dtype)
-    tolerance = rounding_tolerance([np.dtype(dtype).name], 10**6)
-    assert mismatch(expected.copy(), expected, tolerance) is None
-    assert mismatch(expected[::-1].copy(), expected, tolerance)
-    assert mismatch(
-        np.where(np.arange(256) == 7, np.nan, expected).astype(dtype), expected, tolerance
-    )
-
-
-def test_a_huge_value_does_not_excuse_errors_elsewhere():
-    expected = np.array([-1e30, *range(1, 20)], "float32")
-    assert mismatch(expected + 1, expected, 1e-4)
+    reference = reference_of(matmul(8, 4096, 8))
+    a, b, _ = reference.inputs.values()
+    assert reference.mismatch([a @ b.T]) is None
+    assert "differs in" in reference.mismatch([a[:, 1:] @ b[:, 1:].T])

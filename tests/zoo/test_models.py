@@ -36,7 +36,7 @@ def test_a_whole_model_compiles_to_the_right_results(compile_and_compare, caplog
 
 def test_listing_models_and_loading_libraries_do_not_import_onnx():
     modules = ", ".join(
-        f"tvm_droplet.model.{name}" for name in ("zoo", "library", "export", "bench")
+        f"tvm_droplet.{name}" for name in ("cli", "zoo.models", "runtime.loading", "tuner.export")
     )
     script = f"import sys, {modules}; print({{'onnx', 'onnxruntime'}} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"

@@ -1,4 +1,4 @@
-"""From a module after the front passes to machine code."""
+"""From a module of kernels, with or without a graph, to machine code."""
 
 import logging
 
@@ -9,10 +9,10 @@ from tvm.s_tir import SBlock, SBlockRealize, Schedule
 from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
+from ..errors import cause
 from ..schedules.default import default_schedule
-from ..targets.target import lowering
-from .failures import cause
-from .passes import kernels
+from ..targets.target import pass_context
+from .relax_graph import has_graph, kernels
 
 logger = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 def apply_schedules(
     mod: tvm.IRModule, database: ms.Database | None, target: Target
 ) -> tuple[tvm.IRModule, set[str]]:
-    """Schedule every kernel and prepack the weights.
+    """Schedule every kernel and prepack a model's weights.
 
     Returns the new module, and the names of the kernels that got the default schedule.
     """
@@ -34,17 +34,22 @@ def apply_schedules(
             untuned.add(name.name_hint)
         else:
             mod[name] = tuned
-    if len(untuned) < len(kernels(mod)):
+    if has_graph(mod) and len(untuned) < len(kernels(mod)):
         mod = _prepack_weights(mod)
     for name, func in kernels(mod).items():
         if name.name_hint in untuned:
-            mod[name] = default_schedule(func, target)
+            mod[name] = _as_scheduled(func, default_schedule(func, target))
     return mod, untuned
 
 
 def compile_module(mod: tvm.IRModule, target: Target) -> tvm.runtime.Module:
-    with lowering(target):
-        return relax.build(mod, target=target).mod
+    with pass_context(target):
+        return relax.build(mod, target).mod if has_graph(mod) else tirx.build(mod, target)
+
+
+def as_workload(func: tirx.PrimFunc) -> tvm.IRModule:
+    """The form under which MetaSchedule stores a kernel's records."""
+    return tvm.get_global_func("tvm.s_tir.meta_schedule.normalize_mod")(func)
 
 
 def _prepack_weights(mod: tvm.IRModule) -> tvm.IRModule:
@@ -67,7 +72,7 @@ def _block(name: str, body: tirx.Stmt) -> tirx.Stmt:
 def _replay_best(
     name: str, func: tirx.PrimFunc, database: ms.Database, target: Target
 ) -> tirx.PrimFunc | None:
-    workload = tvm.get_global_func("tvm.s_tir.meta_schedule.normalize_mod")(func)
+    workload = as_workload(func)
     record = database.query_tuning_record(workload, target, name)
     if record is None:
         return None
@@ -80,6 +85,10 @@ def _replay_best(
     except Exception as error:
         logger.warning("the best record of %s cannot be replayed: %s", name, cause(error))
         return None
+    return _as_scheduled(func, schedule)
+
+
+def _as_scheduled(func: tirx.PrimFunc, schedule: Schedule) -> tirx.PrimFunc:
     tuned = schedule.mod["main"]
     scheduled = tirx.PrimFunc(tuned.params, tuned.body, tuned.ret_type, func.attrs)
     return scheduled.with_attr("tirx.is_scheduled", True)

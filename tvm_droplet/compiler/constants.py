@@ -4,6 +4,8 @@ import numpy as np
 import tvm
 from tvm import relax, tirx
 
+from .relax_graph import operator_of, rewrite_main
+
 _ARITHMETIC = ("add", "subtract", "multiply", "divide", "power", "maximum", "minimum")
 _IMAGE_RANK = 4
 
@@ -13,18 +15,12 @@ def align_operands(mod: tvm.IRModule) -> tvm.IRModule:
 
     It crashes on a bare number, and transposes an image back for a constant of lower rank.
     """
-    return _rewrite(mod, _OperandAligner(mod))
+    return rewrite_main(mod, _OperandAligner(mod))
 
 
 def rearrange_weights(mod: tvm.IRModule) -> tvm.IRModule:
     """Transpose and reshape constants in NumPy. ``FoldConstant`` compiles a kernel for each."""
-    return _rewrite(mod, _WeightRearranger(mod))
-
-
-def _rewrite(mod: tvm.IRModule, mutator: relax.PyExprMutator) -> tvm.IRModule:
-    mod = mod.clone()
-    mod["main"] = mutator.visit_expr(mod["main"])
-    return mod
+    return rewrite_main(mod, _WeightRearranger(mod))
 
 
 @relax.expr_functor.mutator
@@ -32,7 +28,7 @@ class _OperandAligner(relax.PyExprMutator):
     def visit_call_(self, call: relax.Call) -> relax.Expr:
         result = call.ty
         call = self.visit_expr_post_order(call)
-        if _operator(call) not in _ARITHMETIC or not isinstance(result, relax.TensorType):
+        if operator_of(call) not in _ARITHMETIC or not isinstance(result, relax.TensorType):
             return call
         return relax.Call(call.op, [_aligned(operand, result) for operand in call.args], call.attrs)
 
@@ -42,14 +38,14 @@ class _WeightRearranger(relax.PyExprMutator):
     def visit_call_(self, call: relax.Call) -> relax.Expr:
         result = call.ty
         call = self.visit_expr_post_order(call)
-        if _operator(call) not in ("permute_dims", "reshape"):
+        if operator_of(call) not in ("permute_dims", "reshape"):
             return call
         source = call.args[0]
         source = self.lookup_binding(source) if isinstance(source, relax.Var) else source
         if not isinstance(source, tvm.ir.GenericConst):
             return call
         array = source.value.numpy()
-        if _operator(call) == "reshape":
+        if operator_of(call) == "reshape":
             return _constant(array.reshape([int(size) for size in result.shape]))
         axes = call.attrs.axes
         return _constant(array.transpose(None if axes is None else [int(axis) for axis in axes]))
@@ -64,10 +60,6 @@ def _aligned(operand: relax.Expr, result: relax.TensorType) -> relax.Expr:
     ):
         return _constant(np.array(operand.value.numpy(), ndmin=_IMAGE_RANK))
     return operand
-
-
-def _operator(call: relax.Call) -> str:
-    return call.op.name.removeprefix("relax.") if isinstance(call.op, tvm.ir.Op) else ""
 
 
 def _constant(array: np.ndarray) -> relax.Expr:

@@ -81,31 +81,3 @@ def gelu_tanh(x: te.Tensor) -> te.Tensor:
     )
     tanh = topi.fast_tanh(cubic)
     return te.compute(x.shape, lambda *i: 0.5 * x(*i) * (1.0 + tanh(*i)), name="gelu")
-
-
-def layer_norm(
-    x: te.Tensor, scale: te.Tensor, bias: te.Tensor, first_axis: int, epsilon: float
-) -> te.Tensor:
-    """Normalise in two passes. ``scale`` and ``bias`` broadcast against ``x``."""
-    rows, extents = x.shape[:first_axis], x.shape[first_axis:]
-    share = tirx.const(1.0 / math.prod(map(int, extents)), x.dtype)
-
-    def row_sums(name: str, term: Callable[[tirx.Expr, tuple], tirx.Expr]) -> te.Tensor:
-        axes = [te.reduce_axis((0, extent), name="k") for extent in extents]
-        return te.compute(rows, lambda *i: te.sum(term(x(*i, *axes), i), axis=axes), name=name)
-
-    total = row_sums("total", lambda value, _: value)
-    squares = row_sums(
-        "squares", lambda value, i: (value - total(*i) * share) * (value - total(*i) * share)
-    )
-    inverse_deviation = te.compute(
-        rows,
-        lambda *i: te.rsqrt(squares(*i) * share + tirx.const(epsilon, x.dtype)),
-        name="inverse_deviation",
-    )
-    normalised = te.compute(
-        x.shape,
-        lambda *i: (x(*i) - total(*i[:first_axis]) * share) * inverse_deviation(*i[:first_axis]),
-        name="normalised",
-    )
-    return topi.add(topi.multiply(normalised, scale), bias)

@@ -1,15 +1,23 @@
-"""The graph passes that tuning and compiling share."""
+"""The graph passes that tuning and compiling share.
+
+Records are found by a kernel's structure. When a pass changes that, the tiles of the old records
+seed the new kernels: see `tuner.carry_over`.
+"""
 
 import re
 from collections import Counter
+from functools import partial
+from typing import NamedTuple
 
 import tvm
 from tvm import relax, tirx
 from tvm.relax import transform
+from tvm.target import Target
 
-from ..schedules.loop_nest import packable_parameters
+from ..schedules.loop_nest import nests_of
 from .constants import align_operands, rearrange_weights
 from .legalize import vectorisable_rules
+from .relax_graph import calls_of, operator_of, rewrite_main
 from .winograd import use_winograd
 
 _CHANNELS_LAST = {
@@ -19,7 +27,21 @@ _CHANNELS_LAST = {
 }
 
 
-def front_passes(mod: tvm.IRModule, *, channels_last: bool, winograd: bool) -> tvm.IRModule:
+class Form(NamedTuple):
+    channels_last: bool = False
+    winograd: bool = False
+    fallback: str = ""  # what a model keeps if this form fails its check
+
+
+def forms_for(mod: tvm.IRModule, target: Target) -> list[Form]:
+    """The fastest first. Winograd's spreads a rounding error over a tile, which may not do."""
+    winograd = Form(True, True, "its slower convolutions; with Winograd's")
+    channels_last = Form(True, False, "its own, slower layout; with channels last")
+    faster = [winograd, channels_last] if target.kind.name == "llvm" else [channels_last]
+    return [*faster, Form()] if calls_of(mod, "nn.conv2d") else [Form()]
+
+
+def graph_passes(mod: tvm.IRModule, target: Target, form: Form) -> tvm.IRModule:
     """Lower a Relax module to fused kernels whose constant weights may be repacked."""
     steps = [
         transform.InlinePrivateFunctions(),
@@ -30,13 +52,13 @@ def front_passes(mod: tvm.IRModule, *, channels_last: bool, winograd: bool) -> t
         transform.CanonicalizeBindings(),
         align_operands,
         transform.DeadCodeElimination(),
-        *([transform.ConvertLayout(_CHANNELS_LAST)] if channels_last else []),
+        *([transform.ConvertLayout(_CHANNELS_LAST)] if form.channels_last else []),
         # A value that several operators read would be transposed once for each.
         transform.EliminateCommonSubexpr(call_only=True),
         rearrange_weights,
         transform.CanonicalizeBindings(),
         transform.DeadCodeElimination(),
-        *([use_winograd] if winograd else []),
+        *([partial(use_winograd, target=target)] if form.winograd else []),
         relax.backend.DispatchSortScan(),
         transform.LegalizeOps(vectorisable_rules()),
         transform.FoldConstant(),
@@ -47,14 +69,10 @@ def front_passes(mod: tvm.IRModule, *, channels_last: bool, winograd: bool) -> t
         transform.RewriteDataflowReshape(),
         transform.DeadCodeElimination(),
     ]
-    with tvm.target.Target("llvm"):
+    with Target("llvm"):  # constants are folded, and the result is first checked, on this CPU
         for step in steps:
             mod = step(mod)
-    return _KernelLabeller(mod).labelled()
-
-
-def kernels(mod: tvm.IRModule) -> dict[tvm.ir.GlobalVar, tirx.PrimFunc]:
-    return {name: func for name, func in mod.functions_items() if isinstance(func, tirx.PrimFunc)}
+    return transform.DeadCodeElimination()(rewrite_main(mod, _KernelLabeller(mod)))
 
 
 @relax.expr_functor.mutator
@@ -69,23 +87,23 @@ class _KernelLabeller(relax.PyExprMutator):
         self._mod = mod
         self._counts: Counter[str] = Counter()
 
-    def labelled(self) -> tvm.IRModule:
-        self.builder_.update_func(
-            self._mod.get_global_var("main"), self.visit_expr(self._mod["main"])
-        )
-        return transform.DeadCodeElimination()(self.builder_.get())
-
     def visit_call_(self, call: relax.Call) -> relax.Expr:
         call = self.visit_expr_post_order(call)
-        if not call.op.same_as(tvm.ir.Op.get("relax.call_tir")):
+        if operator_of(call) != "call_tir":
             return call
         old, arguments = call.args[0], call.args[1].fields
         func = self._mod[old]
-        constants = {i for i, arg in enumerate(arguments) if isinstance(arg, tvm.ir.GenericConst)}
-        weights = sorted(constants & packable_parameters(func)) if constants else []
+        constants = [i for i, arg in enumerate(arguments) if isinstance(arg, tvm.ir.GenericConst)]
+        weights = [i for i in constants if _is_packable(func, func.params[i])]
         func = func.with_attr("layout_free_buffers", weights).without_attr("global_symbol")
         stem = re.sub(r"^fused_|(?<=[a-z])\d+(?=_|$)", "", old.name_hint)
         name = f"{stem}_{self._counts[stem] + 1}"
         new = self.builder_.add_func(func, name)  # or an equal kernel that it already has
         self._counts[stem] += new.name_hint == name
         return relax.Call(call.op, [new, *call.args[1:]], call.attrs, call.ty_args)
+
+
+def _is_packable(func: tirx.PrimFunc, tensor: tirx.Var) -> bool:
+    """Whether it is one factor of a product, and read by nothing else."""
+    readers = [n for n in nests_of(func) if any(r.source.same_as(tensor) for r in n.block.reads)]
+    return len(readers) == 1 and sum(map(tensor.same_as, readers[0].factors)) == 1

@@ -6,8 +6,10 @@ from functools import partial
 
 import tvm
 from tvm import relax, tirx
+from tvm.target import Target
 
-from .relax_graph import constant_bytes
+from ..schedules.registers import VectorUnit, vector_unit_of
+from .relax_graph import constant_bytes, operator_of, rewrite_main
 from .winograd_kernels import WINDOW, Tiling, from_tiles, product, to_tiles, transformed_weights
 
 _TILE_SIDES = (2, 4)  # larger tiles lose too many digits in float32
@@ -19,29 +21,30 @@ _MOST_WEIGHT_BYTES = 1 << 30  # well clear of the 2 GB at which a library no lon
 _FUSES_EPILOGUE, _OPAQUE = 4, 8  # values of TVM's OpPatternKind
 
 
-def use_winograd(mod: tvm.IRModule) -> tvm.IRModule:
+def use_winograd(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     """Rewrite the channels-last convolutions of ``main`` for which it is expected to pay."""
-    rewriter = _Rewriter(mod)
-    main = rewriter.visit_expr(mod["main"])
-    rewriter.builder_.update_func(mod.get_global_var("main"), main)
-    return rewriter.builder_.get()
+    unit = vector_unit_of(target)
+    return rewrite_main(mod, _Rewriter(mod, unit)) if unit else mod
 
 
 @relax.expr_functor.mutator
 class _Rewriter(relax.PyExprMutator):
-    def __init__(self, mod: tvm.IRModule) -> None:
+    def __init__(self, mod: tvm.IRModule, unit: VectorUnit) -> None:
         super().__init__(mod)
+        self._unit = unit
         self._spare_bytes = _MOST_WEIGHT_BYTES - constant_bytes(mod)
 
     def visit_call_(self, call: relax.Call) -> relax.Expr:
         result = call.ty
         call = self.visit_expr_post_order(call)
-        if not call.op.same_as(tvm.ir.Op.get("relax.nn.conv2d")) or not _is_plain(call, result):
+        if operator_of(call) != "nn.conv2d" or not _is_plain(call, result):
             return call
         image, weights = call.args
         if not isinstance(weights, tvm.ir.GenericConst):
             return call
-        tiling = _cheapest_tiling(tuple(map(int, result.shape)), int(image.ty.shape[-1]))
+        tiling = _cheapest_tiling(
+            tuple(map(int, result.shape)), int(image.ty.shape[-1]), self._unit
+        )
         if tiling is None:
             return call
         array = weights.value.numpy()
@@ -76,12 +79,13 @@ def _is_plain(call: relax.Call, result: relax.TensorType) -> bool:
     )
 
 
-def _cheapest_tiling(shape: tuple[int, ...], channels: int) -> Tiling | None:
+def _cheapest_tiling(shape: tuple[int, ...], channels: int, unit: VectorUnit) -> Tiling | None:
     filters = shape[-1]
     if channels % _CHANNEL_MULTIPLE or filters % _CHANNEL_MULTIPLE:
         return None
     direct = WINDOW**2 * channels * filters * (math.prod(shape[:-1]) + _WEIGHT_COST)
-    best = min((Tiling(shape, side) for side in _TILE_SIDES), key=lambda t: _cost(t, channels))
+    tilings = [Tiling(shape, side, unit.tile_heights) for side in _TILE_SIDES]
+    best = min(tilings, key=lambda tiling: _cost(tiling, channels))
     return best if _LEAST_GAIN * _cost(best, channels) < direct else None
 
 

@@ -14,8 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from tvm import te, tirx
 
-#: The annotations by which `winograd_schedule` knows a transform, and the side of its tiles.
-TO_TILES, FROM_TILES = "winograd_to_tiles", "winograd_from_tiles"
+from ..schedules.winograd import FROM_TILES, TO_TILES
 
 WINDOW = 3
 _POINTS = (0.0, 1.0, -1.0, 2.0, -2.0)
@@ -27,6 +26,7 @@ class Tiling:
 
     shape: tuple[int, ...]
     side: int
+    heights: range  # of the register tiles that suit the target
 
     @property
     def span(self) -> int:
@@ -42,7 +42,7 @@ class Tiling:
     def rows(self) -> int:
         """The matmul's: one for each tile, and spare ones so that register tiles divide them."""
         tiles = math.prod(self.grid)
-        heights = (5, 6) if tiles > 32 else (4, 5, 6)
+        heights = self.heights[-2:] if tiles > 32 else self.heights[-3:]  # taller ones are faster
         return min(math.ceil(tiles / height) * height for height in heights)
 
 

@@ -18,8 +18,8 @@ from ..errors import require_count, require_seconds
 from ..targets.host import available_memory, usable_cores
 from ..targets.linker import find_linker
 from .compiler import Compiler
-from .contest import OUT_OF_TIME
-from .process.workers import Worker, WorkerError, Workplace, first_done
+from .errors import OutOfTime, WorkerError
+from .process.workers import Worker, WorkerPool, first_done
 
 
 class _WarmBuilder(PyBuilder):
@@ -36,38 +36,39 @@ class _WarmBuilder(PyBuilder):
         self._memory_limit = require_count("memory_limit", memory_limit) or max(
             available_memory() // (self._size + 1), 1 << 30
         )
-        self._cc = cc
+        self.cc = cc
         find_linker(cc)
         self._linker_for = cache(lambda target: find_linker(cc, Target(target)))
-        self._workplace = Workplace()
+        self._pool = WorkerPool()
         self._workers: list[Worker] = []
-        self._deadline = math.inf
-        self._busy_secs = 0.0
+        self.deadline = math.inf
+        self.busy_secs = 0.0
+        self.cut_off = BuilderResult(None, str(OutOfTime()))  # for what the deadline leaves unbuilt
 
     def build(self, build_inputs: list[BuilderInput]) -> list[BuilderResult]:
         while len(self._workers) < min(self._size, len(build_inputs)):
-            self._workers.append(self._workplace.worker(Compiler, memory_limit=self._memory_limit))
+            self._workers.append(self._pool.worker(Compiler, self._memory_limit))
         start = time.monotonic()
         try:
             results = self._build_all(build_inputs)
         except BaseException:
             self.close()
             raise
-        self._busy_secs += time.monotonic() - start
+        self.busy_secs += time.monotonic() - start
         return results
 
     def close(self) -> None:
         """End the workers and delete their files. A later batch starts new ones."""
-        self._workplace.close()
+        self._pool.close()
         self._workers = []
 
     def _build_all(self, build_inputs: list[BuilderInput]) -> list[BuilderResult]:
-        results = [BuilderResult(None, OUT_OF_TIME)] * len(build_inputs)
+        results = [self.cut_off] * len(build_inputs)
         waiting = deque(enumerate(build_inputs))
         busy: dict[Worker, tuple[int, Path]] = {}
         while True:
             for worker in self._workers:
-                if waiting and worker not in busy and time.monotonic() < self._deadline:
+                if waiting and worker not in busy and time.monotonic() < self.deadline:
                     position, job = waiting.popleft()
                     busy[worker] = position, self._submit(worker, job)
             if not busy:
@@ -76,17 +77,17 @@ class _WarmBuilder(PyBuilder):
             position, folder = busy.pop(worker)
             try:
                 results[position] = BuilderResult(worker.result(), None)
-            except WorkerError as error:
-                message = str(error) if str(error) == OUT_OF_TIME else f"build failed: {error}"
-                results[position] = BuilderResult(None, message)
+            except (WorkerError, OutOfTime) as error:
+                if isinstance(error, WorkerError):
+                    results[position] = BuilderResult(None, f"build failed: {error}")
                 shutil.rmtree(folder, ignore_errors=True)
             worker.recycle_if_grown()
 
     def _submit(self, worker: Worker, job: BuilderInput) -> Path:
-        folder = self._workplace.new_folder()  # MetaSchedule deletes an artifact's whole folder
+        folder = self._pool.new_folder()  # MetaSchedule deletes an artifact's whole folder
         target = str(job.target)
         arguments = job.mod, target, folder, self._linker_for(target)
-        worker.submit("build", *arguments, timeout=self._timeout, deadline=self._deadline)
+        worker.submit("build", *arguments, timeout=self._timeout, deadline=self.deadline)
         return folder
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import platform
 import subprocess
 from pathlib import Path
@@ -9,9 +10,9 @@ from pathlib import Path
 import tvm
 from tvm.s_tir.transform import RemoveWeightLayoutRewriteBlock
 
-from ..targets import cuda
+from ..runtime import cuda
 from ..targets.linker import link_library
-from ..targets.target import lowering
+from ..targets.target import pass_context
 from . import repacking
 
 
@@ -19,11 +20,14 @@ class Compiler:
     def build(self, mod: tvm.IRModule, target_json: str, folder: Path, linker: list[str]) -> str:
         target = tvm.target.Target(target_json)
         if target.kind.name == "cuda":
-            cuda.prepare_to_compile(mod)
+            cuda.choose_compiler()
+            # This instruction's code needs an index map that the import registers, in 20 seconds.
+            if "mma_store" in mod.script():
+                importlib.import_module("tvm.s_tir.tensor_intrin")
         repacking.save(mod, folder)
         timed = RemoveWeightLayoutRewriteBlock(skip_tensor_rewrite=True)(mod)
         # The arguments are made from this very module, so their checks need not be compiled.
-        with lowering(target, **{"tirx.disable_assert": True}):
+        with pass_context(target, **{"tirx.disable_assert": True}):
             built = tvm.tirx.build(timed, target)
         library = folder / "kernel.so"
         if target.kind.name == "llvm" and platform.system() == "Linux":

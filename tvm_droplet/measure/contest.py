@@ -9,23 +9,24 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Hashable, Sequence
+import threading
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 
+from .errors import MeasureError
+
+T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
 K_contra = TypeVar("K_contra", contravariant=True)
 
-NOT_MEASURED = "not measured"  # starts the errors that say nothing of the kernel
-OUT_OF_TIME = f"{NOT_MEASURED}: the run's time was up"
-
 _GIVEN_UP, _LEAST_PATIENCE_SECS = 6.0, 0.06  # a first call ends at this many times the best's time
-_HOPELESS = 2.5  # times slower at the first look, which is more than drift explains,
+_HOPELESS = 2.5  # times slower at the probe, which is more than drift explains,
 _COLD_START_SECS = 0.005  # plus what waking threads and cold pages can add
 _STALL_SECS = 0.03  # a busy host can take a few time slices to wake a virtual core
-_FIRST_HEAT = 8  # kernels that are looked at before there is a best to limit the others by
+_FIRST_HEAT = 8  # kernels that are probed before there is a best to limit the others by
 _BEHIND = (1.3, 1.12)  # times slower at its best, after one round and after two
 _MIN_ROUNDS, _MAX_ROUNDS = 4, 12
 _STAGE_SECS = 0.12  # beyond the fewest rounds, a stage stops when it has taken this long
@@ -36,14 +37,10 @@ _CALM_WAIT_SECS = 0.4
 _LEAST_GAIN = 0.008
 
 
-class KernelError(Exception):
-    """A kernel could not be timed, or its output is wrong."""
-
-
 class Stopwatch(Protocol[K_contra]):
-    """Each method raises `KernelError` if the kernel fails."""
+    """Each method raises `MeasureError` if the kernel fails."""
 
-    def look(self, kernel: K_contra, limit_secs: float = ...) -> float: ...
+    def probe(self, kernel: K_contra, limit_secs: float = ...) -> float: ...
     def sample(self, kernel: K_contra) -> float: ...
     def check(self, kernel: K_contra) -> None: ...
 
@@ -52,33 +49,33 @@ class Stopwatch(Protocol[K_contra]):
 class Outcome:
     secs: list[float] = field(default_factory=list)  # on the best's scale
     raw_secs: list[float] = field(default_factory=list)
-    error: str | None = None
+    error: MeasureError | None = None
 
 
 class Contest(Generic[K]):
-    """One task's best kernel, and the timing of its challengers.
+    """One task's best kernel, and the timing of its challengers."""
 
-    Without a stopwatch it only keeps the standing, and `on` gives the contests that time.
-    """
-
-    def __init__(self, stopwatch: Stopwatch[K] | None) -> None:
+    def __init__(self, stopwatch: Stopwatch[K]) -> None:
         self.best: K | None = None
         self.best_secs = math.inf  # as stored
         self._best_now = math.inf  # as last timed
         self._best_when_calm = math.inf
         self._best_lately = math.inf  # outlives the batch, and so may be stale
-        self._own_stopwatch = stopwatch
+        self._stopwatch, self._lock = stopwatch, threading.Lock()
 
-    def on(self, stopwatch: Stopwatch[K]) -> Contest[K]:
-        """The same best on another machine, where its times so far mean nothing."""
+    def on(self, stopwatch: Stopwatch[K], action: Callable[[Contest[K]], T]) -> T:
+        """Do `action` with the same best on another machine, where its times so far mean nothing.
+
+        A new best is kept, unless a better one has come from a third machine meanwhile.
+        """
         other = Contest(stopwatch)
-        other.best, other.best_secs = self.best, self.best_secs
-        return other
-
-    def adopt(self, other: Contest[K]) -> None:
-        """Take the best of a contest from `on`, unless a better one has come meanwhile."""
-        if other.best_secs < self.best_secs:
-            self.best, self.best_secs = other.best, other.best_secs
+        with self._lock:
+            other.best, other.best_secs = self.best, self.best_secs
+        value = action(other)
+        with self._lock:
+            if other.best_secs < self.best_secs:
+                self.best, self.best_secs = other.best, other.best_secs
+        return value
 
     def restore(self, kernel: K, stored_secs: float) -> None:
         """Take up the best of an earlier run, if its output is right."""
@@ -92,32 +89,27 @@ class Contest(Generic[K]):
         limit = max(_GIVEN_UP * self._best_lately, _LEAST_PATIENCE_SECS)
         for kernel, outcome in zip(kernels, outcomes, strict=True):
             try:
-                outcome.raw_secs.append(self._stopwatch.look(kernel, limit))
-            except KernelError as error:
-                outcome.error = str(error)
+                outcome.raw_secs.append(self._stopwatch.probe(kernel, limit))
+            except MeasureError as error:
+                outcome.error = error
         entrants = [pair for pair in zip(kernels, outcomes, strict=True) if not pair[1].error]
         self._best_now = math.inf
         # The likely winner goes first, so that the rest lose quickly and few need checking.
         for kernel, outcome in sorted(entrants, key=lambda pair: pair[1].raw_secs[0]):
             try:
                 outcome.secs = self._judge(kernel, outcome.raw_secs)
-            except KernelError as error:
-                outcome.error = str(error)
+            except MeasureError as error:
+                outcome.error = error
         return outcomes
 
     def time_best(self) -> float | None:
         """The best's time now, which is not on the stored scale."""
         if self.best is None:
             return None
-        rounds = 2 * _rounds_for(self._stopwatch.look(self.best))
+        rounds = 2 * _rounds_for(self._stopwatch.probe(self.best))
         self._sample_best()
         self._await_calm()
         return statistics.median(self._sample_best() for _ in range(rounds))
-
-    @property
-    def _stopwatch(self) -> Stopwatch[K]:
-        assert self._own_stopwatch is not None
-        return self._own_stopwatch
 
     def _judge(self, kernel: K, raw: list[float]) -> list[float]:
         if self.best is None:
@@ -128,7 +120,7 @@ class Contest(Generic[K]):
             self._sample_best()
         hopeless_secs = _HOPELESS * self._best_now + _COLD_START_SECS
         if hopeless_secs < raw[0] < hopeless_secs + _STALL_SECS:
-            raw.append(self._stopwatch.look(kernel))
+            raw.append(self._stopwatch.probe(kernel))
         if min(raw) > hopeless_secs:
             return [min(raw) / self._best_now * self.best_secs]
         ratios = self._screen(kernel, raw)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 import psutil
 
-from ..targets.host import allowed_cpus
+from ..runtime.host import allowed_cpus
 
 logger = logging.getLogger(__name__)
 

@@ -1,11 +1,9 @@
 """What the timing worker does: hold one task's tensors, and run kernels on them."""
 
-from __future__ import annotations
-
 import math
+import pickle
 import signal
 import time
-from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,10 +11,10 @@ from typing import Any
 import numpy as np
 import tvm
 
-from ..targets.rpc import Tracker
-from ..targets.sites import RemoteSite, Site
-from ..verify.inputs import Supplied, guess_parameters, make_arguments
-from ..verify.reference import Reference
+from ..runtime.tensors import TensorSpec
+from ..schedules.loop_nest import nests_of, repackable_tensors
+from ..verify.inputs import Given, draw_inputs
+from ..verify.reference import Reference, UnscheduledKernel
 from . import repacking
 from .timing import DeviceTimer, Timer
 
@@ -24,34 +22,45 @@ from .timing import DeviceTimer, Timer
 @dataclass(frozen=True)
 class Kernel:
     path: str
-    tensors: tuple[tuple[str, tuple[int, ...]], ...]  # type and shape of each argument
+    tensors: tuple[TensorSpec, ...]
     device: str
-    reference: Path | None  # the task's stored `Reference`, if the task is known
+    reference: Path | None  # what `make_reference` has stored, if the task is known
 
 
-class Bench:
+def built_kernel(path: str, args_info: Any, device: str, reference: Path | None) -> Kernel:
+    tensors = (
+        TensorSpec(f"#{position}", tuple(map(int, info.shape)), str(info.dtype))
+        for position, info in enumerate(args_info)
+    )
+    return Kernel(str(path), tuple(tensors), "cpu" if device == "llvm" else str(device), reference)
+
+
+class KernelHost:
     def __init__(self) -> None:
-        self._site = Site()
+        self._device = tvm.device
         self._case: object = None
         self._loading_secs = 0.0
         self._reference: Reference | None = None
+        self._may_repack = False
         self._tensors: list[Any] = []
         self._loaded: dict[Kernel, Timer] = {}
 
-    def make_reference(
-        self, mod: tvm.IRModule, target_json: str, supplied: Supplied, path: Path
-    ) -> float:
-        """Run the unscheduled kernel, store its `Reference` at `path` and return its time."""
-        reference = Reference.compute(mod, target_json, supplied)
-        reference.save(path)
-        return reference.secs
+    def make_reference(self, mod: tvm.IRModule, target: str, given: Given, path: Path) -> float:
+        """Run the unscheduled kernel, store its reference at `path` and return its time."""
+        kernel = UnscheduledKernel(mod, target)
+        reference = kernel.reference(given)
+        may_repack = any(repackable_tensors(nest.block, mod) for nest in nests_of(kernel.func))
+        with path.open("wb") as file:
+            pickle.dump((reference, may_repack), file, pickle.HIGHEST_PROTOCOL)
+        tensors = list(map(tvm.runtime.tensor, reference.inputs.values()))
+        return Timer(kernel.module, tensors, tvm.cpu()).probe(kernel.secs)
 
-    def look(self, kernel: Kernel, supplied: Supplied, cpu_secs: float) -> float:
+    def probe(self, kernel: Kernel, given: Given, cpu_secs: float) -> float:
         """A kernel cannot be interrupted, so SIGPROF ends the worker after `cpu_secs`."""
         start = time.process_time()
-        timer = self._load(kernel, supplied)
+        timer = self._load(kernel, given)
         if isinstance(timer, DeviceTimer):  # a GPU or a server would go on without the worker
-            return timer.look()
+            return timer.probe()
         self._loading_secs = max(self._loading_secs, time.process_time() - start)
         if cpu_secs < math.inf:  # giving up must save more than loading again costs
             signal.setitimer(signal.ITIMER_PROF, cpu_secs + self._loading_secs)
@@ -59,69 +68,63 @@ class Bench:
             first_secs = timer.call()
         finally:
             signal.setitimer(signal.ITIMER_PROF, 0)
-        return timer.look(first_secs)
+        return timer.probe(first_secs)
 
-    def sample(self, kernel: Kernel, supplied: Supplied) -> float:
-        return self._load(kernel, supplied).sample()
+    def sample(self, kernel: Kernel, given: Given) -> float:
+        return self._load(kernel, given).sample()
 
-    def check(self, kernel: Kernel, supplied: Supplied) -> tuple[bool, str | None]:
+    def check(self, kernel: Kernel, given: Given) -> tuple[bool, str | None]:
         """Whether the output could be compared, and what is wrong with it."""
-        loaded, reference = self._load(kernel, supplied), self._reference
-        repackings = repacking.load(kernel.path)
-        if reference is None or (repackings is None and reference.may_repack):
+        loaded, reference = self._load(kernel, given), self._reference
+        repackers = repacking.load(kernel.path)
+        if reference is None or (repackers is None and self._may_repack):
             return False, None
-        arrays = list(reference.arguments)
-        for change in repackings or []:
-            arrays[change.position] = change.apply(arrays[change.position])
-        for tensor, array in zip(loaded.arguments, arrays, strict=True):
-            tensor.copyfrom(array)
+        tensors = dict(zip(reference.inputs, loaded.arguments, strict=True))
+        for position, (name, array) in enumerate(reference.inputs.items()):
+            repacker = (repackers or {}).get(position)
+            tensors[name].copyfrom(repacking.apply(repacker, array) if repacker else array)
         loaded.call()
-        return True, reference.judge({i: loaded.arguments[i].numpy() for i in reference.outputs})
+        return True, reference.mismatch([tensors[n].numpy() for n in reference.output_names])
 
-    def keep_only(self, kernels: Collection[Kernel]) -> None:
-        self._loaded = {k: loaded for k, loaded in self._loaded.items() if k in kernels}
+    def keep_only(self, kept: Kernel | None) -> None:
+        self._loaded = {kernel: timer for kernel, timer in self._loaded.items() if kernel == kept}
 
-    def _load(self, kernel: Kernel, supplied: Supplied) -> Timer:
+    def _load(self, kernel: Kernel, given: Given) -> Timer:
         if kernel not in self._loaded:
-            self._hold_tensors_of(kernel, supplied)
-            device = self._site.device(kernel.device)
+            device = self._device(kernel.device)
+            self._hold_tensors_of(kernel, given, device)
             # Repacked weights are views, so that all of a task's kernels use the same memory.
             arguments = [
-                tensor._create_view(shape)
-                if math.prod(shape) == math.prod(tensor.shape)
-                else tvm.runtime.tensor(np.resize(tensor.numpy(), shape), device)
-                for tensor, (_, shape) in zip(self._tensors, kernel.tensors, strict=True)
+                tensor._create_view(spec.shape)  # noqa: SLF001 (TVM has no public form)
+                if math.prod(spec.shape) == math.prod(tensor.shape)
+                else tvm.runtime.tensor(np.resize(tensor.numpy(), spec.shape), device)
+                for tensor, spec in zip(self._tensors, kernel.tensors, strict=True)
             ]
-            timer = DeviceTimer if self._site.is_remote or kernel.device != "cpu" else Timer
-            self._loaded[kernel] = timer(self._site.load(kernel.path), arguments, device)
+            self._loaded[kernel] = self._timer(kernel, arguments, device)
         return self._loaded[kernel]
 
-    def _hold_tensors_of(self, kernel: Kernel, supplied: Supplied) -> None:
-        case = kernel.reference or [(dtype, math.prod(shape)) for dtype, shape in kernel.tensors]
+    def _timer(self, kernel: Kernel, arguments: list[Any], device: Any) -> Timer:
+        kind = Timer if kernel.device == "cpu" else DeviceTimer
+        return kind(tvm.runtime.load_module(kernel.path), arguments, device)
+
+    def _hold_tensors_of(self, kernel: Kernel, given: Given, device: Any) -> None:
+        case = kernel.reference or [(spec.dtype, math.prod(spec.shape)) for spec in kernel.tensors]
         if case == self._case:
             return
-        self._case, self._tensors, self._loaded = None, [], {}
-        self._reference = Reference.load(kernel.reference) if kernel.reference else None
-        if self._reference:
-            arrays = self._reference.arguments
-        else:
-            arrays = make_arguments(guess_parameters(kernel.tensors), supplied)
-        device = self._site.device(kernel.device)
-        self._tensors = [tvm.runtime.tensor(array, device) for array in arrays]
+        self._case, self._reference, self._tensors, self._loaded = None, None, [], {}
+        if kernel.reference:
+            with kernel.reference.open("rb") as file:
+                self._reference, self._may_repack = pickle.load(file)
+        arrays = self._reference.inputs if self._reference else draw_blindly(kernel.tensors, given)
+        self._tensors = [tvm.runtime.tensor(array, device) for array in arrays.values()]
         self._case = case
 
 
-class RemoteBench(Bench):
-    """The tensors and the kernels are on one RPC server, for as long as the worker lives."""
+def draw_blindly(specs: tuple[TensorSpec, ...], given: Given) -> dict[str, np.ndarray]:
+    """From types and shapes alone, where any integer might be an index or a divisor."""
 
-    def connect(self, tracker: Tracker, lease_secs: float, threads: int | None) -> int | None:
-        """Returns the threads that the server has given."""
-        self._site = site = RemoteSite(tracker.request(lease_secs))
-        return threads and site.use_threads(threads)
+    def integers(spec: TensorSpec) -> range:
+        extents = [n for other in specs if other is not spec for n in other.shape if n > 1]
+        return range(1, min([*extents, 128]) if extents else 2)
 
-    def ping(self) -> None:
-        """Raise if the session has ended, or a kernel has left the GPU unusable."""
-        assert isinstance(self._site, RemoteSite)
-        self._site.threads()
-        for tensor in self._tensors[:1]:
-            tensor.device.sync()
+    return draw_inputs(specs, given, integers)

@@ -25,7 +25,7 @@ class Timer:
         self._device.sync()
         return time.perf_counter() - start
 
-    def look(self, first_secs: float | None = None) -> float:
+    def probe(self, first_secs: float | None = None) -> float:
         """The quickest usable time, which is one call of a long kernel. It sizes the samples."""
         first_secs = first_secs or self.call()
         self._calls = 1
@@ -36,7 +36,7 @@ class Timer:
 
     def sample(self) -> float:
         if not self._calls:
-            self.look()
+            self.probe()
         # TVM's timer would add a warm-up call.
         return self.call() if self._calls == 1 else self._evaluate(self._calls)
 
@@ -48,10 +48,10 @@ class Timer:
 class DeviceTimer(Timer):
     """By the device's own clock, which leaves out the network and the wait for a GPU."""
 
-    def look(self, first_secs: float | None = None) -> float:
+    def probe(self, first_secs: float | None = None) -> float:
         secs = self._evaluate(1)
         self._calls = math.ceil(_SAMPLE_SECS / secs)
         return secs if self._calls == 1 else self.sample()
 
     def sample(self) -> float:
-        return self._evaluate(self._calls) if self._calls else self.look()
+        return self._evaluate(self._calls) if self._calls else self.probe()

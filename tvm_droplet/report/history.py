@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 
 from ..search.batch import DESCENT
 from ..workdir.manifest import TaskEntry
-from ..workdir.trial_log import RETIMING, Trial
+from ..workdir.trial_log import TaskLog, Trial
 
 
 @dataclass
 class TaskHistory:
     entry: TaskEntry
-    trials: list[Trial] = field(default_factory=list)
+    log: TaskLog = field(default_factory=TaskLog)
     best_secs: float = math.inf
     schedule: str = ""  # the best, as Python
 
@@ -21,18 +21,10 @@ class TaskHistory:
     def cost(self) -> float:
         return self.entry.calls * self.best_secs if self.best_secs < math.inf else 0.0
 
-    @property
-    def tuning_secs(self) -> float:
-        return sum(sum(trial.spent.values()) for trial in self.trials)
-
-    @property
-    def trial_count(self) -> int:
-        return sum(trial.phase != RETIMING for trial in self.trials)
-
     def moves(self) -> list[str]:
         """The steps of the descent that gave a new best, in words."""
         words, best, before_batch, batch = [], math.inf, math.inf, None
-        for trial in sorted(self.trials, key=lambda t: (t.time, t.secs or math.inf)):
+        for trial in sorted(self.log.entries, key=lambda t: (t.time, t.secs or math.inf)):
             if trial.time != batch:
                 batch, before_batch = trial.time, best
             if trial.secs and trial.secs < best:
@@ -49,7 +41,7 @@ class RunHistory:
     tasks: list[TaskHistory]
     trials: list[Trial]  # in order; without a log, `time` is the record's number
     is_timed: bool
-    other_workloads: int  # with records in the same directory
+    others: list[TaskHistory]  # the directory's kernels that are not among the tasks
 
     def latency_curve(self) -> dict[float, float]:
         """The latency after each batch, from when every task that gets a schedule has one."""

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import base64
 import io
+import re
 from collections import Counter
 from pathlib import Path
 
 import jinja2
 
-from ..errors import InputError
-from ..measure.stopwatch import TOO_SLOW
-from ..scheduler.failures import cause_of
+from ..errors import InputError, cause
 from ..workdir.json_lines import replace_file
 from . import units
 from .charts import latency_figure
@@ -35,18 +34,24 @@ def _render(history: RunHistory) -> str:
     environment.filters.update(latency=units.latency, duration=units.duration)
     image = io.BytesIO()
     latency_figure(history).savefig(image, format="svg", dpi=150)
-    errors = [trial.error for trial in history.trials if trial.error and trial.error != TOO_SLOW]
-    examples = {cause_of(error): error for error in reversed(errors)}
-    counts = Counter(map(cause_of, errors)).most_common()
+    errors = [str(trial.error) for trial in history.trials if trial.has_failed]
+    examples = {_kind_of(error): error for error in reversed(errors)}
+    counts = Counter(map(_kind_of, errors)).most_common()
     return environment.get_template("page.html").render(
         run=history,
+        trials=sum(len(task.log.trials) for task in history.tasks),
         plot=base64.b64encode(image.getvalue()).decode(),
         latency=sum(task.cost for task in history.tasks),
-        tuning_secs=sum(task.tuning_secs for task in history.tasks),
+        tuning_secs=sum(task.log.tuning_secs for task in history.tasks),
         stages=_stages(history),
-        given_up=sum(trial.error == TOO_SLOW for trial in history.trials),
-        failures=[(count, examples[cause]) for cause, count in counts],
+        given_up=sum(trial.error is not None for trial in history.trials) - len(errors),
+        failures=[(count, examples[kind]) for kind, count in counts],
     )
+
+
+def _kind_of(error: str) -> str:
+    """An error's gist, without the numbers and paths that differ between trials."""
+    return re.sub(r"\S*/\S+|-?\b\d[\w.+-]*", "_", cause(error))[:160]
 
 
 def _stages(history: RunHistory) -> dict[str, float]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import statistics
-from collections import defaultdict, deque
 from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -12,11 +11,11 @@ from typing import Any
 from tvm.s_tir.analysis import estimate_tir_flops
 from tvm.s_tir.meta_schedule.database import TuningRecord
 
-from ..errors import InputError, first_line
+from ..errors import cause
 from ..search.history import samples_of
 from ..targets.target import describe_target
 from ..workdir.manifest import Manifest, TaskEntry, read_manifest
-from ..workdir.records import RECORDS, RecordFiles
+from ..workdir.records import RecordFiles, require_records
 from ..workdir.trial_log import Trial, read_trials
 from .history import RunHistory, TaskHistory
 
@@ -26,35 +25,40 @@ _UNLOGGED_FAILURE = "failed (MetaSchedule keeps the cause in its logs folder)"
 
 def read_history(folder: Path, manifest: Manifest | None = None) -> RunHistory:
     """The story of a manifest's tasks: by default those of the directory's latest run."""
-    if not (folder / RECORDS).is_file():
-        raise InputError(f"{folder} is not a MetaSchedule work directory: it has no {RECORDS}")
+    require_records(folder)
     manifest, files = manifest or read_manifest(folder), RecordFiles(folder)
-    entries = manifest.tasks if manifest else _entries_of(files)
-    tasks = {entry.workload: TaskHistory(entry) for entry in entries}
-    logged = list(_on_their_own_clock((trial for _, trial in read_trials(folder) if trial), tasks))
-    stored, best_records, others = [], {}, set()
+    logged = [trial for _, trial in read_trials(folder) if trial]
+    names = {trial.workload: trial.task for trial in logged if manifest}
+    entries = {entry.workload: entry for entry in manifest.tasks} if manifest else {}
+    kernels = {line: TaskHistory(entry) for line, entry in entries.items()}
+    for line, workload in enumerate(files.workloads):
+        if workload is not None and line not in kernels:
+            name, flop = names.get(line, f"workload_{line}"), estimate_tir_flops(workload.mod)
+            kernels[line] = TaskHistory(TaskEntry(name, line, 1.0, float(flop)))
+    lines = entries.keys() if manifest else kernels.keys()
+    own = list(_on_their_own_clock(logged, lines))
+    for trial in (*own, *(t for t in logged if t.workload in kernels and t.workload not in lines)):
+        kernels[trial.workload].log.add(trial)
+    stored, best_records = [], {}
     for line, record in files.records():
-        if line not in tasks:
-            others.add(line)
-            continue
         samples = samples_of(record[1])
         secs = statistics.fmean(samples) if samples else None
         stored.append((line, secs))
-        if secs and secs < tasks[line].best_secs:
-            tasks[line].best_secs, best_records[line] = secs, record
-    trials = sorted([*logged, *_unlogged(stored, logged, tasks)], key=lambda trial: trial.time)
-    for trial in trials:
-        tasks[trial.workload].trials.append(trial)
+        if secs and secs < kernels[line].best_secs:
+            kernels[line].best_secs, best_records[line] = secs, record
+    for trial in list(_unlogged(stored, kernels, is_timed=bool(own))):
+        kernels[trial.workload].log.add(trial)
     for line, record in best_records.items():
-        tasks[line].schedule = _as_python(record, files.workloads[line])
+        kernels[line].schedule = _as_python(record, files.workloads[line])
+    tasks = sorted((kernels[line] for line in lines), key=lambda task: -task.cost)
     targets = [manifest.target] if manifest else files.targets
     return RunHistory(
         manifest.workload if manifest else folder.resolve().name,
         ", ".join(dict.fromkeys(map(describe_target, targets))),
-        sorted(tasks.values(), key=lambda task: -task.cost),
-        trials,
-        is_timed=bool(logged),
-        other_workloads=len(others),
+        tasks,
+        sorted((trial for task in tasks for trial in task.log.entries), key=lambda t: t.time),
+        is_timed=bool(own),
+        others=[task for line, task in kernels.items() if line not in lines and task.log.entries],
     )
 
 
@@ -70,39 +74,25 @@ def _on_their_own_clock(trials: Iterable[Trial], lines: Container[int]) -> Itera
 
 
 def _unlogged(
-    stored: Iterable[tuple[int, float | None]],
-    logged: list[Trial],
-    tasks: Mapping[int, TaskHistory],
+    stored: list[tuple[int, float | None]], kernels: Mapping[int, TaskHistory], *, is_timed: bool
 ) -> Iterator[Trial]:
     """A trial for each record that the log lacks, at the time of the logged one before it."""
-    times: defaultdict[tuple[int, str], deque[float]] = defaultdict(deque)
-    for trial in logged:
-        times[trial.workload, _digits(trial.secs)].append(trial.time)
+    logged = {
+        line: task.log.entries_for([secs for owner, secs in stored if owner == line])
+        for line, task in kernels.items()
+    }
     now = 0.0
     for number, (line, secs) in enumerate(stored, start=1):
-        if matches := times.get((line, _digits(secs))):
-            time = matches.popleft()
-            now = time if secs else now  # one failure looks like another
+        if trial := next(logged[line]):
+            now = trial.time if secs else now  # one failure looks like another
         else:
-            name, error = tasks[line].entry.name, None if secs else _UNLOGGED_FAILURE
-            yield Trial(now if logged else number, name, line, _UNLOGGED, "", secs, [], error, {})
-
-
-def _digits(secs: float | None) -> str:
-    return f"{secs or 0:.6e}"
-
-
-def _entries_of(files: RecordFiles) -> list[TaskEntry]:
-    return [
-        TaskEntry(f"workload_{line}", line, 1.0, float(estimate_tir_flops(workload.mod)))
-        for line, workload in enumerate(files.workloads)
-        if workload is not None
-    ]
+            name, error = kernels[line].entry.name, None if secs else _UNLOGGED_FAILURE
+            yield Trial(now if is_timed else number, name, line, _UNLOGGED, "", secs, [], error, {})
 
 
 def _as_python(record: Any, workload: Any) -> str:
     try:
         code = str(TuningRecord.from_json(record, workload).trace)
     except Exception as error:  # TVM raises many types
-        return f"# This TVM cannot replay the record: {first_line(error)}"
+        return f"# This TVM cannot replay the record: {cause(error)}"
     return code.replace("# from tvm import", "from tvm import", 1)  # so that it runs when pasted

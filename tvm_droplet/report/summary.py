@@ -5,9 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from ..search.batch import EXPLORATION
 from ..targets.target import describe_target
-from ..tuner.interruption import ADVICE
+from ..workdir.trial_log import TaskLog
 from . import units
+
+ADVICE = "interrupted: run the same again to go on, or with 0 trials to export what is stored"
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,7 @@ class TaskSummary:
     verified: bool
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Summary:
     workload: str
     work_dir: str
@@ -36,13 +39,43 @@ class Summary:
     tasks: list[TaskSummary]
 
 
+@dataclass
+class TaskTimes:
+    """What a run knows of a task beyond its records."""
+
+    log: TaskLog
+    earlier_secs: float | None = None  # stored before this run
+    retimed_secs: float | None = None
+    unscheduled_secs: float | None = None
+    descent_gain: float | None = None  # if it was timed
+
+
+def summarise(
+    name: str, calls: float, flop: float, times: TaskTimes, stored_secs: float | None
+) -> TaskSummary:
+    log, unscheduled = times.log, times.unscheduled_secs
+    explored = [trial.secs for trial in log.entries if trial.secs and trial.phase == EXPLORATION]
+    start = min(explored, default=times.earlier_secs)
+    secs = stored_secs and (times.retimed_secs or log.quickest_secs or stored_secs)
+    return TaskSummary(
+        *(name, calls, len(log.trials), log.tuning_secs, secs),
+        gflops=flop / secs / 1e9 if secs else None,
+        speedup=unscheduled / secs if secs and unscheduled else None,
+        descent_gain=times.descent_gain or (start / stored_secs if start and stored_secs else None),
+        verified=times.retimed_secs is not None,
+    )
+
+
+def describe_machine(target: dict[str, Any]) -> str:
+    threads = target.get("num-cores")
+    return describe_target(target) + (f", {threads} thread(s)" if threads else "")
+
+
 def render(summary: Summary) -> str:
-    threads = summary.target.get("num-cores")
-    machine = describe_target(summary.target) + (f", {threads} thread(s)" if threads else "")
     effort = f"{summary.trials} trials in {units.duration(summary.wall_secs)}"
     effort += f", {summary.failed_trials} failed" * bool(summary.failed_trials)
     tuned = [task for task in summary.tasks if task.secs]
-    lines = [f"{summary.workload} on {machine}: {effort}"]
+    lines = [f"{summary.workload} on {describe_machine(summary.target)}: {effort}"]
     if len(summary.tasks) == 1 and tuned:
         lines += _one_kernel(tuned[0])
     elif tuned:

@@ -1,46 +1,38 @@
 """Compiled code as Python objects that take and return NumPy arrays."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
-import tvm
-from tvm import relax
+from tvm.runtime import Device, Module, Tensor, tensor
+from tvm.runtime.vm import VirtualMachine
 
 from ..errors import InputError
-from .metadata import Signature
-from .tensors import Arrays, TensorSpec, ordered_inputs
+from .metadata import Metadata, Signature
+from .tensors import Arrays, ordered_inputs
 from .threads import call_on_threads
-
-_Invoke = Callable[[list[tvm.runtime.Tensor]], Sequence[tvm.runtime.Tensor]]
-
-
-@dataclass(frozen=True)
-class Place:
-    device: Any
-    threads: int | None  # `None` on an RPC server, whose threads are its own
 
 
 class Function:
-    """A compiled model or kernel."""
+    """A compiled kernel. `threads` is `None` on an RPC server, whose threads are its own."""
 
-    def __init__(self, signature: Signature, place: Place, invoke: _Invoke) -> None:
-        self._signature = signature
-        self._place = place
-        self._invoke = invoke
+    def __init__(
+        self, module: Module, signature: Signature, device: Device, threads: int | None
+    ) -> None:
+        self._module, self._signature = module, signature
+        self._device, self._threads = device, threads
+        self._entry = module[signature.symbol]
         # TVM's virtual machine keeps the state of a call in itself.
         self._lock = threading.Lock()
 
     def run(self, inputs: Arrays) -> list[np.ndarray]:
         """Compute the outputs, in the model's order, from inputs under the model's names."""
-        arrays, threads = ordered_inputs(self._signature.inputs, inputs), self._place.threads
-        tensors = [tvm.runtime.tensor(array, self._place.device) for array in arrays]
+        arrays = ordered_inputs(self._signature.inputs, inputs)
+        invoke = partial(self._invoke, [tensor(array, self._device) for array in arrays])
         with self._lock:
-            invoke = partial(self._invoke, tensors)
-            outputs = call_on_threads(threads, invoke) if threads else invoke()
+            outputs = call_on_threads(self._threads, invoke) if self._threads else invoke()
             return [output.numpy() for output in outputs]
 
     def __call__(self, *inputs: np.ndarray) -> Any:
@@ -54,12 +46,40 @@ class Function:
         outputs = self.run(dict(zip(names, inputs, strict=True)))
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
+    def _invoke(self, arguments: list[Tensor]) -> list[Tensor]:
+        # Zeros, for a kernel may add to its output, or write only a part of it.
+        specs, positions = self._signature.outputs, self._signature.output_positions
+        outputs = [tensor(np.zeros(spec.shape, spec.dtype), self._device) for spec in specs]
+        for position, output in zip(positions, outputs, strict=True):
+            arguments.insert(position, output)
+        self._entry(*arguments)
+        return outputs
+
+
+class ModelFunction(Function):
+    """A compiled model, which returns its outputs."""
+
+    def __init__(
+        self, module: Module, signature: Signature, device: Device, threads: int | None
+    ) -> None:
+        super().__init__(VirtualMachine(module, device), signature, device, threads)
+
+    def _invoke(self, arguments: list[Tensor]) -> list[Tensor]:
+        if self._threads:
+            return _flatten(self._entry(*arguments))
+        self._module.set_input(self._signature.symbol, *arguments)  # RPC cannot return a tuple
+        self._module.invoke_stateful(self._signature.symbol)
+        return _flatten(self._module.get_outputs(self._signature.symbol))
+
 
 class Library:
     """A loaded library. Call it if it holds one function, and index it by name otherwise."""
 
-    def __init__(self, functions: Mapping[str, Function]) -> None:
-        self._functions = dict(functions)
+    def __init__(
+        self, module: Module, metadata: Metadata, device: Device, threads: int | None
+    ) -> None:
+        kind = ModelFunction if metadata.kind == "model" else Function
+        self._functions = {s.name: kind(module, s, device, threads) for s in metadata.functions}
 
     def run(self, inputs: Arrays) -> list[np.ndarray]:
         """Compute the outputs, in the model's order, from inputs under the model's names."""
@@ -86,41 +106,7 @@ class Library:
         return self._functions[first]
 
 
-def model_function(module: tvm.runtime.Module, signature: Signature, place: Place) -> Function:
-    machine, name = relax.VirtualMachine(module, place.device), signature.symbol
-    if place.threads:
-        entry = machine[name]
-        return Function(signature, place, lambda tensors: _flatten(entry(*tensors)))
-
-    def invoke_remotely(tensors: list[tvm.runtime.Tensor]) -> list[tvm.runtime.Tensor]:
-        machine.set_input(name, *tensors)  # RPC cannot return a tuple
-        machine.invoke_stateful(name)
-        return _flatten(machine.get_outputs(name))
-
-    return Function(signature, place, invoke_remotely)
-
-
-def kernel_function(module: tvm.runtime.Module, signature: Signature, place: Place) -> Function:
-    entry = module[signature.symbol]
-
-    def invoke(tensors: list[tvm.runtime.Tensor]) -> list[tvm.runtime.Tensor]:
-        outputs = [_zeros(spec, place.device) for spec in signature.outputs]
-        by_position = dict(zip(signature.output_positions, outputs, strict=True))
-        arguments = list(tensors)
-        for position in sorted(by_position):
-            arguments.insert(position, by_position[position])
-        entry(*arguments)
-        return outputs
-
-    return Function(signature, place, invoke)
-
-
-def _zeros(spec: TensorSpec, device: Any) -> tvm.runtime.Tensor:
-    """A kernel may add to its output, or write only a part of it."""
-    return tvm.runtime.tensor(np.zeros(spec.shape, spec.dtype), device)
-
-
-def _flatten(result: Any) -> list[tvm.runtime.Tensor]:
-    if isinstance(result, tvm.runtime.Tensor):
+def _flatten(result: Any) -> list[Tensor]:
+    if isinstance(result, Tensor):
         return [result]
-    return [tensor for field in result for tensor in _flatten(field)]
+    return [item for field in result for item in _flatten(field)]

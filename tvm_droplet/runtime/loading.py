@@ -8,14 +8,12 @@ from pathlib import Path
 import tvm
 import tvm_ffi
 
-from ..compiler.failures import cause
-from ..errors import InputError
-from ..targets import cuda
-from ..targets.sites import Site
-from ..targets.target import architecture, missing_features
-from . import threads as cpu
-from .library import Library, Place, kernel_function, model_function
-from .metadata import Metadata, read_metadata
+from ..errors import InputError, cause
+from . import cuda
+from .host import architecture, missing_features
+from .library import Library
+from .metadata import read_metadata
+from .threads import usable_threads
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +35,7 @@ def load(path: str | os.PathLike[str]) -> Library:
         raise InputError(f"{path} is for an {metadata.gpu} GPU, and {obstacle}")
     if metadata.gpu:
         cuda.choose_compiler(required=False)
-    threads = cpu.usable_threads(metadata.threads)
+    threads = usable_threads(metadata.threads)
     if threads < metadata.threads:
         logger.warning(
             "%s was tuned for %d threads, and gets only %d here", path, metadata.threads, threads
@@ -50,10 +48,4 @@ def load(path: str | os.PathLike[str]) -> Library:
             module = tvm_ffi.load_module(alias)
         except RuntimeError as error:
             raise InputError(f"cannot load {path}: {cause(error)}") from None
-    return wrap(module, metadata, threads, Site())
-
-
-def wrap(module: tvm.runtime.Module, metadata: Metadata, threads: int, site: Site) -> Library:
-    make = model_function if metadata.kind == "model" else kernel_function
-    place = Place(site.device(metadata.device), None if site.is_remote else threads)
-    return Library({s.name: make(module, s, place) for s in metadata.functions})
+    return Library(module, metadata, tvm.device(metadata.device), threads)

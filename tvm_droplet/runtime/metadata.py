@@ -3,6 +3,7 @@
 import json
 import mmap
 import struct
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -21,19 +22,19 @@ class Signature:
     name: str
     symbol: str
     inputs: tuple[TensorSpec, ...]
-    outputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...] = ()
     #: Where a kernel takes its outputs among its parameters. A model returns them instead.
-    output_positions: tuple[int, ...] = ()
+    output_positions: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
 class Metadata:
     kind: str  # "model" or "kernels"
-    functions: tuple[Signature, ...]
+    functions: Sequence[Signature]
     threads: int
     architecture: str
     cpu: str
-    cpu_features: tuple[str, ...]
+    cpu_features: Sequence[str]
     gpu: str | None = None  # a CUDA architecture
 
     @property
@@ -62,9 +63,9 @@ def read_metadata(path: Path) -> Metadata:
         raise InputError(f"{path} is truncated")
     try:
         fields = json.loads(text)
-        if (version := fields["format"]) == FORMAT_VERSION:
-            return _from_json(fields)
-    except (ValueError, KeyError, TypeError):
+        if (version := fields.pop("format")) == FORMAT_VERSION:
+            return Metadata(**fields | {"functions": list(map(_signature, fields["functions"]))})
+    except (ValueError, KeyError, TypeError, AttributeError):
         raise InputError(f"{path} is not a library that tvm_droplet exported") from None
     raise InputError(
         f"{path} has library format {version}, and this tvm_droplet reads format {FORMAT_VERSION}"
@@ -82,29 +83,7 @@ def _is_cut_short(data: mmap.mmap) -> bool:
     return bool(table_start + entry_size * entries > len(data))
 
 
-def _from_json(fields: dict[str, Any]) -> Metadata:
-    def specs(items: list[dict[str, Any]]) -> tuple[TensorSpec, ...]:
-        return tuple(
-            TensorSpec(item["name"], tuple(item["shape"]), item["dtype"], item["index_limit"])
-            for item in items
-        )
-
-    functions = tuple(
-        Signature(
-            item["name"],
-            item["symbol"],
-            specs(item["inputs"]),
-            specs(item["outputs"]),
-            tuple(item["output_positions"]),
-        )
-        for item in fields["functions"]
-    )
-    return Metadata(
-        fields["kind"],
-        functions,
-        fields["threads"],
-        fields["architecture"],
-        fields["cpu"],
-        tuple(fields["cpu_features"]),
-        fields.get("gpu"),
-    )
+def _signature(fields: dict[str, Any]) -> Signature:
+    for side in ("inputs", "outputs"):
+        fields[side] = tuple(TensorSpec(**s | {"shape": tuple(s["shape"])}) for s in fields[side])
+    return Signature(**fields)

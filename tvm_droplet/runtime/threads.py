@@ -1,4 +1,4 @@
-"""The vector width and the threads that a library runs with."""
+"""The threads that a library runs with."""
 
 import os
 import threading
@@ -8,23 +8,13 @@ from functools import cache
 from typing import TypeVar
 
 import tvm
-from tvm.target import Target
 
-from ..targets.host import allowed_cpus
-from ..targets.target import features
+from .host import allowed_cpus
 
 _Result = TypeVar("_Result")
 _SHARE_ALL_CORES = -3  # TVM's affinity mode kSpecifyThreadShareAllCore
 _this_thread = threading.local()
-
-
-def vector_bits(target: Target) -> int:
-    available = features(target)
-    return 512 if "avx512f" in available else 256 if "avx" in available else 128
-
-
-def thread_count(target: Target) -> int:
-    return int(target.attrs.get("num-cores", 0)) or len(_usable_cores())
+_usable_cores = cache(allowed_cpus)
 
 
 def usable_threads(wanted: int) -> int:
@@ -60,8 +50,3 @@ def _resize_pool(threads: int) -> bool:
 def _spare_thread(process_id: int) -> ThreadPoolExecutor:
     """One for each process, since threads do not survive a fork."""
     return ThreadPoolExecutor(1, thread_name_prefix=f"tvm_droplet-{process_id}")
-
-
-@cache
-def _usable_cores() -> tuple[int, ...]:
-    return tuple(allowed_cpus())

@@ -12,7 +12,7 @@ _SMALLEST_BATCH = 8
 
 
 @dataclass
-class Quota:
+class BatchSizer:
     """A scheduler cannot size batches, so it writes `trials` here for the strategies to read."""
 
     builders: int

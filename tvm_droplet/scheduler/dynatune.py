@@ -7,33 +7,35 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
+import tvm
 from tvm.ir.utils import derived_object
 from tvm.s_tir.meta_schedule import TuneContext
 from tvm.s_tir.meta_schedule.task_scheduler import PyTaskScheduler
 
-from ..errors import InputError, first_line, require_count, require_seconds, suggest
-from ..workdir.database import mean_secs
+from ..errors import InputError, cause, require_count, require_seconds, suggest
+from ..workdir.database import best_secs, mean_secs
+from ..workdir.trial_log import TaskLog
 from .arm import Arm
 from .bandit import Bandit
-from .batch_size import Quota
-from .failures import FailureTally
+from .batch_size import BatchSizer
 from .selection import RULES
 
 logger = logging.getLogger(__name__)
 
+FAILURE_LIMIT = 24  # trials without a success, after which a task or the whole run is given up
 _MOST_IN_FLIGHT = 2  # one batch is built while another is timed elsewhere
 
 
 @dataclass
-class Steering:
-    """What `tune()` adds to a run among stock parts."""
+class SchedulerHooks:
+    """What `tune()` shares with its scheduler, beyond MetaSchedule's interface."""
 
-    quota: Quota
+    sizer: BatchSizer
     deadline: float
-    warm: Callable[[TuneContext, Arm], None]  # replays a task's earlier batches into its arm
-    quickest_secs: Callable[[TuneContext], float | None]
+    log_of: Callable[[tvm.IRModule], TaskLog]
 
 
 class _DynaTune(PyTaskScheduler):
@@ -58,7 +60,7 @@ class _DynaTune(PyTaskScheduler):
         self._patience = require_count("patience", patience) or 1
         self._seed = seed
         self._clock: Callable[[], float] = time.monotonic
-        self._steering: Steering | None = None
+        self.hooks: SchedulerHooks | None = None
         self._bandit: Bandit | None = None
         self._in_flight: dict[int, float] = {}  # tasks, and when their batches began
         self._latest: int | None = None
@@ -71,7 +73,8 @@ class _DynaTune(PyTaskScheduler):
             self._join(bandit, task)
         while True:
             all_were_tried = all(arm.trials or arm.closed for arm in bandit.arms)
-            if self._clock() >= self._deadline or (all_were_tried and self._failures.is_hopeless):
+            is_hopeless = self._trials_done >= FAILURE_LIMIT and not self._has_succeeded
+            if self._clock() >= self._deadline or (all_were_tried and is_hopeless):
                 return -1
             has_room = len(self._in_flight) < _MOST_IN_FLIGHT
             if has_room and (chosen := bandit.choose(self._in_flight)) is not None:
@@ -83,8 +86,8 @@ class _DynaTune(PyTaskScheduler):
     def _launch(self, bandit: Bandit, task: int) -> int:
         if hasattr(self._runner, "begin_task"):
             self._runner.begin_task(self._outer().tasks_[task].ctx)
-        if self._steering:
-            self._steering.quota.plan(
+        if self.hooks:
+            self.hooks.sizer.plan(
                 bandit.arms[task],
                 uncovered=len(bandit.uncovered()),
                 trials_left=self._trials_left,
@@ -94,39 +97,36 @@ class _DynaTune(PyTaskScheduler):
         self._in_flight[task], self._latest = self._clock(), task
         return task
 
-    def _prepare(self, builder: Any, runner: Any, database: Any, trials: int) -> None:
+    def _prepare(self, runner: Any, trials: int) -> None:
         limit = math.inf if self._time_limit is None else self._time_limit
-        self._deadline = self._steering.deadline if self._steering else self._clock() + limit
+        self._deadline = self.hooks.deadline if self.hooks else self._clock() + limit
         self._runner, self._trials_left = runner, trials
         self._bandit, self._in_flight, self._latest = None, {}, None
-        if hasattr(runner, "_begin_run"):
-            runner._begin_run(database, builder)
+        self._trials_done, self._has_succeeded = 0, False
 
     def _begin(self) -> Bandit:
-        records, database = self._outer().tasks_, self._outer().database_
-        arms = [Arm(float(record.task_weight), float(record.flop)) for record in records]
-        for record, arm in zip(records, arms, strict=True):
-            if self._steering:
-                self._steering.warm(record.ctx, arm)
-                arm.quickest_secs = self._steering.quickest_secs(record.ctx)
-                arm.slots = math.ceil(arm.secs / self._slot_secs)
-            stored = _stored_latency(database, record.ctx)
-            if stored < arm.latency:
-                arm.record(0.0 if arm.secs else self._slot_secs, 0, stored)
-        self._task_failures = [FailureTally() for _ in arms]
-        self._failures = FailureTally()
-        for arm, tally in zip(arms, self._task_failures, strict=True):
-            if arm.is_covered:
-                tally.add(None)
         self._bandit = Bandit(
-            arms,
+            [self._arm_of(record) for record in self._outer().tasks_],
             self._rule,
             slot_secs=self._slot_secs,
             patience=self._patience,
-            persist=self._steering is not None,
+            persist=self.hooks is not None,
             seed=self._seed,
         )
         return self._bandit
+
+    def _arm_of(self, record: Any) -> Arm:
+        """With what earlier runs have spent and found."""
+        arm = Arm(float(record.task_weight), float(record.flop))
+        log = self.hooks.log_of(record.ctx.mod) if self.hooks else TaskLog()
+        for batch in (list(trials) for _, trials in groupby(log.trials, lambda trial: trial.time)):
+            secs = TaskLog(batch).tuning_secs
+            arm.record(secs, len(batch), min(trial.secs or math.inf for trial in batch))
+        arm.quickest_secs, arm.slots = log.quickest_secs, math.ceil(arm.secs / self._slot_secs)
+        stored = best_secs(self._outer().database_, record.ctx.mod)
+        if stored and stored < arm.latency:
+            arm.record(0.0 if arm.secs else self._slot_secs, 0, stored)
+        return arm
 
     def _count_latest(self, bandit: Bandit) -> None:
         """Only now is it known how many candidates the task had, if any."""
@@ -147,39 +147,25 @@ class _DynaTune(PyTaskScheduler):
         """Wait for a batch, and tell the bandit what it cost and brought."""
         arm, start = bandit.arms[task], self._in_flight.pop(task)
         results = self._outer().join_running_task(task)
-        for result in results:
-            error = None if result.error_msg is None else str(result.error_msg)
-            self._task_failures[task].add(error)
-            self._failures.add(error)
         latency = min((mean_secs(r) for r in results if r.error_msg is None), default=math.inf)
         # An empty batch counts as a trial without gain, or such a task would never leave.
         arm.record(self._clock() - start, len(results) or 1, latency)
-        if self._steering:
-            arm.quickest_secs = self._steering.quickest_secs(self._outer().tasks_[task].ctx)
-        arm.closed = self._task_failures[task].is_hopeless or (
-            not arm.is_covered and arm.trials >= self._patience
-        )
+        self._trials_done += len(results)
+        self._has_succeeded |= latency < math.inf
+        if self.hooks:
+            arm.quickest_secs = self.hooks.log_of(self._outer().tasks_[task].ctx.mod).quickest_secs
+        arm.closed = not arm.is_covered and arm.trials >= min(FAILURE_LIMIT, self._patience)
 
-    def _finish(self) -> None:
+    def _name_the_untuned(self) -> None:
+        # MetaSchedule has joined the batches that were still in flight, and stored their records.
         tasks, database = self._outer().tasks_, self._outer().database_
-        if self._bandit and not self._steering:  # `tune()` has a summary of its own
-            # MetaSchedule has joined the batches that were still in flight.
-            untuned = [
-                str(task.ctx.task_name)
-                for i, (task, arm) in enumerate(zip(tasks, self._bandit.arms, strict=True))
-                if not arm.is_covered
-                and (i not in self._in_flight or _stored_latency(database, task.ctx) == math.inf)
-            ]
-            if untuned:
-                logger.warning("left untuned: %s", ", ".join(untuned))
-        self._runner = None
-
-
-def _stored_latency(database: Any, context: TuneContext) -> float:
-    if database is None or not database.has_workload(context.mod):
-        return math.inf
-    records = database.get_top_k(database.commit_workload(context.mod), 1)
-    return mean_secs(records[0]) if records else math.inf
+        untuned = [
+            str(tasks[i].ctx.task_name)
+            for i, arm in enumerate(self._bandit.arms if self._bandit else ())
+            if not (arm.is_covered or best_secs(database, tasks[i].ctx.mod))
+        ]
+        if untuned:
+            logger.warning("left untuned: %s", ", ".join(untuned))
 
 
 def _has_design_space(context: TuneContext) -> bool:
@@ -189,7 +175,7 @@ def _has_design_space(context: TuneContext) -> bool:
             return True
         reason = "its rules give no design space"
     except Exception as error:  # TVM's rules raise many types
-        reason = first_line(error)
+        reason = cause(error)
     logger.warning("%s is left untuned: %s", context.task_name, reason)
     return False
 
@@ -228,7 +214,9 @@ class DynaTune(derived_object(_DynaTune)):  # type: ignore[misc]
         cost_model: Any,
     ) -> None:
         """Run MetaSchedule's loop. Only an override here sees the budget and the runner."""
-        self._prepare(builder, runner, database, max_trials_global)
+        self._prepare(runner, max_trials_global)
+        if hasattr(runner, "begin_run"):
+            runner.begin_run(database, builder)
         kept = [i for i, task in enumerate(tasks) if _has_design_space(task)]
         if not kept:
             return
@@ -241,6 +229,8 @@ class DynaTune(derived_object(_DynaTune)):  # type: ignore[misc]
                 *(builder, runner, measure_callbacks, database, cost_model),
             )
         finally:
-            if hasattr(runner, "_end_run"):
-                runner._end_run()
-        self._finish()
+            self._runner = None
+            if hasattr(runner, "end_run"):
+                runner.end_run()
+        if not self.hooks:  # `tune()` has a summary of its own
+            self._name_the_untuned()

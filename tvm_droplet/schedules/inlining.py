@@ -7,34 +7,32 @@ import tvm_ffi
 from tvm import tirx
 from tvm.s_tir import SBlock, Schedule, ScheduleError
 
-from .loop_nest import contraction_operands, is_reduction, iterations, leaf_blocks
+from .loop_nest import LoopNest, leaf_blocks
 
 
 def inline_cheap_blocks(schedule: Schedule) -> None:
     """Merge chains of element-wise blocks, so that they pass over memory once."""
     for block in leaf_blocks(schedule):
-        statement = schedule.get(block)
-        if is_reduction(statement):
+        nest = LoopNest(schedule.get(block))
+        consumers = [LoopNest(schedule.get(other)) for other in schedule.get_consumers(block)]
+        if nest.reduced or (len(consumers) > 1 and _branches(nest.block)):
             continue
-        consumers = [schedule.get(consumer) for consumer in schedule.get_consumers(block)]
-        if len(consumers) > 1 and _branches(statement):
-            continue
-        if not any(_stays_apart(statement, consumer) for consumer in consumers):
+        if not any(_stays_apart(nest, consumer) for consumer in consumers):
             with contextlib.suppress(ScheduleError):
                 schedule.compute_inline(block)
 
 
-def _stays_apart(producer: SBlock, consumer: SBlock) -> bool:
+def _stays_apart(producer: LoopNest, consumer: LoopNest) -> bool:
     """Whether inlining would compute each value many times, or slow the consumer's inner loop."""
-    if not isinstance(producer.body, tirx.BufferStore):
+    if not isinstance(producer.block.body, tirx.BufferStore):
         return True
-    value = producer.body.value
+    value = producer.block.body.value
     if isinstance(value, tvm.ir.TensorLoad):
-        if tvm_ffi.structural_equal(producer.body.indices, value.indices):
+        if tvm_ffi.structural_equal(producer.block.body.indices, value.indices):
             return False
-    elif _pads_outer_axes(producer):
-        return bool(contraction_operands(consumer))
-    return is_reduction(consumer) or iterations(consumer) > iterations(producer)
+    elif _pads_outer_axes(producer.block):
+        return bool(consumer.factors)
+    return bool(consumer.reduced) or consumer.iterations > producer.iterations
 
 
 def _branches(block: SBlock) -> bool:

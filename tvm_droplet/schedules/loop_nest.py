@@ -1,17 +1,100 @@
-"""Questions about the blocks of an unscheduled kernel."""
+"""What a block's loops do: the one analysis under the schedules, the search and the check."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import tirx
-from tvm.s_tir import SBlock, Schedule
+from tvm.s_tir import SBlock, SBlockRealize, Schedule
 from tvm.s_tir.schedule import SBlockRV
+
+STRUCTURE = "meta_schedule.tiling_structure"
+
+
+@dataclass(frozen=True)
+class Loop:
+    """How one axis of a block walks through the tensors that the block reads."""
+
+    nest: "LoopNest"
+    is_reduction: bool
+    reads: frozenset[int]  # the positions of the operands that it indexes
+    strided_reads: frozenset[int]  # those among them where its steps are not adjacent in memory
+    crosses_rows: bool  # in any read; if not, it only skips elements
+
+
+class LoopNest:
+    """One block. Its axes go by position. `repackable` operands can be given any layout."""
+
+    def __init__(self, block: SBlock, repackable: Sequence[Any] = ()) -> None:
+        self.block, self.name, self._repackable = block, str(block.name_hint), repackable
+        self.structure = str(block.annotations.get(STRUCTURE, ""))  # of its tiles, as "SSRSRS"
+        self.operands = len(block.reads)
+        written = [tvm.DataType(str(region.source.dtype)).bits for region in block.writes]
+        self.element_bits = int(written[0]) if written else 32
+        axes = list(block.iter_vars)
+        self.extents = [int(getattr(axis.dom.extent, "value", 1)) for axis in axes]
+        self.spatial = [i for i, axis in enumerate(axes) if axis.iter_type == axis.DataPar]
+        self.reduced = [i for i, axis in enumerate(axes) if axis.iter_type == axis.CommReduce]
+        self.iterations = math.prod(self.extents)
+        self.outputs = math.prod(self.extents[i] for i in self.spatial)
+        self.terms = math.prod(self.extents[i] for i in self.reduced)  # in each output
+
+    @property
+    def factors(self) -> list[tirx.Var]:
+        """The two tensors of a sum of products, as in a convolution or a matmul; otherwise none."""
+        if not self.reduced or not isinstance(self.block.body, tirx.BufferStore):
+            return []
+        total = self.block.body.value
+        if not isinstance(total, tirx.Add) or not isinstance(product := _uncast(total.b), tirx.Mul):
+            return []
+        loads = [_uncast(product.a), _uncast(product.b)]
+        is_plain = all(isinstance(load, tvm.ir.TensorLoad) for load in loads)
+        return [load.source for load in loads] if is_plain else []
+
+    @property
+    def row_axis(self) -> int | None:
+        """The innermost reduction, if it runs along adjacent memory and nothing else indexes it."""
+        for position in self.long(self.reduced)[-1:]:
+            loop, variable = self.loop(position), self.block.iter_vars[position].var
+            indices = [span.min for read in self.block.reads for span in read.region]
+            if not loop.strided_reads and any(map(variable.same_as, indices)):
+                return position
+        return None
+
+    def long(self, positions: Sequence[int]) -> list[int]:
+        """Those of these axes that have more than one step."""
+        return [position for position in positions if self.extents[position] > 1]
+
+    def loop(self, position: int) -> Loop:
+        axis = self.block.iter_vars[position]
+        reads, strided, crosses_rows = set(), set(), False
+        for operand, access in enumerate(self.block.reads):
+            spans = zip(access.region, access.source.shape, strict=True)
+            steps = [(span.min, uses(span.min, axis.var), extent) for span, extent in spans]
+            if not any(is_used for _, is_used, _ in steps):
+                continue
+            reads.add(operand)
+            if not any(map(access.source.same_as, self._repackable)):
+                *outer, last = [(i, used) for i, used, n in steps if used or not _is_one(n)]
+                crosses = any(is_used for _, is_used in outer)
+                crosses_rows |= crosses
+                if crosses or any(uses(term, axis.var) for term in nodes_of(last[0], tirx.Mul)):
+                    strided.add(operand)
+        is_reduction = axis.iter_type == axis.CommReduce
+        return Loop(self, is_reduction, frozenset(reads), frozenset(strided), crosses_rows)
+
+
+def nests_of(func: tirx.PrimFunc) -> list[LoopNest]:
+    return [LoopNest(block) for block in nodes_of(func.body, SBlock)]
 
 
 def leaf_blocks(schedule: Schedule) -> list[SBlockRV]:
     """The blocks under the root, producers first."""
     body = schedule.mod["main"].body
-    if not isinstance(body, tvm.s_tir.SBlockRealize):
+    if not isinstance(body, SBlockRealize):
         return []
     return list(schedule.get_child_blocks(schedule.get_sblock(body.block.name_hint)))
 
@@ -23,67 +106,32 @@ def is_plain_nest(schedule: Schedule, block: SBlockRV) -> bool:
     return len(loops) == len(axes) and all(isinstance(n, tirx.IntImm) for n in loops + axes)
 
 
-def is_reduction(block: SBlock) -> bool:
-    return any(axis.iter_type == tirx.IterVar.CommReduce for axis in block.iter_vars)
+def repackable_tensors(block: SBlock, mod: tvm.IRModule) -> list[Any]:
+    """The weights whose layout MetaSchedule may choose, to suit the tiles."""
+    tensors = list(block.annotations.get("layout_free_placeholders", []))
+    for func in mod.functions.values():
+        tensors += [func.params[int(i)] for i in func.attrs.get("layout_free_buffers", [])]
+    return tensors
 
 
-def iterations(block: SBlock) -> int:
-    extents = [axis.dom.extent for axis in block.iter_vars]
-    return math.prod(int(extent) for extent in extents if isinstance(extent, tirx.IntImm))
+def tensor_dtypes(func: tirx.PrimFunc) -> set[str]:
+    """The types of the parameters and of every intermediate tensor."""
+    stored = [store.buffer for store in nodes_of(func.body, tirx.BufferStore)]
+    return {str(tensor.dtype) for tensor in [*func.params, *stored]}
 
 
-def reduces_contiguously(block: SBlock) -> bool:
-    """Whether every operand that varies with the innermost reduction does so in its last axis."""
-    *_, variable = (
-        axis.var
-        for axis in block.iter_vars
-        if axis.iter_type == axis.CommReduce and not _is_one(axis.dom.extent)
-    )
-    positions = []
-    for read in block.reads:
-        spans = zip(read.region, read.source.shape, strict=True)
-        long_axes = [span.min for span, extent in spans if not _is_one(extent)]
-        positions += [index is long_axes[-1] for index in long_axes if index.same_as(variable)]
-    return bool(positions) and all(positions)
+def uses(expression: Any, variable: Any) -> bool:
+    return any(map(variable.same_as, nodes_of(expression, tvm.ir.Var)))
 
 
-def contraction_operands(block: SBlock) -> list[tirx.Var]:
-    """The two buffers of a sum of products, as in a convolution or a matmul; otherwise none."""
-    if not is_reduction(block) or not isinstance(block.body, tirx.BufferStore):
-        return []
-    total = block.body.value
-    if not isinstance(total, tirx.Add) or not isinstance(product := _uncast(total.b), tirx.Mul):
-        return []
-    factors = [_uncast(product.a), _uncast(product.b)]
-    if all(isinstance(factor, tvm.ir.TensorLoad) for factor in factors):
-        return [factor.source for factor in factors]
-    return []
-
-
-def has_contraction(func: tirx.PrimFunc) -> bool:
-    return any(contraction_operands(block) for block in _blocks_of(func))
-
-
-def packable_parameters(func: tirx.PrimFunc) -> set[int]:
-    """The positions of the parameters that one contraction reads, and nothing else."""
-    blocks = _blocks_of(func)
-    positions = set()
-    for position, param in enumerate(func.params):
-        readers = [b for b in blocks if any(read.source.same_as(param) for read in b.reads)]
-        if len(readers) == 1:
-            uses = sum(operand.same_as(param) for operand in contraction_operands(readers[0]))
-            if uses == 1:
-                positions.add(position)
-    return positions
-
-
-def _blocks_of(func: tirx.PrimFunc) -> list[SBlock]:
-    schedule = Schedule(tvm.IRModule({"main": func}))
-    return [schedule.get(block) for block in leaf_blocks(schedule)]
+def nodes_of(root: Any, kind: Any) -> list[Any]:
+    found: list[Any] = []
+    tvm_ffi.structural_walk(root, (kind, found.append))
+    return found
 
 
 def _is_one(extent: tirx.Expr) -> bool:
-    return isinstance(extent, tirx.IntImm) and extent.value == 1
+    return getattr(extent, "value", None) == 1
 
 
 def _uncast(value: tirx.Expr) -> tirx.Expr:

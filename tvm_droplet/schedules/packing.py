@@ -1,89 +1,59 @@
-"""A schedule rule that offers a product whose vector operand is first copied into a dense panel.
+"""A design space with a product whose vector operand is first copied into a dense panel.
 
 A tile walks down a few columns of that operand. Its rows lie far apart, which defeats the
 prefetcher, and at a stride of 2 or 4 KiB they evict each other from the cache. BLAS libraries cure
 both with such a copy (Goto and van de Geijn, 2008); MetaSchedule has none for a CPU.
 """
 
-from __future__ import annotations
-
 import contextlib
 import math
-from typing import Any
 
 import tvm
-from tvm.ir.utils import derived_object
 from tvm.s_tir import Schedule, ScheduleError
-from tvm.s_tir.meta_schedule.schedule_rule import PyScheduleRule
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 
-from ..search.core.axes import divisors
-from ..search.starts.loop_roles import STRUCTURE, repackable_tensors, uses
-from .loop_nest import contraction_operands, is_plain_nest, is_reduction
+from .loop_nest import STRUCTURE, LoopNest, is_plain_nest, repackable_tensors
 
 _NEAR_BYTES = 512  # rows up to this long are as good as a panel
 _LEAST_REUSE, _AMPLE_REUSE = 8, 128  # of each copied element
 _WIDEST, _DEEPEST = 64, 256  # the innermost tiles: as MetaSchedule's, but deeper
 
 
-@derived_object
-class PackOperand(PyScheduleRule):
-    def _initialize_with_tune_context(self, context: Any) -> None:
-        pass
-
-    def apply(self, sch: Schedule, block: SBlockRV) -> list[Schedule]:
-        operand = _far_operand(sch, block)
-        if operand is None:
-            return [sch]
-        packed = sch.copy()
-        packed.seed(sch.fork_seed())
-        try:
-            output_tile, panel = _tile(packed, block, _row_axes(sch.get(block), operand))
-            packed.compute_at(_copy_of(packed, block, operand), panel, preserve_unit_loops=True)
-        except RuntimeError:  # whatever TVM refuses, the other spaces remain
-            return [sch]
-        for consumer in packed.get_consumers(block)[:1]:
-            with contextlib.suppress(ScheduleError):
-                packed.reverse_compute_at(consumer, output_tile, preserve_unit_loops=True)
-        return [sch, packed]
-
-    def clone(self) -> PackOperand:
-        return PackOperand()
-
-    def __str__(self) -> str:
-        return "PackOperand"
+def pack_operand(schedule: Schedule, block: SBlockRV) -> bool:
+    """Returns whether the block has an operand that is worth the copy."""
+    nest = LoopNest(schedule.get(block))
+    if not (nest.factors and nest.spatial and is_plain_nest(schedule, block)):
+        return False
+    operand = next((i for i in range(nest.operands) if _is_far(nest, i, schedule.mod)), None)
+    if operand is None:
+        return False
+    output_tile, panel = _tile(schedule, block, nest, _row_axes(nest, operand))
+    schedule.compute_at(_copy_of(schedule, block, operand), panel, preserve_unit_loops=True)
+    for consumer in schedule.get_consumers(block)[:1]:
+        with contextlib.suppress(ScheduleError):
+            schedule.reverse_compute_at(consumer, output_tile, preserve_unit_loops=True)
+    return True
 
 
-def _far_operand(sch: Schedule, block: SBlockRV) -> int | None:
-    """The position among the block's reads of the operand that is worth a copy."""
-    statement = sch.get(block)
-    if not contraction_operands(statement) or not is_plain_nest(sch, block):
-        return None
-    columns = [axis.var for axis in statement.iter_vars if axis.iter_type == axis.DataPar][-1:]
-    for position, read in enumerate(statement.reads):
-        tensor = read.source
-        if (
-            len(read.region) > 1
-            and any(map(read.region[-1].min.same_as, columns))
-            and int(tensor.shape[-1]) * tvm.DataType(str(tensor.dtype)).bits > 8 * _NEAR_BYTES
-            and math.prod(_row_axes(statement, position).values()) >= _LEAST_REUSE
-            and not any(map(tensor.same_as, repackable_tensors(statement, sch.mod)))
-        ):
-            return position
-    return None
+def _is_far(nest: LoopNest, operand: int, mod: tvm.IRModule) -> bool:
+    read = nest.block.reads[operand]
+    return bool(
+        len(read.region) > 1
+        and read.region[-1].min.same_as(nest.block.iter_vars[nest.spatial[-1]].var)
+        and int(read.source.shape[-1]) * tvm.DataType(str(read.source.dtype)).bits > 8 * _NEAR_BYTES
+        and math.prod(_row_axes(nest, operand).values()) >= _LEAST_REUSE
+        and not any(map(read.source.same_as, repackable_tensors(nest.block, mod)))
+    )
 
 
-def _row_axes(block: Any, operand: int) -> dict[int, int]:
+def _row_axes(nest: LoopNest, operand: int) -> dict[int, int]:
     """The extents of the spatial axes that do not index the operand, by position."""
-    indices = [span.min for span in block.reads[operand].region]
-    return {
-        position: int(axis.dom.extent)
-        for position, axis in enumerate(block.iter_vars)
-        if axis.iter_type == axis.DataPar and not any(uses(index, axis.var) for index in indices)
-    }
+    return {i: nest.extents[i] for i in nest.spatial if operand not in nest.loop(i).reads}
 
 
-def _tile(sch: Schedule, block: SBlockRV, rows: dict[int, int]) -> tuple[LoopRV, LoopRV]:
+def _tile(
+    sch: Schedule, block: SBlockRV, nest: LoopNest, rows: dict[int, int]
+) -> tuple[LoopRV, LoopRV]:
     """As MetaSchedule does, but with many rows for each panel.
 
     Returns the loops that run over the tiles of the output and over the panels.
@@ -91,9 +61,8 @@ def _tile(sch: Schedule, block: SBlockRV, rows: dict[int, int]) -> tuple[LoopRV,
     sch.annotate(block, STRUCTURE, "SSRSRS")
     inner_rows = _inner_rows(rows)
     spatial, reduced = [], []
-    axes = zip(sch.get(block).iter_vars, sch.get_loops(block), strict=True)
-    for position, (axis, loop) in enumerate(axes):
-        if axis.iter_type != axis.DataPar:
+    for position, loop in enumerate(sch.get_loops(block)):
+        if position not in nest.spatial:
             reduced.append(sch.split(loop, sch.sample_perfect_tile(loop, 2, _DEEPEST)))
         elif position in rows:
             factors = sch.sample_partitioned_tile(loop, 4, 2, inner_rows[position])
@@ -109,8 +78,8 @@ def _inner_rows(rows: dict[int, int]) -> dict[int, int]:
     """How much of each axis must lie within one panel's turn. The rest may run in parallel."""
     inner: dict[int, int] = {}
     for position, extent in reversed(rows.items()):
-        wanted = _AMPLE_REUSE / math.prod(inner.values())
-        inner[position] = next((size for size in divisors(extent) if size >= wanted), extent)
+        least = math.ceil(_AMPLE_REUSE / math.prod(inner.values()))
+        inner[position] = next((n for n in range(least, extent) if extent % n == 0), extent)
     return inner
 
 
@@ -118,8 +87,8 @@ def _copy_of(sch: Schedule, block: SBlockRV, operand: int) -> SBlockRV:
     """The block that makes the operand, such as its padding, serves as the copy."""
     tensor = sch.get(block).reads[operand].source
     for producer in sch.get_producers(block):
-        statement = sch.get(producer)
-        is_private = len(sch.get_consumers(producer)) == 1 and not is_reduction(statement)
-        if is_private and statement.writes[0].source.same_as(tensor):
+        nest = LoopNest(sch.get(producer))
+        is_private = len(sch.get_consumers(producer)) == 1 and not nest.reduced
+        if is_private and nest.block.writes[0].source.same_as(tensor):
             return producer
     return sch.cache_read(block, operand, "global")

@@ -1,10 +1,13 @@
-"""A rough model of how well a loop nest's innermost tiles keep the vector units busy."""
-
-from __future__ import annotations
+"""The register model: how well a loop nest's innermost tiles keep a CPU's vector units busy."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+
+from tvm.target import Target, codegen
+
+from .loop_nest import Loop
 
 # What current x86 and Arm cores have in common, to within a factor of two.
 _OPERATIONS_PER_CYCLE = 2
@@ -13,6 +16,7 @@ _LATENCY_CYCLES = 4
 _SPILL_CYCLES = 3
 
 MOST_LOOP_STEPS = 64  # in the body of a loop that is left to LLVM
+LEAST_LANES = 4  # of a vector that is worth its partial results
 
 
 @dataclass(frozen=True)
@@ -20,31 +24,42 @@ class VectorUnit:
     bits: int
     registers: int
     cores: int
+    # Tiles of these sizes do well with 16 registers or more, so extents are padded to have them.
+    tile_heights: range = range(3, 7)
+    tile_depths: range = range(12, 65)
+
+    def lanes(self, element_bits: int = 32) -> int:
+        return max(1, self.bits // element_bits)
+
+    @property
+    def partial_sum_widths(self) -> list[int]:
+        """The powers of two up to as many lanes as hide the latency of any operation."""
+        most = _OPERATIONS_PER_CYCLE * _LATENCY_CYCLES * self.lanes()
+        return [1 << bit for bit in range(most.bit_length())]
 
     def balance(self, jobs: int) -> float:
         """The share of the cores that is busy when equal jobs are dealt out to them."""
         return jobs / (self.cores * math.ceil(jobs / self.cores))
 
 
-@dataclass(frozen=True)
-class LoopRole:
-    block: str
-    structure: str  # of its tiling, such as "SSRSRS"
-    is_reduction: bool
-    element_bits: int
-    operands: int  # how many tensors the block reads
-    reads: frozenset[int]  # those that this loop indexes
-    strided_reads: frozenset[int]  # those among them where its steps are not adjacent in memory
-    crosses_rows: bool  # in any read; if not, it only skips elements
+def vector_unit_of(target: Target | None) -> VectorUnit | None:
+    """`None` for a target that is not a CPU."""
+    if target is None or target.kind.name != "llvm":
+        return None
+    features = set(codegen.llvm_get_cpu_features(target))
+    cores = int(target.attrs.get("num-cores", 1))
+    for feature, bits, registers in ("avx512f", 512, 32), ("avx", 256, 16), ("sse2", 128, 16):
+        if feature in features:
+            return VectorUnit(bits, registers, cores)
+    if "neon" in features:
+        # Without this option of LLVM's, vectors of a fixed length are NEON's even on an SVE core.
+        sve = re.search(r"sve-vector-bits-min:\w+=(\d+)", str(target.attrs.get("cl-opt", "")))
+        return VectorUnit(max(int(sve[1]), 128) if sve and "sve" in features else 128, 32, cores)
+    return VectorUnit(int(target.attrs.get("vector-width", 0)) or 128, 32, cores)
 
 
 def is_power_of_two(number: int) -> bool:
     return number & (number - 1) == 0
-
-
-def vector_axes(roles: Mapping[int, LoopRole], extents: Mapping[int, int]) -> dict[str, int]:
-    """For each block, the last spatial loop that has more than one step."""
-    return {role.block: i for i, role in roles.items() if not role.is_reduction and extents[i] > 1}
 
 
 class RegisterTile:
@@ -54,13 +69,13 @@ class RegisterTile:
     innermost reduction tiles say how many steps pass before they go back to memory.
     """
 
-    def __init__(self, roles: Mapping[int, LoopRole], vector: int, unit: VectorUnit) -> None:
+    def __init__(self, loops: Mapping[int, Loop], vector: int, unit: VectorUnit) -> None:
         self.unit = unit
         self.vector = vector
-        self.spatial = [i for i, role in roles.items() if not role.is_reduction]
-        self.reductions = [i for i, role in roles.items() if role.is_reduction]
-        self._roles = roles
-        self._lanes = max(1, unit.bits // roles[vector].element_bits)
+        self.spatial = [i for i, loop in loops.items() if not loop.is_reduction]
+        self.reductions = [i for i, loop in loops.items() if loop.is_reduction]
+        self._loops = loops
+        self._lanes = unit.lanes(loops[vector].nest.element_bits)
 
     def shapes(self, options: Mapping[int, Sequence[int]]) -> Iterator[dict[int, int]]:
         """Every choice of innermost spatial tiles whose accumulators come near to fitting."""
@@ -95,14 +110,14 @@ class RegisterTile:
 
     def efficiency(self, sizes: Mapping[int, int], depth: int, whole: bool) -> float:
         """The expected share of the peak, for these innermost sizes and `depth` reduction steps."""
-        width, role = sizes[self.vector], self._roles[self.vector]
+        width, loop = sizes[self.vector], self._loops[self.vector]
         per_row, pieces = self.registers(sizes, whole), self.registers(sizes, False)
         accumulators = self.rows(sizes) * per_row
         loads = 0
-        for operand in range(role.operands):
-            rows = self.rows({i: sizes[i] for i in self.spatial if operand in self._roles[i].reads})
-            vector_loads = width if operand in role.strided_reads else pieces
-            loads += rows * vector_loads if operand in role.reads else rows
+        for operand in range(loop.nest.operands):
+            rows = self.rows({i: sizes[i] for i in self.spatial if operand in self._loops[i].reads})
+            vector_loads = width if operand in loop.strided_reads else pieces
+            loads += rows * vector_loads if operand in loop.reads else rows
         # One row of an operand stays in registers while the other is broadcast past it.
         held = per_row + 1 + (width % self._lanes > 0)
         spills = max(0, accumulators + held - self.unit.registers)
@@ -120,10 +135,10 @@ class RegisterTile:
         It needs the tile unrolled. Unlike TVM it copes with a remainder, and loads every second
         or third element with shuffles.
         """
-        role = self._roles[self.vector]
-        if role.crosses_rows or length < self._lanes or rows * depth > MOST_LOOP_STEPS:
+        loop = self._loops[self.vector]
+        if loop.crosses_rows or length < self._lanes or rows * depth > MOST_LOOP_STEPS:
             return 0.0
-        cycles = max(rows * (2 if role.strided_reads else 1), _LATENCY_CYCLES) + 2 * rows / depth
+        cycles = max(rows * (2 if loop.strided_reads else 1), _LATENCY_CYCLES) + 2 * rows / depth
         iterations = sum(divmod(length, self._lanes))
         return rows * length / self._lanes / _OPERATIONS_PER_CYCLE / cycles / iterations
 

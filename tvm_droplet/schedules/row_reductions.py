@@ -1,108 +1,99 @@
-"""A design space for kernels that reduce along their rows, such as softmax.
+"""Reductions along rows, as in softmax, with a partial result in every vector lane.
 
-MetaSchedule vectorises such a reduction only where several random choices agree. Here each keeps a
-partial result in every vector lane, and a row goes through all stages while it is in the cache.
+MetaSchedule vectorises such a reduction only where several random choices agree. The default
+schedule takes one block at a time. The design space takes a row through all of a kernel's blocks
+while it is in the cache.
 """
-
-from __future__ import annotations
 
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from tvm.s_tir import SBlock, Schedule
+from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 
 from .inlining import inline_cheap_blocks
-from .loop_nest import (
-    is_plain_nest,
-    is_reduction,
-    iterations,
-    leaf_blocks,
-    reduces_contiguously,
-)
-
-_NARROWEST = 4
-_MOST_VECTORS = 8  # of partial results: enough to hide the latency of any operation
+from .loop_nest import LoopNest, is_plain_nest, leaf_blocks
+from .registers import LEAST_LANES, VectorUnit
 
 
-def row_by_row(schedule: Schedule, vector_bits: int) -> list[Schedule]:
-    """One design space, or none for a kernel of another kind."""
-    widths = [1 << bit for bit in range((_MOST_VECTORS * vector_bits // 32).bit_length())]
-    blocks = leaf_blocks(schedule)
-    reductions = [block for block in blocks if is_reduction(schedule.get(block))]
-    if not reductions or not all(is_plain_nest(schedule, block) for block in blocks):
-        return []
-    if not all(_reduces_rows(schedule.get(block)) for block in reductions):
-        return []
-    rows = min(_outputs(schedule.get(block)) for block in reductions)
-    try:
-        inline_cheap_blocks(schedule)
-        partial = [_factor_out_lanes(schedule, block, widths) for block in reductions]
-        *stages, last = leaf_blocks(schedule)
-        if (row := _row_loop(schedule, last, rows)) is None:
-            return []
-        for stage in reversed(stages):
-            schedule.compute_at(stage, row, preserve_unit_loops=True)
-        schedule.parallel(row)
-        for block in partial:
-            _vectorize_lanes(schedule, block)
-        for block in (*stages, last):
-            statement = schedule.get(block)
-            if not is_reduction(statement) and iterations(statement) > rows:
-                schedule.vectorize(_split_innermost(schedule, block, widths))
-    except RuntimeError:  # not only ScheduleError: TVM asserts on a boolean sum, or on no rows
-        return []
-    return [schedule]
+def reduce_rows(
+    schedule: Schedule, blocks: Sequence[SBlockRV], width_for: Callable[[int], Any]
+) -> tuple[LoopRV, list[SBlockRV]]:
+    """Put successive blocks under one loop over rows. Returns it, and the blocks of partial sums.
+
+    `width_for` gives the number of partial results for a row's length. It raises `ValueError` if
+    the last block's outer loops do not run over the rows.
+    """
+    stages, partial, rows = [], [], math.inf
+    for block in blocks:
+        nest = LoopNest(schedule.get(block))
+        if (axis := nest.row_axis) is not None:
+            factors = [None, width_for(nest.extents[axis])]
+            _, lane = schedule.split(schedule.get_loops(block)[axis], factors)
+            partial.append(schedule.rfactor(lane, factor_axis=-1))
+            stages.append(partial[-1])
+            rows = min(rows, nest.outputs)
+        stages.append(block)
+    loops = schedule.get_loops(stages.pop())
+    counts = list(itertools.accumulate((int(schedule.get(x).extent) for x in loops), operator.mul))
+    if rows == 1 and counts[0] > 1:
+        row = schedule.add_unit_loop(loops[0])
+    else:
+        row = schedule.fuse(*loops[: counts.index(rows) + 1])
+    for stage in reversed(stages):
+        schedule.compute_at(stage, row, preserve_unit_loops=True)
+    return row, partial
 
 
-def _reduces_rows(block: SBlock) -> bool:
-    """Along adjacent memory, in whole vectors, and without reuse that tiles could exploit."""
-    axis = block.iter_vars[-1]
-    length = int(axis.dom.extent)
-    return (
-        axis.iter_type == axis.CommReduce
-        and length > _NARROWEST
-        and length % _NARROWEST == 0
-        and reduces_contiguously(block)
-        and any(math.prod(map(int, r.source.shape)) >= iterations(block) for r in block.reads)
-    )
-
-
-def _outputs(block: SBlock) -> int:
-    return math.prod(int(a.dom.extent) for a in block.iter_vars if a.iter_type == a.DataPar)
-
-
-def _factor_out_lanes(schedule: Schedule, block: SBlockRV, widths: Sequence[int]) -> SBlockRV:
-    length = int(schedule.get(block).iter_vars[-1].dom.extent)
-    lane = _split_innermost(schedule, block, [w for w in widths if _NARROWEST <= w < length])
-    return schedule.rfactor(lane, factor_axis=-1)
-
-
-def _split_innermost(schedule: Schedule, block: SBlockRV, widths: Sequence[int]) -> LoopRV:
-    loop = schedule.get_loops(block)[-1]
-    options = [width for width in widths if _extent(schedule, loop) % width == 0]
-    width = schedule.sample_categorical(options, [1 / len(options)] * len(options))
-    return schedule.split(loop, [None, width])[1]
-
-
-def _row_loop(schedule: Schedule, block: SBlockRV, rows: int) -> LoopRV | None:
-    """The block's outer loops as one, if they run over just these rows."""
-    loops = schedule.get_loops(block)
-    counts = list(itertools.accumulate((_extent(schedule, loop) for loop in loops), operator.mul))
-    return schedule.fuse(*loops[: counts.index(rows) + 1]) if rows in counts else None
-
-
-def _vectorize_lanes(schedule: Schedule, block: SBlockRV) -> None:
-    statement: Any = schedule.get(block)
-    loops = schedule.get_loops(block)[1:]  # below the row's, one for each axis
+def vectorize_lanes(schedule: Schedule, partial: SBlockRV) -> None:
+    statement: Any = schedule.get(partial)
+    loops = schedule.get_loops(partial)[1:]  # below the row's, one for each axis
     lanes = statement.writes[0].region[-1].min
     position = next(i for i, axis in enumerate(statement.iter_vars) if axis.var.same_as(lanes))
     schedule.reorder(*loops[:position], *loops[position + 1 :], loops[position])
     schedule.vectorize(loops[position])
 
 
-def _extent(schedule: Schedule, loop: LoopRV) -> int:
-    return int(schedule.get(loop).extent)
+def row_by_row(schedule: Schedule, unit: VectorUnit) -> list[Schedule]:
+    """One design space, or none for a kernel of another kind."""
+
+    def sample(length: int, least: int, most: int) -> Any:
+        options = [w for w in unit.partial_sum_widths if least <= w <= most and length % w == 0]
+        return schedule.sample_categorical(options, [1 / len(options)] * len(options))
+
+    blocks = leaf_blocks(schedule)
+    reductions = [nest for nest in map(LoopNest, map(schedule.get, blocks)) if nest.reduced]
+    if not reductions or not all(is_plain_nest(schedule, block) for block in blocks):
+        return []
+    if not all(map(_reduces_rows, reductions)):
+        return []
+    try:
+        inline_cheap_blocks(schedule)
+        blocks = leaf_blocks(schedule)
+        row, partial = reduce_rows(schedule, blocks, lambda n: sample(n, LEAST_LANES, n - 1))
+        schedule.parallel(row)
+        for block in partial:
+            vectorize_lanes(schedule, block)
+        for block in blocks:
+            nest, loop = LoopNest(schedule.get(block)), schedule.get_loops(block)[-1]
+            if not nest.reduced and nest.iterations > int(schedule.get(row).extent):
+                length = int(schedule.get(loop).extent)
+                schedule.vectorize(schedule.split(loop, [None, sample(length, 1, length)])[1])
+    except (RuntimeError, ValueError):  # TVM also asserts on a boolean sum, or on no rows
+        return []
+    return [schedule]
+
+
+def _reduces_rows(nest: LoopNest) -> bool:
+    """Along adjacent memory, in whole vectors, and without reuse that tiles could exploit."""
+    sizes = [math.prod(map(int, read.source.shape)) for read in nest.block.reads]
+    return (
+        nest.row_axis == len(nest.extents) - 1
+        and nest.extents[-1] > LEAST_LANES
+        and nest.extents[-1] % LEAST_LANES == 0
+        and max(sizes) >= nest.iterations
+        and bool(nest.spatial)
+    )

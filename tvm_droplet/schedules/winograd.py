@@ -1,75 +1,50 @@
 """The schedule of Winograd's two transforms: a tile at a time, in vectors of channels."""
 
 import math
-from collections.abc import Callable
-from functools import partial
-from typing import NamedTuple
 
 from tvm.s_tir import Schedule, ScheduleError
-from tvm.s_tir.schedule import LoopRV, SBlockRV
 
-from ..compiler.winograd_kernels import FROM_TILES, TO_TILES
 from .loop_nest import leaf_blocks
+from .registers import VectorUnit
+
+#: The annotations that mark a transform's second stage. Their value is the side of its tiles.
+TO_TILES, FROM_TILES = "winograd_to_tiles", "winograd_from_tiles"
 
 
-class _Loops(NamedTuple):
-    tiles: list[LoopRV]
-    rows: LoopRV  # of one tile
-    columns: LoopRV
-    channels: LoopRV
-
-
-def scheduled_transform(schedule: Schedule, vector_bits: int) -> Schedule | None:
+def scheduled_transform(schedule: Schedule, unit: VectorUnit) -> Schedule | None:
     """A scheduled copy, if the kernel is such a transform and its epilogue allows it."""
-    splits = {TO_TILES: _split_tiles, FROM_TILES: _split_image}
-    for block in leaf_blocks(schedule):
-        statement = schedule.get(block)
-        for key in splits.keys() & set(statement.annotations):
-            split = partial(splits[key], side=int(statement.annotations[key]))
-            return _scheduled(schedule.copy(), statement.name_hint, split, vector_bits // 32)
+    for statement in map(schedule.get, leaf_blocks(schedule)):
+        for key in {TO_TILES, FROM_TILES} & set(statement.annotations):
+            side = int(statement.annotations[key])
+            try:
+                return _tile_by_tile(schedule.copy(), statement.name_hint, key, side, unit.lanes())
+            except ScheduleError:
+                return None
     return None
 
 
-def _scheduled(
-    schedule: Schedule, name: str, split: Callable[[Schedule, SBlockRV], _Loops], lanes: int
-) -> Schedule | None:
+def _tile_by_tile(schedule: Schedule, name: str, key: str, side: int, most_lanes: int) -> Schedule:
     *earlier, last = leaf_blocks(schedule)
     (half,) = schedule.get_producers(schedule.get_sblock(name))
-    try:
-        _inline_all_but(schedule, half, earlier)
-        _tile_by_tile(schedule, half, split(schedule, last), lanes)
-    except ScheduleError:
-        return None
-    return schedule
-
-
-def _inline_all_but(schedule: Schedule, kept: SBlockRV, blocks: list[SBlockRV]) -> None:
-    for block in blocks:
-        if not schedule.get(block).same_as(schedule.get(kept)):
+    for block in earlier:
+        if not schedule.get(block).same_as(schedule.get(half)):
             schedule.compute_inline(block)
-
-
-def _split_tiles(schedule: Schedule, block: SBlockRV, side: int) -> _Loops:
-    entries, tiles, channels = schedule.get_loops(block)
-    rows, columns = schedule.split(entries, [None, side])
-    return _Loops([tiles], rows, columns, channels)
-
-
-def _split_image(schedule: Schedule, block: SBlockRV, side: int) -> _Loops:
-    *batch, height, width, channels = schedule.get_loops(block)
-    down, rows = schedule.split(height, [None, side])
-    across, columns = schedule.split(width, [None, side])
-    return _Loops([*batch, down, across], rows, columns, channels)
-
-
-def _tile_by_tile(schedule: Schedule, half: SBlockRV, loops: _Loops, most_lanes: int) -> None:
-    lanes = math.gcd(int(schedule.get(loops.channels).extent), most_lanes)
-    groups, lane = schedule.split(loops.channels, [None, lanes])
-    schedule.reorder(*loops.tiles, groups, loops.rows, loops.columns, lane)
+    if key == TO_TILES:
+        entries, *tiles, channels = schedule.get_loops(last)
+        rows, columns = schedule.split(entries, [None, side])
+    else:
+        *batch, height, width, channels = schedule.get_loops(last)
+        down, rows = schedule.split(height, [None, side])
+        across, columns = schedule.split(width, [None, side])
+        tiles = [*batch, down, across]
+    lanes = math.gcd(int(schedule.get(channels).extent), most_lanes)
+    groups, lane = schedule.split(channels, [None, lanes])
+    schedule.reorder(*tiles, groups, rows, columns, lane)
     schedule.compute_at(half, groups, preserve_unit_loops=True)
-    schedule.parallel(schedule.fuse(*loops.tiles))
-    schedule.unroll(loops.columns)
+    schedule.parallel(schedule.fuse(*tiles))
+    schedule.unroll(columns)
     schedule.vectorize(lane)
     *_, half_rows, half_lane = schedule.get_loops(half)
     schedule.unroll(half_rows)
     schedule.vectorize(half_lane)
+    return schedule

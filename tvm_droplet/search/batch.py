@@ -26,6 +26,10 @@ class Proposal:
     move: str  # in words, for a step of the descent
 
 
+def as_candidate(schedule: Schedule) -> MeasureCandidate:
+    return MeasureCandidate(schedule, ArgInfo.from_entry_func(schedule.mod, remove_preproc=True))
+
+
 class Batch:
     def __init__(self, size: int, space: Space, history: History, rng: np.random.Generator) -> None:
         self.proposals: list[Proposal] = []
@@ -44,7 +48,7 @@ class Batch:
 
         With a `centre`, it is a step from there.
         """
-        if self._history.is_known(point):
+        if point in self._history.claimed:
             self.repeated += 1
             return False
         replayed = self._space.replay(point, int(self._rng.integers(1, 2**31 - 1)))
@@ -52,7 +56,7 @@ class Batch:
             self.repeated += 1
             return False
         if None not in point.values:
-            self._history.dismiss(point)
+            self._history.claimed.add(point)
         if replayed is None:
             self.invalid += 1
             return False
@@ -62,11 +66,10 @@ class Batch:
         if point in self._history.timings or not self._history.claim(point, schedule):
             self.repeated += 1
             return False
-        arguments = ArgInfo.from_entry_func(schedule.mod, remove_preproc=True)
         phase, move = (
             (DESCENT, self._space.describe(centre, point)) if centre else (EXPLORATION, "")
         )
-        self.proposals.append(Proposal(point, MeasureCandidate(schedule, arguments), phase, move))
+        self.proposals.append(Proposal(point, as_candidate(schedule), phase, move))
         return True
 
     def _is_too_large(self, point: Point, schedule: Schedule, centre: Point | None) -> bool:

@@ -12,8 +12,9 @@ import numpy as np
 import tvm_ffi
 from tvm.s_tir import Schedule, Trace
 
+from .core.sketch import tiles_of
 from .space import Point, Space
-from .starts.tile_model import Family
+from .subspace import Subspace
 from .surrogate import Surrogate
 
 Samples = Sequence[float] | None  # `None` for a failure
@@ -28,9 +29,8 @@ def samples_of(run_secs: Any) -> Samples:
     return samples if samples and all(0 < secs < _FAILED_SECS for secs in samples) else None
 
 
-def tiles_of(trace: Trace) -> tuple[tuple[int, ...], ...]:
-    tiles = (decision for decision in trace.decisions.values() if not isinstance(decision, int))
-    return tuple(tuple(tile) for tile in tiles if isinstance(tile, Sequence))
+def _mean(samples: Samples) -> float:
+    return statistics.fmean(samples) if samples else math.inf
 
 
 def _inner_tiles(trace: Trace) -> tuple[tuple[int, ...], ...]:
@@ -43,7 +43,7 @@ class History:
     Parameters
     ----------
     records
-        The task's stored tuning records, fastest first.
+        The task's stored tuning records.
     """
 
     def __init__(self, space: Space, records: Sequence[Any]) -> None:
@@ -51,9 +51,13 @@ class History:
         self.best: Point | None = None
         self._space = space
         self._secs: dict[Point, float] = {}
-        self._claimed: set[Point] = set()
+        self.claimed: set[Point] = set()  # measured, in flight, or known to be invalid
         self._hashes: set[int] = set()
-        self._surrogates: dict[tuple[Family, int], Surrogate | None] = {}
+        self._surrogates: dict[tuple[Subspace, int], Surrogate | None] = {}
+        records = sorted(records, key=lambda record: _mean(samples_of(record.run_secs)))
+        if records and not samples_of(records[0].run_secs):
+            records = []  # where all has failed, the cause was hardly the schedules: try them again
+        self.stored = len(records)
         # Replaying every record would take as long again as opening the database. Equal modules
         # have equal inner tiles, so a record is replayed only when a candidate has the same.
         self._unhashed: dict[Any, list[Any]] = defaultdict(list)
@@ -65,12 +69,9 @@ class History:
             if point not in self.timings:
                 self.add(point, samples_of(record.run_secs))
 
-    def is_known(self, point: Point) -> bool:
-        return point in self._claimed
-
     def claim(self, point: Point, schedule: Schedule) -> bool:
         """Reserve a schedule for measuring, unless the same module has been tried."""
-        self._claimed.add(point)
+        self.claimed.add(point)
         for record in self._unhashed.pop(_inner_tiles(schedule.trace), ()):
             self._hashes.add(tvm_ffi.structural_hash(record.as_measure_candidate().sch.mod))
         digest = tvm_ffi.structural_hash(schedule.mod)
@@ -78,13 +79,10 @@ class History:
         self._hashes.add(digest)
         return is_new
 
-    def dismiss(self, point: Point) -> None:
-        self._claimed.add(point)
-
     def add(self, point: Point, samples: Samples) -> None:
-        self._claimed.add(point)
+        self.claimed.add(point)
         self.timings[point] = samples
-        self._secs[point] = statistics.fmean(samples) if samples else math.inf
+        self._secs[point] = _mean(samples)
         if samples and (self.best is None or self._secs[point] < self._secs[self.best]):
             self.best = point
         self._surrogates.clear()
@@ -94,24 +92,24 @@ class History:
         return self._secs[self.best] / self._secs[point] if self.best else 0.0
 
     def predict(self, point: Point) -> float:
-        surrogate = self._surrogate(self._space.family(point.sketch))
+        surrogate = self._surrogate(self._space.subspace(point.sketch))
         if surrogate is None:
             return 0.5
         return float(surrogate.predict(np.array([self._space.features(point)]))[0])
 
     def rank(self, points: Sequence[Point], rng: np.random.Generator) -> list[Point]:
-        """The untried ones of these points, which are of one family, most promising first."""
-        fresh = [point for point in dict.fromkeys(points) if point not in self._claimed]
-        surrogate = self._surrogate(self._space.family(fresh[0].sketch)) if fresh else None
+        """The untried ones of these points, which are of one subspace, most promising first."""
+        fresh = [point for point in dict.fromkeys(points) if point not in self.claimed]
+        surrogate = self._surrogate(self._space.subspace(fresh[0].sketch)) if fresh else None
         if surrogate is None:
             return fresh
         features = np.array([self._space.features(point) for point in fresh])
         return [fresh[index] for index in surrogate.rank(features, rng)]
 
-    def _surrogate(self, family: Family) -> Surrogate | None:
-        key = family, len(family.sketches)  # each sketch has a feature of its own
+    def _surrogate(self, subspace: Subspace) -> Surrogate | None:
+        key = subspace, len(subspace.sketches)  # each sketch has a feature of its own
         if key not in self._surrogates:
-            points = [point for point in self._secs if point.sketch in family.sketches]
+            points = [point for point in self._secs if point.sketch in subspace.sketches]
             fastest = sorted(points, key=self._secs.__getitem__)[:_FASTEST_KEPT]
             kept = list(dict.fromkeys(fastest + points[-_LATEST_KEPT:]))
             self._surrogates[key] = None

@@ -1,4 +1,4 @@
-"""The course of one task's search: explore, descend, and then share trials among restarts."""
+"""What one task tries next: explore, descend, and then share trials among restarts."""
 
 from __future__ import annotations
 
@@ -37,93 +37,75 @@ class Mechanisms:
     ranking: bool = True
 
 
-class Course:
-    """
-    Parameters
-    ----------
-    explore_trials
-        The trials still to go before the first descent.
-    descent_trials
-        With a number there is one descent, and the search ends with it.
-    """
+@dataclass(eq=False)
+class SearchPolicy:
+    space: Space
+    history: History
+    exploration: Exploration
+    rng: np.random.Generator
+    explore_trials: int  # still to go before the first descent
+    descent_trials: int | None  # with a number there is one descent, and the search ends with it
+    pvalue: float
+    mechanisms: Mechanisms
 
-    def __init__(
-        self,
-        space: Space,
-        history: History,
-        exploration: Exploration,
-        rng: np.random.Generator,
-        *,
-        explore_trials: int,
-        descent_trials: int | None,
-        pvalue: float,
-        mechanisms: Mechanisms,
-    ) -> None:
-        self.explore_trials = explore_trials
-        self._space = space
-        self._history = history
-        self._exploration = exploration
-        self._rng = rng
-        self._descent_trials = descent_trials
-        self._pvalue = pvalue
-        self._mechanisms = mechanisms
+    def __post_init__(self) -> None:
         self._descents: list[Descent[Point]] = []
         self._askers: dict[Point, Descent[Point]] = {}
-        self._starts = [point for point, samples in history.timings.items() if samples]
+        self._starts = [point for point, samples in self.history.timings.items() if samples]
         self._shortfalls: dict[Descent[Point], float] = {}
         self._entered: set[object] = set()
         self._fruitless_exploration = 0
 
     def propose(self, size: int) -> Batch:
         """An empty batch ends the search."""
-        if self.explore_trials <= 0 and self._descent_trials is not None:
-            size = min(size, self._descent_trials)
-        batch = Batch(size, self._space, self._history, self._rng)
+        if self.explore_trials <= 0 and self.descent_trials is not None:
+            size = min(size, self.descent_trials)
+        batch = Batch(size, self.space, self.history, self.rng)
         if self.explore_trials > 0:
-            explored = self._exploration.fill(batch, size)
+            explored = self.exploration.fill(batch, size)
             self.explore_trials -= explored
             if explored:
                 return batch
             self.explore_trials = 0
-            return self.propose(size) if self._history.best else batch
-        if self._history.best is None:
-            self._exploration.fill(batch, size)
-        elif self._descent_trials is None:
+            return self.propose(size) if self.history.best else batch
+        if self.history.best is None:
+            self.exploration.fill(batch, size)
+        elif self.descent_trials is None:
             self._share(batch)
         elif size:
             self._descend(
-                self._descents[0] if self._descents else self._start(self._history.best),
+                self._descents[0] if self._descents else self._start(self.history.best),
                 batch,
                 size,
             )
-        if self._descent_trials is not None:
-            self._descent_trials -= len(batch.proposals)
+        if self.descent_trials is not None:
+            self.descent_trials -= len(batch.proposals)
         return batch
 
     def tell(self, proposals: Sequence[Proposal], timings: Sequence[Samples]) -> None:
-        former_best = self._history.best
+        former_best = self.history.best
         for proposal, samples in zip(proposals, timings, strict=True):
-            self._history.add(proposal.point, samples)
+            self.history.add(proposal.point, samples)
             if samples and proposal.phase != DESCENT:
                 self._starts.append(proposal.point)
         for descent in self._descents:
             asked = [point for point, asker in self._askers.items() if asker is descent]
-            if descent.tell({point: self._history.timings[point] for point in asked}):
-                self._entered.add(self._space.basin(descent.centre))
+            if descent.tell({point: self.history.timings[point] for point in asked}):
+                self._entered.add(self.space.basin(descent.centre))
                 self._shortfalls[descent] = 0.0
             elif asked:
-                typical = statistics.median(map(self._history.speed, asked))
-                self._shortfalls[descent] = max(self._history.speed(descent.centre) - typical, 0.0)
-        best = self._history.best
+                typical = statistics.median(map(self.history.speed, asked))
+                self._shortfalls[descent] = max(self.history.speed(descent.centre) - typical, 0.0)
+        best = self.history.best
         if best and best != former_best and best not in self._askers:
             self._fruitless_exploration = 0
-            self._entered.discard(self._space.basin(best))
+            self._entered.discard(self.space.basin(best))
         self._askers = {}
 
     @property
     def _is_thorough(self) -> bool:
         """A lone descent must end at a true optimum, so it skips no neighbour."""
-        return self._descent_trials is not None
+        return self.descent_trials is not None
 
     def _share(self, batch: Batch) -> None:
         closed: set[object] = set()
@@ -143,7 +125,7 @@ class Course:
                 closed.add(winner)
 
     def _bids(self) -> dict[Descent[Point] | Point | Exploration, float]:
-        speed = self._history.speed
+        speed = self.history.speed
         bids: dict[Descent[Point] | Point | Exploration, float] = {
             descent: speed(descent.centre)
             - _FATIGUE * descent.trials_since_move
@@ -151,25 +133,25 @@ class Course:
             for descent in self._descents
             if not descent.at_optimum
         }
-        self._starts = [p for p in self._starts if self._space.basin(p) not in self._entered]
+        self._starts = [p for p in self._starts if self.space.basin(p) not in self._entered]
         if self._starts:
             start = max(self._starts, key=speed)
-            is_best = start == self._history.best
+            is_best = start == self.history.best
             bids[start] = math.inf if is_best else speed(start) - _RESTART_DISCOUNT
-        bids[self._exploration] = _EXPLORATION_BID - _FATIGUE * self._fruitless_exploration
+        bids[self.exploration] = _EXPLORATION_BID - _FATIGUE * self._fruitless_exploration
         return bids
 
     def _start(self, start: Point) -> Descent[Point]:
         # A bound method would make a cycle, and keep the task's schedules until the collector runs.
         neighbours = functools.partial(
             _neighbours,
-            *(self._space, self._history, self._rng, self._mechanisms),
+            *(self.space, self.history, self.rng, self.mechanisms),
             thorough=self._is_thorough,
         )
         self._descents.append(
-            Descent(start, self._history.timings[start] or (), neighbours, self._pvalue)
+            Descent(start, self.history.timings[start] or (), neighbours, self.pvalue)
         )
-        self._entered.add(self._space.basin(start))
+        self._entered.add(self.space.basin(start))
         return self._descents[-1]
 
     def _descend(self, descent: Descent[Point], batch: Batch, count: int) -> int:

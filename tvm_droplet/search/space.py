@@ -1,18 +1,20 @@
 """One task's design spaces as a single set of points."""
 
-from __future__ import annotations
-
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import tvm
 from tvm.s_tir import Schedule, Trace
+from tvm.s_tir.meta_schedule import TuneContext
 
+from ..schedules.registers import vector_unit_of
 from .code_size import unrolled_size
 from .core.axes import Values
-from .core.sketch import Sketch, signature_of
-from .starts.hardware import gpu_of, vector_unit_of
-from .starts.tile_model import Family
+from .core.sketch import signature_of
+from .starts.cpu import CpuSubspace
+from .starts.gpu import GpuSubspace
+from .starts.thread_tile import gpu_of
+from .subspace import Subspace
+from .tiled_sketch import TiledSketch
 
 
 class Point(NamedTuple):
@@ -21,28 +23,21 @@ class Point(NamedTuple):
 
 
 class Space:
-    def __init__(
-        self,
-        mod: tvm.IRModule,
-        target: tvm.target.Target | None,
-        postprocs: Sequence[Any],
-        design_spaces: Sequence[Schedule],
-    ) -> None:
-        self._mod = mod
-        self._unit = vector_unit_of(target)
-        self._hardware = self._unit or gpu_of(target)
-        self._postprocs = list(postprocs)
-        self._sketches: list[Sketch] = []
-        self._by_signature: dict[str, int] = {}
-        self._family_of: list[Family] = []
+    def __init__(self, context: TuneContext, design_spaces: Sequence[Schedule]) -> None:
+        self._mod = context.mod
+        self._unit, self._gpu = vector_unit_of(context.target), gpu_of(context.target)
+        self._postprocs = list(context.space_generator.postprocs or ())
+        self._sketches: list[TiledSketch] = []
+        self._by_signature: dict[Hashable, int] = {}
+        self._subspaces: list[Subspace] = []  # by sketch
         self._locations: dict[Point, dict[int, tuple[int, ...]]] = {}
         for schedule in design_spaces:
             self._sketch_of(schedule.trace.simplified(remove_postproc=True))
         # A stored trace may add a sketch later, but only these are drawn from.
         self.design_sketches = range(len(self._sketches))
 
-    def family(self, sketch: int) -> Family:
-        return self._family_of[sketch]
+    def subspace(self, sketch: int) -> Subspace:
+        return self._subspaces[sketch]
 
     def locate(self, trace: Trace) -> Point:
         sketch = self._sketch_of(trace)
@@ -57,51 +52,53 @@ class Space:
         return Point(point.sketch, sketch.read(schedule.trace)), schedule
 
     def neighbours(self, point: Point, stride: int) -> Iterator[Point]:
-        family = self.family(point.sketch)
+        (sketch, values), subspace = point, self.subspace(point.sketch)
         if point not in self._locations:
-            self._locations[point] = self._sketches[point.sketch].valid_locations(point.values)
-        for values in family.moves(point.values, stride, self._locations[point]):
-            yield Point(point.sketch, values)
+            self._locations[point] = self._sketches[sketch].valid_locations(values)
+        for moved in subspace.moves(values, stride, self._locations[point]):
+            yield Point(sketch, moved)
         if stride == 1:
-            yield from (
-                Point(other, point.values) for other in family.sketches if other != point.sketch
-            )
-            yield from (Point(point.sketch, values) for values in family.fit.reshapes(point.values))
+            yield from (Point(other, values) for other in subspace.sketches if other != sketch)
+            yield from (Point(sketch, moved) for moved in subspace.paired_moves(values))
 
     def settled(self, point: Point) -> Point:
-        return Point(point.sketch, self.family(point.sketch).fit.settled(point.values))
+        return Point(point.sketch, self.subspace(point.sketch).settled(point.values))
 
     def avoidable_code(self, point: Point, schedule: Schedule) -> int:
         """The unrolled size of a CPU's schedule, if it has a twin that unrolls less."""
-        if self._unit is None or not self.family(point.sketch).could_unroll_less(point.values):
+        if self._unit is None or not self.subspace(point.sketch).could_unroll_less(point.values):
             return 0
-        return unrolled_size(schedule.mod, self._unit.bits // 32)
+        return unrolled_size(schedule.mod, self._unit.lanes())
 
     def efficiency(self, point: Point) -> float:
-        return self.family(point.sketch).fit.efficiency(point.values)
+        return self.subspace(point.sketch).efficiency(point.values)
 
     def features(self, point: Point) -> list[float]:
-        family = self.family(point.sketch)
-        which = [0.4 * (point.sketch == other) for other in family.sketches]
-        return which + family.features(point.values)
+        subspace = self.subspace(point.sketch)
+        which = [0.4 * (point.sketch == other) for other in subspace.sketches]
+        return [*which, *subspace.features(point.values), 3 * self.efficiency(point)]
 
     def basin(self, point: Point) -> tuple[Any, ...]:
-        return point.sketch, self.family(point.sketch).basin(point.values)
+        return point.sketch, self.subspace(point.sketch).basin(point.values)
 
     def describe(self, old: Point, new: Point) -> str:
         switch = [f"design space: {old.sketch} to {new.sketch}"] * (old.sketch != new.sketch)
-        return ", ".join(switch + self.family(old.sketch).describe(old.values, new.values))
+        return ", ".join(switch + self.subspace(old.sketch).describe(old.values, new.values))
 
     def _sketch_of(self, trace: Trace) -> int:
         signature = signature_of(trace)
         if signature not in self._by_signature:
-            sketch = Sketch(self._mod, trace, on_cpu=self._unit is not None)
-            family = Family(sketch.axes, sketch.roles, sketch.example, self._hardware)
-            for other in self._family_of:
-                if (other.axes, other.extents) == (family.axes, family.extents):
-                    family = other
-            family.sketches.append(len(self._sketches))
+            sketch = TiledSketch(self._mod, trace, on_cpu=self._unit is not None)
+            subspace = Subspace(sketch.axes, sketch.example)
+            if self._unit:
+                subspace = CpuSubspace(sketch, self._unit)
+            elif self._gpu:
+                subspace = GpuSubspace(sketch, self._gpu)
+            for other in self._subspaces:
+                if (other.axes, other.extents) == (subspace.axes, subspace.extents):
+                    subspace = other
+            subspace.sketches.append(len(self._sketches))
             self._by_signature[signature] = len(self._sketches)
             self._sketches.append(sketch)
-            self._family_of.append(family)
+            self._subspaces.append(subspace)
         return self._by_signature[signature]

@@ -19,10 +19,10 @@ from tvm.s_tir.meta_schedule.runner import RunnerResult
 from tvm.s_tir.meta_schedule.search_strategy import PySearchStrategy
 
 from .batch import Batch
-from .delegate import Delegate, SurrogateModel, detached_context, small_evolution
+from .embedded import EmbeddedStrategy, SurrogateModel, detached_context, small_evolution
 from .exploration import Exploration
 from .history import History, samples_of
-from .policy import Course, Mechanisms
+from .policy import Mechanisms, SearchPolicy
 from .space import Space
 from .starts.borrowed import borrowed_starts
 
@@ -35,8 +35,8 @@ _SMALLEST_EVOLUTION_BATCH = 8
 
 
 @dataclass
-class Link:
-    """What a driver shares with a strategy and its clones, beyond MetaSchedule's interface."""
+class SearchHooks:
+    """What `tune()` shares with a strategy and its clones, beyond MetaSchedule's interface."""
 
     batch_size: Callable[[], int] | None = None  # replaces `num_trials_per_iter`
     on_batch: Callable[[Batch], None] | None = None
@@ -95,7 +95,7 @@ class DropletSearch(PySearchStrategy):
         self._descent_trials = descent_trials
         self._pvalue = pvalue
         self._explorer = explorer
-        self._link = Link()
+        self.hooks = SearchHooks()
         self._context: TuneContext | None = None
         self._run: _Run | None = None
 
@@ -119,18 +119,18 @@ class DropletSearch(PySearchStrategy):
 
     def generate_measure_candidates(self) -> list[MeasureCandidate] | None:
         run = self._running()
-        size = self._link.batch_size() if self._link.batch_size else run.batch_size
+        size = self.hooks.batch_size() if self.hooks.batch_size else run.batch_size
         size = min(size, run.max_trials - run.trials)
         if size <= 0 or not run.design_spaces:
             return None
         # Not in `pre_tuning`: other tasks may have records by now, and this one may never run.
-        course = run.course = run.course or self._plan(run)
+        policy = run.policy = run.policy or self._plan(run)
         is_exact = self._explore_trials is not None or self._explore_fraction is not None
-        if is_exact and course.explore_trials > 0:
-            size = min(size, course.explore_trials)
-        run.batch = course.propose(size)
-        if self._link.on_batch:
-            self._link.on_batch(run.batch)
+        if is_exact and policy.explore_trials > 0:
+            size = min(size, policy.explore_trials)
+        run.batch = policy.propose(size)
+        if self.hooks.on_batch:
+            self.hooks.on_batch(run.batch)
         run.trials += len(run.batch.proposals)
         if not run.trials and run.batch.invalid and not run.batch.repeated:
             logger.warning("%s has no valid schedule: all were rejected", self._task().task_name)
@@ -140,19 +140,19 @@ class DropletSearch(PySearchStrategy):
         self, measure_candidates: list[MeasureCandidate], results: list[RunnerResult]
     ) -> None:
         run = self._running()
-        if not (run.batch and run.course and run.delegate) or len(results) != len(
+        if not (run.batch and run.policy and run.explorer) or len(results) != len(
             run.batch.proposals
         ):
             raise ValueError("the results do not match the last batch of candidates")
         proposals, run.batch = run.batch.proposals, None
         timings = [None if r.error_msg else samples_of(r.run_secs) for r in results]
-        run.course.tell(proposals, timings)
-        run.delegate.tell({p.point: result for p, result in zip(proposals, results, strict=True)})
+        run.policy.tell(proposals, timings)
+        run.explorer.tell({p.point: result for p, result in zip(proposals, results, strict=True)})
 
     def post_tuning(self) -> None:
         run, self._run = self._running(), None
-        if run.delegate:
-            run.delegate.close()
+        if run.explorer:
+            run.explorer.close()
 
     def clone(self) -> SearchStrategy:
         twin = DropletSearch(
@@ -162,7 +162,9 @@ class DropletSearch(PySearchStrategy):
             pvalue=self._pvalue,
             explorer=self._explorer,
         )
-        twin._link, twin._context = self._link, self._context
+        twin.hooks = self.hooks
+        if self._context is not None:
+            twin._initialize_with_tune_context(self._context)
         return twin
 
     def _running(self) -> _Run:
@@ -181,8 +183,8 @@ class DropletSearch(PySearchStrategy):
             return math.ceil(round(self._explore_fraction * max_trials, 6))
         return min(math.ceil(_DEFAULT_FRACTION * max_trials), _DEFAULT_CAP)
 
-    def _plan(self, run: _Run) -> Course:
-        context, mechanisms = self._task(), self._link.mechanisms
+    def _plan(self, run: _Run) -> SearchPolicy:
+        context, mechanisms = self._task(), self.hooks.mechanisms
         rng = np.random.default_rng(int(context.rand_state))
         database = MemoryDatabase() if run.database is None else run.database
         workload = database.commit_workload(context.mod)
@@ -193,11 +195,7 @@ class DropletSearch(PySearchStrategy):
                 own.append(record)
             else:
                 others[owner] = None
-        own.sort(key=_stored_secs)
-        if own and _stored_secs(own[0]) == math.inf:
-            own = []  # where all has failed, the cause was hardly the schedules: try them again
-        postprocs = context.space_generator.postprocs or ()
-        space = Space(context.mod, context.target, postprocs, run.design_spaces)
+        space = Space(context, run.design_spaces)
         history = History(space, own)
         surrogate = SurrogateModel(space, history)
         if self._explorer is None:
@@ -206,18 +204,20 @@ class DropletSearch(PySearchStrategy):
         else:
             size, explorer = run.batch_size, self._explorer.clone()
             model = surrogate if run.cost_model is None else run.cost_model
-        run.delegate = Delegate(explorer, context, size, run.design_spaces, database, model)
+        run.explorer = EmbeddedStrategy(explorer, context, size, run.design_spaces, database, model)
         lenders = others if mechanisms.borrowed_starts and self._explorer is None else ()
         their_best = (record.trace for other in lenders for record in database.get_top_k(other, 1))
         exploration = Exploration(
-            *(space, history, rng, run.delegate),
+            *(space, history, rng, run.explorer),
             leads=self._explorer is not None,
             fit=mechanisms.fitted_starts,
             borrowed=borrowed_starts(space, their_best, rng),
         )
-        return Course(
+        return SearchPolicy(
             *(space, history, exploration, rng),
-            explore_trials=max(self._threshold(run.max_trials) - len(own), history.best is None),
+            explore_trials=max(
+                self._threshold(run.max_trials) - history.stored, history.best is None
+            ),
             descent_trials=self._descent_trials,
             pvalue=self._pvalue,
             mechanisms=mechanisms,
@@ -234,15 +234,10 @@ class _Run:
     database: Database | None
     cost_model: CostModel | None
     trials: int = 0
-    course: Course | None = None
-    delegate: Delegate | None = None
+    policy: SearchPolicy | None = None
+    explorer: EmbeddedStrategy | None = None
     batch: Batch | None = None
 
 
 def _is_number(value: Any, kind: type) -> bool:
     return isinstance(value, kind) and not isinstance(value, bool)
-
-
-def _stored_secs(record: Any) -> float:
-    samples = samples_of(record.run_secs)
-    return sum(samples) / len(samples) if samples else math.inf

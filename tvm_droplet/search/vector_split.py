@@ -14,10 +14,10 @@ from __future__ import annotations
 from typing import Any
 
 from tvm.s_tir import SBlockRealize, Schedule
-from tvm.tirx import For, ForKind, IterVar
+from tvm.tirx import For, ForKind
 
+from ..schedules.loop_nest import STRUCTURE, LoopNest, nodes_of
 from ..schedules.registers import is_power_of_two
-from .starts.loop_roles import STRUCTURE, nodes_of
 
 MARK = "LoopPartition"  # the instruction by which a split trace is known
 
@@ -43,7 +43,7 @@ def _split(schedule: Schedule, block: Any, width: int) -> None:
     pieces = [1 << bit for bit in reversed(range(width.bit_length())) if width >> bit & 1]
     handle = schedule.get_sblock(str(block.name_hint))
     vector = schedule.get_loops(handle)[-1]
-    if any(axis.iter_type == IterVar.CommReduce for axis in block.iter_vars):
+    if LoopNest(block).reduced:
         # `vectorize` refuses a reduction whose initial store has been split off, though this loop
         # was a vector already. A partition hides the block in an opaque one; one half is empty.
         _, pair = schedule.split(schedule.add_unit_loop(handle), [None, 2])

@@ -2,25 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
+from ..errors import InputError, require_count
+from ..runtime.host import allowed_cpus
+
 _CGROUPS = Path("/sys/fs/cgroup")
-
-
-def allowed_cpus() -> list[int]:
-    if not hasattr(os, "sched_getaffinity"):
-        return list(range(os.cpu_count() or 1))
-    cpus = os.sched_getaffinity(0)
-    # TVM's default pool ties the thread that starts it to half the cores. Others keep them all.
-    for thread in psutil.Process().threads():
-        with contextlib.suppress(ProcessLookupError):
-            cpus |= os.sched_getaffinity(thread.id)
-    return sorted(cpus)
 
 
 def usable_cores(cgroups: Path = _CGROUPS) -> int:
@@ -39,6 +30,16 @@ def available_memory(cgroups: Path = _CGROUPS) -> int:
         *_limits(cgroups / "memory", "memory.limit_in_bytes"),
     ]
     return min([psutil.virtual_memory().available, *(limit for (limit,) in limits)])
+
+
+def thread_count(asked: int | None, in_target: int | None = None) -> int:
+    """What the caller asks for, else ``TVM_NUM_THREADS``, else the target's cores, else all."""
+    variable = os.environ.get("TVM_NUM_THREADS")
+    if asked is None and variable:
+        if not variable.strip().isdecimal() or int(variable) < 1:
+            raise InputError(f"TVM_NUM_THREADS must be a positive whole number, not '{variable}'")
+        return int(variable)
+    return require_count("threads", in_target if asked is None else asked) or usable_cores()
 
 
 def thread_environment(threads: int) -> dict[str, str]:

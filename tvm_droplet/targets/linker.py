@@ -16,8 +16,9 @@ from tvm.runtime import Module
 from tvm.support.cc import create_shared, get_cc
 from tvm.target import Target
 
-from ..errors import InputError, TuningError, first_line, writing_to
-from .target import architecture
+from ..errors import InputError, TuningError, cause, writing_to
+from ..runtime.host import architecture
+from .target import architecture_of
 
 # By the machine field of an ELF header.
 _ARCHITECTURES = {40: "arm", 62: "x86_64", 183: "aarch64", 243: "riscv"}
@@ -25,7 +26,7 @@ _ARCHITECTURES = {40: "arm", 62: "x86_64", 183: "aarch64", 243: "riscv"}
 
 def find_linker(cc: str | None = None, target: Target | None = None) -> list[str]:
     """The command for `cc`, or else the compiler that TVM would choose. It must suit `target`."""
-    wanted = architecture(target)
+    wanted = architecture() if target is None else architecture_of(target)
     if cc is None and wanted != architecture():
         raise InputError(
             f"code for {wanted} needs a cross-compiler: give --cc, such as {wanted}-linux-gnu-gcc"
@@ -64,7 +65,7 @@ def _try_linking(linker: tuple[str, ...]) -> str | None:
         tried = subprocess.run(command, capture_output=True, text=True, check=False)
         header = library.read_bytes()[:20] if library.exists() else b""
     if tried.returncode:
-        cause = first_line(tried.stderr or f"exit status {tried.returncode}")
-        raise TuningError(f"the C compiler {linker[0]} cannot link a library: {cause}")
+        reason = cause(tried.stderr or f"exit status {tried.returncode}")
+        raise TuningError(f"the C compiler {linker[0]} cannot link a library: {reason}")
     is_elf = header.startswith(b"\x7fELF")
     return _ARCHITECTURES.get(struct.unpack("<18xH", header)[0]) if is_elf else None

@@ -1,33 +1,31 @@
 """The machine that kernels are tuned for, and how code gets to run on it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 
 from tvm.target import Target
 
-from . import cuda
+from ..runtime import cuda
 from .linker import find_linker
 from .rpc import Tracker
 from .target import TargetSpec, require_runnable, resolve_target
 
 
 @dataclass(frozen=True)
-class Destination:
+class TargetMachine:
     target: Target
     tracker: Tracker | None = None  # without one, it is this machine
     cc: str | None = None
 
-    @staticmethod
-    def resolve(
-        spec: TargetSpec | None, threads: int | None, rpc: Any, cc: str | None
-    ) -> Destination:
-        """Read the user's options, and refuse at once what cannot be built or run."""
-        target = resolve_target(spec, threads, remote=rpc is not None)
-        if rpc is None:
-            require_runnable(target)
-        find_linker(cc, target)
-        if target.kind.name == "cuda":
-            cuda.choose_compiler()
-        return Destination(target, Tracker.from_option(rpc), cc)
+
+def resolve_machine(
+    spec: TargetSpec | None, threads: int | None, rpc: Any, cc: str | None
+) -> TargetMachine:
+    """Read the user's options, and refuse at once what cannot be built or run."""
+    target = resolve_target(spec, threads, remote=rpc is not None)
+    if rpc is None:
+        require_runnable(target)
+    find_linker(cc, target)
+    if target.kind.name == "cuda":
+        cuda.choose_compiler()
+    return TargetMachine(target, Tracker.from_option(rpc), cc)

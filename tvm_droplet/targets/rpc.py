@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import socket
 import struct
 import time
+import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +16,7 @@ from tvm.rpc import RPCSession, TrackerSession
 from tvm.rpc.base import RPC_TRACKER_MAGIC, recvall
 from tvm.s_tir.meta_schedule.runner import RPCConfig
 
-from ..errors import InputError, TuningError, first_line, suggest
+from ..errors import InputError, TuningError, cause, suggest
 
 WAIT_SECS = 180.0  # for a server, before a run or an export stops
 POLL_SECS = 0.2
@@ -75,7 +77,7 @@ class Tracker:
             with self._session() as session:
                 servers = session.summary()["server_info"]
         except (OSError, UnicodeError) as error:
-            raise InputError(f"no RPC tracker answers at {self}: {first_line(error)}") from None
+            raise InputError(f"no RPC tracker answers at {self}: {cause(error)}") from None
         keys = sorted({server["key"].removeprefix("server:") for server in servers})
         if self.key not in keys:
             known = f"its keys are {', '.join(keys)}" if keys else "it has no servers at all"
@@ -88,6 +90,13 @@ class Tracker:
     def _session(self) -> Iterator[TrackerSession]:
         with contextlib.closing(_ImpatientSession((self.host, self.port))) as session:
             yield session
+
+
+def load_remotely(session: RPCSession, path: str | os.PathLike[str]) -> Any:
+    # The loader remembers names, and would return the code of an earlier upload.
+    name = f"{uuid.uuid4().hex}-{os.path.basename(path)}"
+    session.upload(os.fspath(path), name)
+    return session.load_module(name)
 
 
 class _ImpatientSession(TrackerSession):

@@ -4,31 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
 import tvm
 from tvm.target import Target, codegen
 
 from ..errors import InputError, require_count
-from . import cuda
-from .host import usable_cores
-from .text import parse_target
+from ..runtime import cuda
+from ..runtime.host import allowed_cpus, architecture, missing_features
+from .host import thread_count, usable_cores
+from .text import parse_target, with_gpu_limits
 
 TargetSpec: TypeAlias = Target | Mapping[str, Any] | str
 
 # Attributes that do not change which instructions a kernel may use.
-_INCIDENTAL = ("tag", "keys", "num-cores", "host")
+_INCIDENTAL = ("tag", "keys", "num-cores", "host", "feature.")
 _MOST_THREADS_PER_CORE = 16
 _SVE_BITS = "-aarch64-sve-vector-bits-min"
-# Virtual machines often hide these, and compiled arithmetic never uses them.
-_SYSTEM_FEATURES = frozenset(
-    "aes amx-bf16 amx-int8 amx-tile cldemote clflushopt clwb clzero enqcmd fsgsbase hreset invpcid "  # noqa: SIM905
-    "kl lwp movdir64b movdiri mwaitx pclmul pconfig pku prefetchi prfchw ptwrite rdpid rdpru rdrnd "
-    "rdseed rtm serialize sgx sha shstk tsxldtrk uintr vaes vpclmulqdq waitpkg wbnoinvd widekl "
-    "xsavec xsaveopt xsaves".split()
-)
 
 
 def host_target(*, threads: int | None = None) -> Target:
@@ -58,7 +51,7 @@ def resolve_target(spec: TargetSpec | None, threads: int | None, *, remote: bool
         return host_target(threads=threads)
     config = target_config(spec if isinstance(spec, Target) else parse_target(spec, remote=remote))
     if config["kind"] == "cuda":
-        return Target(cuda.completed(config, remote=remote))
+        return Target(with_gpu_limits(config, remote=remote))
     if config["kind"] != "llvm":
         raise InputError(f"cannot tune for '{config['kind']}': the targets are llvm and cuda")
     config = _with_wide_sve(config)
@@ -80,21 +73,15 @@ def target_config(target: Target) -> dict[str, Any]:
 
 def same_machine(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
     """Whether two target configurations differ at most in their threads and labels."""
-
-    def essence(config: Mapping[str, Any]) -> dict[str, Any]:
-        return {
-            k: v for k, v in config.items() if k not in _INCIDENTAL and not k.startswith("feature.")
-        }
-
-    return essence(first) == essence(second)
+    return _essence(first) == _essence(second)
 
 
 def describe_target(config: Mapping[str, Any]) -> str:
     """A target's kind and the attributes that matter, on one line."""
     options = (
         f"-{key}={','.join(value) if isinstance(value, list) else value}"
-        for key, value in config.items()
-        if key not in ("kind", *_INCIDENTAL) and not key.startswith("feature.")
+        for key, value in _essence(config).items()
+        if key != "kind"
     )
     return " ".join([config["kind"], *options])
 
@@ -120,7 +107,7 @@ def reference_target(target: Target) -> Target:
 
 
 @contextlib.contextmanager
-def lowering(target: Target, **config: Any) -> Iterator[None]:
+def pass_context(target: Target, **config: Any) -> Iterator[None]:
     """The settings under which kernels are checked and compiled."""
     is_cuda = target.kind.name == "cuda"
     if is_cuda:
@@ -144,31 +131,20 @@ def cpu_of(target: Target) -> Target:
     return target if target.kind.name == "llvm" else target.host or Target("llvm")
 
 
-def architecture(target: Target | None = None) -> str:
-    """The first part of the triple of the target's CPU, or of this machine's."""
-    triple = cpu_of(target).attrs.get("mtriple") if target is not None else None
-    return str(triple or codegen.llvm_get_system_triple()).split("-")[0].replace("arm64", "aarch64")
+def architecture_of(target: Target) -> str:
+    return architecture(cpu_of(target).attrs.get("mtriple"))
 
 
 def features(target: Target) -> list[str]:
     return sorted(map(str, codegen.llvm_get_cpu_features(cpu_of(target))))
 
 
-def missing_features(wanted: Iterable[str]) -> list[str]:
-    """Those instruction sets among ``wanted`` that this CPU is known to lack."""
-    host = tvm.get_global_func("tvm.codegen.llvm.GetHostCPUFeatures")()
-    lacking = {str(name) for name, present in host.items() if not present}
-    return sorted(lacking.intersection(wanted) - _SYSTEM_FEATURES)
+def threads_of(target: Target) -> int:
+    return int(target.attrs.get("num-cores", 0)) or len(allowed_cpus())
 
 
-def thread_count(asked: int | None, in_target: int | None = None) -> int:
-    """What the caller asks for, else ``TVM_NUM_THREADS``, else the target's cores, else all."""
-    variable = os.environ.get("TVM_NUM_THREADS")
-    if asked is None and variable:
-        if not variable.strip().isdecimal() or int(variable) < 1:
-            raise InputError(f"TVM_NUM_THREADS must be a positive whole number, not '{variable}'")
-        return int(variable)
-    return require_count("threads", in_target if asked is None else asked) or usable_cores()
+def _essence(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in config.items() if not k.startswith(_INCIDENTAL)}
 
 
 def _with_wide_sve(config: dict[str, Any]) -> dict[str, Any]:
@@ -180,7 +156,7 @@ def _with_wide_sve(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _obstacle(target: Target) -> str | None:
-    if architecture(target) != architecture():
+    if architecture_of(target) != architecture():
         return f"this machine is {architecture()}"
     if missing := missing_features(features(target)):
         return f"this CPU ({codegen.llvm_get_system_cpu()}) lacks {', '.join(missing[:4])}"

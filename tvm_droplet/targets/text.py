@@ -9,8 +9,11 @@ from typing import Any
 
 from tvm.target import Target, TargetKind, codegen, list_tags
 
-from ..errors import InputError, first_line, suggest
-from . import cuda
+from ..errors import InputError, cause, suggest
+from ..runtime import cuda
+
+# What every CUDA device allows. MetaSchedule needs them in the target, which has no defaults.
+_GPU_LIMITS = {"max_threads_per_block": 1024, "max_shared_memory_per_block": 48 << 10}
 
 
 def parse_target(spec: Mapping[str, Any] | str, *, remote: bool) -> Target:
@@ -25,11 +28,22 @@ def parse_target(spec: Mapping[str, Any] | str, *, remote: bool) -> Target:
         if kind == "llvm" and "mcpu" in config:
             _check_cpu_name(str(config["mcpu"]), config.get("mtriple"))
         # TVM would guess the architecture of a GPU that is not there.
-        return Target(cuda.completed(config, remote=remote) if kind == "cuda" else config)
+        return Target(with_gpu_limits(config, remote=remote) if kind == "cuda" else config)
     except InputError:
         raise
     except Exception as error:  # TVM's parser raises many types
-        raise InputError(f"cannot read the target {spec!r}: {first_line(error)}") from None
+        raise InputError(f"cannot read the target {spec!r}: {cause(error)}") from None
+
+
+def with_gpu_limits(config: dict[str, Any], *, remote: bool) -> dict[str, Any]:
+    """A CUDA target with its limits, and with this GPU's architecture if it names none."""
+    if "arch" in config:
+        return _GPU_LIMITS | config
+    if remote:
+        raise InputError("a remote GPU's target needs its architecture, as in 'cuda -arch=sm_87'")
+    if reason := cuda.obstacle():
+        raise InputError(f"cannot tune for CUDA: {reason}")
+    return _GPU_LIMITS | config | {"arch": cuda.local_arch()}
 
 
 def _read_text(text: str) -> dict[str, Any]:
@@ -57,7 +71,7 @@ def _read_text(text: str) -> dict[str, Any]:
 
 def _check_cpu_name(cpu: str, triple: str | None) -> None:
     """LLVM would fall back to a generic CPU, without vector instructions."""
-    family = Target({"kind": "llvm", **({"mtriple": triple} if triple else {})})
-    known = [str(name) for name in codegen.llvm_get_cpu_archlist(family)]
+    generic = Target({"kind": "llvm", **({"mtriple": triple} if triple else {})})
+    known = [str(name) for name in codegen.llvm_get_cpu_archlist(generic)]
     if cpu not in known:
         raise InputError(f"unknown CPU '{cpu}' in the target{suggest(cpu, known)}")

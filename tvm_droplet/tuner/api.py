@@ -6,26 +6,27 @@ import contextlib
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tvm.target import Target
 
-from ..errors import InputError, require_count, require_names
+from ..errors import InputError, require_count
 from ..measure.process.fork_client import ForkServer
 from ..report.progress import Progress
-from ..targets.machine import Destination
+from ..targets.machine import resolve_machine
 from ..targets.rpc import Tracker
 from ..targets.target import TargetSpec
+from ..workdir.database import best_secs
 from ..workdir.directory import WorkDirectory
-from ..workdir.records import RECORDS
+from ..workdir.records import require_records
 from .budget import Budget
-from .interruption import sparing_tvms_logging
-from .reading import load_job
+from .contexts import sparing_tvms_logging
+from .reading import read_workload
 from .result import Interrupted, Result
 from .run import Run
-from .workload import Job, Task
+from .workload import Task, Workload
 
 
 def tune(
@@ -82,15 +83,13 @@ def tune(
     """
     budget = Budget.from_now(time_limit, trials)
     require_count("seed", seed, minimum=0)
-    require_names("shapes", shapes, "shapes")
-    require_names("inputs", inputs, "arrays")
-    destination = Destination.resolve(target, threads, rpc, cc)
+    machine = resolve_machine(target, threads, rpc, cc)
     with _running(progress) as display:
-        job = load_job(workload, destination.target, shapes=shapes, inputs=inputs, seed=seed)
-        folder = re.sub(r"[^\w=.-]+", "_", job.name).lstrip(".")[:100] or "main"
+        read = read_workload(workload, machine.target, shapes=shapes, inputs=inputs, seed=seed)
+        folder = re.sub(r"[^\w=.-]+", "_", read.name).lstrip(".")[:100] or "main"
         path = Path("tuning_logs", folder) if work_dir is None else Path(work_dir)
-        with WorkDirectory.open(path, destination.target) as directory:
-            return Run(job, destination, directory, budget, seed=seed, progress=display).finish()
+        with WorkDirectory.open(path, machine.target) as directory:
+            return Run(read, machine, directory, budget, seed, display).finish()
 
 
 def refine(
@@ -111,21 +110,14 @@ def refine(
     """
     budget = Budget.from_now(time_limit, trials)
     require_count("seed", seed, minimum=0)
-    path = Path(work_dir)
-    if not (path / RECORDS).is_file():
-        raise InputError(f"{path} is not a MetaSchedule work directory: it has no {RECORDS}")
-    tracker = Tracker.from_option(rpc)
-
-    def reach(stored: Target) -> Destination:
-        return Destination.resolve(stored, threads, tracker, cc)
-
+    require_records(path := Path(work_dir))
+    reach = partial(resolve_machine, threads=threads, rpc=Tracker.from_option(rpc), cc=cc)
     with (
         _running(progress) as display,
         WorkDirectory.open(path, lambda stored: reach(stored).target) as directory,
     ):
-        job, destination = _stored_job(directory), reach(directory.target)
-        run = Run(job, destination, directory, budget, seed=seed, progress=display, refining=True)
-        return run.finish()
+        stored, machine = _stored_workload(directory), reach(directory.target)
+        return Run(stored, machine, directory, budget, seed, display, refining=True).finish()
 
 
 @contextlib.contextmanager
@@ -140,12 +132,12 @@ def _running(progress: bool) -> Iterator[Progress]:
             raise
 
 
-def _stored_job(directory: WorkDirectory) -> Job:
+def _stored_workload(directory: WorkDirectory) -> Workload:
     manifest = directory.manifest
     known = {entry.workload: entry for entry in manifest.tasks} if manifest else {}
     tasks, name_of_all = [], manifest.workload if manifest else None
     for line, workload in enumerate(directory.workloads):
-        if workload is not None and directory.database.get_top_k(workload, 1):
+        if workload is not None and best_secs(directory.database, workload.mod):
             entry = known.get(line)
             name, calls = (entry.name, entry.calls) if entry else (f"workload_{line}", 1.0)
             tasks.append(Task(name, workload.mod, calls))
@@ -153,4 +145,4 @@ def _stored_job(directory: WorkDirectory) -> Job:
                 name_of_all = None
     if not tasks:
         raise InputError(f"{directory.path} has no successful record to descend from")
-    return Job(name_of_all or directory.path.resolve().name, tasks)
+    return Workload(name_of_all or directory.path.resolve().name, tasks)

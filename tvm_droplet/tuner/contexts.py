@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import signal
+import threading
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import tvm_ffi
@@ -20,22 +24,15 @@ from ..targets.host import usable_cores
 from .workload import Task
 
 _TVM_LOGGER = "tvm.s_tir.meta_schedule"
+_RETRY_SECS = 0.005
 _IN_NOTEBOOK = "s_tir.meta_schedule.using_ipython"
 
 
 def make_context(task: Task, target: Target, strategy: Any, seed: int) -> ms.TuneContext:
     """The Python constructor would import every tensor intrinsic, whatever the target."""
     log = get_logging_func(logging.getLogger(f"{_TVM_LOGGER}.tasks"))
-    context = _ffi_api.TuneContext(
-        task.mod,
-        target,
-        space_generator(task, target),
-        strategy,
-        task.name,
-        usable_cores(),
-        seed,
-        log,
-    )
+    spaces, cores = space_generator(task.func, target), usable_cores()
+    context = _ffi_api.TuneContext(task.mod, target, spaces, strategy, task.name, cores, seed, log)
     with target:
         _ffi_api.TuneContextInitialize(context)
     return context
@@ -61,6 +58,31 @@ def tvm_log_in(folder: Path) -> Iterator[None]:
         logger.setLevel(level)
         with contextlib.suppress(OSError):
             handler.close()
+
+
+@contextlib.contextmanager
+def sparing_tvms_logging() -> Iterator[None]:
+    """MetaSchedule logs from a C++ destructor, where a `KeyboardInterrupt` aborts the process."""
+
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        modules = (caller.f_globals.get("__name__") for caller, _ in traceback.walk_stack(frame))
+        if f"{_TVM_LOGGER}.logging" not in modules:
+            raise KeyboardInterrupt
+        threading.Timer(_RETRY_SECS, signal.pthread_kill, [threading.get_ident(), number]).start()
+
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = [
+        number
+        for number in (signal.SIGINT, signal.SIGTERM)
+        if is_main and signal.getsignal(number) is signal.default_int_handler
+    ]
+    try:
+        for number in numbers:
+            signal.signal(number, interrupt)
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.default_int_handler)
 
 
 class _QuietFileHandler(logging.FileHandler):

@@ -1,61 +1,70 @@
-"""Export kernels under their best schedules, checked against the unscheduled ones."""
+"""From a workload and its records to a verified library."""
 
-from __future__ import annotations
+import re
+from dataclasses import replace
+from pathlib import Path
 
-import os
-from typing import Any
-
+import numpy as np
+import tvm
 from tvm.s_tir import meta_schedule as ms
-from tvm.target import Target
-from tvm.tirx import PrimFunc
 
-from ..compiler.export import export_kernels
-from ..errors import TuningError
-from ..runtime.library import Library
-from ..schedules.default import default_schedule
-from ..targets.machine import Destination
-from ..verify.inputs import Supplied, check_supplied
+from ..compiler.build import apply_schedules
+from ..compiler.export import check_exportable, write_library
+from ..frontend.model import Model
+from ..runtime.metadata import Signature
+from ..runtime.tensors import Arrays, TensorSpec, specs_of
+from ..targets.machine import TargetMachine
+from ..verify.inputs import Given, check_given
 from ..verify.parameters import parameters_of
-from ..verify.reference import Reference
-from .workload import Job, Task
+from ..verify.reference import Reference, UnscheduledKernel
+from .workload import Task, Workload
 
 
-def export_tuned_kernels(
-    job: Job,
-    database: ms.Database,
-    destination: Destination,
-    path: str | os.PathLike[str],
-    inputs: Any,
+def export(
+    workload: Workload,
+    database: ms.Database | None,
+    machine: TargetMachine,
+    path: Path,
+    given: Arrays,
 ) -> None:
-    parameters = {task.name: parameters_of(task.func) for task in job.tasks}
-    check_supplied([p for of_task in parameters.values() for p in of_task], inputs)
-    outputs = {
-        name: [i for i, parameter in enumerate(of_task) if parameter.is_output]
-        for name, of_task in parameters.items()
-    }
-
-    def verify(library: Library) -> None:
-        for task in job.tasks:
-            if fault := _fault(task, library[task.name], {**job.inputs, **inputs}):
-                raise TuningError(f"{path} was not written, for {task.name} is wrong: {fault}")
-
-    functions = {task.name: _scheduled(task, database, destination.target) for task in job.tasks}
-    export_kernels(functions, outputs, destination, path, verify=verify)
-
-
-def _scheduled(task: Task, database: ms.Database, target: Target) -> PrimFunc:
-    if task.skipped:
-        return task.func
-    record = database.query_tuning_record(task.mod, target, task.name)
-    if record is None:
-        return default_schedule(task.func, target)
-    return record.as_measure_candidate().sch.mod["main"]
+    """It is checked on the `given` arrays, and for the other inputs on those of the run."""
+    check_exportable(path)
+    if model := workload.model:
+        outputs = specs_of(model.reference.output_names, model.reference.outputs)
+        mod, signatures = model.mod, [Signature(model.name, "main", model.inputs, outputs)]
+        references = iter([_model_reference(model, given)])
+    else:
+        check_given([p for task in workload.tasks for p in parameters_of(task.func)], given)
+        mod, signatures = tvm.IRModule(), list(map(_signature, workload.tasks))
+        for task, signature in zip(workload.tasks, signatures, strict=True):
+            attributes = {"global_symbol": signature.symbol, "tirx.is_scheduled": True}
+            if not task.obstacle:
+                del attributes["tirx.is_scheduled"]
+            mod[signature.symbol] = task.func.with_attr(attributes)
+        references = (_kernel_reference(t, {**workload.inputs, **given}) for t in workload.tasks)
+    scheduled, _ = apply_schedules(mod, database, machine.target)
+    write_library(scheduled, signatures, references, machine, path)
 
 
-def _fault(task: Task, function: Any, supplied: Supplied) -> str | None:
-    # A loaded kernel starts from outputs of zeros.
-    reference = Reference.compute(task.mod, "llvm", supplied, zeroed_outputs=True)
-    given = [array for i, array in enumerate(reference.arguments) if i not in reference.outputs]
-    returned = function(*given)
-    arrays = returned if isinstance(returned, tuple) else (returned,)
-    return reference.judge(dict(zip(reference.outputs, arrays, strict=True)))
+def _model_reference(model: Model, given: Arrays) -> Reference:
+    if not given:
+        return model.reference
+    check_given(model.inputs, given)
+    inputs = {**model.reference.inputs, **{name: np.asarray(given[name]) for name in given}}
+    return replace(model.reference, inputs=inputs, outputs=model.run(inputs))
+
+
+def _kernel_reference(task: Task, given: Given) -> Reference:
+    """A loaded kernel starts from outputs of zeros."""
+    kernel = UnscheduledKernel(task.mod)
+    zeros = {p.name: np.zeros(p.shape, p.dtype) for p in kernel.parameters if p.is_output}
+    return kernel.reference({**given, **zeros})
+
+
+def _signature(task: Task) -> Signature:
+    parameters = parameters_of(task.func)
+    specs = [TensorSpec(p.name, p.shape, p.dtype) for p in parameters]
+    written = [position for position, parameter in enumerate(parameters) if parameter.is_output]
+    inputs = tuple(spec for position, spec in enumerate(specs) if position not in written)
+    symbol = re.sub(r"\W", "_", task.name, flags=re.ASCII)
+    return Signature(task.name, symbol, inputs, tuple(specs[i] for i in written), written)

@@ -1,14 +1,14 @@
 """``relax.get_pipeline("droplet_tuning", ...)``."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import tvm
 
 from ..compiler.build import apply_schedules
 from ..errors import InputError
+from ..targets.target import resolve_target
 from .api import tune
+from .reading import read_workload
 
 NAME = "droplet_tuning"
 
@@ -18,11 +18,13 @@ def droplet_tuning(**options: Any) -> tvm.transform.Pass:
 
     @tvm.transform.module_pass(opt_level=0, name=NAME)
     def tune_and_apply(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
-        result = tune(mod, **{"target": tvm.target.Target.current(), **options})
-        if result._job.network is None:
+        spec, remote = options.get("target", tvm.target.Target.current()), bool(options.get("rpc"))
+        target = resolve_target(spec, options.get("threads"), remote=remote)
+        reading = {name: options[name] for name in ("shapes", "inputs", "seed") if name in options}
+        workload = read_workload(mod, target, **reading)
+        if workload.model is None:
             raise InputError(f"{NAME} needs a module with a Relax function")
-        return apply_schedules(
-            result._job.network.mod, result.database, result._destination.target
-        )[0]
+        database = tune(workload, **options | {"target": target}).database
+        return apply_schedules(workload.model.mod, database, target)[0]
 
     return tune_and_apply

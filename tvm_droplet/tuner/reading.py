@@ -1,4 +1,4 @@
-"""From a workload as the user names it to a job."""
+"""Read a workload as the user names it. No later step looks at the source again."""
 
 from __future__ import annotations
 
@@ -11,48 +11,55 @@ from typing import Any
 
 import numpy as np
 import tvm
-from tvm import relax
 from tvm.target import Target
 from tvm.tirx import PrimFunc
 
-from ..compiler.model import from_onnx, from_relax
-from ..errors import InputError, first_line, suggest
+from ..compiler.lowering import lower
+from ..compiler.relax_graph import has_graph
+from ..errors import InputError, cause, require_names, suggest
+from ..frontend.relax import read_relax
 from ..zoo.kernels import KERNELS, make_kernel
 from ..zoo.models import MODELS
-from .workload import Job, kernel_job, network_job
+from .workload import Workload, of_kernels, of_model
 
 
-def load_job(
-    workload: Any,
+def read_workload(
+    source: Any,
     target: Target,
     *,
-    shapes: Mapping[str, Sequence[int]] | None,
-    inputs: Mapping[str, np.ndarray] | None,
-    seed: int,
-) -> Job:
-    name = None
-    if isinstance(workload, str | os.PathLike):
-        name, workload = _resolve(os.fspath(workload))
-    if isinstance(workload, Path) or type(workload).__name__ == "ModelProto":
-        network = from_onnx(workload, target=target, shapes=shapes, inputs=inputs, seed=seed)
-        return network_job(name or network.name, network, target)
-    if shapes:
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    inputs: Mapping[str, np.ndarray] | None = None,
+    seed: int = 0,
+) -> Workload:
+    """A model comes out lowered, and checked against its reference."""
+    require_names("shapes", shapes, "shapes")
+    require_names("inputs", inputs, "arrays")
+    name, given = None, dict(inputs or {})
+    if isinstance(source, Workload):
+        return source
+    if isinstance(source, str | os.PathLike):
+        name, source = _resolve(os.fspath(source))
+    if isinstance(source, Path) or type(source).__name__ == "ModelProto":
+        from ..frontend.onnx.read import read_onnx  # onnx loads only for those who use it
+
+        model = read_onnx(source, shapes or {}, given, seed)
+    elif shapes:
         raise InputError("shapes are for ONNX models: a kernel or a Relax module has its own")
-    supplied: Any = dict(inputs or {})
-    if isinstance(workload, PrimFunc):
-        name = name or str(workload.attrs.get("global_symbol", "main"))
-        return kernel_job(name, {name.partition(":")[0]: workload}, supplied)
-    if not isinstance(workload, tvm.IRModule):
+    elif isinstance(source, PrimFunc):
+        name = name or str(source.attrs.get("global_symbol", "main"))
+        return of_kernels(name, {name.partition(":")[0]: source}, given)
+    elif not isinstance(source, tvm.IRModule):
         raise InputError(
-            f"cannot tune a {type(workload).__name__}: give a PrimFunc, an IRModule, "
+            f"cannot tune a {type(source).__name__}: give a PrimFunc, an IRModule, "
             "an ONNX file or model, or a built-in name"
         )
-    functions = {var.name_hint: func for var, func in workload.functions_items()}
-    if any(isinstance(func, relax.Function) for func in functions.values()):
-        network = from_relax(workload, target=target, inputs=inputs, seed=seed)
-        return network_job(name or network.name, network, target)
-    name = name or (next(iter(functions)) if len(functions) == 1 else "module")
-    return kernel_job(name, dict(sorted(functions.items())), supplied)
+    elif has_graph(source):
+        model = read_relax(source, target, given, seed)
+    else:
+        functions = {var.name_hint: func for var, func in source.functions_items()}
+        name = name or (next(iter(functions)) if len(functions) == 1 else "module")
+        return of_kernels(name, dict(sorted(functions.items())), given)
+    return of_model(name or model.name, lower(model, target), target)
 
 
 def _resolve(text: str) -> tuple[str, Any]:
@@ -85,7 +92,7 @@ def _from_script(path: Path, name: str) -> Any:
         if callable(value) and not isinstance(value, PrimFunc | tvm.IRModule):
             value = value()
     except Exception as error:
-        raise InputError(f"{path} raised {type(error).__name__}: {first_line(error)}") from error
+        raise InputError(f"{path} raised {type(error).__name__}: {cause(error)}") from error
     finally:
         sys.path.remove(folder)
     if name not in defined:

@@ -1,22 +1,23 @@
 """Store each batch in the work directory: the records, and how they came about."""
 
-from __future__ import annotations
-
+import math
 import shutil
 import time
-from collections import defaultdict
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
-from ..measure.contest import NOT_MEASURED
+from ..measure.contest import Outcome
+from ..measure.errors import NotMeasured
 from ..search.batch import Batch
+from ..targets.target import device_kind
 from ..workdir.database import mean_secs
 from ..workdir.directory import WorkDirectory
-from ..workdir.trial_log import Trial
+from ..workdir.trial_log import RETIMING, Trial
 
 _FAILED_SECS = 1e10  # MetaSchedule's mark
 _STAGES = ("search", "build", "measure")
@@ -32,79 +33,88 @@ class Recorder(ms.measure_callback.PyMeasureCallback):
         builder: Any,
         runner: Any,
         start: float,
-        on_stored: Callable[[list[Trial]], None],
+        on_trials: Callable[[list[Trial]], None],
     ) -> None:
-        self._directory = directory
-        self._builder = builder
-        self._runner = runner
-        self._on_stored = on_stored
+        self.directory, self._builder, self._runner = directory, builder, runner
+        self._on_trials = on_trials
         self._origin = start - max((trial.time for trial in directory.trials), default=0.0)
-        self._batches: dict[int, Batch] = {}  # in flight
-        self._spent: defaultdict[int, dict[str, float]] = defaultdict(
-            lambda: dict.fromkeys(_STAGES, 0.0)
-        )
+        self.in_flight: dict[int, Batch] = {}
+        self._spent: defaultdict[int, Any] = defaultdict(Counter)  # by stage, since the last store
         self._building: int | None = None
-        self._charged = {"build": 0.0, "measure": 0.0}
 
     def note_batch(self, line: int, batch: Batch, search_secs: float) -> None:
         if self._building is not None:
-            self._charge(self._building, "build", self._builder._busy_secs)
-        self._batches[line], self._building = batch, line
+            self._charge(self._building, "build", self._builder)
+        self.in_flight[line], self._building = batch, line
         self._spent[line]["search"] += search_secs
 
     def apply(
         self, task_scheduler: Any, task_id: int, candidates: Any, built: Any, results: Any
     ) -> None:
         context = task_scheduler.tasks_[task_id].ctx
-        batch = self._batches.pop(self._directory.line_of(context.mod))
+        batch = self.in_flight.pop(self.directory.line_of(context.mod))
         origins = [(proposal.phase, proposal.move) for proposal in batch.proposals]
-        self.store(context, candidates, built, results, origins)
+        rows = zip(candidates, built, results, origins, strict=True)
+        if trials := self._store(context, list(rows)):
+            self._on_trials(trials)
 
-    def store(
-        self,
-        context: Any,
-        candidates: Any,
-        built: Any,
-        results: Any,
-        origins: list[tuple[str, str]],
-    ) -> None:
-        line = self._directory.line_of(context.mod)
-        # What was cut off stays untried, and so can be measured when the run is resumed.
-        rows = [
-            row
-            for row in zip(candidates, built, results, origins, strict=True)
-            if not str(row[2].error_msg).startswith(NOT_MEASURED)
-        ]
+    def retime(
+        self, context: Any, candidates: Sequence[Any], below: float = math.inf, why: str = ""
+    ) -> list[float | None]:
+        """Time candidates outside the search, and store those that come out `below` a time."""
+        self._runner.begin_task(context)
+        built = self._builder.build(
+            [ms.builder.BuilderInput(c.sch.mod, context.target) for c in candidates]
+        )
+        device = device_kind(context.target)
+        jobs = {
+            i: ms.runner.RunnerInput(artifact.artifact_path, device, candidates[i].args_info)
+            for i, artifact in enumerate(built)
+            if artifact.error_msg is None
+        }
+        futures = zip(jobs, self._runner.run(list(jobs.values())), strict=True)
+        results = {i: r for i, future in futures if (r := future.result()).error_msg is None}
+        kept = [i for i, result in results.items() if mean_secs(result) < below]
+        if kept:
+            self._store(
+                context, [(candidates[i], built[i], results[i], (RETIMING, why)) for i in kept]
+            )
+        return [mean_secs(results[i]) if i in results else None for i in range(len(candidates))]
+
+    def _store(self, context: Any, rows: list[Any]) -> list[Trial]:
+        line, outcomes = self.directory.line_of(context.mod), self._runner.outcomes_of(context)
         spent, now = self._spent_each(line, len(rows)), round(time.monotonic() - self._origin, 3)
-        workload = self._directory.database.commit_workload(context.mod)
+        workload = self.directory.database.commit_workload(context.mod)
         records, trials = [], []
         for candidate, artifact, result, (phase, move) in rows:
+            if artifact.artifact_path:
+                shutil.rmtree(Path(artifact.artifact_path).parent, ignore_errors=True)
+            outcome = outcomes.get(artifact.artifact_path, Outcome())
+            if artifact.same_as(self._builder.cut_off) or isinstance(outcome.error, NotMeasured):
+                continue  # it stays untried, and so can be measured when the run is resumed
             error = None if result.error_msg is None else str(result.error_msg)
-            secs = [_FAILED_SECS] if error else result.run_secs
-            trace, arguments = candidate.sch.trace, candidate.args_info
+            secs, mean = ([_FAILED_SECS], None) if error else (result.run_secs, mean_secs(result))
+            trace, arguments, name = (
+                candidate.sch.trace,
+                candidate.args_info,
+                str(context.task_name),
+            )
             records.append(
                 ms.database.TuningRecord(trace, workload, secs, context.target, arguments)
             )
-            raw = self._runner._raw_secs.get(artifact.artifact_path, [])
-            mean = None if error else mean_secs(result)
-            trials.append(
-                Trial(now, str(context.task_name), line, phase, move, mean, raw, error, spent)
-            )
-        self._directory.store(records, trials)
-        for artifact in built:
-            if artifact.artifact_path:
-                shutil.rmtree(Path(artifact.artifact_path).parent, ignore_errors=True)
-        self._on_stored(trials)
+            trials.append(Trial(now, name, line, phase, move, mean, outcome.raw_secs, error, spent))
+        self.directory.store(records, trials)
+        return trials
 
     def _spent_each(self, line: int, trials: int) -> dict[str, float]:
         """Each trial's part of the batch's seconds, by stage."""
         # While a fleet times this batch, the builder may already have worked for another.
-        builds_for = self._building if self._building in self._batches else None
-        self._charge(line if builds_for is None else builds_for, "build", self._builder._busy_secs)
-        self._charge(line, "measure", self._runner._busy_secs)
+        builds_for = self._building if self._building in self.in_flight else None
+        self._charge(line if builds_for is None else builds_for, "build", self._builder)
+        self._charge(line, "measure", self._runner)
         spent = self._spent.pop(line)
         return {stage: round(spent[stage] / max(trials, 1), 5) for stage in _STAGES}
 
-    def _charge(self, line: int, stage: str, total_secs: float) -> None:
-        self._spent[line][stage] += total_secs - self._charged[stage]
-        self._charged[stage] = total_secs
+    def _charge(self, line: int, stage: str, part: Any) -> None:
+        self._spent[line][stage] += part.busy_secs
+        part.busy_secs = 0.0

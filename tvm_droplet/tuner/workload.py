@@ -1,22 +1,23 @@
-"""What is to be tuned, as MetaSchedule tasks."""
-
-from __future__ import annotations
+"""What is to be tuned: the one value that all steps after reading take."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import tvm
-from tvm.s_tir import SBlock
+from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.analysis import estimate_tir_flops
-from tvm.s_tir.meta_schedule.tune_context import _normalize_mod
+from tvm.target import Target
 from tvm.tirx import For, ForKind, IntImm, PrimFunc
 
-from ..compiler.model import Network
+from ..compiler.build import as_workload
+from ..compiler.relax_graph import call_order
 from ..errors import InputError
+from ..frontend.model import Model
+from ..schedules.loop_nest import nests_of, nodes_of
 from ..targets.host import available_memory
-from ..verify.inputs import Supplied, check_supplied, numpy_dtype
-from ..verify.parameters import nodes_of, parameters_of
+from ..verify.inputs import Given, check_given
+from ..verify.parameters import parameters_of
 
 _COPIES = 4  # on the device, pristine, as expected, and in transit to the reference's file
 
@@ -26,7 +27,6 @@ class Task:
     name: str
     mod: tvm.IRModule
     calls: float = 1.0
-    skipped: str | None = None  # why it cannot be tuned
 
     @property
     def func(self) -> PrimFunc:
@@ -36,35 +36,56 @@ class Task:
     def flop(self) -> float:
         return float(estimate_tir_flops(self.mod))
 
+    @property
+    def is_scheduled(self) -> bool:
+        kinds = {loop.kind for loop in nodes_of(self.func.body, For)}
+        return bool(self.func.attrs.get("tirx.is_scheduled") or kinds - {ForKind.SERIAL})
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why it cannot be tuned."""
+        if self.is_scheduled:
+            return "it is already scheduled"
+        if any(0 in map(int, tensor.shape) for tensor in self.func.params):
+            return "one of its tensors is empty"
+        return None if nests_of(self.func) else "it has no blocks to schedule"
+
 
 @dataclass(frozen=True, eq=False)
-class Job:
+class Workload:
     name: str
     tasks: list[Task]
-    network: Network | None = None
-    inputs: Supplied = field(default_factory=dict)  # of kernels; a network keeps its own
+    model: Model | None = None  # after the graph passes
+    inputs: Given = field(default_factory=dict)  # of kernels; a model has its own
 
 
-def kernel_job(name: str, functions: Mapping[str, PrimFunc], inputs: Supplied) -> Job:
+def of_kernels(name: str, functions: Mapping[str, PrimFunc], inputs: Given) -> Workload:
     if not functions:
         raise InputError(f"{name} has no function to tune")
-    tasks = []
     for task_name, func in functions.items():
         _check_parameters(task_name, func)
-        tasks.append(Task(task_name, _normalize_mod(func), skipped=_reason_to_skip(func)))
-    if all(_is_scheduled(task.func) for task in tasks):
+    tasks = [Task(task_name, as_workload(func)) for task_name, func in functions.items()]
+    if all(task.is_scheduled for task in tasks):
         raise InputError(f"{name} is already scheduled: tune the function as it was before")
-    check_supplied([p for task in tasks for p in parameters_of(task.func)], inputs)
-    return Job(name, tasks, inputs=inputs)
+    check_given([p for task in tasks for p in parameters_of(task.func)], inputs)
+    return Workload(name, tasks, inputs=inputs)
 
 
-def network_job(name: str, network: Network, target: tvm.target.Target) -> Job:
-    tasks = []
-    for extracted in network.tasks(target):
-        mod = extracted.dispatched[0]
-        calls = float(extracted.weight)
-        tasks.append(Task(str(extracted.task_name), mod, calls, _reason_to_skip(mod["main"])))
-    return Job(name, tasks, network)
+def of_model(name: str, model: Model, target: Target) -> Workload:
+    """The tasks are the kernels worth tuning, in the order in which the model first calls them.
+
+    On a CPU these are the convolutions and matmuls, if there are any. MetaSchedule tiles no
+    other kernel, and so would leave pooling and row sums scalar, unlike the default schedule.
+    """
+    order = call_order(model.mod)
+    tasks = [
+        Task(str(task.task_name), task.dispatched[0], float(task.weight))
+        for task in ms.relax_integration.extract_tasks(model.mod, target)
+        if not task.mod["main"].attrs.get("tirx.is_scheduled")
+    ]
+    tasks.sort(key=lambda task: order.index(task.name))
+    products = [task for task in tasks if any(nest.factors for nest in nests_of(task.func))]
+    return Workload(name, products if products and target.kind.name == "llvm" else tasks, model)
 
 
 def _check_parameters(name: str, func: PrimFunc) -> None:
@@ -80,36 +101,18 @@ def _check_parameters(name: str, func: PrimFunc) -> None:
                     f"'{parameter.name}' of {name} has the symbolic size {extent}, and a schedule "
                     "is tuned for one size: fix it with PrimFunc.specialize"
                 )
-    sizes = {
-        f"{p.name} {'x'.join(map(str, p.shape))}": math.prod(p.shape)
-        * numpy_dtype(p.dtype).itemsize
-        for p in parameters_of(func)
-    }
-    scratch = sum(
-        math.prod(int(getattr(n, "value", 1)) for n in tensor.shape) * tensor.dtype.itemsize
-        for block in nodes_of(func.body, SBlock)
-        for tensor in block.alloc_buffers
-    )
-    needed, free = _COPIES * sum(sizes.values()) + scratch, available_memory()
-    if needed > free:
-        listed = ", ".join(f"{tensor}: {size / 2**30:.1f} GiB" for tensor, size in sizes.items())
+    scratch = [tensor for nest in nests_of(func) for tensor in nest.block.alloc_buffers]
+    needed = _COPIES * sum(map(_bytes, func.params)) + sum(map(_bytes, scratch))
+    if needed > (free := available_memory()):
+        listed = ", ".join(
+            f"{p.name} {'x'.join(map(str, p.shape))}: {_bytes(p) / 2**30:.1f} GiB"
+            for p in func.params
+        )
         raise InputError(
             f"{name} needs {needed / 2**30:.1f} GiB to be timed and checked ({listed}), "
             f"and {free / 2**30:.1f} GiB are free"
         )
 
 
-def _is_scheduled(func: PrimFunc) -> bool:
-    loops = nodes_of(func.body, For)
-    marked = func.attrs.get("tirx.is_scheduled")
-    return bool(marked) or any(loop.kind != ForKind.SERIAL for loop in loops)
-
-
-def _reason_to_skip(func: PrimFunc) -> str | None:
-    if _is_scheduled(func):
-        return "it is already scheduled"
-    if any(0 in parameter.shape for parameter in parameters_of(func)):
-        return "one of its tensors is empty"
-    if not nodes_of(func.body, SBlock):
-        return "it has no blocks to schedule"
-    return None
+def _bytes(tensor: tvm.tirx.Var) -> int:
+    return math.prod(int(getattr(n, "value", 1)) for n in tensor.shape) * tensor.dtype.itemsize

@@ -1,18 +1,32 @@
-"""Valid, seeded values for a kernel's parameters."""
+"""Valid, seeded values for the inputs of a kernel or a model."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from ..errors import InputError, suggest
-from .parameters import Parameter
+from ..errors import InputError
+from ..runtime.tensors import TensorSpec, require_known_names
 
-Supplied = Mapping[str | int, np.ndarray]
+#: The user's arrays, by an input's name or position.
+Given = Mapping[Any, np.ndarray]
+#: The values to draw from, for an integer input that is not known to index a table.
+Integers = Callable[[TensorSpec], Sequence[int]]
 
-_WIDE_INTEGER_LIMIT = 100  # sums of their products stay far from overflow
+
+def kernel_integers(spec: TensorSpec) -> Sequence[int]:
+    """Never zero, which may divide. Bytes take every value, so that saturation shows.
+
+    Wider ones stay so small that sums of their products do not overflow.
+    """
+    limit = 255 if numpy_dtype(spec.dtype).itemsize == 1 else 100
+    return [*range(-limit, 0), *range(1, limit + 1)]
+
+
+def model_integers(spec: TensorSpec) -> Sequence[int]:
+    """Wider ones than bytes are mostly masks, lengths or indices, for which 0 and 1 are valid."""
+    return range(128) if numpy_dtype(spec.dtype).itemsize == 1 else (0, 1, 1, 1)
 
 
 def numpy_dtype(dtype: str) -> np.dtype:
@@ -26,75 +40,43 @@ def is_float(dtype: str) -> bool:
     return "float" in dtype
 
 
-def make_arguments(
-    parameters: Sequence[Parameter], supplied: Supplied, *, seed: int = 0, positive: bool = False
-) -> list[np.ndarray]:
-    """An array for every parameter. Outputs get values too, so that a missed write shows."""
-    rng = np.random.default_rng(seed)
-    arrays = []
-    for position, parameter in enumerate(parameters):
-        given = supplied.get(parameter.name, supplied.get(position))
-        drawn = _draw(parameter, rng, positive) if given is None else checked(parameter, given)
-        arrays.append(np.asarray(drawn, numpy_dtype(parameter.dtype), order="C"))
+def check_given(specs: Sequence[TensorSpec], given: Given) -> None:
+    """Refuse arrays that fit none of these inputs, before any time is spent."""
+    require_known_names(given, [spec.name for spec in specs])
+    for spec in specs:
+        if spec.name in given:
+            spec.checked(given[spec.name])
+
+
+def draw_inputs(
+    specs: Sequence[TensorSpec],
+    given: Given,
+    integers: Integers = model_integers,
+    *,
+    seed: int = 0,
+    positive: bool = False,
+) -> dict[str, np.ndarray]:
+    """The `given` arrays, completed with seeded ones."""
+    rng, arrays = np.random.default_rng(seed), {}
+    for position, spec in enumerate(specs):
+        array = given.get(spec.name, given.get(position))
+        if array is None:
+            array = np.asarray(_draw(spec, integers, rng, positive), numpy_dtype(spec.dtype))
+        arrays[spec.name] = spec.checked(array)
     return arrays
 
 
-def checked(parameter: Parameter, given: np.ndarray) -> np.ndarray:
-    array = np.asarray(given)
-    if array.shape != parameter.shape or array.dtype != numpy_dtype(parameter.dtype):
-        raise InputError(
-            f"input '{parameter.name}' must be {parameter.dtype} {list(parameter.shape)}, "
-            f"not {array.dtype} {list(array.shape)}"
-        )
-    safe = parameter.index_range if parameter.is_unguarded and array.size else None
-    if safe is not None and not safe.start <= array.min() <= array.max() < safe.stop:
-        raise InputError(
-            f"input '{parameter.name}' holds indices from {array.min()} to {array.max()}, "
-            f"and only {safe.start} to {safe.stop - 1} are in range"
-        )
-    return array
-
-
-def check_supplied(parameters: Sequence[Parameter], supplied: Supplied) -> None:
-    """Refuse inputs that fit none of these parameters, before any time is spent."""
-    names = [parameter.name for parameter in parameters]
-    for key, array in supplied.items():
-        if key not in names:
-            raise InputError(
-                f"no parameter is named '{key}' (there are {', '.join(dict.fromkeys(names))})"
-                + suggest(str(key), names)
-            )
-        for parameter in parameters:
-            if parameter.name == key:
-                checked(parameter, array)
-
-
-def guess_parameters(tensors: Sequence[tuple[str, tuple[int, ...]]]) -> list[Parameter]:
-    """Parameters from types and shapes alone, where any integer might be an index or a divisor."""
-    parameters = []
-    for position, (dtype, shape) in enumerate(tensors):
-        others = [
-            n for i, (_, other) in enumerate(tensors) if i != position for n in other if n > 1
-        ]
-        safe = range(1, min(others, default=2)) if "int" in dtype else None
-        parameters.append(Parameter(f"#{position}", shape, dtype, index_range=safe))
-    return parameters
-
-
-def _draw(parameter: Parameter, rng: np.random.Generator, positive: bool) -> np.ndarray:
-    dtype, shape = numpy_dtype(parameter.dtype), parameter.shape
-    if parameter.dtype == "bool":
-        return np.asarray(rng.random(shape) < 0.5)
-    if is_float(parameter.dtype):
-        unit = rng.random(shape, np.float32)
-        unsigned = positive or ml_dtypes.finfo(dtype).min > 0
-        return np.asarray(0.25 + 0.75 * unit if unsigned else 2 * unit - 1)
+def _draw(spec: TensorSpec, integers: Integers, rng: np.random.Generator, positive: bool) -> Any:
+    dtype = numpy_dtype(spec.dtype)
+    if spec.dtype == "bool":
+        return rng.random(spec.shape) < (1.0 if positive else 0.75)
+    if is_float(spec.dtype):
+        if positive or ml_dtypes.finfo(dtype).min > 0:
+            return 0.1 + 0.8 * rng.random(spec.shape, np.float32)
+        return rng.standard_normal(spec.shape, np.float32)
     limits = ml_dtypes.iinfo(dtype)
-    if parameter.index_range is not None:
-        stop = min(parameter.index_range.stop, int(limits.max) + 1)
-        return rng.integers(parameter.index_range.start, stop, shape)
-    low, high = int(limits.min), int(limits.max)  # bytes take every value: saturation must show
-    if dtype.itemsize > 1:
-        low, high = max(low, -_WIDE_INTEGER_LIMIT), _WIDE_INTEGER_LIMIT
-    values = rng.integers(low, high, shape, np.int16, endpoint=True)
-    return np.where(values == 0, 1, values)  # it may be a divisor
+    if spec.index_limit is not None:
+        return rng.integers(min(spec.index_limit, int(limits.max) + 1), size=spec.shape)
+    least = 1 if positive else int(limits.min)
+    values = np.array([n for n in integers(spec) if least <= n <= int(limits.max)], dtype)
+    return values[rng.integers(len(values), size=spec.shape, dtype=np.int16)]

@@ -1,81 +1,45 @@
 """What a kernel's body says about its parameters: which are written, and which hold indices."""
 
-from __future__ import annotations
-
 import bisect
-import math
 from dataclasses import dataclass
 from typing import Any
 
 import tvm
 import tvm_ffi
+from tvm import tirx
 from tvm.ir import TensorLoad
 from tvm.s_tir import SBlock
-from tvm.tirx import BufferStore, For, IterVar, PrimFunc
+from tvm.tirx import BufferStore, For, PrimFunc
+
+from ..runtime.tensors import TensorSpec
+from ..schedules.loop_nest import nodes_of
+
+_GUARDS = tirx.IfThenElse, tirx.Select, tirx.Min, tirx.Max, tirx.FloorMod, tirx.Mod, tvm.ir.Call
 
 
 @dataclass(frozen=True)
-class Parameter:
-    name: str
-    shape: tuple[int, ...]
-    dtype: str
+class Parameter(TensorSpec):
     is_output: bool = False
-    index_range: range | None = None  # the values that are safe, if it indexes another tensor
-    is_unguarded: bool = False  # nothing in the kernel could make another index safe
+    is_guarded: bool = False  # the kernel might make an index beyond the limit safe
 
-
-def nodes_of(root: Any, kind: Any) -> list[Any]:
-    found: list[Any] = []
-    tvm_ffi.structural_walk(root, (kind, found.append))
-    return found
+    @property
+    def valid_indices(self) -> range | None:
+        return None if self.index_limit is None or self.is_guarded else range(self.index_limit)
 
 
 def parameters_of(func: PrimFunc) -> list[Parameter]:
     blocks = nodes_of(func.body, SBlock)
     written = {store.buffer for store in nodes_of(func.body, BufferStore)}
     written |= {region.source for block in blocks for region in block.writes}
-    limits = _index_limits(func)
-    tirx = tvm.tirx
-    guards = (
-        tirx.IfThenElse,
-        tirx.Select,
-        tirx.Min,
-        tirx.Max,
-        tirx.FloorMod,
-        tirx.Mod,
-        tvm.ir.Call,
-    )
-    is_unguarded = bool(limits) and not nodes_of(func.body, guards)
-    return [
-        Parameter(
-            str(tensor.name),
-            tuple(int(extent) for extent in tensor.shape),
-            str(tensor.dtype),
-            tensor in written,
-            range(limits[tensor]) if tensor in limits else None,
-            is_unguarded,
-        )
-        for tensor in func.params
-    ]
-
-
-def longest_reduction(func: PrimFunc) -> int:
-    """The most terms that go into one element, which is what rounding errors grow with."""
-    lengths = (
-        math.prod(
-            int(axis.dom.extent)
-            for axis in block.iter_vars
-            if axis.iter_type == IterVar.CommReduce and isinstance(axis.dom.extent, tvm.tirx.IntImm)
-        )
-        for block in nodes_of(func.body, SBlock)
-    )
-    return max(lengths, default=1)
-
-
-def tensor_dtypes(func: PrimFunc) -> set[str]:
-    """The types of the parameters and of every intermediate tensor."""
-    stored = [store.buffer for store in nodes_of(func.body, BufferStore)]
-    return {str(tensor.dtype) for tensor in [*func.params, *stored]}
+    limits, is_guarded = _index_limits(func), bool(nodes_of(func.body, _GUARDS))
+    parameters: list[Parameter] = []
+    for tensor in func.params:
+        name, shape = str(tensor.name), tuple(map(int, tensor.shape))
+        if any(other.name == name for other in parameters):  # as unnamed TE placeholders are
+            name = f"{name}_{len(parameters)}"
+        facts = limits.get(tensor), tensor in written, is_guarded
+        parameters.append(Parameter(name, shape, str(tensor.dtype), *facts))
+    return parameters
 
 
 def _index_limits(func: PrimFunc) -> dict[Any, int]:
@@ -83,7 +47,7 @@ def _index_limits(func: PrimFunc) -> dict[Any, int]:
     stores = nodes_of(func.body, BufferStore)
     accesses = [(store.buffer, store.indices) for store in stores]
     accesses += [(load.source, load.indices) for load in nodes_of(func.body, TensorLoad)]
-    bound = {bind.var: bind.value for bind in nodes_of(func.body, tvm.tirx.Bind)}
+    bound = {bind.var: bind.value for bind in nodes_of(func.body, tirx.Bind)}
     analyzer = _analyzer_with_loop_ranges(func)
     limits: dict[Any, int] = {}
     for tensor, indices in accesses:
@@ -128,7 +92,7 @@ def _first_unsafe_value(index: Any, extent: int, analyzer: Any) -> int:
             dtype = str(load.source.dtype)
             if "int" not in dtype:
                 return load
-            return tvm.tirx.const(min(value, int(tvm.tirx.max_value(dtype))), dtype)
+            return tirx.const(min(value, int(tirx.max_value(dtype))), dtype)
 
         filled = tvm_ffi.structural_map(index, (TensorLoad, constant))
         return analyzer.const_int_bound(analyzer.simplify(filled)).max_value >= extent

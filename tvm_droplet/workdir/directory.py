@@ -11,18 +11,20 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import numpy as np
 import tvm
 import tvm_ffi
 from tvm.s_tir.meta_schedule.database import JSONDatabase, TuningRecord, Workload
 from tvm.target import Target
 
-from ..errors import InputError, first_line, writing_to
+from ..errors import InputError, cause, writing_to
 from ..targets.target import describe_target, same_machine, target_config
 from . import manifest, trial_log
+from .database import SAME_SECS
 from .json_lines import append_lines, is_exactly, replace_file
 from .manifest import Manifest, TaskEntry, read_manifest
 from .records import RECORDS, WORKLOADS, RecordFiles, does_not_replay
-from .trial_log import Trial
+from .trial_log import TaskLog, Trial
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +50,7 @@ class WorkDirectory:
             files.set_aside(lambda _, record: not same_machine(record[2] or own, own))
         self.workloads = files.workloads
         self.trials: list[Trial] = []
-        self._by_workload: defaultdict[int, list[Trial]] = defaultdict(list)
+        self._logs: defaultdict[int, TaskLog] = defaultdict(TaskLog)
         with writing_to(self.path):
             self._add_trials(self._mend_trial_log())
             if self.manifest is None and (path / manifest.FILE_NAME).exists():
@@ -74,13 +76,8 @@ class WorkDirectory:
             self._lines[digest] = len(self.workloads) - 1
         return self._lines[digest]
 
-    def ranked(self, mod: tvm.IRModule, count: int | None = None) -> list[TuningRecord]:
-        """The workload's successful records, fastest first."""
-        workload = self.database.commit_workload(mod)
-        return list(self.database.get_top_k(workload, count or len(self.database)))
-
-    def trials_of(self, mod: tvm.IRModule) -> list[Trial]:
-        return list(self._by_workload[self.line_of(mod)])
+    def log_of(self, mod: tvm.IRModule) -> TaskLog:
+        return self._logs[self.line_of(mod)]
 
     def describe(self, name: str, target: Target, tasks: list[TaskEntry]) -> None:
         config = target_config(target)
@@ -98,16 +95,15 @@ class WorkDirectory:
 
     def withdraw(self, records: Sequence[TuningRecord]) -> None:
         """Set records aside, which would otherwise lead the database for ever."""
-        marks = {_mark(record.workload, record.run_secs) for record in records}
         files = RecordFiles(self.path)
-        files.set_aside(lambda workload, record: _mark(workload, record[1]) in marks)
+        files.set_aside(lambda workload, record: any(_is(r, workload, record) for r in records))
         with writing_to(self.path):
             self.database = self._open_database(files)
 
     def _add_trials(self, trials: Sequence[Trial]) -> None:
         self.trials += trials
         for trial in trials:
-            self._by_workload[trial.workload].append(trial)
+            self._logs[trial.workload].add(trial)
 
     def _agreed_target(
         self, stored: list[dict[str, Any]], wanted: Target | Callable[[Target], Target]
@@ -119,7 +115,7 @@ class WorkDirectory:
                 first = Target(stored[0])
             except (ValueError, TypeError, RuntimeError) as error:
                 raise InputError(
-                    f"this TVM cannot read the target of {self.path}: {first_line(error)}"
+                    f"this TVM cannot read the target of {self.path}: {cause(error)}"
                 ) from None
             wanted = wanted(first)
         for config in stored:
@@ -189,8 +185,11 @@ class WorkDirectory:
                 raise OSError("a line was cut short, as on a full disk")
 
 
-def _mark(workload: Workload, run_secs: Any) -> tuple[int, tuple[str, ...]]:
-    return tvm_ffi.structural_hash(workload.mod), tuple(f"{float(t):.6e}" for t in run_secs or ())
+def _is(record: TuningRecord, workload: Workload, stored: Any) -> bool:
+    """Whether `stored` is the JSON of that record."""
+    ours, theirs = list(map(float, record.run_secs)), stored[1] or []
+    is_as_fast = len(ours) == len(theirs) and np.allclose(ours, theirs, SAME_SECS, 0)
+    return is_as_fast and tvm_ffi.structural_equal(record.workload.mod, workload.mod)
 
 
 @contextlib.contextmanager

@@ -7,6 +7,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from ..errors import InputError
 from .json_lines import replace_file
 
@@ -40,35 +42,11 @@ def read_manifest(folder: Path) -> Manifest | None:
     try:
         content = json.loads((folder / FILE_NAME).read_bytes())
         if content["format_version"] <= FORMAT_VERSION:
-            return _manifest(content)
-    except (FileNotFoundError, ValueError, TypeError, KeyError):
+            manifest = msgspec.convert(content, Manifest)
+            return manifest if isinstance(manifest.target["kind"], str) else None
+    except (FileNotFoundError, ValueError, TypeError, KeyError, msgspec.ValidationError):
         return None
     raise InputError(
         f"{folder} has format version {content['format_version']}, but this release reads up to "
         f"version {FORMAT_VERSION}: upgrade tvm_droplet, or use another work directory"
     )
-
-
-def _manifest(content: Any) -> Manifest:
-    match content:
-        case {
-            "tvm_version": str(tvm_version),
-            "target": {"kind": str()} as target,
-            "threads": int(threads),
-            "workload": str(workload),
-            "tasks": list(tasks),
-        }:
-            return Manifest(tvm_version, dict(target), threads, workload, list(map(_entry, tasks)))
-    raise ValueError("not a manifest")
-
-
-def _entry(content: Any) -> TaskEntry:
-    match content:
-        case {
-            "name": str(name),
-            "workload": int(line),
-            "calls": int() | float() as calls,
-            "flop": int() | float() as flop,
-        }:
-            return TaskEntry(name, line, calls, flop)
-    raise ValueError("not a task")

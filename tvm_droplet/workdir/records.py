@@ -15,6 +15,7 @@ import tvm
 import tvm_ffi
 from tvm.s_tir.meta_schedule.database import TuningRecord, Workload
 
+from ..errors import InputError
 from .json_lines import Line, is_exactly, read_lines, replace_file
 
 WORKLOADS, RECORDS = "database_workload.json", "database_tuning_record.json"
@@ -131,6 +132,11 @@ class RecordFiles:
             needs_intrinsics = needs_intrinsics or b'"Tensorize"' in text
         if needs_intrinsics:
             importlib.import_module("tvm.s_tir.tensor_intrin")
+
+
+def require_records(folder: Path) -> None:
+    if not (folder / RECORDS).is_file():
+        raise InputError(f"{folder} is not a MetaSchedule work directory: it has no {RECORDS}")
 
 
 def does_not_replay(workload: Workload, record: Any) -> bool:

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import bisect
 import json
+import math
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+import msgspec
+
+from .database import SAME_SECS
 from .json_lines import append_lines, read_lines
 
 FILE_NAME = "droplet_trials.jsonl"
-RETIMING = "retiming"  # the phase of a stored schedule that was timed again, which is no trial
+RETIMING = "retiming"  # the phase of a schedule that was timed outside the search: no trial
+GIVEN_UP = "given up: many times slower than the best"  # the format's one error that is no failure
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,25 +31,48 @@ class Trial:
     error: str | None
     spent: dict[str, float]  # its share of the batch's wall-clock: search, build and measure
 
+    @property
+    def has_failed(self) -> bool:
+        return self.error not in (None, GIVEN_UP)
+
+
+@dataclass
+class TaskLog:
+    """One task's part of the log."""
+
+    entries: list[Trial] = field(default_factory=list)
+    #: Of all readings. Noise only slows a kernel, and stored times can be far from the clock.
+    quickest_secs: float | None = None
+
+    def add(self, entry: Trial) -> None:
+        self.entries.append(entry)
+        if entry.secs and entry.raw_secs:
+            self.quickest_secs = min(*entry.raw_secs, self.quickest_secs or math.inf)
+
+    @property
+    def trials(self) -> list[Trial]:
+        return [entry for entry in self.entries if entry.phase != RETIMING]
+
+    @property
+    def tuning_secs(self) -> float:
+        return sum(sum(entry.spent.values()) for entry in self.entries)
+
+    def entries_for(self, stored: Iterable[float | None]) -> Iterator[Trial | None]:
+        """For the mean time of each of some records, the entry that was written with it."""
+        left = sorted(self.entries, key=lambda entry: entry.secs or 0.0)
+        for secs in (secs or 0.0 for secs in stored):
+            at = bisect.bisect_left(left, secs * (1 - SAME_SECS), key=lambda e: e.secs or 0.0)
+            is_logged = at < len(left) and (left[at].secs or 0.0) <= secs * (1 + SAME_SECS)
+            yield left.pop(at) if is_logged else None
+
 
 def read_trials(folder: Path) -> Iterator[tuple[bytes, Trial | None]]:
     """Each line, with its trial if it can be read."""
     for line in read_lines(folder / FILE_NAME, r'\{"time"'):
-        match line.value:
-            case {
-                "time": int() | float(),
-                "task": str(),
-                "workload": int(),
-                "phase": str(),
-                "move": str(),
-                "secs": int() | float() | None,
-                "raw_secs": list(raw_secs),
-                "error": str() | None,
-                "spent": dict(spent),
-            } if all(isinstance(secs, int | float) for secs in (*raw_secs, *spent.values())):
-                yield line.text, Trial(*(line.value[name] for name in Trial.__slots__))
-            case _:
-                yield line.text, None
+        try:
+            yield line.text, msgspec.convert(line.value, Trial)
+        except msgspec.ValidationError:
+            yield line.text, None
 
 
 def append_trials(folder: Path, trials: Iterable[Trial]) -> None:

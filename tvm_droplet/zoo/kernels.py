@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import math
 from collections.abc import Callable
@@ -79,16 +80,10 @@ def conv2d(
 
 
 @_kernel
-def conv2d_relu(
-    batch: int = 1,
-    channels: int = 128,
-    size: int = 28,
-    filters: int = 128,
-    window: int = 3,
-    stride: int = 1,
-) -> PrimFunc:
+@functools.wraps(conv2d, assigned=())  # for the sizes
+def conv2d_relu(**sizes: int) -> PrimFunc:
     """A convolution in NCHW with same padding, then relu."""
-    x, weight, conv = _conv2d(batch, channels, size, filters, window, stride)
+    x, weight, conv = _conv2d(**default_sizes("conv2d") | sizes)
     out = te.compute(conv.shape, lambda n, f, y, z: te.max(conv[n, f, y, z], 0.0), name="relu")
     return te.create_prim_func([x, weight, out])
 

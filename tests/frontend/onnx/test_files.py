@@ -7,10 +7,10 @@ import onnx
 import pytest
 from onnx.helper import make_node as node
 
-from tvm_droplet.compiler.model import from_onnx
 from tvm_droplet.errors import InputError
-from tvm_droplet.frontend.onnx.file import read_onnx
+from tvm_droplet.frontend.onnx.file import load_onnx
 from tvm_droplet.frontend.onnx.inputs import input_specs
+from tvm_droplet.tuner.reading import read_workload
 
 
 @pytest.fixture
@@ -44,19 +44,19 @@ def text_graph(make_model):
 def test_other_files_are_recognised(content, reason, tmp_path):
     (tmp_path / "model.onnx").write_bytes(content)
     with pytest.raises(InputError, match=reason):
-        read_onnx(tmp_path / "model.onnx")
+        load_onnx(tmp_path / "model.onnx")
 
 
 def test_a_missing_file(tmp_path):
     with pytest.raises(InputError, match="No such file"):
-        read_onnx(tmp_path / "model.onnx")
+        load_onnx(tmp_path / "model.onnx")
 
 
 @pytest.mark.parametrize("kept", [2, 500, -6, -1])
 def test_a_truncated_file(kept, dense, tmp_path):
     (tmp_path / "model.onnx").write_bytes(dense.SerializeToString()[:kept])
     with pytest.raises(InputError, match="truncated"):
-        read_onnx(tmp_path / "model.onnx")
+        load_onnx(tmp_path / "model.onnx")
 
 
 def test_external_data_under_an_accented_path(with_external_data, compile_and_compare):
@@ -66,19 +66,19 @@ def test_external_data_under_an_accented_path(with_external_data, compile_and_co
 def test_missing_external_data(with_external_data):
     with_external_data.with_name("weights.bin").unlink()
     with pytest.raises(InputError, match=r"weights\.bin, which is missing"):
-        read_onnx(with_external_data)
+        load_onnx(with_external_data)
 
 
 def test_truncated_external_data(with_external_data):
     with_external_data.with_name("weights.bin").write_bytes(b"\0" * 16)
     with pytest.raises(InputError, match="external data"):
-        read_onnx(with_external_data)
+        load_onnx(with_external_data)
 
 
 def test_external_data_that_is_an_lfs_pointer(with_external_data):
     with_external_data.with_name("weights.bin").write_text("version https://git-lfs.github.com/")
     with pytest.raises(InputError, match=r"weights\.bin, which is a Git LFS pointer"):
-        read_onnx(with_external_data)
+        load_onnx(with_external_data)
 
 
 def test_links_into_a_download_cache(with_external_data, tmp_path, compile_and_compare):
@@ -87,7 +87,7 @@ def test_links_into_a_download_cache(with_external_data, tmp_path, compile_and_c
     data = with_external_data.with_name("weights.bin")
     data.symlink_to(data.rename(blobs / "0a"))
     with pytest.raises(InputError, match="a link to another folder; copy"):
-        read_onnx(with_external_data)
+        load_onnx(with_external_data)
     with_external_data.symlink_to(with_external_data.rename(blobs / "0b"))
     compile_and_compare(with_external_data)
 
@@ -112,10 +112,8 @@ def test_odd_names_and_several_outputs_are_kept(make_model, compile_and_compare)
 @pytest.mark.parametrize("batch", ["N", None, -1])
 def test_a_dynamic_batch_becomes_one(batch, make_model, target, caplog):
     with caplog.at_level(logging.INFO):
-        network = from_onnx(
-            make_model([node("Abs", ["x"], ["y"])], {"x": [batch, 3]}), target=target
-        )
-    assert network.outputs[0].shape == (1, 3)
+        workload = read_workload(make_model([node("Abs", ["x"], ["y"])], {"x": [batch, 3]}), target)
+    assert workload.model.reference.outputs[0].shape == (1, 3)
     assert "dynamic batch size, which becomes 1" in caplog.text
 
 

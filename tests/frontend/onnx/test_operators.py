@@ -5,8 +5,8 @@ import onnx
 import pytest
 from onnx.helper import make_node as node
 
-from tvm_droplet.compiler.model import from_onnx
 from tvm_droplet.errors import InputError
+from tvm_droplet.tuner.reading import read_workload
 
 IMAGE = {"x": [1, 4, 7, 6]}
 DOUBLING = {"scales": np.array([1, 1, 2, 3], "float32")}
@@ -114,15 +114,15 @@ def test_matches_onnx_runtime(graph, options, make_model, compile_and_compare, c
 def test_the_newest_opset_is_read(make_model, target):
     model = make_model([node("Relu", ["x"], ["y"])], IMAGE, opset=onnx.defs.onnx_opset_version())
     model.ir_version = onnx.IR_VERSION
-    example = from_onnx(model, target=target).example
-    np.testing.assert_array_equal(example.expected[0], np.maximum(example.arrays["x"], 0))
+    reference = read_workload(model, target).model.reference
+    np.testing.assert_array_equal(reference.outputs[0], np.maximum(reference.inputs["x"], 0))
 
 
 def test_all_unsupported_operators_are_named(make_model, target):
     nodes = [node("Det", ["x"], ["a"]), node("GRU", ["a", "w", "w"], ["y"], hidden_size=2)]
     model = make_model(nodes, {"x": [3, 1, 2, 2, 2]}, {"w": (1, 6, 2)})
     with pytest.raises(InputError, match="not supported: Det, GRU"):
-        from_onnx(model, target=target)
+        read_workload(model, target)
 
 
 def test_a_node_with_wrong_results_is_named(make_model, target):
@@ -133,19 +133,19 @@ def test_a_node_with_wrong_results_is_named(make_model, target):
     ]
     model = make_model(nodes, IMAGE, {"size": np.array([1, 4, 3, 3])}, opset=18)
     with pytest.raises(InputError, match=r"node 'shrink' \(Resize\) is not supported: .* differs"):
-        from_onnx(model, target=target)
+        read_workload(model, target)
 
 
 def test_a_shape_that_depends_on_data_is_refused_quietly(make_model, target, capfd):
     model = make_model([node("NonZero", ["x"], ["y"], "where")], IMAGE, outputs={"y": "int64"})
     with pytest.raises(InputError, match=r"node 'where' \(NonZero\).*depends on data"):
-        from_onnx(model, target=target)
+        read_workload(model, target)
     assert capfd.readouterr() == ("", "")
 
 
 def test_a_logarithm_is_checked_on_positive_inputs(make_model, target):
-    network = from_onnx(make_model([node("Log", ["x"], ["y"])], IMAGE), target=target)
-    assert np.isfinite(network.example.expected[0]).all()
+    workload = read_workload(make_model([node("Log", ["x"], ["y"])], IMAGE), target)
+    assert np.isfinite(workload.model.reference.outputs[0]).all()
 
 
 def test_infinities_of_one_sign(make_model, compile_and_compare):

@@ -7,7 +7,8 @@ from concurrent.futures import Future
 import pytest
 
 from tvm_droplet.measure.contest import Contest
-from tvm_droplet.measure.remote.dispatcher import KILLED_A_SERVER, NoServer, Relay, ServerLost
+from tvm_droplet.measure.errors import NotMeasured
+from tvm_droplet.measure.remote.dispatcher import KILLED_A_SERVER, Dispatcher, ServerLost
 
 
 class Board:
@@ -20,7 +21,7 @@ class Board:
             raise ServerLost(kernel)
         return kernel * self.slowdown
 
-    def look(self, kernel, limit_secs=math.inf):
+    def probe(self, kernel, limit_secs=math.inf):
         return self.sample(kernel)
 
     def check(self, kernel):
@@ -38,7 +39,7 @@ class InTurn:
     def submit(self, job, *, risky=False):
         future = Future()
         if self.live <= risky:
-            future.set_exception(NoServer("not measured"))
+            future.set_exception(NotMeasured("not measured"))
             return future
         board = self.boards.pop(0)
         try:
@@ -54,7 +55,7 @@ KERNELS = [0.010, 0.012, 0.008, 0.020, 0.007, 0.009, 0.030, 0.011]
 
 def test_a_slow_board_changes_no_stored_time():
     contest, boards = Contest(None), [Board(), Board(slowdown=7), Board(slowdown=3)]
-    outcomes = Relay(InTurn(*boards), contest, KERNELS).run()
+    outcomes = Dispatcher(InTurn(*boards), contest, KERNELS).run()
     assert [statistics.fmean(outcome.secs) for outcome in outcomes] == pytest.approx(KERNELS)
     assert contest.best == min(KERNELS)
     assert all(board.ran for board in boards)
@@ -62,7 +63,7 @@ def test_a_slow_board_changes_no_stored_time():
 
 def test_a_server_that_dies_of_itself_costs_a_retry():
     servers = InTurn(Board(), Board(dies_of=KERNELS), Board())
-    outcomes = Relay(servers, Contest(None), KERNELS).run()
+    outcomes = Dispatcher(servers, Contest(None), KERNELS).run()
     assert servers.live == 2
     assert [outcome.error for outcome in outcomes] == [None] * len(KERNELS)
 
@@ -71,13 +72,13 @@ def test_a_server_that_dies_of_itself_costs_a_retry():
 def test_a_killer_is_retried_once_and_never_on_the_last_server(boards, left):
     killer = KERNELS[3]
     servers = InTurn(*(Board(dies_of=[killer]) for _ in range(boards)))
-    outcomes = Relay(servers, Contest(None), KERNELS).run()
+    outcomes = Dispatcher(servers, Contest(None), KERNELS).run()
     assert servers.live == left
-    assert [o.error for o in outcomes] == [
+    assert [o.error and str(o.error) for o in outcomes] == [
         KILLED_A_SERVER if k == killer else None for k in KERNELS
     ]
 
 
 def test_without_servers_the_innocent_stay_unmeasured():
-    outcomes = Relay(InTurn(Board(dies_of=KERNELS[:1])), Contest(None), KERNELS).run()
-    assert [o.error for o in outcomes] == [KILLED_A_SERVER] + ["not measured"] * 7
+    outcomes = Dispatcher(InTurn(Board(dies_of=KERNELS[:1])), Contest(None), KERNELS).run()
+    assert [str(o.error) for o in outcomes] == [KILLED_A_SERVER] + ["not measured"] * 7

@@ -26,8 +26,7 @@ from tvm.s_tir import meta_schedule as ms
 
 import tvm_droplet
 from tvm_droplet import AdaptiveRunner, InputError, TuningError
-from tvm_droplet.measure import fleet as fleet_module
-from tvm_droplet.measure.remote.dispatcher import KILLED_A_SERVER
+from tvm_droplet.measure.remote.dispatcher import KILLED_A_SERVER, Dispatcher
 from tvm_droplet.targets import rpc
 from tvm_droplet.tuner.recorder import Recorder
 from tvm_droplet.workdir.trial_log import read_trials
@@ -97,8 +96,16 @@ def test_one_task_is_built_while_another_is_timed(fleet, tmp_path, monkeypatch):
 
     def noting(recorder, *arguments):
         note(recorder, *arguments)
-        in_flight.append(len(recorder._batches))
+        in_flight.append(len(recorder.in_flight))
+        if in_flight[-1] == 2:
+            overlapped.set()
 
+    def run_late(dispatcher):
+        overlapped.wait(60)  # or a quick server could end each batch before the next is chosen
+        return run(dispatcher)
+
+    overlapped, run = threading.Event(), Dispatcher.run
+    monkeypatch.setattr(Dispatcher, "run", run_late)
     monkeypatch.setattr(Recorder._cls, "note_batch", noting)
     module = tvm.IRModule({f"m{n}": make_kernel(f"matmul:m={n},k=32,n=32") for n in (16, 32)})
     tune(module, fleet.address("board"), tmp_path, trials=21)
@@ -107,14 +114,15 @@ def test_one_task_is_built_while_another_is_timed(fleet, tmp_path, monkeypatch):
     assert all(trial.raw_secs for trial in logged(tmp_path) if trial.secs)
 
 
-def test_outputs_are_checked_there_over_renewed_sessions(fleet, builder, monkeypatch):
-    monkeypatch.setattr(fleet_module, "_LEASE_SECS", 3.0)
+def test_outputs_are_checked_there_over_renewed_sessions(fleet, builder):
     with AdaptiveRunner(rpc=fleet.address("board")) as runner:
         runner.begin_task(make_context(doubling()["main"], TARGET))
-        (slow,) = measure(builder, runner, TARGET, [doubling(call("usleep", 2000))])
-        stations = runner._venue.fleet._stations
-        first = set(stations)
-        wait_until(lambda: stations and first.isdisjoint(stations))
+        (slow,) = measure(builder, runner, TARGET, [doubling(call("usleep", 20000))])
+        sessions = runner._measurer.fleet._sessions
+        first = set(sessions)
+        for stopwatch in first:
+            stopwatch.lease_secs = 0.0
+        wait_until(lambda: sessions and first.isdisjoint(sessions))
         wrong, right = measure(builder, runner, TARGET, [doubling(factor=2.01), doubling()])
     assert wrong.error_msg.startswith("wrong output")
     assert float(right.run_secs[0]) < float(slow.run_secs[0])
@@ -139,18 +147,17 @@ def test_a_server_is_killed_in_mid_run_and_another_joins(servers, fleet, tmp_pat
     assert "a server was lost" in caplog.text
 
 
-@pytest.mark.parametrize(
-    ("trouble", "count", "lost"), [(call("raise", 11), 3, 2), (call("pause"), 2, 1)]
-)
+@pytest.mark.parametrize(("hangs", "count", "lost"), [(False, 3, 2), (True, 2, 1)])
 def test_a_kernel_that_kills_or_hangs_spares_the_last_server(
-    trouble, count, lost, servers, builder, caplog
+    hangs, count, lost, servers, builder, caplog, hanging
 ):
+    trouble = hanging if hangs else call("raise", 11)
     servers(count)
-    with AdaptiveRunner(rpc=servers.address, timeout_sec=0.7) as runner:
+    with AdaptiveRunner(rpc=servers.address, timeout_sec=30) as runner:
         runner.begin_task(make_context(doubling()["main"], TARGET))
-        wait_until(lambda: runner._servers() == count)
+        wait_until(lambda: runner.servers() == count)
         results = measure(builder, runner, TARGET, [doubling(), doubling(trouble), doubling()])
-        assert runner._servers() == 1
+        assert runner.servers() == 1
     assert [result.error_msg for result in results] == [None, KILLED_A_SERVER, None]
     assert caplog.text.count("a server was lost") == lost
 

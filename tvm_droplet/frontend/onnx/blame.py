@@ -1,32 +1,33 @@
-"""Find the node that makes a model fail its check."""
+"""A model's nodes one at a time, to find the one that makes it fail its check."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import onnx
 from onnx import helper
 
 from ...errors import InputError
-from ...runtime.tensors import Arrays, specs_of
-from .importer import describe
+from ...runtime.tensors import specs_of
+from ...verify.reference import Reference
+from ..model import Model
+from .importer import describe, import_model
 from .normalise import value_info
 from .sessions import reference_outputs
 
-#: Takes a model, its inputs and its right outputs, and returns what is wrong, if anything.
-Check = Callable[[onnx.ModelProto, Arrays, list[np.ndarray]], str | None]
 
-
-def first_faulty_node(model: onnx.ModelProto, inputs: Arrays, check: Check) -> str | None:
-    """Check each node alone, on the values that reach it in ONNX Runtime."""
+def single_nodes(model: onnx.ModelProto, whole: Reference) -> Iterator[Model]:
+    """Each with the values that reach it in ONNX Runtime."""
     names = [name for node in model.graph.node for name in node.output if name]
     exposed = onnx.ModelProto()
     exposed.CopyFrom(model)
     del exposed.graph.output[:]
     exposed.graph.output.extend(map(helper.make_empty_tensor_value_info, names))
     try:
-        values = dict(inputs) | dict(zip(names, reference_outputs(exposed, inputs), strict=True))
+        computed = reference_outputs(exposed, whole.inputs)
     except InputError:
-        return None
+        return
+    values = {**whole.inputs, **dict(zip(names, computed, strict=True))}
     constants = {tensor.name: tensor for tensor in model.graph.initializer}
     for node in model.graph.node:
         fed = {name: values[name] for name in node.input if name in values}
@@ -34,18 +35,11 @@ def first_faulty_node(model: onnx.ModelProto, inputs: Arrays, check: Check) -> s
         plain = all(isinstance(value, np.ndarray) for value in (fed | outputs).values())
         if not plain or any(attribute.HasField("g") for attribute in node.attribute):
             continue
-        graph = helper.make_graph(
-            [node],
-            node.name,
-            _value_infos(fed),
-            _value_infos(outputs),
-            [constants[name] for name in dict.fromkeys(node.input) if name in constants],
-        )
+        specs = [specs_of(arrays, arrays.values()) for arrays in (fed, outputs)]
+        weights = [constants[name] for name in dict.fromkeys(node.input) if name in constants]
+        ins, outs = ([value_info(spec) for spec in side] for side in specs)
+        graph = helper.make_graph([node], "node", ins, outs, weights)
         alone = helper.make_model(graph, opset_imports=model.opset_import)
-        if problem := check(alone, fed, list(outputs.values())):
-            return f"{describe(node.name, node.op_type)} is not supported: {problem}"
-    return None
-
-
-def _value_infos(arrays: Arrays) -> list[onnx.ValueInfoProto]:
-    return [value_info(spec) for spec in specs_of(arrays, arrays.values())]
+        reference = Reference(fed, list(outputs.values()), list(outputs), whole.tolerance)
+        name, run = describe(node.name, node.op_type), partial(reference_outputs, alone)
+        yield Model(name, import_model(alone), specs[0], run, reference)

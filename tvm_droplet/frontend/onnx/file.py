@@ -10,8 +10,7 @@ from onnx.external_data_helper import (
     uses_external_data,
 )
 
-from ...compiler.failures import cause
-from ...errors import InputError
+from ...errors import InputError, cause
 
 _LFS_POINTER = b"version https://git-lfs"
 _OTHER_FORMATS = {
@@ -30,7 +29,7 @@ _OTHER_FORMATS = {
 _FIRST_FIELD = b"\x08"  # protobuf's tag of ir_version, with which every exporter begins
 
 
-def read_onnx(path: Path) -> onnx.ModelProto:
+def load_onnx(path: Path) -> onnx.ModelProto:
     """Return the model with its external data, if any, read in."""
     try:
         content = path.read_bytes()

@@ -8,12 +8,11 @@ from typing import Any
 import onnx
 import tvm
 from tvm import relax
+from tvm.relax import _ffi_api
 from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter, _get_convert_map, onnx_input
 
-from ...compiler.failures import cause
-from ...errors import InputError
-from .ops.elementwise import CONVERTERS
-from .ops.node import Node
+from ...errors import InputError, cause
+from .ops.node import CONVERTERS, Node
 from .sessions import opset_of
 
 # Sums of many float16 values stall, so these compute in float32, as ONNX Runtime's do.
@@ -33,7 +32,7 @@ def import_model(model: onnx.ModelProto) -> tvm.IRModule:
             return importer.from_onnx(model.graph, opset_of(model))
         except Exception as error:
             with contextlib.suppress(Exception):
-                importer.bb._end_block()  # or its destructor complains on stderr
+                _ffi_api.BlockBuilderEndBlock(importer.bb)  # or its destructor complains on stderr
             if isinstance(error, InputError):
                 raise
             raise InputError(f"the model cannot be imported: {cause(error)}") from error
@@ -71,13 +70,15 @@ class _Importer(ONNXGraphImporter):
     def _convert(
         self, op_name: str, inputs: list[Any], attrs: dict[str, Any], opset: int
     ) -> relax.Expr:
+        convert = super()._convert_operator
+
         def stock(arguments: list[Any], attributes: dict[str, Any]) -> relax.Expr:
-            convert = ONNXGraphImporter._convert_operator
-            return convert(self, op_name, onnx_input(arguments), attributes, opset)
+            return convert(op_name, onnx_input(arguments), attributes, opset)
 
         if op_name not in CONVERTERS:
             return stock(inputs, attrs)
-        return self.bb.normalize(CONVERTERS[op_name](Node(self.bb, inputs, attrs, opset, stock)))
+        node = Node(op_name, self.bb, inputs, attrs, opset, stock)
+        return self.bb.normalize(CONVERTERS[op_name](node))
 
 
 def _is_half(value: relax.Expr | None) -> bool:

@@ -1,75 +1,45 @@
-"""The steps from an ONNX file to a checked module."""
+"""An ONNX file as a model. ONNX Runtime, on the original graph, is the reference."""
 
-import os
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import onnx
-from tvm.target import Target
 
-from ...compiler.lowering import Example, Lowered, Reference, Unsound, draw_example, lower
-from ...errors import InputError
-from ...runtime.tensors import Arrays, specs_of
-from ...verify.agreement import QUANTISED_TOLERANCE
-from .blame import first_faulty_node
-from .file import read_onnx
+from ...runtime.tensors import Arrays
+from ...verify.agreement import QUANTISED, Tolerance
+from ...verify.reference import Run, compute_reference
+from ..model import Model
+from .blame import single_nodes
+from .file import load_onnx
 from .importer import import_model
 from .inputs import Shapes, dtype_of, input_specs
-from .normalise import normalise
+from .normalise import normalise, static_shapes
 from .ops.indexing import with_index_limits
 from .sessions import reference_outputs, within_reach
 
 
-def lower_onnx(
-    source: str | os.PathLike[str] | onnx.ModelProto,
-    target: Target,
-    shapes: Shapes,
-    inputs: Arrays,
-    seed: int,
-) -> tuple[Lowered, Reference]:
-    """Return the module that is ready for tuning, and ONNX Runtime on the original model."""
-    model, reference = _open(source)
-    specs = input_specs(model.graph, shapes, inputs)
-    for value in model.graph.output:
+def read_onnx(
+    source: Path | onnx.ModelProto, shapes: Shapes, given: Arrays, seed: int = 0
+) -> Model:
+    proto, run = _open(source)
+    name = source.stem if isinstance(source, Path) else proto.graph.name or "model"
+    specs = input_specs(proto.graph, shapes, given)
+    for value in proto.graph.output:
         dtype_of(value)
-    names = [value.name for value in model.graph.output]
-    quantised = any("Quant" in node.op_type for node in model.graph.node)
-    least_tolerance = QUANTISED_TOLERANCE if quantised else 0.0
-    model = normalise(model, specs)
-    mod = import_model(model)
-    example = draw_example(with_index_limits(model, specs), reference, inputs, seed, names)
-    try:
-        return lower(mod, example, target, least_tolerance), reference
-    except Unsound as failure:
-        check = partial(_problem_of, target=target, least_tolerance=least_tolerance)
-        culprit = first_faulty_node(model, example.arrays, check)
-        raise InputError(culprit or f"the model is not supported: {failure}") from failure
+    names = [value.name for value in proto.graph.output]
+    is_quantised = any("Quant" in node.op_type for node in proto.graph.node)
+    proto = normalise(proto, specs)
+    mod = import_model(proto)
+    if any("int" in spec.dtype for spec in specs):
+        specs = with_index_limits(proto.graph, static_shapes(proto, specs), specs)
+    tolerance = QUANTISED if is_quantised else Tolerance()
+    reference = compute_reference(run, specs, given, names, tolerance, seed=seed)
+    return Model(name, mod, specs, run, reference, partial(single_nodes, proto, reference))
 
 
-def _open(source: str | os.PathLike[str] | onnx.ModelProto) -> tuple[onnx.ModelProto, Reference]:
-    if isinstance(source, onnx.ModelProto):
-        model = within_reach(source)
-        return model, partial(reference_outputs, model)
-    path = Path(source)
-    in_file = read_onnx(path)
-    model = within_reach(in_file)
+def _open(source: Path | onnx.ModelProto) -> tuple[onnx.ModelProto, Run]:
+    original = load_onnx(source) if isinstance(source, Path) else source
+    proto = within_reach(original)
     # Reading the file again when needed spares holding a copy of the weights while tuning.
-    return model, partial(reference_outputs, path.absolute() if model is in_file else model)
-
-
-def _problem_of(
-    model: onnx.ModelProto,
-    arrays: Arrays,
-    expected: list[np.ndarray],
-    *,
-    target: Target,
-    least_tolerance: float,
-) -> str | None:
-    outputs = specs_of([value.name for value in model.graph.output], expected)
-    example = Example(specs_of(arrays, arrays.values()), outputs, arrays, expected)
-    try:
-        lower(import_model(model), example, target, least_tolerance)
-    except (Unsound, InputError) as error:
-        return str(error)
-    return None
+    is_as_in_file = isinstance(source, Path) and proto is original
+    return proto, partial(reference_outputs, source.absolute() if is_as_in_file else proto)

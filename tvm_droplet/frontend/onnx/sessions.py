@@ -12,8 +12,7 @@ import onnxruntime
 from google.protobuf.message import EncodeError
 from onnx import helper, version_converter
 
-from ...compiler.failures import cause
-from ...errors import InputError
+from ...errors import InputError, cause
 from ...runtime.tensors import Arrays
 
 Source = Path | onnx.ModelProto

@@ -15,16 +15,17 @@ from pathlib import Path
 from typing import ClassVar
 
 from ...errors import TuningError, writing_to
-from ...targets.cuda import FORK_SAFE
-from ...targets.host import allowed_cpus
+from ...runtime.host import allowed_cpus
 from .fork_server import send_descriptor
 
+# For a process that forks users of the GPU. Where PyTorch is installed, importing TVM would start
+# CUDA, which no child could then use.
+FORK_SAFE = {"TVM_FFI_DISABLE_TORCH_C_DLPACK": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 _SERVER_SOURCE = """
 import sys
 from multiprocessing.connection import Connection
 from pathlib import Path
 sys.path[:] = sys.argv[4:]
-from .. import compiler, kernel_host
 from {package} import fork_server
 fork_server.serve(Connection(int(sys.argv[1])), Path(sys.argv[2]), int(sys.argv[3]))
 """
@@ -39,8 +40,8 @@ class ForkServer:
     def __init__(self) -> None:
         with writing_to("the temporary folder"):
             self.scratch = Path(tempfile.mkdtemp(prefix="tvm_droplet-"))
-        self._owner = os.getpid()
-        self._users = 0
+        self.owner = os.getpid()
+        self.users = 0
         self._answered = False
         self._start()
 
@@ -49,18 +50,18 @@ class ForkServer:
     def lease(cls) -> Iterator[ForkServer]:
         """Start the server if need be, without waiting for it; the last user stops it."""
         with cls._lock:
-            if cls._shared is None or cls._shared._owner != os.getpid():
+            if cls._shared is None or cls._shared.owner != os.getpid():
                 cls._shared = cls()
             server = cls._shared
-            server._users += 1
+            server.users += 1
         try:
             yield server
         finally:
             with cls._lock:
-                server._users -= 1
-                if not server._users and server._owner == os.getpid():
+                server.users -= 1
+                if not server.users and server.owner == os.getpid():
                     cls._shared = None
-                    server._stop()
+                    server.stop()
 
     def fork(self) -> tuple[int, Connection]:
         ours, theirs = Pipe()
@@ -105,7 +106,7 @@ class ForkServer:
         self._control, theirs = Pipe()
         self._unanswered = 0
         self._forked: set[int] = set()
-        arguments = [theirs.fileno(), self.scratch, self._owner, *map(os.path.abspath, sys.path)]
+        arguments = [theirs.fileno(), self.scratch, self.owner, *map(os.path.abspath, sys.path)]
         with theirs, self._log.open("ab") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _SERVER_SOURCE.format(package=__package__)]
@@ -125,7 +126,7 @@ class ForkServer:
         if hasattr(os, "sched_setaffinity"):  # or it inherits a mask that TVM gave this thread
             os.sched_setaffinity(self._process.pid, allowed_cpus())
 
-    def _stop(self) -> None:
+    def stop(self) -> None:
         self._control.close()
         self._process.terminate()
         self._process.wait()

@@ -1,8 +1,9 @@
-"""Worker processes that may crash, hang or grow without harm to the tuner."""
+"""Objects in other processes, and the limits on their time and memory."""
 
 from __future__ import annotations
 
 import contextlib
+import math
 import shutil
 import signal
 import tempfile
@@ -18,18 +19,14 @@ import psutil
 
 from ...errors import writing_to
 from ...targets.host import available_memory
-from ..contest import OUT_OF_TIME
+from ..errors import MeasureError, OutOfTime, WorkerError
 from .fork_client import ForkServer
 
 _WATCH_SECS = 0.1
 _GROWTH_BYTES = 128 << 20
 
 
-class WorkerError(Exception):
-    """A call raised, or its worker crashed, hung or outgrew its memory."""
-
-
-class Workplace:
+class WorkerPool:
     """The workers and the scratch folder of one builder or runner. It opens on first use."""
 
     def __init__(self) -> None:
@@ -48,8 +45,7 @@ class Workplace:
     def worker(
         self,
         factory: Callable[[], object],
-        *,
-        memory_limit: int | None,
+        memory_limit: int | None = None,
         environment: Mapping[str, str] | None = None,
     ) -> Worker:
         worker = Worker(self._open(), factory, memory_limit, environment or {})
@@ -91,7 +87,9 @@ class Worker:
     def is_running(self) -> bool:
         return self._process is not None
 
-    def call(self, method: str, *arguments: object, timeout: float, deadline: float) -> Any:
+    def call(
+        self, method: str, *arguments: object, timeout: float, deadline: float = math.inf
+    ) -> Any:
         self.submit(method, *arguments, timeout=timeout, deadline=deadline)
         try:
             first_done([self])
@@ -116,24 +114,27 @@ class Worker:
         if not self.connection.poll():
             fault = self.fault()
             self.stop()
-            raise WorkerError(fault or "the worker stopped answering")
+            raise fault or WorkerError("the worker stopped answering")
         try:
             value, error = self.connection.recv()
         except (EOFError, OSError):
-            raise WorkerError(_describe_exit(self.stop())) from None
+            if (code := self.stop()) is None or code >= 0:
+                raise WorkerError("crashed: the worker exited") from None
+            killed_by = signal.Signals(-code)
+            raise WorkerError(f"crashed with {killed_by.name}", killed_by) from None
         if error is not None:
             raise WorkerError(error)
         return value
 
-    def fault(self) -> str | None:
+    def fault(self) -> MeasureError | None:
         """Why the call in flight should be given up, if it should."""
         now = time.monotonic()
         if now > self._due:
-            return f"timed out after {self._timeout:g} s"
+            return WorkerError(f"timed out after {self._timeout:g} s")
         if now > self._deadline:
-            return OUT_OF_TIME
+            return OutOfTime()
         if self._memory() > self._memory_limit:
-            return f"ran out of memory: it took more than {self._memory_limit >> 20} MiB"
+            return WorkerError(f"ran out of memory: it took over {self._memory_limit >> 20} MiB")
         return None
 
     def recycle_if_grown(self) -> None:
@@ -176,9 +177,3 @@ def first_done(workers: Sequence[Worker]) -> Worker:
         for worker in workers:
             if worker.connection in ready or worker.fault():
                 return worker
-
-
-def _describe_exit(code: int | None) -> str:
-    if code is None or code >= 0:
-        return "crashed: the worker exited"
-    return f"crashed with {signal.Signals(-code).name}"

@@ -7,16 +7,14 @@ server, so its times are ratios on that server, and a slow board changes none of
 from __future__ import annotations
 
 import math
-import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from functools import partial
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol
 
-from ..contest import NOT_MEASURED, Contest, K, KernelError, Outcome, Stopwatch
-
-T = TypeVar("T")
+from ..contest import Contest, K, Outcome, T
+from ..errors import MeasureError, NotMeasured
 
 KILLED_A_SERVER = "run failed: it may have killed its server"
 
@@ -30,10 +28,6 @@ class ServerLost(Exception):
         self.running = running  # the kernel that may be to blame
 
 
-class NoServer(Exception):
-    """A job was given up before any server could take it."""
-
-
 class Servers(Protocol):
     @property
     def live(self) -> int: ...
@@ -43,32 +37,25 @@ class Servers(Protocol):
 
 def on_any_server(servers: Servers, contest: Contest[K], action: Callable[[Contest[K]], T]) -> T:
     """For what concerns the best alone. A loss is the server's fault, and never the record's."""
-
-    def job(stopwatch: Stopwatch[K]) -> T:
-        local = contest.on(stopwatch)
-        value = action(local)
-        contest.adopt(local)
-        return value
-
     for attempt in range(2):
         try:
-            return servers.submit(job, risky=attempt > 0).result()
+            return servers.submit(partial(contest.on, action=action), risky=attempt > 0).result()
         except ServerLost:
             continue
-        except NoServer as reason:
-            raise KernelError(KILLED_A_SERVER if attempt else str(reason)) from None
-    raise KernelError(KILLED_A_SERVER)
+        except NotMeasured:
+            if not attempt:
+                raise
+    raise MeasureError(KILLED_A_SERVER)
 
 
-class Relay(Generic[K]):
+class Dispatcher(Generic[K]):
     def __init__(self, servers: Servers, contest: Contest[K], kernels: Sequence[K]) -> None:
         self._servers, self._contest, self._kernels = servers, contest, kernels
-        self._outcomes = [Outcome(error=NOT_MEASURED) for _ in kernels]
+        self._outcomes = [Outcome() for _ in kernels]
         self._waiting = list(range(len(kernels)))
         self._heats: dict[Future[list[Outcome]], list[int]] = {}
         self._suspects: set[int] = set()
         self._losses: Counter[int] = Counter()
-        self._lock = threading.Lock()
 
     def run(self) -> list[Outcome]:
         # Two heats for each server, so that a quick one takes over from a slow one.
@@ -77,7 +64,8 @@ class Relay(Generic[K]):
             # Until there is a best, the times of two servers could not be compared.
             while self._waiting and (self._contest.best is not None or not self._heats):
                 heat = self._next_heat(size)
-                job = partial(self._play, [self._kernels[i] for i in heat])
+                play = partial(Contest.run, kernels=[self._kernels[i] for i in heat])
+                job = partial(self._contest.on, action=play)
                 self._heats[self._servers.submit(job, risky=heat[0] in self._suspects)] = heat
             for future in wait(self._heats, return_when=FIRST_COMPLETED).done:
                 self._settle(future, self._heats.pop(future))
@@ -89,21 +77,13 @@ class Relay(Generic[K]):
         self._waiting = [i for i in self._waiting if i not in heat]
         return heat
 
-    def _play(self, kernels: list[K], stopwatch: Stopwatch[K]) -> list[Outcome]:
-        with self._lock:
-            local = self._contest.on(stopwatch)
-        outcomes = local.run(kernels)
-        with self._lock:
-            self._contest.adopt(local)
-        return outcomes
-
     def _settle(self, future: Future[list[Outcome]], heat: list[int]) -> None:
         try:
             for index, outcome in zip(heat, future.result(), strict=True):
                 self._outcomes[index] = outcome
-        except NoServer as reason:
+        except NotMeasured as reason:
             for index in heat:
-                error = KILLED_A_SERVER if index in self._suspects else str(reason)
+                error = MeasureError(KILLED_A_SERVER) if index in self._suspects else reason
                 self._outcomes[index] = Outcome(error=error)
         except ServerLost as loss:
             for index in heat:
@@ -112,7 +92,7 @@ class Relay(Generic[K]):
     def _retry(self, index: int, *, was_running: bool) -> None:
         self._losses[index] += 1
         if (was_running and index in self._suspects) or self._losses[index] >= _MOST_LOSSES:
-            self._outcomes[index] = Outcome(error=KILLED_A_SERVER)
+            self._outcomes[index] = Outcome(error=MeasureError(KILLED_A_SERVER))
             return
         if was_running:
             self._suspects.add(index)

@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import logging
-import math
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from ...errors import TuningError
 from ...targets import rpc
-from ..contest import NOT_MEASURED, OUT_OF_TIME
-from ..stopwatch import ServerStopwatch
-from .dispatcher import NoServer, ServerLost
+from ..contest import T
+from ..errors import NotMeasured, OutOfTime
+from ..local import RunSettings
+from ..process.workers import WorkerPool
+from .dispatcher import ServerLost
+from .stopwatch import RemoteKernelHost, ServerStopwatch
 
 logger = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 # A server ends a hung kernel only when the lease runs out. Sessions are renewed at half of it,
 # which also frees the libraries that they have loaded.
@@ -37,13 +37,11 @@ class _Job:
 
 
 class Fleet:
-    def __init__(self, tracker: rpc.Tracker, make_stopwatch: Callable[[], ServerStopwatch]) -> None:
-        self.deadline = math.inf
-        self._tracker = tracker
-        self._make_stopwatch = make_stopwatch
+    def __init__(self, tracker: rpc.Tracker, pool: WorkerPool, settings: RunSettings) -> None:
+        self._tracker, self._pool, self._settings = tracker, pool, settings
         self._changed = threading.Condition()
         self._jobs: list[_Job] = []
-        self._stations: dict[ServerStopwatch, threading.Thread] = {}
+        self._sessions: dict[ServerStopwatch, threading.Thread] = {}
         self._at_risk = 0  # servers that are running a risky job
         self._lease_secs = _LEASE_SECS
         self._last_served = self._last_spare = time.monotonic()
@@ -53,7 +51,7 @@ class Fleet:
 
     @property
     def live(self) -> int:
-        return len(self._stations)
+        return len(self._sessions)
 
     def submit(self, job: Callable[[ServerStopwatch], T], *, risky: bool = False) -> Future[T]:
         entry = _Job(job, risky, Future(), time.monotonic())
@@ -73,11 +71,11 @@ class Fleet:
     def close(self) -> None:
         with self._changed:
             self._is_closed = True
-            for stopwatch in self._stations:
-                stopwatch.deadline = -math.inf
+            for stopwatch in self._sessions:
+                stopwatch.is_dismissed = True
             self._drop_hopeless_jobs()
             self._changed.notify_all()
-            threads = [self._recruiter, *self._stations.values()]
+            threads = [self._recruiter, *self._sessions.values()]
         end = time.monotonic() + _PARTING_SECS
         for thread in threads:
             thread.join(max(end - time.monotonic(), 0))
@@ -91,15 +89,20 @@ class Fleet:
                     self._changed.wait(rpc.POLL_SECS)
 
     def _enlist(self) -> bool:
-        stopwatch = self._make_stopwatch()
-        if not stopwatch.connect(self._tracker, self._lease_secs):
+        worker, wanted = self._pool.worker(RemoteKernelHost), self._settings.threads or 0
+        stopwatch = ServerStopwatch(worker, self._settings, self._lease_secs)
+        if (threads := stopwatch.connect(self._tracker)) is None:
             return False
-        if stopwatch.shortfall and not self._warned_threads:
+        if threads < wanted and not self._warned_threads:
             self._warned_threads = True
-            logger.warning("%s", stopwatch.shortfall)
+            logger.warning(
+                "a server runs kernels on %d thread(s), and the target has %d: "
+                "start it with TVM_NUM_THREADS=%d",
+                *(threads, wanted, wanted),
+            )
         with self._changed:
             thread = threading.Thread(target=self._serve, args=[stopwatch], daemon=True)
-            self._stations[stopwatch] = thread
+            self._sessions[stopwatch] = thread
             thread.start()
             self._changed.notify_all()
         return True
@@ -111,7 +114,7 @@ class Fleet:
                     return
         finally:
             with self._changed:
-                self._stations.pop(stopwatch, None)
+                self._sessions.pop(stopwatch, None)
             stopwatch.worker.stop()
 
     def _next_job(self, stopwatch: ServerStopwatch) -> _Job | None:
@@ -121,10 +124,9 @@ class Fleet:
                 if job := next((job for job in self._jobs if has_spare or not job.risky), None):
                     self._jobs.remove(job)
                     self._at_risk += job.risky
-                    stopwatch.deadline = self.deadline
                     return job
                 self._changed.wait(rpc.POLL_SECS)
-            del self._stations[stopwatch]
+            del self._sessions[stopwatch]
             return None
 
     def _perform(self, job: _Job, stopwatch: ServerStopwatch) -> bool:
@@ -138,7 +140,7 @@ class Fleet:
         with self._changed:
             self._at_risk -= job.risky
             if isinstance(failure, ServerLost):
-                del self._stations[stopwatch]
+                del self._sessions[stopwatch]
                 if stopwatch.age >= stopwatch.lease_secs:
                     failure, self._lease_secs = ServerLost(None), 2 * stopwatch.lease_secs
                 elif not self._is_closed:
@@ -160,7 +162,8 @@ class Fleet:
         self._is_deserted |= now - self._last_served > rpc.WAIT_SECS
         for job in list(self._jobs):
             is_alone = job.risky and now - max(job.since, self._last_spare) > _SPARE_WAIT_SECS
-            if self._is_closed or self._is_deserted or is_alone or now > self.deadline:
+            is_late = now > self._settings.deadline
+            if self._is_closed or self._is_deserted or is_alone or is_late:
                 self._jobs.remove(job)
-                reason = OUT_OF_TIME if now > self.deadline else f"{NOT_MEASURED}: no server"
-                job.future.set_exception(NoServer(reason))
+                reason = OutOfTime() if is_late else NotMeasured("not measured: no server")
+                job.future.set_exception(reason)

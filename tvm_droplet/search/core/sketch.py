@@ -4,51 +4,51 @@ from __future__ import annotations
 
 import itertools
 import math
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import tvm
 from tvm.s_tir import Schedule, Trace
 from tvm.s_tir.schedule import Instruction
 
-from ...schedules.registers import LoopRole, is_power_of_two, vector_axes
-from ..starts.loop_roles import role_of
-from ..vector_split import MARK, split_odd_vectors
-from .axes import INLINE, ROOT, Axis, Choice, Location, Parallelism, Tile, Values, WholeVectors
+from .axes import INLINE, ROOT, Axis, Choice, Factors, Location, Parallelism, Tile, Values
 
 _PARALLEL = "meta_schedule.parallel"
-_FREE_PARTS = re.compile(rf', decision=.*|probs=\[.*?\]|(?<={_PARALLEL}", ann_val=)-?\d+')
 
 
-def signature_of(trace: Trace) -> str:
-    """What the traces of one design space have in common."""
-    return _FREE_PARTS.sub("", "\n".join(trace.as_python(remove_postproc=True)))
+def signature_of(trace: Trace) -> Hashable:
+    """What the traces of one design space have in common: all but decisions and their odds."""
+    instructions, _decisions = trace.as_json(remove_postproc=True)
+    steps = []
+    for kind, inputs, attributes, _outputs in instructions:
+        if kind == "SampleCategorical":
+            attributes = attributes[:1]
+        elif kind == "Annotate" and attributes[0] == _PARALLEL and not isinstance(inputs[1], str):
+            inputs = inputs[:1]
+        steps.append((kind, repr(inputs), repr(attributes)))
+    return tuple(steps)
+
+
+def tiles_of(trace: Trace) -> tuple[Factors, ...]:
+    return tuple(tuple(tile) for tile in trace.decisions.values() if isinstance(tile, Sequence))
 
 
 class Sketch:
     """The instructions of `trace` before postprocessing, with its decisions as axes.
 
-    Every replay makes new instruction objects, so axes are addressed by position.
+    Every replay makes new instruction objects, so axes are addressed by position. A categorical
+    that feeds a split is called `split_name`.
     """
 
-    def __init__(self, mod: tvm.IRModule, trace: Trace, on_cpu: bool) -> None:
-        self._mod, self._on_cpu = mod, on_cpu
+    def __init__(self, mod: tvm.IRModule, trace: Trace, split_name: str = "split") -> None:
+        self._mod, self._split_name = mod, split_name
         self._instructions = list(
             itertools.takewhile(lambda inst: inst.kind.name != "EnterPostproc", trace.insts)
         )
         self._positions = [i for i, inst in enumerate(self._instructions) if _is_axis(inst)]
         self.axes: list[Axis] = []
-        self.roles: dict[int, LoopRole] = {}
-        self._vector_axes: list[int] = []
-        replayed = self._inspect(trace.decisions, self._add_axis).trace
-        if on_cpu:
-            decided = self.read(replayed)
-            extents = {index: math.prod(decided[index]) for index in self.roles}
-            self._vector_axes = list(vector_axes(self.roles, extents).values())
-        if self._vector_axes:
-            self.axes.append(WholeVectors())  # the last axis, and the only one without a position
-        self.example = self.read(replayed)
+        self.tiled_loops: dict[int, Any] = {}  # by axis, as they were just before their tiling
+        self.example = self.read(self._inspect(trace.decisions, self._add_axis).trace)
 
     def read(self, trace: Trace) -> Values:
         instructions, decisions = trace.insts, trace.decisions
@@ -61,9 +61,6 @@ class Sketch:
                 values.append(tuple(int(factor) for factor in decisions[inst]))
             else:
                 values.append(int(decisions[inst]))
-        if self._vector_axes:
-            later = instructions[len(self._instructions) :]
-            values.append(self._is_odd(values) and all(inst.kind.name != MARK for inst in later))
         return tuple(values)
 
     def replay(self, values: Values, postprocs: Sequence[Any], seed: int) -> Schedule | None:
@@ -74,8 +71,7 @@ class Sketch:
             schedule.enter_postproc()
             if not all(postproc.apply(schedule) for postproc in postprocs):
                 return None
-            if self._vector_axes and not (values[-1] and self._is_odd(values)):
-                split_odd_vectors(schedule)
+            self._finish(schedule, values)
             return schedule
         except (RuntimeError, ValueError, TypeError, IndexError):  # how TVM refuses a schedule
             return None
@@ -96,8 +92,8 @@ class Sketch:
             self._inspect(trace.decisions, note)
         return found
 
-    def _is_odd(self, values: Sequence[Any]) -> bool:
-        return not all(is_power_of_two(values[index][-1]) for index in self._vector_axes)
+    def _finish(self, schedule: Schedule, values: Values) -> None:
+        """Where a subclass applies the axes that it has added."""
 
     def _trace(self, values: Values) -> Trace:
         instructions, decisions = list(self._instructions), {}
@@ -138,14 +134,12 @@ class Sketch:
             possible = tuple(i for i, weight in enumerate(weights) if float(weight) > 0)
             self.axes.append(Choice(self._use_of(inst), tuple(map(int, options)), possible))
         else:
-            loop = schedule.get(inputs[0])
+            loop = self.tiled_loops[index] = schedule.get(inputs[0])
             name, (levels, *limits) = str(loop.loop_var.name), map(int, inst.attrs)
             if kind == "SamplePartitionedTile":
                 self.axes.append(Tile(name, levels, partition=(limits[0], limits[1])))
             else:
                 self.axes.append(Tile(name, levels, limits[0] if limits[0] > 0 else math.inf))
-            if role := role_of(loop, self._mod):
-                self.roles[index] = role
 
     def _use_of(self, sampling: Instruction) -> str:
         """Name a categorical after what it feeds."""
@@ -154,7 +148,7 @@ class Sketch:
                 key = str(inst.attrs[0]).rpartition(".")[2]
                 return "unroll" if key.startswith("unroll") else key.replace("_", " ")
             if inst.kind.name == "Split" and any(map(sampling.outputs[0].same_as, inst.inputs)):
-                return "vector width" if self._on_cpu else "threads"
+                return self._split_name
         return "choice"
 
 

@@ -1,15 +1,15 @@
-"""Starts borrowed from the best schedules of similar tasks."""
-
-from __future__ import annotations
+"""Starts made from the best schedules of other kernels."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from tvm.s_tir import Trace
 
-from ..history import tiles_of
+from ..core.axes import Factors, Values, with_changes
+from ..core.sketch import tiles_of
 from ..space import Point, Space
+from ..subspace import Subspace
 
 _NEAREST = 3
 
@@ -19,13 +19,44 @@ def borrowed_starts(
 ) -> Iterator[Point]:
     """Refit the tiles of those of other tasks' best `traces` whose loops are most like ours."""
     tilings = list(map(tiles_of, traces))
-    matches = []
-    for family in dict.fromkeys(map(space.family, space.design_sketches)):
-        levels, extents = [axis.levels for axis in family.tiles.values()], family.extents.values()
-        for tiles in tilings:
-            theirs = [math.prod(tile) for tile in tiles]
-            if tiles and list(map(len, tiles)) == levels and min(*theirs, *extents) > 0:
-                distance = sum(abs(math.log(a / b)) for a, b in zip(theirs, extents, strict=True))
-                matches.append((distance, family, tiles))
-    for _, family, tiles in sorted(matches, key=lambda match: match[0])[:_NEAREST]:
-        yield Point(int(rng.choice(family.sketches)), family.refitted(family.fitted(rng), tiles))
+    matches = [
+        (gap, subspace, tiles)
+        for subspace in dict.fromkeys(map(space.subspace, space.design_sketches))
+        for tiles in tilings
+        if list(map(len, tiles)) == [axis.levels for axis in subspace.tiles.values()]
+        and (gap := distance(subspace, tiles)) < math.inf
+    ]
+    for _, subspace, tiles in sorted(matches, key=lambda match: match[0])[:_NEAREST]:
+        sketch = int(rng.choice(subspace.sketches))
+        yield Point(sketch, subspace.settled(refitted(subspace, subspace.fitted(rng), tiles)))
+
+
+def distance(subspace: Subspace, tiles: Sequence[Factors]) -> float:
+    """How unlike another kernel's tiled loops are to the subspace's."""
+    ours, theirs = subspace.extents, [math.prod(tile) for tile in tiles]
+    pairs = _paired(subspace, tiles)
+    if not pairs or min(*theirs, *ours.values()) < 1:
+        return math.inf
+    # A loop without a partner is set against one of a single step.
+    gaps = [ours[i] / (theirs[pairs[i]] if i in pairs else 1) for i in ours]
+    gaps += [extent for j, extent in enumerate(theirs) if j not in pairs.values()]
+    return sum(abs(math.log(gap)) for gap in gaps)
+
+
+def refitted(subspace: Subspace, values: Values, tiles: Sequence[Factors]) -> Values:
+    """`values` with another kernel's tiles, brought to this one's extents."""
+    changes = {
+        i: subspace.tiles[i].refit(tiles[j], subspace.extents[i], subspace.tiles[i].innermost_limit)
+        for i, j in _paired(subspace, tiles).items()
+    }
+    return with_changes(values, changes)
+
+
+def _paired(subspace: Subspace, tiles: Sequence[Factors]) -> dict[int, int]:
+    """Loops with as many levels are alike, spatial or reduced. They pair from the innermost."""
+    pairs: dict[int, int] = {}
+    for levels in {len(tile) for tile in tiles}:
+        ours = [i for i, axis in subspace.tiles.items() if axis.levels == levels]
+        theirs = [j for j, tile in enumerate(tiles) if len(tile) == levels]
+        pairs.update(zip(reversed(ours), reversed(theirs), strict=False))
+    return pairs

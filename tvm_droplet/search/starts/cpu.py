@@ -3,21 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from ...schedules.registers import (
-    MOST_LOOP_STEPS,
-    LoopRole,
-    RegisterTile,
-    VectorUnit,
-    is_power_of_two,
-    vector_axes,
-)
-from ..core.axes import Axis, Choice, Values
-from .fit import Fit
+from ...schedules.registers import MOST_LOOP_STEPS, RegisterTile, VectorUnit, is_power_of_two
+from ..core.axes import Choice, Values
+from ..subspace import Subspace
+from ..tiled_sketch import TiledSketch
 
 _SHARPNESS = 8  # how strongly starts favour the register tiles that the model likes
 _SHALLOW = 12  # the reduction steps that are affordable where they have to be unrolled
@@ -27,45 +21,38 @@ _POOR = 0.5  # a share of the peak
 _MOST_LOOP_ROWS = 8
 
 
-class VectorFit(Fit):
+class CpuSubspace(Subspace):
     """The last of the values says whether odd vectors stay whole."""
 
-    def __init__(
-        self, axes: Sequence[Axis], example: Values, roles: Mapping[int, LoopRole], unit: VectorUnit
-    ) -> None:
-        super().__init__(axes, example)
-        self._blocks: list[RegisterTile] = []
+    def __init__(self, sketch: TiledSketch, unit: VectorUnit) -> None:
+        super().__init__(sketch.axes, sketch.example)
         self._shapes: dict[RegisterTile, tuple[list[dict[int, int]], np.ndarray]] = {}
-        for block, vector in vector_axes(roles, self.extents).items():
-            loops = {i: role for i, role in roles.items() if role.block == block}
-            if all(self.extents[i] > 0 and self.tiles[i].levels > 1 for i in loops):
-                self._blocks.append(RegisterTile(loops, vector, unit))
+        for name, vector in sketch.vector_axes.items():
+            if all(self.extents[i] > 0 and self.tiles[i].levels > 1 for i in sketch.blocks[name]):
+                self.modelled.append(RegisterTile(sketch.blocks[name], vector, unit))
         self._unroll = {
-            i: a for i, a in enumerate(axes) if isinstance(a, Choice) and a.name == "unroll"
+            i: a for i, a in enumerate(self.axes) if isinstance(a, Choice) and a.name == "unroll"
         }
-        self.spatial = [block.spatial for block in self._blocks]
-        self.is_modelled = bool(self._blocks)
 
-    @property
-    def promise(self) -> float:
-        return math.prod(self._rated_shapes(block)[1].max() for block in self._blocks)
+    def best_efficiency(self) -> float:
+        return math.prod(self._rated_shapes(block)[1].max() for block in self.modelled)
 
     def after_move(self, old: Values, new: Values) -> Values | None:
-        if any(old[block.vector][-1] != new[block.vector][-1] for block in self._blocks):
+        if any(old[block.vector][-1] != new[block.vector][-1] for block in self.modelled):
             return self.settled(new)
-        changes_nothing = self._blocks and old[-1] != new[-1] and not self._is_odd(old)
+        changes_nothing = self.modelled and old[-1] != new[-1] and not self._is_odd(old)
         return None if changes_nothing else new
 
     def settled(self, values: Values) -> Values:
         """With its vectors whole or split, as the model prefers."""
-        if not self._blocks:
+        if not self.modelled:
             return values
         choices = (False, True) if self._is_odd(values) else (False,)
         return max(((*values[:-1], whole) for whole in choices), key=self.efficiency)
 
     def efficiency(self, values: Values) -> float:
         share, tiles = 1.0, {i: values[i] for i in self.tiles}
-        for block in self._blocks:
+        for block in self.modelled:
             sizes = {i: values[i][-1] for i in block.spatial}
             depth = math.prod(values[i][-1] for i in block.reductions)
             length = values[block.vector][-2] if sizes[block.vector] == 1 else 0
@@ -81,21 +68,16 @@ class VectorFit(Fit):
         return share
 
     def features(self, values: Values) -> list[float]:
-        return [
+        return super().features(values) + [
             2 * block.unit.balance(math.prod(values[i][0] for i in block.spatial))
-            for block in self._blocks
+            for block in self.modelled
         ]
 
-    def draw_tiles(self, rng: np.random.Generator) -> dict[int, Any]:
-        return {i: tile for b in self._blocks for i, tile in self._fitted_tiles(b, rng).items()}
-
-    def odds(self, axis: Choice, index: int) -> float:
+    def _odds_of_unroll(self, limit: int) -> float:
         """Accumulators need their loops unrolled to stay in registers; more costs compile time."""
-        if axis.name != "unroll":
-            return 1.0
-        return axis.options[index] ** -0.4 if axis.options[index] > 0 else 1e-3
+        return limit**-0.4 if limit > 0 else 1e-3
 
-    def _fitted_tiles(self, block: RegisterTile, rng: np.random.Generator) -> dict[int, Any]:
+    def _draw_tiles(self, block: RegisterTile, rng: np.random.Generator) -> dict[int, Any]:
         shapes, shares = self._rated_shapes(block)
         # Where no vector tile does well, as at a stride or a prime extent, LLVM's vectors may.
         suits_a_loop = block.loop_efficiency(self.extents[block.vector], 1, 1) > 0
@@ -121,7 +103,7 @@ class VectorFit(Fit):
     def _balanced(
         self, block: RegisterTile, shape: dict[int, int], rng: np.random.Generator
     ) -> dict[int, Any]:
-        layouts = [{i: self.spread(i, size, rng) for i, size in shape.items()} for _ in range(4)]
+        layouts = [{i: self._spread(i, size, rng) for i, size in shape.items()} for _ in range(4)]
         return max(layouts, key=lambda t: block.unit.balance(math.prod(f[0] for f in t.values())))
 
     def _reduction_tiles(
@@ -130,23 +112,23 @@ class VectorFit(Fit):
         """Deep ones, of up to `depth` steps in all. The first axes choose first."""
         tiles = {}
         for index in axes:
-            sizes = np.array([n for n in self.innermost_options(index) if n <= max(depth, 1)])
+            sizes = np.array([n for n in self._innermost_options(index) if n <= max(depth, 1)])
             size = int(rng.choice(sizes, p=sizes**2.0 / (sizes**2.0).sum()))
-            tiles[index], depth = self.spread(index, size, rng), depth / size
+            tiles[index], depth = self._spread(index, size, rng), depth / size
         return tiles
 
     def _rated_shapes(self, block: RegisterTile) -> tuple[list[dict[int, int]], np.ndarray]:
         if block not in self._shapes:
-            shapes = list(block.shapes({i: self.innermost_options(i) for i in block.spatial}))
+            shapes = list(block.shapes({i: self._innermost_options(i) for i in block.spatial}))
             shares = np.array([_best_use(block, shape, self._depth(block))[0] for shape in shapes])
             self._shapes[block] = shapes, shares
         return self._shapes[block]
 
     def _depth(self, block: RegisterTile) -> int:
-        return min(_DEEP, math.prod(self.innermost_options(i)[-1] for i in block.reductions))
+        return min(_DEEP, math.prod(self._innermost_options(i)[-1] for i in block.reductions))
 
     def _is_odd(self, values: Values) -> bool:
-        return not all(is_power_of_two(values[block.vector][-1]) for block in self._blocks)
+        return not all(is_power_of_two(values[block.vector][-1]) for block in self.modelled)
 
     def _unroll_limit(self, values: Values) -> int:
         return max((axis.options[values[i]] for i, axis in self._unroll.items()), default=0)

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ...schedules.registers import LoopRole
-from ..core.axes import Axis, Choice, Values, prime_factors, with_changes
-from .fit import Fit
+from ..core.axes import Values, prime_factors, with_changes
+from ..subspace import Subspace
+from ..tiled_sketch import TiledSketch
 from .thread_tile import BLOCK, STRUCTURE, THREAD, VIRTUAL, Gpu, ThreadTile
 
 _DRAWS = 48  # that each start is the best of
@@ -19,39 +19,33 @@ _STEPS = 16  # the model's own climb from there, which measures nothing
 _LEAST_UNROLL = 64  # accumulators stay in registers only if their loops are unrolled
 
 
-class ThreadFit(Fit):
-    def __init__(
-        self, axes: Sequence[Axis], example: Values, roles: Mapping[int, LoopRole], gpu: Gpu
-    ) -> None:
-        super().__init__(axes, example)
-        self._blocks = []
-        for name in dict.fromkeys(role.block for role in roles.values()):
-            loops = {i: role for i, role in roles.items() if role.block == name}
+class GpuSubspace(Subspace):
+    def __init__(self, sketch: TiledSketch, gpu: Gpu) -> None:
+        super().__init__(sketch.axes, sketch.example)
+        for loops in sketch.blocks.values():
             is_plain = all(
-                r.structure == STRUCTURE and self.extents[i] > 0 for i, r in loops.items()
+                loop.nest.structure == STRUCTURE and self.extents[i] > 0
+                for i, loop in loops.items()
             )
-            if is_plain and not all(role.is_reduction for role in loops.values()):
-                self._blocks.append(ThreadTile(loops, gpu))
-        self.spatial = [block.spatial for block in self._blocks]
-        self.is_modelled = bool(self._blocks)
+            if is_plain and not all(loop.is_reduction for loop in loops.values()):
+                self.modelled.append(ThreadTile(loops, gpu))
 
     def efficiency(self, values: Values) -> float:
-        return math.prod(block.efficiency(self._tiles(values)) for block in self._blocks)
+        return math.prod(block.efficiency(values) for block in self.modelled)
 
     def features(self, values: Values) -> list[float]:
-        tiles = self._tiles(values)
-        return [
+        return super().features(values) + [
             0.7 * math.log2(count)
-            for b in self._blocks
-            for count in (b.count(tiles, BLOCK), b.count(tiles, THREAD), b.accumulators(tiles))
+            for b in self.modelled
+            for count in (b.count(values, BLOCK), b.count(values, THREAD), b.accumulators(values))
         ]
 
-    def admits(self, values: Values) -> bool:
-        return all(block.is_launchable(self._tiles(values)) for block in self._blocks)
+    def after_move(self, old: Values, new: Values) -> Values | None:
+        return new if all(block.is_launchable(new) for block in self.modelled) else None
 
-    def reshapes(self, values: Values) -> Iterator[Values]:
+    def paired_moves(self, values: Values) -> Iterator[Values]:
         """Hand a factor of the threads from one loop to another, which keeps the warps whole."""
-        for block in self._blocks:
+        for block in self.modelled:
             for giver, taker in itertools.permutations(block.spatial, 2):
                 for prime in set(prime_factors(values[giver][THREAD])):
                     if values[taker][BLOCK] % prime == 0:
@@ -59,19 +53,16 @@ class ThreadFit(Fit):
                         taken = _moved(values[taker], prime, BLOCK, THREAD)
                         yield with_changes(values, {giver: given, taker: taken})
 
-    def draw_tiles(self, rng: np.random.Generator) -> dict[int, Any]:
-        tiles: dict[int, Any] = {}
-        for block in self._blocks:
-            draws = [self._draw(block, rng) for _ in range(_DRAWS)]
-            best = max(draws, key=lambda draw: _merit(block, draw))
-            for other in draws[:_STEPS]:
-                index = int(rng.choice(list(other)))
-                best = max(best, best | {index: other[index]}, key=lambda t: _merit(block, t))
-            tiles |= best
-        return tiles
+    def _draw_tiles(self, block: ThreadTile, rng: np.random.Generator) -> dict[int, Any]:
+        draws = [self._draw(block, rng) for _ in range(_DRAWS)]
+        best = max(draws, key=lambda draw: _merit(block, draw))
+        for other in draws[:_STEPS]:
+            index = int(rng.choice(list(other)))
+            best = max(best, best | {index: other[index]}, key=lambda t: _merit(block, t))
+        return best
 
-    def odds(self, axis: Choice, index: int) -> float:
-        return 1e-3 if axis.name == "unroll" and axis.options[index] < _LEAST_UNROLL else 1.0
+    def _odds_of_unroll(self, limit: int) -> float:
+        return 1e-3 if limit < _LEAST_UNROLL else 1.0
 
     def _draw(self, block: ThreadTile, rng: np.random.Generator) -> dict[int, Any]:
         """Deal prime factors out of the outermost levels, up to a random size for each level."""
@@ -93,9 +84,6 @@ class ThreadFit(Fit):
                 if prime <= 1.5 * room:
                     tiles[index], room = _moved(tiles[index], prime, BLOCK, level), room / prime
         return tiles
-
-    def _tiles(self, values: Values) -> dict[int, Any]:
-        return {i: values[i] for i in self.tiles}
 
 
 def _merit(block: ThreadTile, tiles: Mapping[int, Any]) -> tuple[bool, bool, float]:

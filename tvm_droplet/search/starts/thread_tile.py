@@ -6,7 +6,9 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ...schedules.registers import LoopRole
+from tvm.target import Target
+
+from ...schedules.loop_nest import Loop
 
 STRUCTURE = "SSSRRSRS"  # spatial: block, virtual thread, thread, and two serial levels
 BLOCK, VIRTUAL, THREAD = 0, 1, 2
@@ -19,7 +21,7 @@ _ACCUMULATORS = 96  # for each thread, before registers spill
 _REGISTERS = 1 << 16  # for each block
 _SHARED_LOAD, _GLOBAL_LOAD, _BARRIER = 1.5, 10.0, 40.0  # in multiply-adds
 
-Tiles = Mapping[int, Sequence[int]]
+Tiles = Mapping[int, Sequence[int]] | Sequence[Sequence[int]]  # by axis
 
 
 @dataclass(frozen=True)
@@ -29,15 +31,23 @@ class Gpu:
     shared_bytes: int
 
 
+def gpu_of(target: Target | None) -> Gpu | None:
+    """`None` for a target without the limits that MetaSchedule needs of a GPU."""
+    names = "thread_warp_size", "max_threads_per_block", "max_shared_memory_per_block"
+    if target is None or not all(name in target.attrs for name in names):
+        return None
+    return Gpu(*(int(target.attrs[name]) for name in names))
+
+
 class ThreadTile:
     """The tiled loops of one block, by the index of their axis."""
 
-    def __init__(self, roles: Mapping[int, LoopRole], gpu: Gpu) -> None:
+    def __init__(self, loops: Mapping[int, Loop], gpu: Gpu) -> None:
         self.gpu = gpu
-        self.spatial = [i for i, role in roles.items() if not role.is_reduction]
-        self.reductions = [i for i, role in roles.items() if role.is_reduction]
-        self._roles = roles
-        self._first = roles[self.spatial[0]]
+        self.spatial = [i for i, loop in loops.items() if not loop.is_reduction]
+        self.reductions = [i for i, loop in loops.items() if loop.is_reduction]
+        self._loops = loops
+        self._nest = loops[self.spatial[0]].nest
 
     def count(self, tiles: Tiles, level: int) -> int:
         return math.prod(tiles[i][level] for i in self.spatial)
@@ -56,7 +66,7 @@ class ThreadTile:
 
     def shared_bytes(self, tiles: Tiles) -> int:
         """Too many for a convolution, whose windows overlap."""
-        return self._staged(tiles) * self._first.element_bits // 8
+        return self._staged(tiles) * self._nest.element_bits // 8
 
     def efficiency(self, tiles: Tiles) -> float:
         """The expected share of the peak."""
@@ -65,7 +75,7 @@ class ThreadTile:
         depth = math.prod(math.prod(tiles[i][1:]) for i in self.reductions)
         loads = sum(
             math.prod(_per_thread(tiles[i]) for i in self.spatial if self._reads(i, operand))
-            for operand in range(self._first.operands)
+            for operand in range(self._nest.operands)
         )
         fetches = math.ceil(self._staged(tiles) / threads)
         cycles = accumulators + _SHARED_LOAD * loads + (_GLOBAL_LOAD * fetches + _BARRIER) / depth
@@ -81,12 +91,12 @@ class ThreadTile:
     def _staged(self, tiles: Tiles) -> int:
         """The elements that a block copies to shared memory in one step."""
         return sum(
-            math.prod(math.prod(tiles[i][1:]) for i in self._roles if self._reads(i, operand))
-            for operand in range(self._first.operands)
+            math.prod(math.prod(tiles[i][1:]) for i in self._loops if self._reads(i, operand))
+            for operand in range(self._nest.operands)
         )
 
     def _reads(self, axis: int, operand: int) -> bool:
-        return operand in self._roles[axis].reads
+        return operand in self._loops[axis].reads
 
 
 def _per_thread(factors: Sequence[int]) -> int:

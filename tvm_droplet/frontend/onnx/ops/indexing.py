@@ -1,8 +1,7 @@
 """The operators that index a table, kept within it. TVM's would read or write outside."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,20 +11,21 @@ from tvm import relax
 from tvm.relax import op
 
 from ....runtime.tensors import TensorSpec
-from ..normalise import static_shapes
-from .node import Node, constant_like, constant_of, shape_of
+from .node import Node, constant_like, constant_of, converts, shape_of
 
 _ALONG_AN_AXIS = ("Gather", "GatherElements", "Scatter", "ScatterElements")
-_BY_COORDINATES = ("GatherND", "ScatterND")
+_INDEXING = (*_ALONG_AN_AXIS, "GatherND", "ScatterND")
 _KEEP_VALUES = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 
 
-def with_index_limits(model: onnx.ModelProto, inputs: Sequence[TensorSpec]) -> list[TensorSpec]:
+def with_index_limits(
+    graph: onnx.GraphProto, shapes: Mapping[str, list[int]], inputs: Sequence[TensorSpec]
+) -> tuple[TensorSpec, ...]:
     """Give each input that indexes tables the length of the shortest."""
-    names = [spec.name for spec in inputs if "int" in spec.dtype]
-    shapes = static_shapes(model, inputs) if names else {}
-    limits = {name: _limit(model.graph, shapes, name) for name in names}
-    return [replace(spec, index_limit=limits.get(spec.name)) for spec in inputs]
+    return tuple(
+        replace(spec, index_limit=_limit(graph, shapes, spec.name)) if "int" in spec.dtype else spec
+        for spec in inputs
+    )
 
 
 def _limit(graph: onnx.GraphProto, shapes: Mapping[str, list[int]], name: str) -> int | None:
@@ -33,7 +33,7 @@ def _limit(graph: onnx.GraphProto, shapes: Mapping[str, list[int]], name: str) -
     for node in graph.node:
         if node.op_type in _KEEP_VALUES and node.input[0] in aliases:
             aliases.add(node.output[0])
-        elif node.op_type in CONVERTERS and node.input[1] in aliases and node.input[0] in shapes:
+        elif node.op_type in _INDEXING and node.input[1] in aliases and node.input[0] in shapes:
             attributes = {a.name: helper.get_attribute_value(a) for a in node.attribute}
             table, indices = shapes[node.input[0]], shapes.get(node.input[1], [0])
             lengths = np.unique(_lengths(node.op_type, attributes, table, indices))
@@ -53,10 +53,10 @@ def _lengths(
     return np.array(table[first : first + indices[-1]])
 
 
-def _clipped(operator: str, node: Node) -> relax.Expr:
+def _clipped(node: Node) -> relax.Expr:
     """The node's indices, counted from the start and within the table."""
     table, indices = node.inputs[:2]
-    lengths = _lengths(operator, node.attributes, shape_of(table), shape_of(indices))
+    lengths = _lengths(node.operator, node.attributes, shape_of(table), shape_of(indices))
     if (known := constant_of(indices)) is not None:
         known = np.where(known < 0, known + lengths, known)
         return constant_like(indices, known.clip(0, lengths - 1))
@@ -65,15 +65,11 @@ def _clipped(operator: str, node: Node) -> relax.Expr:
     return node.builder.emit(op.maximum(op.minimum(from_start, lasts), zero))
 
 
-def _convert(operator: str, node: Node) -> relax.Expr:
+@converts(*_INDEXING)
+def _indexed(node: Node) -> relax.Expr:
     table, _, *updates = node.inputs
-    indices = _clipped(operator, node)
-    if operator == "Gather":
+    indices = _clipped(node)
+    if node.operator == "Gather":
         axis = node.attributes.get("axis", 0) % table.ty.ndim
         return op.take(table, indices, axis, mode="clip")  # the default mode prints a warning
     return node.stock([table, indices, *updates], node.attributes)
-
-
-CONVERTERS: dict[str, Callable[[Node], relax.Expr]] = {
-    operator: partial(_convert, operator) for operator in (*_ALONG_AN_AXIS, *_BY_COORDINATES)
-}

@@ -1,4 +1,4 @@
-"""What a converter is given of one ONNX node."""
+"""The table of converters, and what each is given of one ONNX node."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,6 +13,7 @@ from tvm import relax
 class Node:
     """An ONNX node whose inputs are converted. An input that is left out reads as None."""
 
+    operator: str
     builder: relax.BlockBuilder
     inputs: list[Any]
     attributes: dict[str, Any]
@@ -26,6 +27,18 @@ class Node:
     @property
     def output_count(self) -> int:
         return int(self.attributes["tvm_custom"]["num_outputs"])
+
+
+Converter = Callable[[Node], relax.Expr]
+CONVERTERS: dict[str, Converter] = {}
+
+
+def converts(*operators: str) -> Callable[[Converter], Converter]:
+    def register(function: Converter) -> Converter:
+        CONVERTERS.update(dict.fromkeys(operators, function))
+        return function
+
+    return register
 
 
 def shape_of(value: relax.Expr) -> list[int]:

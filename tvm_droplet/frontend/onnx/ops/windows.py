@@ -1,4 +1,4 @@
-"""Converters for convolutions and pooling, which spell out the padding that TVM gets wrong."""
+"""Convolutions and pooling, with the padding spelt out, for TVM gets it wrong."""
 
 import math
 import operator
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tvm import relax, te, tirx
 
-from .node import Node, shape_of
+from .node import Node, converts, shape_of
 
 
 def _window(node: Node) -> tuple[list[int], list[int]]:
@@ -39,11 +39,13 @@ def _with_pads(node: Node, pads: list[int]) -> relax.Expr:
     return node.stock(node.inputs, attributes | {"pads": pads})
 
 
-def conv(node: Node) -> relax.Expr:
+@converts("Conv")
+def _conv(node: Node) -> relax.Expr:
     return _with_pads(node, _pads(node))
 
 
-def max_pool(node: Node) -> relax.Expr:
+@converts("MaxPool")
+def _max_pool(node: Node) -> relax.Expr:
     pads = _pads(node)
     if node.output_count == 1:
         return _with_pads(node, pads)
@@ -70,7 +72,8 @@ def max_pool(node: Node) -> relax.Expr:
     return relax.Tuple([maxima, node.builder.emit_te(indices, node.inputs[0], maxima)])
 
 
-def average_pool(node: Node) -> relax.Expr:
+@converts("AveragePool")
+def _average_pool(node: Node) -> relax.Expr:
     given = node.attributes
     dilated = max(given.get("dilations", [1])) > 1
     if dilated and given.get("ceil_mode") and given.get("count_include_pad"):
@@ -81,7 +84,8 @@ def average_pool(node: Node) -> relax.Expr:
     return _with_pads(node, _pads(node))
 
 
-def conv_transpose(node: Node) -> relax.Expr:
+@converts("ConvTranspose")
+def _conv_transpose(node: Node) -> relax.Expr:
     if "output_shape" not in node.attributes:
         return node.stock(node.inputs, node.attributes)
     sizes = shape_of(node.inputs[0])[2:]

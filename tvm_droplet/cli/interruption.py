@@ -8,41 +8,12 @@ import signal
 import socket
 import sys
 import threading
-import traceback
 from collections.abc import Iterator
-from types import FrameType
+
+from ..report.summary import ADVICE
 
 EXIT_STATUS = 130
-ADVICE = "interrupted: run the same again to go on, or with 0 trials to export what is stored"
-
 _PATIENCE_SECS = 4.0
-_RETRY_SECS = 0.005
-_TVM_LOGGING = "tvm.s_tir.meta_schedule.logging"
-
-
-@contextlib.contextmanager
-def sparing_tvms_logging() -> Iterator[None]:
-    """MetaSchedule logs from a C++ destructor, where a `KeyboardInterrupt` aborts the process."""
-
-    def interrupt(number: int, frame: FrameType | None) -> None:
-        modules = (caller.f_globals.get("__name__") for caller, _ in traceback.walk_stack(frame))
-        if _TVM_LOGGING not in modules:
-            raise KeyboardInterrupt
-        threading.Timer(_RETRY_SECS, signal.pthread_kill, [threading.get_ident(), number]).start()
-
-    is_main = threading.current_thread() is threading.main_thread()
-    numbers = [
-        number
-        for number in (signal.SIGINT, signal.SIGTERM)
-        if is_main and signal.getsignal(number) is signal.default_int_handler
-    ]
-    try:
-        for number in numbers:
-            signal.signal(number, interrupt)
-        yield
-    finally:
-        for number in numbers:
-            signal.signal(number, signal.default_int_handler)
 
 
 @contextlib.contextmanager
@@ -58,9 +29,8 @@ def prompt_exit() -> Iterator[None]:
     def watch() -> None:
         with signals:
             while received := signals.recv(1):
-                if received[0] in (signal.SIGINT, signal.SIGTERM) and not ended.wait(
-                    _PATIENCE_SECS
-                ):
+                is_stop = received[0] in (signal.SIGINT, signal.SIGTERM)
+                if is_stop and not ended.wait(_PATIENCE_SECS):
                     print(ADVICE, file=sys.stderr, flush=True)
                     os._exit(EXIT_STATUS)
 

@@ -2,22 +2,15 @@
 
 from __future__ import annotations
 
-import importlib
 import importlib.util
 import os
 import re
 import shutil
-from typing import Any
 
 import tvm
 
 from ..errors import InputError
 
-# What every CUDA device allows. MetaSchedule needs them in the target, which has no defaults.
-LIMITS = {"max_threads_per_block": 1024, "max_shared_memory_per_block": 48 << 10}
-# For a process that forks users of the GPU. Where PyTorch is installed, importing TVM would start
-# CUDA, which no child could then use.
-FORK_SAFE = {"TVM_FFI_DISABLE_TORCH_C_DLPACK": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 _COMPILE_MODE = "TVM_CUDA_COMPILE_MODE"
 
 
@@ -46,24 +39,6 @@ def runs_on(arch: str, device_arch: str) -> bool:
         return False
     number, is_exact = int(wanted[1]), bool(wanted[2])
     return number == present if is_exact else present // 10 * 10 <= number <= present
-
-
-def completed(config: dict[str, Any], *, remote: bool) -> dict[str, Any]:
-    """A CUDA target with its limits, and with this GPU's architecture if it names none."""
-    if "arch" in config:
-        return LIMITS | config
-    if remote:
-        raise InputError("a remote GPU's target needs its architecture, as in 'cuda -arch=sm_87'")
-    if reason := obstacle():
-        raise InputError(f"cannot tune for CUDA: {reason}")
-    return LIMITS | config | {"arch": local_arch()}
-
-
-def prepare_to_compile(mod: tvm.IRModule) -> None:
-    choose_compiler()
-    # Code for this instruction needs an index map that this import registers, in 20 seconds.
-    if "mma_store" in mod.script():
-        importlib.import_module("tvm.s_tir.tensor_intrin")
 
 
 def choose_compiler(*, required: bool = True) -> None:

@@ -61,7 +61,7 @@ class SurrogateModel(PyCostModel):
         return np.maximum([self._history.predict(point) for point in points], 0.01) ** 4
 
 
-class Delegate:
+class EmbeddedStrategy:
     """Hands out a strategy's batches in portions, and reports each back whole."""
 
     def __init__(
@@ -80,7 +80,7 @@ class Delegate:
         self._in_flight: dict[Point, MeasureCandidate] = {}
         self._measured: list[tuple[MeasureCandidate, RunnerResult]] = []
         self._owes_report = False
-        strategy._initialize_with_tune_context(context)
+        strategy._initialize_with_tune_context(context)  # noqa: SLF001 (part of the interface)
         strategy.pre_tuning(_UNLIMITED, batch_size, design_spaces, database, cost_model)
 
     def fill(self, batch: Batch, count: int, space: Space, *, verbatim: bool) -> int:

@@ -1,0 +1,14 @@
+"""Write DIRECTORY/report.html."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("directory", type=Path)
+
+
+def run(args: Namespace) -> None:
+    from ..report.page import write_report  # matplotlib is slow to import
+
+    print(write_report(args.directory))

@@ -1,0 +1,49 @@
+"""Tune a kernel or a model; the same command resumes."""
+
+import zipfile
+from argparse import ArgumentParser, Namespace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from ..compiler.export import check_exportable
+from ..errors import InputError, cause
+from ..tuner.api import tune
+from .options import shape
+from .running import add_run_arguments, run_and_print
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("workload", help="an .onnx file, file.py:name, or a name from 'list'")
+    add_run_arguments(parser)
+    add("--work-dir", metavar="DIR", help="default: tuning_logs/NAME")
+    add("-o", "--output", metavar="FILE.so", help="write a verified library")
+    add("--shape", type=shape, action="append", default=[], metavar="NAME=1x3x224x224")
+    add("--inputs", metavar="FILE.npz", help="arrays to check on, by name")
+    add("--target", help="a name, a tag, JSON or 'llvm -mcpu=...' (default: this CPU)")
+
+
+def run(args: Namespace) -> None:
+    names = [name for name, _ in args.shape]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise InputError(f"--shape gives {twice[0]!r} twice")
+    inputs = _read_inputs(args.inputs) if args.inputs else None
+    if args.output:
+        check_exportable(Path(args.output))
+    options = {"target": args.target, "work_dir": args.work_dir, "shapes": dict(args.shape)}
+    run_and_print(partial(tune, args.workload, inputs=inputs, **options), args, args.output)
+
+
+def _read_inputs(path: str) -> dict[str, np.ndarray]:
+    try:
+        with open(path, "rb") as file:
+            if not zipfile.is_zipfile(file):
+                raise ValueError(
+                    "it is not an .npz file; write one with numpy.savez(path, x=array)"
+                )
+        with np.load(path) as arrays:
+            return dict(arrays)
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise InputError(f"cannot read --inputs {path}: {cause(error)}") from None

@@ -1,0 +1,43 @@
+"""A Relax module as a model. Its plain, unfused build is the reference."""
+
+import tvm
+from tvm import relax
+from tvm.target import Target
+
+from ..errors import InputError, cause
+from ..runtime.library import ModelFunction
+from ..runtime.metadata import Signature
+from ..runtime.tensors import Arrays, TensorSpec
+from ..targets.target import reference_target, threads_of
+from ..verify.agreement import Tolerance
+from ..verify.inputs import check_given
+from ..verify.reference import compute_reference
+from .model import Model
+
+
+def read_relax(mod: tvm.IRModule, target: Target, given: Arrays, seed: int = 0) -> Model:
+    functions = {name.name_hint: func for name, func in mod.functions_items()}
+    if not isinstance(functions.get("main"), relax.Function):
+        raise InputError("the module has no Relax function named main")
+    specs, host = tuple(map(_input_spec, mod["main"].params)), reference_target(target)
+    check_given(specs, given)
+    try:
+        plain = relax.build(relax.transform.DecomposeOpsForInference()(mod), target=host).mod
+    except Exception as error:
+        raise InputError(f"the Relax module does not compile: {cause(error)}") from error
+    run = ModelFunction(plain, Signature("main", "main", specs), tvm.cpu(), threads_of(host)).run
+    reference = compute_reference(run, specs, given, (), Tolerance(), seed=seed)
+    return Model("main", mod, specs, run, reference)
+
+
+def _input_spec(param: relax.Var) -> TensorSpec:
+    kind = param.ty
+    if not isinstance(kind, relax.TensorType) or not isinstance(kind.shape, relax.ShapeExpr):
+        raise InputError(f"the parameter {param.name} of main is not a tensor of known shape")
+    for size in kind.shape:
+        if not isinstance(size, tvm.tirx.IntImm):
+            raise InputError(
+                f"the parameter {param.name} has the symbolic dimension {size}; "
+                "fix it with relax.transform.BindSymbolicVars"
+            )
+    return TensorSpec(param.name, tuple(map(int, kind.shape)), str(kind.dtype))

@@ -1,0 +1,68 @@
+"""Keep what a work directory knows when the graph passes change a model's kernels.
+
+Records are found by a kernel's structure, so those of a changed kernel no longer apply. Each new
+kernel gets the decisions of the most similar old one, in each of its design spaces. These are
+timed and stored beside the default schedule, so a poor fit does no harm.
+"""
+
+import logging
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from tvm.s_tir import Schedule
+from tvm.s_tir import meta_schedule as ms
+
+from ..schedules.default import default_schedule
+from ..search.batch import as_candidate
+from ..search.core.axes import Tile
+from ..search.core.sketch import tiles_of
+from ..search.space import Point, Space
+from ..search.starts.borrowed import distance, refitted
+from ..search.tiled_sketch import TiledSketch
+from ..workdir.database import best_secs, ranked_records
+from .recorder import Recorder
+
+logger = logging.getLogger(__name__)
+
+
+def carry_over(recorder: Recorder, contexts: Mapping[int, ms.TuneContext]) -> None:
+    """`contexts` are a model's tasks, by their workload's line."""
+    database, seeded = recorder.directory.database, 0
+    gone = [
+        record
+        for line, workload in enumerate(recorder.directory.workloads)
+        if workload is not None and line not in contexts
+        for record in ranked_records(database, workload.mod, 1)
+    ]
+    for context in contexts.values() if gone else ():
+        if not best_secs(database, context.mod) and (seeds := list(_seeds(context, gone))):
+            schedules = [default_schedule(context.mod["main"], context.target), *seeds]
+            candidates = list(map(as_candidate, schedules))
+            seeded += any(recorder.retime(context, candidates, why="carried over"))
+    if seeded:
+        logger.warning(
+            "%d stored kernel(s) are not in the model as it is compiled now: "
+            "their records stay, and their tiles have seeded %d new kernel(s)",
+            *(len(gone), seeded),
+        )
+
+
+def _seeds(context: ms.TuneContext, records: list[Any]) -> Iterator[Schedule]:
+    space, rng = Space(context, context.generate_design_space()), np.random.default_rng(0)
+    for sketch in space.design_sketches:
+        subspace = space.subspace(sketch)
+        gaps = [distance(subspace, tiles_of(record.trace)) for record in records]
+        if min(gaps) == math.inf:
+            continue
+        nearest = records[gaps.index(min(gaps))]
+        old = TiledSketch(nearest.workload.mod, nearest.trace, context.target.kind.name == "llvm")
+        theirs = dict(zip(old.axes, old.read(nearest.trace), strict=True))
+        values = tuple(
+            value if isinstance(axis, Tile) else theirs.get(axis, value)
+            for axis, value in zip(subspace.axes, subspace.fitted(rng), strict=True)
+        )
+        point = Point(sketch, refitted(subspace, values, tiles_of(nearest.trace)))
+        if replayed := space.replay(point, 1):
+            yield replayed[1]
