@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,14 +15,14 @@ from unittest.mock import patch
 from runs import RUNS, TARGET, KeptRun
 from tvm.s_tir import meta_schedule as ms
 
-from tvm_droplet import DropletSearch, DynaTune
+from tvm_droplet import DynaTune
 from tvm_droplet.report.progress import Progress
-from tvm_droplet.search.policy import Mechanisms
+from tvm_droplet.search import strategy
 from tvm_droplet.targets.machine import TargetMachine
 from tvm_droplet.tuner.budget import Budget
 from tvm_droplet.tuner.reading import read_workload
 from tvm_droplet.tuner.run import Run
-from tvm_droplet.workdir.directory import WorkDirectory
+from tvm_droplet.workdir.directory import open_directory
 from tvm_droplet.workdir.trial_log import read_trials
 
 
@@ -55,8 +55,13 @@ class ModelRun(KeptRun):
         trials = self.trials_per_task and self.trials_per_task * len(read.tasks) - stored
         budget = Budget(start, self.secs or math.inf, trials)
         kind = Run if self.scheduler == "dynatune" else partial(_UnderStock, self.scheduler)
-        options = {"seed": self.seed, "progress": Progress(True), "make_strategy": self._strategy}
-        with WorkDirectory.open(self.folder, TARGET) as directory, _scheduling_time() as spent:
+        options = {"seed": self.seed, "progress": Progress(True)}
+        lend = strategy.borrowed_starts if self.borrowing else lambda *_: iter(())
+        with (
+            open_directory(self.folder, TARGET) as directory,
+            _scheduling_time() as spent,
+            patch.object(strategy, "borrowed_starts", lend),
+        ):
             result = kind(read, TargetMachine(TARGET), directory, budget, **options).finish()
         facts = {"wall_secs": time.monotonic() - start, "tasks": len(read.tasks)}
         facts |= {"scheduler_secs": spent["next_task_id"] - spent["_join"]}
@@ -64,11 +69,6 @@ class ModelRun(KeptRun):
             result.export(self.library)
         self._end(facts)
         return self
-
-    def _strategy(self, explore_trials: int) -> DropletSearch:
-        search = DropletSearch(explore_trials=explore_trials)
-        search.hooks.mechanisms = replace(Mechanisms(), borrowed_starts=self.borrowing)
-        return search
 
 
 class _UnderStock(Run):

@@ -8,7 +8,6 @@ from __future__ import annotations
 import json
 import sys
 import time
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +16,9 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.meta_schedule.post_optimization import PostOpt
 
 import tvm_droplet
-from tvm_droplet.report.progress import Progress
-from tvm_droplet.search.policy import Mechanisms
-from tvm_droplet.targets.machine import TargetMachine
+from tvm_droplet.search import exploration, policy
 from tvm_droplet.tuner import contexts
-from tvm_droplet.tuner.budget import Budget
-from tvm_droplet.tuner.reading import read_workload
-from tvm_droplet.tuner.run import Run
-from tvm_droplet.workdir.directory import WorkDirectory
+from tvm_droplet.tuner import run as running
 from tvm_droplet.zoo.kernels import make_kernel
 
 TRIALS = 256
@@ -96,29 +90,34 @@ def _stock_spaces(*_: Any) -> ms.SpaceGenerator:
     return ms.space_generator.PostOrderApply(None, *parts)
 
 
+def _shuffled(space: Any, _history: Any, rng: Any, _thorough: bool, *where: Any) -> list[Any]:
+    points = list(space.neighbours(*where))
+    return [points[index] for index in rng.permutation(len(points))]
+
+
+# What to put in the place of each mechanism.
+_WITHOUT = {
+    "own_spaces": (contexts, "space_generator", _stock_spaces),
+    "fitted_starts": (exploration, "_CHANCE_SHARE", 1.0),
+    "ranking": (policy, "_neighbours", _shuffled),
+}
+
+
 def _run_variant(
     kernel: str, folder: Path, seed: int, trials: int, settings: dict[str, str]
 ) -> None:
     """`tune()` with another K or N, or without one mechanism."""
 
     def strategy(explore_trials: int) -> Any:
-        search = tvm_droplet.DropletSearch(
+        return tvm_droplet.DropletSearch(
             explore_trials=int(settings.get("k", explore_trials)),
             descent_trials=int(settings["n"]) if "n" in settings else None,
         )
-        search.hooks.mechanisms = mechanisms
-        return search
 
-    mechanisms, without = Mechanisms(), settings.get("without")
-    if without == "own_spaces":
-        contexts.space_generator = _stock_spaces
-    elif without:
-        mechanisms = replace(mechanisms, **{without: False})
-    target, budget = tvm_droplet.host_target(), Budget.from_now(None, trials)
-    workload = read_workload(kernel, target, seed=seed)
-    with WorkDirectory.open(folder, target) as directory:
-        options = {"seed": seed, "progress": Progress(True), "make_strategy": strategy}
-        Run(workload, TargetMachine(target), directory, budget, **options).finish()
+    running.DropletSearch = strategy
+    if "without" in settings:
+        setattr(*_WITHOUT[settings["without"]])
+    tvm_droplet.tune(kernel, work_dir=folder, seed=seed, trials=trials)
 
 
 if __name__ == "__main__":

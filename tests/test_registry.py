@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import inspect
 
 import numpy as np
 import psutil
@@ -41,9 +42,7 @@ def check_tuned(database, kernel, target, trials):
     inputs = random_inputs(func)
     assert len(database) == trials
     np.testing.assert_allclose(
-        run_kernel(
-            ms.tir_integration.compile_tir(database, func, target).mod, target, *inputs
-        ),
+        run_kernel(ms.tir_integration.compile_tir(database, func, target).mod, target, *inputs),
         run_kernel(tvm.IRModule({"main": func}), target, *inputs),
         atol=1e-3,
     )
@@ -162,3 +161,11 @@ def test_a_pair_that_crashes_is_refused_with_the_repair(ffi, refused, monkeypatc
         return
     with pytest.raises(ImportError, match=rf"^[^\n]*{ffi}; run: pip install [^\n]*$"):
         compatibility.check_installation()
+
+
+def test_inspecting_the_stack_inside_an_import_does_not_search_all_modules(tmp_path, monkeypatch):
+    (tmp_path / "inspecting.py").write_text("import sys; frame = sys._getframe(1)")
+    monkeypatch.syspath_prepend(tmp_path)
+    frame = importlib.import_module("inspecting").frame
+    monkeypatch.setattr(inspect, "getabsfile", None)  # which the search would call
+    assert inspect.getmodule(frame, frame.f_code.co_filename) is importlib._bootstrap

@@ -35,6 +35,10 @@ def register() -> None:
     # Any other exception comes out of MetaSchedule's native loop as a RuntimeError.
     for error in (KeyboardInterrupt, InputError, TuningError):
         tvm_ffi.register_error(error.__name__, error)
+    # `tune_tir` imports 250 tensor intrinsics, and TVMScript inspects the stack for each. Unless
+    # `inspect` knows these frames' modules, it searches all modules for them: 15 s and not 4.
+    for name in ("importlib._bootstrap", "importlib._bootstrap_external", "runpy"):
+        inspect.modulesbyfile[f"<frozen {name}>"] = name
 
 
 def _add_name(base: Any, name: str, factory: Callable[..., Any]) -> None:

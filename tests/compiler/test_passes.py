@@ -1,6 +1,5 @@
 """The front passes, the tasks that they leave, and Relax modules as input."""
 
-
 import numpy as np
 import pytest
 import tvm

@@ -15,7 +15,7 @@ from tvm_droplet.report.history import TaskHistory
 from tvm_droplet.report.page import write_report
 from tvm_droplet.report.reading import read_history
 from tvm_droplet.workdir.database import ranked_records
-from tvm_droplet.workdir.directory import WorkDirectory
+from tvm_droplet.workdir.directory import open_directory
 from tvm_droplet.workdir.trial_log import GIVEN_UP, TaskLog, Trial, append_trials, read_trials
 
 MARKUP = "</pre><script>document.title='run'</script><b id=injected>"
@@ -41,7 +41,7 @@ def test_moves_are_told_in_words():
 
 
 def test_a_run_that_is_still_writing_is_read_and_left_alone(folder):
-    with WorkDirectory.open(folder, lambda stored: stored):
+    with open_directory(folder, lambda stored: stored):
         with (folder / "database_tuning_record.json").open("a") as records:
             records.write("[0,[[[")
         page = write_report(folder).read_text()
@@ -78,7 +78,7 @@ def test_a_trial_that_was_given_up_is_no_failure(folder):
 def test_the_schedule_runs_when_pasted(folder):
     task, names = read_history(folder).tasks[0], {}
     exec(task.schedule, names)
-    with WorkDirectory.open(folder, lambda stored: stored) as directory:
+    with open_directory(folder, lambda stored: stored) as directory:
         mod = directory.workloads[task.entry.workload].mod
         schedule = tvm.s_tir.Schedule(mod)
         names["apply_trace"](schedule)

@@ -1,5 +1,7 @@
 """The default schedule is parallel and vectorised, and changes no result."""
 
+import re
+
 import numpy as np
 import pytest
 import tvm
@@ -75,6 +77,8 @@ def test_sums_are_kept_in_vectors_that_llvm_leaves_whole():
     schedule = default_schedule(func, Target(HASWELL))
     *_, rows, vectors, lanes = schedule.get_loops(schedule.get_sblock("T_matmul_NN_update"))
     assert [int(schedule.get(loop).extent) for loop in (rows, vectors, lanes)] == [4, 3, 8]
+    code = tvm.tirx.build(schedule.mod, Target(HASWELL)).inspect_source("ll")
+    assert set(re.findall(r"phi <(\d+) x float>", code)) == {"8"}
 
 
 def test_a_small_kernel_stays_on_one_thread(target):

@@ -31,6 +31,7 @@ from tvm.script import tirx as T
 
 import tvm_droplet
 from tvm_droplet import InputError, TuningError, load
+from tvm_droplet.compiler import export
 from tvm_droplet.measure.errors import MeasureError
 from tvm_droplet.measure.local import WorkerStopwatch
 from tvm_droplet.runtime.host import architecture
@@ -341,6 +342,18 @@ def test_zero_trials_export_what_is_stored(tune, exported):
     assert result.trials == 0 and result.tasks[0].verified
     a, b = random_inputs(make_kernel(SMALL_MATMUL))
     np.testing.assert_allclose(exported(result)(a, b), a @ b, atol=1e-4)
+
+
+def test_the_exported_kernel_has_the_best_schedule(tune, exported, monkeypatch):
+    built, compile_module = [], export.compile_module
+    monkeypatch.setattr(
+        export, "compile_module", lambda *a: built.append(a[0]) or compile_module(*a)
+    )
+    result = tune(SMALL_MATMUL, 2)
+    exported(result)
+    best = result.database.get_all_tuning_records()[0].as_measure_candidate().sch.mod["main"]
+    (func,) = built[0].functions.values()
+    assert func.body.script() == best.body.script()
 
 
 def test_a_changed_workload_is_not_served_the_old_ones_records(tune):

@@ -16,7 +16,7 @@ from tvm.s_tir import meta_schedule as ms
 
 from tvm_droplet import DropletSearch, InputError
 from tvm_droplet.report.reading import read_history
-from tvm_droplet.workdir.directory import SET_ASIDE, WorkDirectory
+from tvm_droplet.workdir.directory import SET_ASIDE, open_directory
 from tvm_droplet.workdir.records import RECORDS, WORKLOADS
 
 MANIFEST, TRIALS = "droplet_manifest.json", "droplet_trials.jsonl"
@@ -39,7 +39,7 @@ def change(path, edit):
 
 def opened(folder, target=TARGET):
     """The counts of records and trials, which stock TVM must then agree with."""
-    with WorkDirectory.open(folder, target) as directory:
+    with open_directory(folder, target) as directory:
         assert len(ms.database.JSONDatabase(work_dir=str(folder))) == len(directory.database)
         return len(directory.database), len(directory.trials)
 
@@ -138,7 +138,7 @@ def records_by_shape(folder):
 def test_a_lost_workload_takes_only_its_own_records(line, damage, folder):
     before = records_by_shape(folder)
     change(folder / WORKLOADS, edit_line(line, damage))
-    with WorkDirectory.open(folder, TARGET) as directory:
+    with open_directory(folder, TARGET) as directory:
         context = make_context(matmul(3, 5, 4), TARGET, DropletSearch())
         assert directory.line_of(context.mod) == 2 - line
         drive(context, 2, database=directory.database)
@@ -154,7 +154,7 @@ def test_a_workload_is_not_served_the_records_of_a_line_that_was_deleted(folder)
 
 def test_a_workload_stored_twice_does_not_shift_the_next(folder):
     change(folder / WORKLOADS, lambda text: text + text.splitlines(keepends=True)[0])
-    with WorkDirectory.open(folder, TARGET) as directory:
+    with open_directory(folder, TARGET) as directory:
         drive(
             make_context(matmul(3, 5, 4), TARGET, DropletSearch()), 2, database=directory.database
         )
@@ -248,7 +248,7 @@ def test_other_threads_and_another_tvm_that_can_read_it_are_welcome(folder):
 
 def test_a_second_writer_is_refused_and_a_stale_lock_is_not_an_obstacle(folder):
     (folder / "droplet.lock").write_text("12345")
-    with WorkDirectory.open(folder, TARGET):
+    with open_directory(folder, TARGET):
         for _ in range(2):
             with pytest.raises(InputError, match="another run is writing"):
                 opened(folder)

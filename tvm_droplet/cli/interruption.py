@@ -1,7 +1,5 @@
 """Make Ctrl-C and SIGTERM end the command promptly, whatever it is doing."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import signal

@@ -11,6 +11,7 @@ from tvm.target import Target
 
 from ..errors import cause
 from ..schedules.default import default_schedule
+from ..schedules.loop_nest import is_scheduled
 from ..targets.target import pass_context
 from .relax_graph import has_graph, kernels
 
@@ -27,7 +28,7 @@ def apply_schedules(
     mod = mod.clone()
     untuned = set()
     for name, func in kernels(mod).items():
-        if func.attrs.get("tirx.is_scheduled"):
+        if is_scheduled(func):
             continue
         tuned = None if database is None else _replay_best(name.name_hint, func, database, target)
         if tuned is None:

@@ -4,51 +4,37 @@ import numpy as np
 import tvm
 from tvm import relax, tirx
 
-from .relax_graph import operator_of, rewrite_main
+from .relax_graph import operator_of
 
 _ARITHMETIC = ("add", "subtract", "multiply", "divide", "power", "maximum", "minimum")
 _IMAGE_RANK = 4
 
 
-def align_operands(mod: tvm.IRModule) -> tvm.IRModule:
+def align_operands(_: relax.BlockBuilder, call: relax.Call, result: tvm.ir.Type) -> relax.Expr:
     """Give the constants of arithmetic the form in which ``ConvertLayout`` carries them along.
 
     It crashes on a bare number, and transposes an image back for a constant of lower rank.
     """
-    return rewrite_main(mod, _OperandAligner(mod))
+    if operator_of(call) not in _ARITHMETIC or not isinstance(result, relax.TensorType):
+        return call
+    return relax.Call(call.op, [_aligned(operand, result) for operand in call.args], call.attrs)
 
 
-def rearrange_weights(mod: tvm.IRModule) -> tvm.IRModule:
+def rearrange_weights(
+    builder: relax.BlockBuilder, call: relax.Call, result: relax.TensorType
+) -> relax.Expr:
     """Transpose and reshape constants in NumPy. ``FoldConstant`` compiles a kernel for each."""
-    return rewrite_main(mod, _WeightRearranger(mod))
-
-
-@relax.expr_functor.mutator
-class _OperandAligner(relax.PyExprMutator):
-    def visit_call_(self, call: relax.Call) -> relax.Expr:
-        result = call.ty
-        call = self.visit_expr_post_order(call)
-        if operator_of(call) not in _ARITHMETIC or not isinstance(result, relax.TensorType):
-            return call
-        return relax.Call(call.op, [_aligned(operand, result) for operand in call.args], call.attrs)
-
-
-@relax.expr_functor.mutator
-class _WeightRearranger(relax.PyExprMutator):
-    def visit_call_(self, call: relax.Call) -> relax.Expr:
-        result = call.ty
-        call = self.visit_expr_post_order(call)
-        if operator_of(call) not in ("permute_dims", "reshape"):
-            return call
-        source = call.args[0]
-        source = self.lookup_binding(source) if isinstance(source, relax.Var) else source
-        if not isinstance(source, tvm.ir.GenericConst):
-            return call
-        array = source.value.numpy()
-        if operator_of(call) == "reshape":
-            return _constant(array.reshape([int(size) for size in result.shape]))
-        axes = call.attrs.axes
-        return _constant(array.transpose(None if axes is None else [int(axis) for axis in axes]))
+    if operator_of(call) not in ("permute_dims", "reshape"):
+        return call
+    source = call.args[0]
+    source = builder.lookup_binding(source) if isinstance(source, relax.Var) else source
+    if not isinstance(source, tvm.ir.GenericConst):
+        return call
+    array = source.value.numpy()
+    if operator_of(call) == "reshape":
+        return _constant(array.reshape([int(size) for size in result.shape]))
+    axes = call.attrs.axes
+    return _constant(array.transpose(None if axes is None else [int(axis) for axis in axes]))
 
 
 def _aligned(operand: relax.Expr, result: relax.TensorType) -> relax.Expr:

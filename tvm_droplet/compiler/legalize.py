@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable
+from functools import partial
 
 from tvm import relax, te, tirx, topi
 
@@ -11,25 +12,16 @@ _Rule = Callable[[relax.BlockBuilder, relax.Call], relax.Expr]
 
 def vectorisable_rules() -> dict[str, _Rule]:
     """Rules for ``LegalizeOps``. Polynomials stand in for calls of the C library, in float32."""
-    rules: dict[str, _Rule] = {
-        "relax.erf": lambda builder, call: builder.call_te(topi.fast_erf, call.args[0]),
-        "relax.tanh": lambda builder, call: builder.call_te(topi.fast_tanh, call.args[0]),
-        "relax.sigmoid": lambda builder, call: builder.call_te(sigmoid, call.args[0]),
-        "relax.nn.gelu": lambda builder, call: builder.call_te(gelu, call.args[0]),
-        "relax.nn.gelu_tanh": lambda builder, call: builder.call_te(gelu_tanh, call.args[0]),
-        "relax.nn.softmax": lambda builder, call: builder.call_te(
-            topi.nn.fast_softmax, call.args[0], call.attrs.axis, primfunc_name_hint="softmax"
-        ),
-    }
-    return {name: _for_float32(rule) for name, rule in rules.items()} | {"relax.concat": _concat}
+    forms = {"erf": topi.fast_erf, "tanh": topi.fast_tanh, "sigmoid": sigmoid}
+    forms |= {"nn.gelu": gelu, "nn.gelu_tanh": gelu_tanh, "nn.softmax": softmax}
+    rules = {f"relax.{name}": partial(_for_float32, form) for name, form in forms.items()}
+    return {**rules, "relax.concat": _concat}
 
 
-def _for_float32(rule: _Rule) -> _Rule:
-    def apply(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
-        chosen = rule if str(call.args[0].ty.dtype) == "float32" else call.op.get_attr("FLegalize")
-        return chosen(builder, call)
-
-    return apply
+def _for_float32(form: Callable, builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+    if str(call.args[0].ty.dtype) != "float32":
+        return call.op.get_attr("FLegalize")(builder, call)
+    return builder.call_te(form, call.args[0], *([call.attrs.axis] if form is softmax else []))
 
 
 def _concat(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
@@ -60,6 +52,10 @@ def concat(parts: list[te.Tensor], axis: int) -> te.Tensor:
     shape = list(parts[0].shape)
     shape[axis] = tirx.const(starts[-1], "int64")
     return te.compute(shape, element, name="concat")
+
+
+def softmax(x: te.Tensor, axis: int) -> te.Tensor:
+    return topi.nn.fast_softmax(x, axis)
 
 
 def sigmoid(x: te.Tensor) -> te.Tensor:

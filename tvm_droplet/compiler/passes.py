@@ -17,7 +17,7 @@ from tvm.target import Target
 from ..schedules.loop_nest import nests_of
 from .constants import align_operands, rearrange_weights
 from .legalize import vectorisable_rules
-from .relax_graph import calls_of, operator_of, rewrite_main
+from .relax_graph import calls_of, operator_of, rewrite_calls
 from .winograd import use_winograd
 
 _CHANNELS_LAST = {
@@ -50,12 +50,12 @@ def graph_passes(mod: tvm.IRModule, target: Target, form: Form) -> tvm.IRModule:
         transform.FoldBatchnormToConv2D(),
         transform.DecomposeOpsForInference(),
         transform.CanonicalizeBindings(),
-        align_operands,
+        partial(rewrite_calls, rule=align_operands),
         transform.DeadCodeElimination(),
         *([transform.ConvertLayout(_CHANNELS_LAST)] if form.channels_last else []),
         # A value that several operators read would be transposed once for each.
         transform.EliminateCommonSubexpr(call_only=True),
-        rearrange_weights,
+        partial(rewrite_calls, rule=rearrange_weights),
         transform.CanonicalizeBindings(),
         transform.DeadCodeElimination(),
         *([partial(use_winograd, target=target)] if form.winograd else []),
@@ -68,39 +68,35 @@ def graph_passes(mod: tvm.IRModule, target: Target, form: Form) -> tvm.IRModule:
         # A reshape on its own becomes a view.
         transform.RewriteDataflowReshape(),
         transform.DeadCodeElimination(),
+        _label_kernels,
     ]
     with Target("llvm"):  # constants are folded, and the result is first checked, on this CPU
         for step in steps:
             mod = step(mod)
-    return transform.DeadCodeElimination()(rewrite_main(mod, _KernelLabeller(mod)))
+    return mod
 
 
-@relax.expr_functor.mutator
-class _KernelLabeller(relax.PyExprMutator):
-    """Marks the weights that a schedule may repack, and names kernels like conv2d_add_relu_3.
+def _label_kernels(mod: tvm.IRModule) -> tvm.IRModule:
+    """Mark the weights that a schedule may repack, and name kernels like conv2d_add_relu_3.
 
     TVM's own pass also marks biases and tables, whose repacking only slows every trial.
     """
+    counts: Counter[str] = Counter()
 
-    def __init__(self, mod: tvm.IRModule) -> None:
-        super().__init__(mod)
-        self._mod = mod
-        self._counts: Counter[str] = Counter()
-
-    def visit_call_(self, call: relax.Call) -> relax.Expr:
-        call = self.visit_expr_post_order(call)
+    def label(builder: relax.BlockBuilder, call: relax.Call, _: object) -> relax.Expr:
         if operator_of(call) != "call_tir":
             return call
-        old, arguments = call.args[0], call.args[1].fields
-        func = self._mod[old]
+        func, arguments = mod[call.args[0]], call.args[1].fields
         constants = [i for i, arg in enumerate(arguments) if isinstance(arg, tvm.ir.GenericConst)]
         weights = [i for i in constants if _is_packable(func, func.params[i])]
         func = func.with_attr("layout_free_buffers", weights).without_attr("global_symbol")
-        stem = re.sub(r"^fused_|(?<=[a-z])\d+(?=_|$)", "", old.name_hint)
-        name = f"{stem}_{self._counts[stem] + 1}"
-        new = self.builder_.add_func(func, name)  # or an equal kernel that it already has
-        self._counts[stem] += new.name_hint == name
+        stem = re.sub(r"^fused_|(?<=[a-z])\d+(?=_|$)", "", call.args[0].name_hint)
+        name = f"{stem}_{counts[stem] + 1}"
+        new = builder.add_func(func, name)  # or an equal kernel that it already has
+        counts[stem] += new.name_hint == name
         return relax.Call(call.op, [new, *call.args[1:]], call.attrs, call.ty_args)
+
+    return transform.DeadCodeElimination()(rewrite_calls(mod, label))
 
 
 def _is_packable(func: tirx.PrimFunc, tensor: tirx.Var) -> bool:

@@ -1,10 +1,14 @@
 """Questions about the graph of a Relax module."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import tvm
 from tvm import relax, tirx
+
+#: From a call, whose arguments are rewritten already, and the type of its result.
+Rule = Callable[[relax.BlockBuilder, relax.Call, Any], relax.Expr]
 
 
 def kernels(mod: tvm.IRModule) -> dict[tvm.ir.GlobalVar, tirx.PrimFunc]:
@@ -34,10 +38,21 @@ def constant_bytes(mod: tvm.IRModule) -> int:
     return sum(math.prod(map(int, t.shape)) * tvm.DataType(str(t.dtype)).itemsize for t in tensors)
 
 
-def rewrite_main(mod: tvm.IRModule, mutator: relax.PyExprMutator) -> tvm.IRModule:
-    """With the kernels that the mutator has added."""
-    mutator.builder_.update_func(mod.get_global_var("main"), mutator.visit_expr(mod["main"]))
-    return mutator.builder_.get()
+def rewrite_calls(mod: tvm.IRModule, rule: Rule) -> tvm.IRModule:
+    """Put what `rule` makes of each call in ``main`` in its place. It may add kernels."""
+    rewriter = _Rewriter(mod, rule)
+    rewriter.builder_.update_func(mod.get_global_var("main"), rewriter.visit_expr(mod["main"]))
+    return rewriter.builder_.get()
+
+
+@relax.expr_functor.mutator
+class _Rewriter(relax.PyExprMutator):
+    def __init__(self, mod: tvm.IRModule, rule: Rule) -> None:
+        super().__init__(mod)
+        self._rule = rule
+
+    def visit_call_(self, call: relax.Call) -> relax.Expr:
+        return self._rule(self.builder_, self.visit_expr_post_order(call), call.ty)
 
 
 def _nodes(mod: tvm.IRModule, kind: type) -> list[Any]:

@@ -1,15 +1,15 @@
 """Choose the convolutions that run faster as Winograd's, and rewrite them."""
 
 import math
-from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import tvm
 from tvm import relax, tirx
 from tvm.target import Target
 
 from ..schedules.registers import VectorUnit, vector_unit_of
-from .relax_graph import constant_bytes, operator_of, rewrite_main
+from .relax_graph import constant_bytes, operator_of, rewrite_calls
 from .winograd_kernels import WINDOW, Tiling, from_tiles, product, to_tiles, transformed_weights
 
 _TILE_SIDES = (2, 4)  # larger tiles lose too many digits in float32
@@ -23,48 +23,33 @@ _FUSES_EPILOGUE, _OPAQUE = 4, 8  # values of TVM's OpPatternKind
 
 def use_winograd(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     """Rewrite the channels-last convolutions of ``main`` for which it is expected to pay."""
-    unit = vector_unit_of(target)
-    return rewrite_main(mod, _Rewriter(mod, unit)) if unit else mod
+    unit, spare_bytes = vector_unit_of(target), _MOST_WEIGHT_BYTES - constant_bytes(mod)
 
-
-@relax.expr_functor.mutator
-class _Rewriter(relax.PyExprMutator):
-    def __init__(self, mod: tvm.IRModule, unit: VectorUnit) -> None:
-        super().__init__(mod)
-        self._unit = unit
-        self._spare_bytes = _MOST_WEIGHT_BYTES - constant_bytes(mod)
-
-    def visit_call_(self, call: relax.Call) -> relax.Expr:
-        result = call.ty
-        call = self.visit_expr_post_order(call)
-        if operator_of(call) != "nn.conv2d" or not _is_plain(call, result):
+    def rewrite(builder: relax.BlockBuilder, call: relax.Call, result: Any) -> relax.Expr:
+        nonlocal spare_bytes
+        if unit is None or operator_of(call) != "nn.conv2d" or not _is_plain(call, result):
             return call
         image, weights = call.args
-        if not isinstance(weights, tvm.ir.GenericConst):
-            return call
-        tiling = _cheapest_tiling(
-            tuple(map(int, result.shape)), int(image.ty.shape[-1]), self._unit
-        )
-        if tiling is None:
+        tiling = _cheapest_tiling(tuple(map(int, result.shape)), int(image.ty.shape[-1]), unit)
+        if tiling is None or not isinstance(weights, tvm.ir.GenericConst):
             return call
         array = weights.value.numpy()
         growth = array.nbytes * (tiling.span**2 - WINDOW**2) // WINDOW**2
-        if growth > self._spare_bytes:
+        if growth > spare_bytes:
             return call
-        self._spare_bytes -= growth
+        spare_bytes -= growth
         top, left = (int(size) for size in call.attrs.padding[:2])
         packed = relax.const(transformed_weights(array, tiling.side))
-        tiles = self._call("input", _OPAQUE, partial(to_tiles, tiling, top, left), image)
-        sums = self._call("matmul", _OPAQUE, product, tiles, packed)
-        return self._call("output", _FUSES_EPILOGUE, partial(from_tiles, tiling), sums)
+        tiles = builder.emit_te(partial(to_tiles, tiling, top, left), image, **_named("input"))
+        sums = builder.emit_te(product, tiles, packed, **_named("matmul"))
+        back = partial(from_tiles, tiling)
+        return builder.call_te(back, sums, **_named("output", _FUSES_EPILOGUE))
 
-    def _call(self, name: str, pattern: int, kernel: Callable, *operands: relax.Expr) -> relax.Call:
-        return self.builder_.call_te(
-            kernel,
-            *(self.builder_.emit(x) if isinstance(x, relax.Call) else x for x in operands),
-            primfunc_name_hint=f"winograd_{name}",
-            primfunc_attrs={"op_pattern": pattern},
-        )
+    return rewrite_calls(mod, rewrite)
+
+
+def _named(name: str, pattern: int = _OPAQUE) -> dict[str, Any]:
+    return {"primfunc_name_hint": f"winograd_{name}", "primfunc_attrs": {"op_pattern": pattern}}
 
 
 def _is_plain(call: relax.Call, result: relax.TensorType) -> bool:

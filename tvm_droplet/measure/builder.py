@@ -1,7 +1,5 @@
 """A MetaSchedule builder whose workers stay alive between batches."""
 
-from __future__ import annotations
-
 import math
 import shutil
 import time
@@ -109,7 +107,7 @@ class WarmBuilder(derived_object(_WarmBuilder)):  # type: ignore[misc]
         The C compiler that links them. A target of another architecture needs a cross-compiler.
     """
 
-    def __enter__(self) -> WarmBuilder:
+    def __enter__(self) -> "WarmBuilder":
         return self
 
     def __exit__(self, *_: Any) -> None:

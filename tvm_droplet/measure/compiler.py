@@ -1,14 +1,12 @@
 """What a build worker does: turn a scheduled module into a shared library."""
 
-from __future__ import annotations
-
 import importlib
 import platform
-import subprocess
 from pathlib import Path
 
 import tvm
 from tvm.s_tir.transform import RemoveWeightLayoutRewriteBlock
+from tvm.support.cc import create_shared
 
 from ..runtime import cuda
 from ..targets.linker import link_library
@@ -21,7 +19,7 @@ class Compiler:
         target = tvm.target.Target(target_json)
         if target.kind.name == "cuda":
             cuda.choose_compiler()
-            # This instruction's code needs an index map that the import registers, in 20 seconds.
+            # This instruction's code needs an index map that this slow import registers.
             if "mma_store" in mod.script():
                 importlib.import_module("tvm.s_tir.tensor_intrin")
         repacking.save(mod, folder)
@@ -41,8 +39,5 @@ def _link_bare(built: tvm.runtime.Module, library: Path, linker: list[str]) -> N
     """Leave libc and libm to the loading process: scanning them triples the link time."""
     code = library.with_suffix(".o")
     built.write_to_file(str(code))
-    command = [*linker, "-shared", "-nostdlib", "-o", str(library), str(code), "-lgcc"]
-    linked = subprocess.run(command, capture_output=True, text=True, check=False)
-    if linked.returncode:
-        raise RuntimeError(f"linking failed: {linked.stderr.strip()}")
+    create_shared(str(library), [str(code)], [*linker[1:], "-nostdlib", "-lgcc"], linker[0])
     code.unlink()

@@ -1,7 +1,5 @@
 """Notice when other programs take the cores that kernels are timed on."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import time

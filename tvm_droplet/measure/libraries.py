@@ -64,8 +64,7 @@ def _onnxruntime_call(
 
     model = within_reach(load_onnx(path))
     try:
-        specs = input_specs(model.graph, {}, sample)
-        ordered_inputs(specs, sample)
+        ordered_inputs(input_specs(model.graph, {}, sample), sample)
     except InputError as error:
         raise InputError(f"cannot compare the library with {path}: {error}") from None
     call = partial(run_session, open_session(model, threads), sample)

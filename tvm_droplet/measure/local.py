@@ -1,6 +1,7 @@
 """Time kernels on this machine, in a worker process."""
 
 import contextlib
+import functools
 import logging
 import math
 import signal
@@ -37,7 +38,7 @@ class WorkerStopwatch:
 
     def __init__(self, worker: Worker, settings: RunSettings) -> None:
         self.worker, self.settings = worker, settings
-        self._warned_unchecked = False
+        self._warn_once = functools.cache(logger.warning)
 
     def probe(self, kernel: Kernel, limit_secs: float = math.inf) -> float:
         # In CPU time, so that a pause of the whole process condemns no kernel.
@@ -52,11 +53,8 @@ class WorkerStopwatch:
         compared, fault = self._call("check", kernel)
         if fault:
             raise WrongOutput(f"wrong output: {fault}")
-        if not compared and not self._warned_unchecked:
-            self._warned_unchecked = True
-            logger.warning(
-                'outputs of kernels with repacked weights are not checked without builder="warm"'
-            )
+        if not compared:
+            self._warn_once('outputs with repacked weights are not checked without builder="warm"')
 
     def _call(self, method: str, kernel: Kernel, *extra: object) -> Any:
         if time.monotonic() > self.settings.deadline:
@@ -81,15 +79,14 @@ class WorkerStopwatch:
             self.worker.stop()
 
 
-class LocalMeasurer:
+class LocalMeasurer(WorkerStopwatch):
     def __init__(self, pool: WorkerPool, settings: RunSettings, memory_limit: int | None) -> None:
-        self._settings, self._threads = settings, settings.threads or 1
-        self.worker = pool.worker(KernelHost, memory_limit, thread_environment(self._threads))
-        self.stopwatch = WorkerStopwatch(self.worker, settings)
-        self._crowding = CrowdingWatch()
+        self._threads, self._crowding = settings.threads or 1, CrowdingWatch()
+        environment = thread_environment(self._threads)
+        super().__init__(pool.worker(KernelHost, memory_limit, environment), settings)
 
     def prepare(self, timeout: float) -> None:
-        self._settings.timeout = timeout
+        self.settings.timeout = timeout
 
     def run(self, contest: Contest[Kernel], kernels: Sequence[Kernel]) -> Future[list[Outcome]]:
         """It has ended on return, since nothing may be built while these cores are timed."""
@@ -98,7 +95,7 @@ class LocalMeasurer:
         with watch if kernels[0].device == "cpu" else contextlib.nullcontext():
             future.set_result(contest.run(kernels))
         try:
-            self.worker.call("keep_only", contest.best, timeout=self._settings.timeout)
+            self.worker.call("keep_only", contest.best, timeout=self.settings.timeout)
         except WorkerError:
             self.worker.stop()
         self.worker.recycle_if_grown()

@@ -1,7 +1,5 @@
 """A MetaSchedule runner that times adaptively, against the task's best, and checks winners."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import logging
@@ -10,7 +8,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import tvm_ffi
 from tvm.ir.utils import derived_object
@@ -18,10 +16,10 @@ from tvm.s_tir.meta_schedule import TuneContext
 from tvm.s_tir.meta_schedule.database import Database, TuningRecord
 from tvm.s_tir.meta_schedule.runner import PyRunner, RunnerFuture, RunnerInput, RunnerResult
 
-from ..errors import require_count, require_names, require_seconds, writing_to
+from ..errors import cause, require_count, require_names, require_seconds, writing_to
 from ..targets.host import thread_count
 from ..targets.linker import find_linker
-from ..targets.rpc import Tracker
+from ..targets.rpc import tracker_from
 from ..targets.target import device_kind, reference_target
 from ..verify.inputs import Given
 from ..verify.parameters import parameters_of
@@ -33,7 +31,7 @@ from .errors import BadKernel, MeasureError, OutOfTime, WrongOutput
 from .kernel_host import Kernel, built_kernel
 from .local import LocalMeasurer, RunSettings
 from .process.workers import WorkerPool
-from .remote.measurer import FleetMeasurer
+from .remote.fleet import Fleet
 
 logger = logging.getLogger(__name__)
 
@@ -68,14 +66,14 @@ class _AdaptiveRunner(PyRunner):
         self.settings = RunSettings(None, dict(inputs or {}))
         self._timeout = require_seconds("timeout_sec", timeout_sec)
         self._memory_limit = require_count("memory_limit", memory_limit)
-        self._tracker = Tracker.from_option(rpc)
+        self._tracker = tracker_from(rpc)
         self._pool = WorkerPool()
-        self._measurer: LocalMeasurer | FleetMeasurer | None = None
+        self._measurer: LocalMeasurer | Fleet | None = None
         self._tasks: dict[tuple[int, str], _TaskState] = {}
         self._task: _TaskState | None = None
         self._database: Database | None = None
         self._cc: str | None = None  # for rebuilding a stored best
-        self._warned_unchecked = False
+        self._warn_once = functools.cache(logger.warning)
         self.busy_secs = 0.0  # that the caller has waited
         self.wrong_records: list[TuningRecord] = []
 
@@ -88,9 +86,9 @@ class _AdaptiveRunner(PyRunner):
     def begin_task(self, context: TuneContext) -> None:
         """Say which task the next batches belong to."""
         key = _key(context)
-        contest = Contest(self._open(context.target.attrs.get("num-cores")).stopwatch)
+        self._open(context.target.attrs.get("num-cores"))
         if key not in self._tasks or isinstance(self._tasks[key].error, OutOfTime):
-            self._tasks[key] = _TaskState(str(context.task_name), contest, unprepared=context)
+            self._tasks[key] = _TaskState(str(context.task_name), self._new_contest(), context)
         self._task = self._tasks[key]
 
     def end_run(self) -> None:
@@ -138,11 +136,11 @@ class _AdaptiveRunner(PyRunner):
         return self._tasks[_key(context)].outcomes
 
     def servers(self) -> int:
-        return self._measurer.fleet.live if isinstance(self._measurer, FleetMeasurer) else 0
+        return self._measurer.live if isinstance(self._measurer, Fleet) else 0
 
     def close(self) -> None:
         """End the workers, delete their files and forget the tasks. A later batch starts anew."""
-        if isinstance(self._measurer, FleetMeasurer):
+        if isinstance(self._measurer, Fleet):
             self._measurer.close()
         self._pool.close()
         self._measurer, self._tasks, self._task = None, {}, None
@@ -157,11 +155,11 @@ class _AdaptiveRunner(PyRunner):
             raise
         self.busy_secs += time.monotonic() - start
 
-    def _open(self, target_cores: int | None = None) -> LocalMeasurer | FleetMeasurer:
+    def _open(self, target_cores: int | None = None) -> LocalMeasurer | Fleet:
         cores = int(target_cores or 0) or None
         if self._measurer is None and self._tracker:
             self.settings.threads = self._asked_threads or cores
-            self._measurer = FleetMeasurer(self._pool, self.settings, self._tracker)
+            self._measurer = Fleet(self._tracker, self._pool, self.settings)
         elif self._measurer is None:
             self.settings.threads = thread_count(self._asked_threads, cores)
             self._measurer = LocalMeasurer(self._pool, self.settings, self._memory_limit)
@@ -200,16 +198,17 @@ class _AdaptiveRunner(PyRunner):
         except MeasureError as error:
             step = "cannot rebuild the stored best"
             step = step if task.reference else "the unscheduled kernel failed"
-            task.error = MeasureError(f"{step}: {error}")
+            task.error = MeasureError(f"{step}: {cause(error)}")
 
     def _unknown_task(self) -> _TaskState:
-        if not self._warned_unchecked:
-            self._warned_unchecked = True
-            logger.warning(
-                "outputs are not checked, and times compare only within a batch: this scheduler "
-                'does not tell the runner its task, as task_scheduler="dynatune" does'
-            )
-        return _TaskState("unknown", Contest(self._open().stopwatch))
+        self._warn_once(
+            "outputs are not checked, and times compare only within a batch: this scheduler "
+            'does not tell the runner its task, as task_scheduler="dynatune" does'
+        )
+        return _TaskState("unknown", self._new_contest())
+
+    def _new_contest(self) -> Contest[Kernel]:
+        return Contest(cast(LocalMeasurer, self._open()))  # a fleet gives each job its stopwatch
 
     def _keep_best(self, contest: Contest[Kernel], former_best: Kernel | None) -> None:
         """Copy the new best, since MetaSchedule deletes artifacts after the batch."""
@@ -283,7 +282,7 @@ class AdaptiveRunner(derived_object(_AdaptiveRunner)):  # type: ignore[misc]
         Time on all free servers of this RPC tracker, and not on this machine.
     """
 
-    def __enter__(self) -> AdaptiveRunner:
+    def __enter__(self) -> "AdaptiveRunner":
         return self
 
     def __exit__(self, *_: Any) -> None:

@@ -1,7 +1,5 @@
 """Time one loaded kernel."""
 
-from __future__ import annotations
-
 import math
 import time
 from typing import Any

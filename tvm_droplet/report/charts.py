@@ -1,7 +1,5 @@
 """Latency against tuning time."""
 
-from __future__ import annotations
-
 import io
 from itertools import groupby
 from typing import Any

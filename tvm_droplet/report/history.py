@@ -1,7 +1,5 @@
 """What happened to a run's tasks: their trials, moves and latency over time."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, field
 

@@ -1,7 +1,5 @@
 """The report: one HTML file that needs nothing else."""
 
-from __future__ import annotations
-
 import base64
 import io
 import re

@@ -1,7 +1,5 @@
 """A bar on a terminal or in a notebook, and plain lines elsewhere."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import math
@@ -15,6 +13,20 @@ from . import units
 _LINE_SECS = 10.0
 
 
+@contextlib.contextmanager
+def redirected(logger: logging.Logger, handler: logging.Handler, level: int) -> Iterator[None]:
+    saved = logger.handlers, logger.level, logger.propagate
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(level)
+    try:
+        yield
+    finally:
+        logger.handlers, level, logger.propagate = saved
+        logger.setLevel(level)
+        with contextlib.suppress(OSError):
+            handler.close()
+
+
 class Progress:
     def __init__(self, enabled: bool) -> None:
         self._enabled = enabled
@@ -25,21 +37,12 @@ class Progress:
         self._trials = 0
         self._phases: set[str] = set()
 
-    @contextlib.contextmanager
-    def showing_messages(self) -> Iterator[None]:
+    def showing_messages(self) -> contextlib.AbstractContextManager[None]:
         """Print the package's notices, unless the program has set up logging itself."""
         logger = logging.getLogger(__name__.partition(".")[0])
         if not self._enabled or logger.hasHandlers():
-            yield
-            return
-        handler, level = _Printer(self), logger.level
-        logger.addHandler(handler)
-        logger.setLevel(level or logging.INFO)
-        try:
-            yield
-        finally:
-            logger.removeHandler(handler)
-            logger.setLevel(level)
+            return contextlib.nullcontext()
+        return redirected(logger, _Printer(self), logger.level or logging.INFO)
 
     @contextlib.contextmanager
     def bar(self, deadline: float, trials: int | None) -> Iterator[None]:

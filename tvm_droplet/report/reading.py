@@ -1,7 +1,5 @@
 """Read a work directory's story without locking or changing it: a run may still be writing."""
 
-from __future__ import annotations
-
 import statistics
 from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """A run's outcome, as the fields of ``--json`` and as text."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

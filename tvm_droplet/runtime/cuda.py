@@ -1,7 +1,5 @@
 """This machine's GPU, and the compiler for its kernels."""
 
-from __future__ import annotations
-
 import importlib.util
 import os
 import re

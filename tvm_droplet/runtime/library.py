@@ -73,7 +73,7 @@ class ModelFunction(Function):
 
 
 class Library:
-    """A loaded library. Call it if it holds one function, and index it by name otherwise."""
+    """A loaded library. It stands for its one `Function`. With several, index it by name."""
 
     def __init__(
         self, module: Module, metadata: Metadata, device: Device, threads: int | None
@@ -82,11 +82,9 @@ class Library:
         self._functions = {s.name: kind(module, s, device, threads) for s in metadata.functions}
 
     def run(self, inputs: Arrays) -> list[np.ndarray]:
-        """Compute the outputs, in the model's order, from inputs under the model's names."""
         return self._only_function().run(inputs)
 
     def __call__(self, *inputs: np.ndarray) -> Any:
-        """Take the inputs by position. Return the one output, or a tuple of several."""
         return self._only_function()(*inputs)
 
     def __getitem__(self, name: str) -> Function:

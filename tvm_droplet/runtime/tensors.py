@@ -46,7 +46,10 @@ class TensorSpec:
         return array
 
 
-def specs_of(names: Iterable[str], arrays: Iterable[np.ndarray]) -> tuple[TensorSpec, ...]:
+Specs = tuple[TensorSpec, ...]
+
+
+def specs_of(names: Iterable[str], arrays: Iterable[np.ndarray]) -> Specs:
     return tuple(TensorSpec(n, a.shape, a.dtype.name) for n, a in zip(names, arrays, strict=True))
 
 

@@ -1,7 +1,5 @@
 """One task as the bandit sees it."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, field
 

@@ -1,9 +1,8 @@
 """Which task gets the next batch. It has no clock: it is told what each batch cost."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -16,32 +15,17 @@ _HALVING_TRIALS = 32
 _PEAK_MARGIN = 1.15  # over the best FLOP/s of any task, which stands in for the machine's peak
 
 
+@dataclass
 class Bandit:
-    """
-    Parameters
-    ----------
-    patience
-        The trials without a gain after which a task leaves the pool.
-    persist
-        Whether to go on with the heaviest tasks once all have left it.
-    """
+    arms: Sequence[Arm]
+    rule: Rule
+    slot_secs: float
+    patience: int  # the trials without a gain after which a task leaves the pool
+    persist: bool  # whether to go on with the heaviest tasks once all have left it
+    seed: int
 
-    def __init__(
-        self,
-        arms: Sequence[Arm],
-        rule: Rule,
-        *,
-        slot_secs: float,
-        patience: int,
-        persist: bool,
-        seed: int,
-    ) -> None:
-        self.arms = list(arms)
-        self._rule = rule
-        self._slot_secs = slot_secs
-        self._patience = patience
-        self._persist = persist
-        self._rng = np.random.default_rng(seed)
+    def __post_init__(self) -> None:
+        self._rng = np.random.default_rng(self.seed)
         self._improvements: dict[int, tuple[int, float]] = {}  # with the curve's length then
         self._peak = 0.0
         self._current: int | None = None
@@ -64,21 +48,21 @@ class Bandit:
             self.arms[task].slots += 1
             return task
         open_arms = {i: arm for i, arm in enumerate(self.arms) if not (arm.closed or i in busy)}
-        pool = {i: arm for i, arm in open_arms.items() if arm.trials_without_gain < self._patience}
+        pool = {i: arm for i, arm in open_arms.items() if arm.trials_without_gain < self.patience}
         if self._current in pool and pool[self._current].secs < self._slot_end:
             return self._current
         if len(pool) > 1:
             self._peak = max(arm.flop / arm.call_secs for arm in self.arms)
-            task = self._rule(pool, self, self._rng)
+            task = self.rule(pool, self, self._rng)
         elif pool:
             (task,) = pool
-        elif open_arms and self._persist:
+        elif open_arms and self.persist:
             task = max(
                 open_arms, key=lambda i: self.arms[i].cost / self.arms[i].trials_without_gain
             )
         else:
             return None
-        self._current, self._slot_end = task, self.arms[task].secs + self._slot_secs
+        self._current, self._slot_end = task, self.arms[task].secs + self.slot_secs
         self.arms[task].slots += 1
         return task
 
@@ -86,7 +70,7 @@ class Bandit:
         arm, gap = self.arms[task], self._gap(task)
         # A flat curve promises nothing, and yet most gains are jumps from one. They are taken to
         # close the gap at a rate that falls with the time spent, and with the stretch's length.
-        jumps = gap * math.log1p(self._slot_secs / max(arm.secs, 1e-3))
+        jumps = gap * math.log1p(self.slot_secs / max(arm.secs, 1e-3))
         jumps /= 1 + arm.trials_without_gain / _HALVING_TRIALS
         return arm.cost * (gap if jumps >= gap else min(jumps + self._improvement(task), gap))
 
@@ -101,7 +85,7 @@ class Bandit:
         if not self._is_sampled(task):
             secs, latencies = zip(*self.arms[task].curve, strict=True)
             belief = Belief(secs, [1 / x for x in latencies], self._headroom(task), self._rng)
-            self._improvements[task] = len(secs), belief.expected_improvement(self._slot_secs)
+            self._improvements[task] = len(secs), belief.expected_improvement(self.slot_secs)
         return self._improvements[task][1]
 
     def _is_sampled(self, task: int) -> bool:

@@ -1,7 +1,5 @@
 """How many trials the next batch may have."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass

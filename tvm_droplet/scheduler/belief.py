@@ -4,8 +4,6 @@ The best speed so far is taken to follow ``a / (1 + (x / e^b)^c)`` over tuning t
 shares of the task's present best, so `a` is how much faster it can still become.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np
@@ -30,14 +28,9 @@ def last_segment(speeds: Sequence[float]) -> int:
 
 
 class Belief:
-    """The posterior over a task's curve.
+    """The posterior over a task's curve, from the time spent and the best speed after each batch.
 
-    Parameters
-    ----------
-    secs, speeds
-        The tuning time spent and the best speed, in any unit, after each batch.
-    headroom
-        The most that the present best could be multiplied by, given the machine's peak.
+    `headroom` is the most that the present best could be multiplied by, given the machine's peak.
     """
 
     def __init__(

@@ -1,7 +1,5 @@
 """The bandit as a MetaSchedule task scheduler."""
 
-from __future__ import annotations
-
 import logging
 import math
 import time

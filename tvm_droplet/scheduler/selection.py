@@ -1,7 +1,5 @@
 """The rules that pick a task from the predicted gains."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping
 from typing import Protocol

@@ -18,6 +18,7 @@ from .winograd import scheduled_transform
 
 # Waking the other threads costs about as much as this many iterations.
 _LEAST_PARALLEL_WORK = 8192
+_TALLEST = 14  # of a register tile: more rows take longer to compile, and are no faster
 _GPU_THREADS = 128
 
 
@@ -42,7 +43,7 @@ def default_schedule(func: tirx.PrimFunc, target: Target) -> Schedule:
 def _block_by_block(schedule: Schedule, unit: VectorUnit) -> Schedule:
     inline_cheap_blocks(schedule)
     # A plan returns the names of the other blocks that it has scheduled along with its own.
-    plans = _across_rows, partial(_tile, with_epilogue=True), _tile, _parallel_only
+    plans = _across_rows, partial(_tile, epilogue=True), _tile, _parallel_only
     blocks = [block for block in leaf_blocks(schedule) if is_plain_nest(schedule, block)]
     done: set[str] = set()
     for nest in [LoopNest(schedule.get(block)) for block in blocks]:
@@ -74,11 +75,7 @@ def _across_rows(
 
 
 def _tile(
-    schedule: Schedule,
-    block: SBlockRV,
-    nest: LoopNest,
-    unit: VectorUnit,
-    with_epilogue: bool = False,
+    schedule: Schedule, block: SBlockRV, nest: LoopNest, unit: VectorUnit, epilogue: bool = False
 ) -> list[str]:
     """Vectorise the last axis, and keep a small tile of any running sums in registers."""
     if not (spatial := nest.long(nest.spatial)):
@@ -97,11 +94,10 @@ def _tile(
     if reuses_operands:
         rows, row = schedule.split(outer[-1], [None, height])
         # Columns before rows, so that a panel of weights stays in the cache while rows go by.
-        outer, tile = [*outer[:-2], columns, *outer[-2:-1], rows], [row, lane]
-        if width % lanes == 0:
-            # LLVM keeps only vectors whose length is a power of two in registers.
-            vector, lane = schedule.split(lane, [None, lanes])
-            tile = [row, vector, lane]
+        outer, tile = (
+            [*outer[:-2], columns, *outer[-2:-1], rows],
+            [row, *_in_vectors(schedule, lane, lanes)],
+        )
     else:
         outer = [*outer, columns]
     schedule.reorder(*units, *outer, *reduced, *tile)
@@ -111,22 +107,25 @@ def _tile(
         schedule.vectorize(lane)
         return []
     tiles = schedule.fuse(*units, *outer)
-    if with_epilogue:
-        writer = _epilogue(schedule, block, nest)
-    else:
-        writer = schedule.cache_write(block, 0, "global")
+    writer = _epilogue(schedule, block, nest) if epilogue else None
+    writer = writer or schedule.cache_write(block, 0, "global")
     schedule.reverse_compute_at(writer, tiles, preserve_unit_loops=False)
     _share_out(schedule, nest, [tiles])
-    writer_loops = schedule.get_loops(writer)
-    if len(writer_loops) > 1:
-        schedule.vectorize(writer_loops[-1])
-    if reuses_operands and len(writer_loops) > 2:
-        schedule.unroll(writer_loops[-2])  # a loop would need the sums in memory
-    schedule.vectorize(lane)
-    for row in tile[:-1]:
-        schedule.unroll(row)
+    _, *stores = schedule.get_loops(writer)
+    if reuses_operands and stores:
+        stores = [*stores[-2:-1], *_in_vectors(schedule, stores[-1], lanes)]
+    for loops in filter(None, (tile, stores if reuses_operands else stores[-1:])):
+        for loop in loops[:-1]:
+            schedule.unroll(loop)  # a loop would need the sums in memory
+        schedule.vectorize(loops[-1])
     schedule.decompose_reduction(block, reduced[0])
     return [schedule.get(writer).name_hint]
+
+
+def _in_vectors(schedule: Schedule, loop: LoopRV, lanes: int) -> list[LoopRV]:
+    """LLVM keeps only vectors that fit a register, or whose length is a power of two, in one."""
+    is_whole = int(schedule.get(loop).extent) % lanes == 0
+    return list(schedule.split(loop, [None, lanes])) if is_whole else [loop]
 
 
 def _parallel_only(schedule: Schedule, block: SBlockRV, nest: LoopNest, _: VectorUnit) -> list[str]:
@@ -157,9 +156,11 @@ def _vector_width(extent: int, vectors: int, lanes: int) -> int:
 def _register_tile(nest: LoopNest, row: int, column: int, unit: VectorUnit) -> tuple[int, int]:
     """The height and width that the register model rates best."""
     model = RegisterTile({i: nest.loop(i) for i in (row, column)}, column, unit)
-    heights = [size for size in range(1, unit.registers) if nest.extents[row] % size == 0]
-    widths = {_vector_width(nest.extents[column], n, _lanes(nest, unit)) for n in range(1, 5)}
-    shapes = model.shapes({row: heights, column: sorted(widths)})
+    extent, lanes = nest.extents[column], _lanes(nest, unit)
+    heights = [size for size in range(1, _TALLEST + 1) if nest.extents[row] % size == 0]
+    sizes = (*range(lanes // 2, lanes), *range(lanes, 5 * lanes, lanes))
+    widths = [n for n in sizes if extent % n == 0] or [_vector_width(extent, 1, lanes)]
+    shapes = model.shapes({row: heights, column: widths})
     best = max(shapes, key=lambda shape: model.efficiency(shape, nest.terms, whole=True))
     return best[row], best[column]
 

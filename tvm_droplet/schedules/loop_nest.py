@@ -91,6 +91,11 @@ def nests_of(func: tirx.PrimFunc) -> list[LoopNest]:
     return [LoopNest(block) for block in nodes_of(func.body, SBlock)]
 
 
+def is_scheduled(func: tirx.PrimFunc) -> bool:
+    kinds = {loop.kind for loop in nodes_of(func.body, tirx.For)}
+    return bool(func.attrs.get("tirx.is_scheduled") or kinds - {tirx.ForKind.SERIAL})
+
+
 def leaf_blocks(schedule: Schedule) -> list[SBlockRV]:
     """The blocks under the root, producers first."""
     body = schedule.mod["main"].body

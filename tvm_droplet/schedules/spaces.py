@@ -39,9 +39,6 @@ class _Alternative(ms.schedule_rule.PyScheduleRule):
     def clone(self) -> Any:
         return _Alternative(self._change)
 
-    def __str__(self) -> str:
-        return "Alternative"
-
 
 def space_generator(func: PrimFunc, target: Target) -> ms.SpaceGenerator:
     unit = vector_unit_of(target)

@@ -1,7 +1,5 @@
 """The candidates of one batch: each valid, postprocessed and never tried before."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

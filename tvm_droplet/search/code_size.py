@@ -1,7 +1,5 @@
 """How much code a schedule unrolls into. LLVM's time grows faster than that size."""
 
-from __future__ import annotations
-
 import math
 from typing import Any, NamedTuple
 

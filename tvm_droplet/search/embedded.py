@@ -1,7 +1,5 @@
 """Another MetaSchedule strategy as a source of candidates."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any

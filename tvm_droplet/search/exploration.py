@@ -1,7 +1,5 @@
 """Where new starts come from: similar tasks, fitted tiles, evolution and chance."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -28,7 +26,6 @@ class Exploration:
     rng: np.random.Generator
     explorer: EmbeddedStrategy
     leads: bool  # whether `explorer` goes alone for as long as it can, as a user's does
-    fit: bool
     borrowed: Iterator[Point]
     exhausted: bool = False
 
@@ -53,10 +50,9 @@ class Exploration:
 
     def _draw(self, batch: Batch) -> bool:
         repeated, invalid = batch.repeated + _MOST_REPEATED, batch.invalid + _MOST_INVALID
-        fit = self.fit and self.rng.random() > _CHANCE_SHARE
+        fit = self.rng.random() > _CHANCE_SHARE
         while batch.repeated < repeated and batch.invalid < invalid:
-            sketch = self._next_sketch()
-            if batch.offer(self._fitted(sketch) if fit else self._random(sketch)):
+            if batch.offer(self._start(self._next_sketch(), fit=fit)):
                 return True
             fit = fit and self.rng.random() < 0.7
         return False
@@ -80,12 +76,9 @@ class Exploration:
         best = max((rival.best_efficiency() for rival in rivals if rival.modelled), default=1.0)
         return subspace.best_efficiency() / best if subspace.modelled else 1.0
 
-    def _fitted(self, sketch: int) -> Point:
+    def _start(self, sketch: int, *, fit: bool) -> Point:
         subspace = self.space.subspace(sketch)
-        if not subspace.modelled:
-            return self._random(sketch)
+        if not (fit and subspace.modelled):
+            return Point(sketch, (None,) * len(subspace.axes))  # TVM draws the values
         pool = [Point(sketch, subspace.fitted(self.rng)) for _ in range(_FITTED_POOL)]
         return (self.history.rank(pool, self.rng) or pool)[0]
-
-    def _random(self, sketch: int) -> Point:
-        return Point(sketch, (None,) * len(self.space.subspace(sketch).axes))

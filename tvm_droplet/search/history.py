@@ -1,7 +1,5 @@
 """What has been tried for one task, in this run or an earlier one, and what that predicts."""
 
-from __future__ import annotations
-
 import math
 import statistics
 from collections import defaultdict
@@ -39,14 +37,8 @@ def _inner_tiles(trace: Trace) -> tuple[tuple[int, ...], ...]:
 
 
 class History:
-    """
-    Parameters
-    ----------
-    records
-        The task's stored tuning records.
-    """
-
     def __init__(self, space: Space, records: Sequence[Any]) -> None:
+        """`records` are the task's stored ones."""
         self.timings: dict[Point, Samples] = {}
         self.best: Point | None = None
         self._space = space

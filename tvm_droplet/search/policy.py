@@ -1,14 +1,12 @@
 """What one task tries next: explore, descend, and then share trials among restarts."""
 
-from __future__ import annotations
-
 import functools
 import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
+from numpy.random import Generator
 
 from .batch import DESCENT, Batch, Proposal
 from .core.descent import Descent
@@ -28,25 +26,15 @@ _EXPLORATION_BID = 0.9
 _WELL_EXPLAINED, _COLLAPSE = 0.6, 0.5  # modelled shares: of the peak, and of the centre's
 
 
-@dataclass(frozen=True)
-class Mechanisms:
-    """Switches for the benchmark's ablation."""
-
-    fitted_starts: bool = True
-    borrowed_starts: bool = True
-    ranking: bool = True
-
-
 @dataclass(eq=False)
 class SearchPolicy:
     space: Space
     history: History
     exploration: Exploration
-    rng: np.random.Generator
+    rng: Generator
     explore_trials: int  # still to go before the first descent
     descent_trials: int | None  # with a number there is one descent, and the search ends with it
     pvalue: float
-    mechanisms: Mechanisms
 
     def __post_init__(self) -> None:
         self._descents: list[Descent[Point]] = []
@@ -144,9 +132,7 @@ class SearchPolicy:
     def _start(self, start: Point) -> Descent[Point]:
         # A bound method would make a cycle, and keep the task's schedules until the collector runs.
         neighbours = functools.partial(
-            _neighbours,
-            *(self.space, self.history, self.rng, self.mechanisms),
-            thorough=self._is_thorough,
+            _neighbours, self.space, self.history, self.rng, self._is_thorough
         )
         self._descents.append(
             Descent(start, self.history.timings[start] or (), neighbours, self.pvalue)
@@ -164,19 +150,10 @@ class SearchPolicy:
 
 
 def _neighbours(
-    space: Space,
-    history: History,
-    rng: np.random.Generator,
-    mechanisms: Mechanisms,
-    centre: Point,
-    stride: int,
-    *,
-    thorough: bool,
+    space: Space, history: History, rng: Generator, thorough: bool, centre: Point, stride: int
 ) -> list[Point]:
-    points = list(space.neighbours(centre, stride))
-    if mechanisms.ranking:
-        # Where the model explains why the centre is fast, it can be trusted to spot a collapse.
-        efficiency = space.efficiency(centre)
-        floor = _COLLAPSE * efficiency if efficiency > _WELL_EXPLAINED and not thorough else 0.0
-        return history.rank([p for p in points if space.efficiency(p) >= floor], rng)
-    return [points[index] for index in rng.permutation(len(points))]
+    # Where the model explains why the centre is fast, it can be trusted to spot a collapse.
+    efficiency = space.efficiency(centre)
+    floor = _COLLAPSE * efficiency if efficiency > _WELL_EXPLAINED and not thorough else 0.0
+    points = space.neighbours(centre, stride)
+    return history.rank([point for point in points if space.efficiency(point) >= floor], rng)

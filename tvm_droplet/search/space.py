@@ -83,7 +83,8 @@ class Space:
 
     def describe(self, old: Point, new: Point) -> str:
         switch = [f"design space: {old.sketch} to {new.sketch}"] * (old.sketch != new.sketch)
-        return ", ".join(switch + self.subspace(old.sketch).describe(old.values, new.values))
+        changes = zip(self.subspace(old.sketch).axes, old.values, new.values, strict=True)
+        return ", ".join(switch + [axis.describe(a, b) for axis, a, b in changes if a != b])
 
     def _sketch_of(self, trace: Trace) -> int:
         signature = signature_of(trace)

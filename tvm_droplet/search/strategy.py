@@ -1,11 +1,9 @@
 """The search as a MetaSchedule strategy."""
 
-from __future__ import annotations
-
 import logging
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
@@ -22,7 +20,7 @@ from .batch import Batch
 from .embedded import EmbeddedStrategy, SurrogateModel, detached_context, small_evolution
 from .exploration import Exploration
 from .history import History, samples_of
-from .policy import Mechanisms, SearchPolicy
+from .policy import SearchPolicy
 from .space import Space
 from .starts.borrowed import borrowed_starts
 
@@ -40,7 +38,21 @@ class SearchHooks:
 
     batch_size: Callable[[], int] | None = None  # replaces `num_trials_per_iter`
     on_batch: Callable[[Batch], None] | None = None
-    mechanisms: Mechanisms = field(default_factory=Mechanisms)
+
+
+@dataclass
+class _Run:
+    """From `pre_tuning` to `post_tuning`."""
+
+    context: TuneContext
+    max_trials: int
+    batch_size: int
+    design_spaces: list[Schedule]
+    database: Database | None
+    cost_model: CostModel | None
+    trials: int = 0
+    policy: SearchPolicy | None = None
+    batch: Batch | None = None
 
 
 @derived_object
@@ -90,11 +102,8 @@ class DropletSearch(PySearchStrategy):
             explorer = SearchStrategy.create(explorer)
         if explorer is not None and not isinstance(explorer, SearchStrategy):
             raise TypeError(f"explorer must be a search strategy or its name, not {explorer!r}")
-        self._explore_trials = explore_trials
-        self._explore_fraction = explore_fraction
-        self._descent_trials = descent_trials
-        self._pvalue = pvalue
-        self._explorer = explorer
+        self._explore_trials, self._explore_fraction = explore_trials, explore_fraction
+        self._descent_trials, self._pvalue, self._explorer = descent_trials, pvalue, explorer
         self.hooks = SearchHooks()
         self._context: TuneContext | None = None
         self._run: _Run | None = None
@@ -115,7 +124,8 @@ class DropletSearch(PySearchStrategy):
     ) -> None:
         if self._context is None:
             raise ValueError("DropletSearch is not initialized: pass it to a TuneContext first")
-        self._run = _Run(max_trials, num_trials_per_iter, list(design_spaces), database, cost_model)
+        budget = max_trials, num_trials_per_iter
+        self._run = _Run(self._context, *budget, list(design_spaces), database, cost_model)
 
     def generate_measure_candidates(self) -> list[MeasureCandidate] | None:
         run = self._running()
@@ -133,26 +143,25 @@ class DropletSearch(PySearchStrategy):
             self.hooks.on_batch(run.batch)
         run.trials += len(run.batch.proposals)
         if not run.trials and run.batch.invalid and not run.batch.repeated:
-            logger.warning("%s has no valid schedule: all were rejected", self._task().task_name)
+            logger.warning("%s has no valid schedule: all were rejected", run.context.task_name)
         return [proposal.candidate for proposal in run.batch.proposals] or None
 
     def notify_runner_results(
         self, measure_candidates: list[MeasureCandidate], results: list[RunnerResult]
     ) -> None:
         run = self._running()
-        if not (run.batch and run.policy and run.explorer) or len(results) != len(
-            run.batch.proposals
-        ):
+        if not (run.batch and run.policy) or len(results) != len(run.batch.proposals):
             raise ValueError("the results do not match the last batch of candidates")
         proposals, run.batch = run.batch.proposals, None
         timings = [None if r.error_msg else samples_of(r.run_secs) for r in results]
         run.policy.tell(proposals, timings)
-        run.explorer.tell({p.point: result for p, result in zip(proposals, results, strict=True)})
+        by_point = {p.point: result for p, result in zip(proposals, results, strict=True)}
+        run.policy.exploration.explorer.tell(by_point)
 
     def post_tuning(self) -> None:
         run, self._run = self._running(), None
-        if run.explorer:
-            run.explorer.close()
+        if run.policy:
+            run.policy.exploration.explorer.close()
 
     def clone(self) -> SearchStrategy:
         twin = DropletSearch(
@@ -172,10 +181,6 @@ class DropletSearch(PySearchStrategy):
             raise ValueError("call pre_tuning first")
         return self._run
 
-    def _task(self) -> TuneContext:
-        assert self._context is not None
-        return self._context
-
     def _threshold(self, max_trials: int) -> int:
         if self._explore_trials is not None:
             return int(self._explore_trials)
@@ -184,7 +189,7 @@ class DropletSearch(PySearchStrategy):
         return min(math.ceil(_DEFAULT_FRACTION * max_trials), _DEFAULT_CAP)
 
     def _plan(self, run: _Run) -> SearchPolicy:
-        context, mechanisms = self._task(), self.hooks.mechanisms
+        context = run.context
         rng = np.random.default_rng(int(context.rand_state))
         database = MemoryDatabase() if run.database is None else run.database
         workload = database.commit_workload(context.mod)
@@ -204,39 +209,13 @@ class DropletSearch(PySearchStrategy):
         else:
             size, explorer = run.batch_size, self._explorer.clone()
             model = surrogate if run.cost_model is None else run.cost_model
-        run.explorer = EmbeddedStrategy(explorer, context, size, run.design_spaces, database, model)
-        lenders = others if mechanisms.borrowed_starts and self._explorer is None else ()
-        their_best = (record.trace for other in lenders for record in database.get_top_k(other, 1))
-        exploration = Exploration(
-            *(space, history, rng, run.explorer),
-            leads=self._explorer is not None,
-            fit=mechanisms.fitted_starts,
-            borrowed=borrowed_starts(space, their_best, rng),
-        )
-        return SearchPolicy(
-            *(space, history, exploration, rng),
-            explore_trials=max(
-                self._threshold(run.max_trials) - history.stored, history.best is None
-            ),
-            descent_trials=self._descent_trials,
-            pvalue=self._pvalue,
-            mechanisms=mechanisms,
-        )
-
-
-@dataclass
-class _Run:
-    """From `pre_tuning` to `post_tuning`."""
-
-    max_trials: int
-    batch_size: int
-    design_spaces: list[Schedule]
-    database: Database | None
-    cost_model: CostModel | None
-    trials: int = 0
-    policy: SearchPolicy | None = None
-    explorer: EmbeddedStrategy | None = None
-    batch: Batch | None = None
+        embedded = EmbeddedStrategy(explorer, context, size, run.design_spaces, database, model)
+        leads = self._explorer is not None
+        their_best = (record.trace for other in others for record in database.get_top_k(other, 1))
+        borrowed = borrowed_starts(space, () if leads else their_best, rng)
+        exploration = Exploration(space, history, rng, embedded, leads, borrowed)
+        k = max(self._threshold(run.max_trials) - history.stored, history.best is None)
+        return SearchPolicy(space, history, exploration, rng, k, self._descent_trials, self._pvalue)
 
 
 def _is_number(value: Any, kind: type) -> bool:

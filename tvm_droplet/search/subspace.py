@@ -99,10 +99,6 @@ class Subspace:
                 changes[index] = self._spread(index, size, rng)
         return self.settled(with_changes(self.example, changes))
 
-    def describe(self, old: Values, new: Values) -> list[str]:
-        changes = zip(self.axes, old, new, strict=True)
-        return [axis.describe(before, after) for axis, before, after in changes if before != after]
-
     def _draw_tiles(self, block: Any, rng: np.random.Generator) -> dict[int, Any]:
         """Good tiles for a modelled block, by axis."""
         raise NotImplementedError

@@ -5,8 +5,6 @@ trials before it predicts at all. This one is of use from a dozen trials, and ra
 neighbourhood in the time of one replay.
 """
 
-from __future__ import annotations
-
 import numpy as np
 
 _LENGTH_SCALES = (2.0, 4.0, 8.0, 16.0, 32.0)

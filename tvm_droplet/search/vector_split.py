@@ -9,8 +9,6 @@ fault.
 Only stock primitives are used, so a TVM without this package replays the trace.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from tvm.s_tir import SBlockRealize, Schedule

@@ -1,7 +1,5 @@
 """Refuse an installation that would crash later without a word."""
 
-from __future__ import annotations
-
 from importlib import metadata
 
 from packaging.version import Version

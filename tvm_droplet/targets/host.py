@@ -1,7 +1,5 @@
 """The cores and the memory that this process may use, container limits included."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from pathlib import Path

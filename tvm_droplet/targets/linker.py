@@ -1,7 +1,5 @@
 """The C compiler that links kernels into libraries."""
 
-from __future__ import annotations
-
 import functools
 import os
 import shlex

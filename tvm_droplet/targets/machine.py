@@ -7,7 +7,7 @@ from tvm.target import Target
 
 from ..runtime import cuda
 from .linker import find_linker
-from .rpc import Tracker
+from .rpc import Tracker, tracker_from
 from .target import TargetSpec, require_runnable, resolve_target
 
 
@@ -28,4 +28,4 @@ def resolve_machine(
     find_linker(cc, target)
     if target.kind.name == "cuda":
         cuda.choose_compiler()
-    return TargetMachine(target, Tracker.from_option(rpc), cc)
+    return TargetMachine(target, tracker_from(rpc), cc)

@@ -1,14 +1,11 @@
 """The servers behind one key of a stock TVM RPC tracker."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import socket
 import struct
 import time
 import uuid
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,21 +25,6 @@ class Tracker:
     host: str
     port: int
     key: str
-
-    @staticmethod
-    def from_option(rpc: Any) -> Tracker | None:
-        """Read ``rpc=``, and refuse a tracker that is out of reach or has no such key."""
-        if rpc is None or isinstance(rpc, Tracker):
-            return rpc
-        if isinstance(rpc, RPCConfig):
-            rpc = rpc.tracker_host, rpc.tracker_port, rpc.tracker_key
-        match rpc:
-            case (str(host), int(port), str(key)) if host and key and 0 < port < 1 << 16:
-                tracker = Tracker(host, port, key)
-            case _:
-                raise InputError(f"rpc must be (host, port, key) or an RPCConfig, not {rpc!r}")
-        tracker._require_key()
-        return tracker
 
     def __str__(self) -> str:
         return f"{self.host}:{self.port}"
@@ -72,7 +54,7 @@ class Tracker:
     def describe_wait(self) -> str:
         return f"no server with the key '{self.key}' was free at {self} for {WAIT_SECS:g} s"
 
-    def _require_key(self) -> None:
+    def require_key(self) -> None:
         try:
             with self._session() as session:
                 servers = session.summary()["server_info"]
@@ -86,10 +68,23 @@ class Tracker:
                 + suggest(self.key, keys)
             )
 
-    @contextlib.contextmanager
-    def _session(self) -> Iterator[TrackerSession]:
-        with contextlib.closing(_ImpatientSession((self.host, self.port))) as session:
-            yield session
+    def _session(self) -> contextlib.closing[TrackerSession]:
+        return contextlib.closing(_ImpatientSession((self.host, self.port)))
+
+
+def tracker_from(rpc: Any) -> Tracker | None:
+    """Read ``rpc=``, and refuse a tracker that is out of reach or has no such key."""
+    if rpc is None or isinstance(rpc, Tracker):
+        return rpc
+    if isinstance(rpc, RPCConfig):
+        rpc = rpc.tracker_host, rpc.tracker_port, rpc.tracker_key
+    match rpc:
+        case (str(host), int(port), str(key)) if host and key and 0 < port < 1 << 16:
+            tracker = Tracker(host, port, key)
+        case _:
+            raise InputError(f"rpc must be (host, port, key) or an RPCConfig, not {rpc!r}")
+    tracker.require_key()
+    return tracker
 
 
 def load_remotely(session: RPCSession, path: str | os.PathLike[str]) -> Any:

@@ -1,7 +1,5 @@
 """This machine as a TVM target, and what any target means here."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 from collections.abc import Iterator, Mapping

@@ -1,7 +1,5 @@
 """Targets as people write them: a name, a tag, JSON or ``llvm -mcpu=...``."""
 
-from __future__ import annotations
-
 import json
 import shlex
 from collections.abc import Mapping

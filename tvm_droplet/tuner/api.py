@@ -1,7 +1,5 @@
 """`tune()` and `refine()`."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re
@@ -16,10 +14,10 @@ from ..errors import InputError, require_count
 from ..measure.process.fork_client import ForkServer
 from ..report.progress import Progress
 from ..targets.machine import resolve_machine
-from ..targets.rpc import Tracker
+from ..targets.rpc import tracker_from
 from ..targets.target import TargetSpec
 from ..workdir.database import best_secs
-from ..workdir.directory import WorkDirectory
+from ..workdir.directory import WorkDirectory, open_directory
 from ..workdir.records import require_records
 from .budget import Budget
 from .contexts import sparing_tvms_logging
@@ -88,7 +86,7 @@ def tune(
         read = read_workload(workload, machine.target, shapes=shapes, inputs=inputs, seed=seed)
         folder = re.sub(r"[^\w=.-]+", "_", read.name).lstrip(".")[:100] or "main"
         path = Path("tuning_logs", folder) if work_dir is None else Path(work_dir)
-        with WorkDirectory.open(path, machine.target) as directory:
+        with open_directory(path, machine.target) as directory:
             return Run(read, machine, directory, budget, seed, display).finish()
 
 
@@ -111,10 +109,10 @@ def refine(
     budget = Budget.from_now(time_limit, trials)
     require_count("seed", seed, minimum=0)
     require_records(path := Path(work_dir))
-    reach = partial(resolve_machine, threads=threads, rpc=Tracker.from_option(rpc), cc=cc)
+    reach = partial(resolve_machine, threads=threads, rpc=tracker_from(rpc), cc=cc)
     with (
         _running(progress) as display,
-        WorkDirectory.open(path, lambda stored: reach(stored).target) as directory,
+        open_directory(path, lambda stored: reach(stored).target) as directory,
     ):
         stored, machine = _stored_workload(directory), reach(directory.target)
         return Run(stored, machine, directory, budget, seed, display, refining=True).finish()

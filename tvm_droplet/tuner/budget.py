@@ -1,7 +1,5 @@
 """What a run may spend."""
 
-from __future__ import annotations
-
 import math
 import time
 from dataclasses import dataclass
@@ -20,7 +18,7 @@ class Budget:
     trials: int | None
 
     @staticmethod
-    def from_now(time_limit: float | None, trials: int | None) -> Budget:
+    def from_now(time_limit: float | None, trials: int | None) -> "Budget":
         trials = require_count("trials", trials, minimum=0)
         if time_limit is None:
             return Budget(time.monotonic(), _DEFAULT_SECS if trials is None else math.inf, trials)

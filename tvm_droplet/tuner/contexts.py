@@ -1,6 +1,4 @@
-"""MetaSchedule's tuning contexts and its log, without its 17 s of imports and its printing."""
-
-from __future__ import annotations
+"""MetaSchedule's tuning contexts and its log, without its slow imports and its printing."""
 
 import contextlib
 import logging
@@ -19,6 +17,7 @@ from tvm.s_tir.meta_schedule.logging import get_logging_func
 from tvm.target import Target
 
 from ..errors import writing_to
+from ..report.progress import redirected
 from ..schedules.spaces import space_generator
 from ..targets.host import usable_cores
 from .workload import Task
@@ -41,23 +40,16 @@ def make_context(task: Task, target: Target, strategy: Any, seed: int) -> ms.Tun
 @contextlib.contextmanager
 def tvm_log_in(folder: Path) -> Iterator[None]:
     """Send MetaSchedule's log to a file, and keep it from drawing tables in a notebook."""
-    logger = logging.getLogger(_TVM_LOGGER)
-    saved = logger.handlers, logger.level, logger.propagate
     in_notebook = tvm_ffi.get_global_func(_IN_NOTEBOOK)
     with writing_to(folder):
         handler = _QuietFileHandler(folder / "tvm.log", encoding="utf-8")
     handler.setFormatter(logging.Formatter("%(asctime)s [%(levelname)s] %(message)s"))
-    logger.handlers, logger.propagate = [handler], False
-    logger.setLevel(logging.INFO)
     tvm_ffi.register_global_func(_IN_NOTEBOOK, lambda: False, override=True)
     try:
-        yield
+        with redirected(logging.getLogger(_TVM_LOGGER), handler, logging.INFO):
+            yield
     finally:
         tvm_ffi.register_global_func(_IN_NOTEBOOK, in_notebook, override=True)
-        logger.handlers, level, logger.propagate = saved
-        logger.setLevel(level)
-        with contextlib.suppress(OSError):
-            handler.close()
 
 
 @contextlib.contextmanager
@@ -71,18 +63,11 @@ def sparing_tvms_logging() -> Iterator[None]:
         threading.Timer(_RETRY_SECS, signal.pthread_kill, [threading.get_ident(), number]).start()
 
     is_main = threading.current_thread() is threading.main_thread()
-    numbers = [
-        number
-        for number in (signal.SIGINT, signal.SIGTERM)
-        if is_main and signal.getsignal(number) is signal.default_int_handler
-    ]
-    try:
-        for number in numbers:
-            signal.signal(number, interrupt)
+    with contextlib.ExitStack() as undo:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            if is_main and signal.getsignal(number) is signal.default_int_handler:
+                undo.callback(signal.signal, number, signal.signal(number, interrupt))
         yield
-    finally:
-        for number in numbers:
-            signal.signal(number, signal.default_int_handler)
 
 
 class _QuietFileHandler(logging.FileHandler):

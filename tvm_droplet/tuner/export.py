@@ -31,19 +31,18 @@ def export(
     check_exportable(path)
     if model := workload.model:
         outputs = specs_of(model.reference.output_names, model.reference.outputs)
-        mod, signatures = model.mod, [Signature(model.name, "main", model.inputs, outputs)]
+        signatures = [Signature(model.name, "main", model.inputs, outputs)]
+        mod, _ = apply_schedules(model.mod, database, machine.target)
         references = iter([_model_reference(model, given)])
     else:
         check_given([p for task in workload.tasks for p in parameters_of(task.func)], given)
-        mod, signatures = tvm.IRModule(), list(map(_signature, workload.tasks))
-        for task, signature in zip(workload.tasks, signatures, strict=True):
-            attributes = {"global_symbol": signature.symbol, "tirx.is_scheduled": True}
-            if not task.obstacle:
-                del attributes["tirx.is_scheduled"]
-            mod[signature.symbol] = task.func.with_attr(attributes)
+        signatures = list(map(_signature, workload.tasks))
+        funcs = {s.symbol: task.func for s, task in zip(signatures, workload.tasks, strict=True)}
+        mod, _ = apply_schedules(tvm.IRModule(funcs), database, machine.target)
+        # Only now, for the symbol is part of the key by which a kernel's records are found.
+        mod = tvm.IRModule({name: mod[name].with_attr("global_symbol", name) for name in funcs})
         references = (_kernel_reference(t, {**workload.inputs, **given}) for t in workload.tasks)
-    scheduled, _ = apply_schedules(mod, database, machine.target)
-    write_library(scheduled, signatures, references, machine, path)
+    write_library(mod, signatures, references, machine, path)
 
 
 def _model_reference(model: Model, given: Arrays) -> Reference:

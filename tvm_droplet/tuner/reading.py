@@ -1,7 +1,5 @@
 """Read a workload as the user names it. No later step looks at the source again."""
 
-from __future__ import annotations
-
 import os
 import runpy
 import sys

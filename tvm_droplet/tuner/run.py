@@ -3,10 +3,8 @@
 import logging
 import math
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 from tvm.s_tir import meta_schedule as ms
@@ -55,7 +53,6 @@ class Run:
     seed: int
     progress: Progress
     refining: bool = False  # skip exploration, and first review what another tuner has stored
-    make_strategy: Callable[..., Any] = DropletSearch  # the benchmarks pass variants
 
     def __post_init__(self) -> None:
         directory, target = self.directory, self.machine.target
@@ -117,7 +114,7 @@ class Run:
         for line, task in self._tasks.items():
             k = self.budget.explore_trials(len(self._tasks), usable_cores(), self._sizer.full_batch)
             has_descended = any(trial.phase == DESCENT for trial in self._times[line].log.entries)
-            strategy = self.make_strategy(explore_trials=0 if self.refining or has_descended else k)
+            strategy = DropletSearch(explore_trials=0 if self.refining or has_descended else k)
             strategy.hooks.batch_size = partial(self._begin_batch, line)
             strategy.hooks.on_batch = partial(self._note_batch, line)
             seed = int(rng.integers(1, 2**31 - 1))

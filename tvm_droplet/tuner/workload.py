@@ -8,13 +8,13 @@ import tvm
 from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.analysis import estimate_tir_flops
 from tvm.target import Target
-from tvm.tirx import For, ForKind, IntImm, PrimFunc
+from tvm.tirx import IntImm, PrimFunc
 
 from ..compiler.build import as_workload
 from ..compiler.relax_graph import call_order
 from ..errors import InputError
 from ..frontend.model import Model
-from ..schedules.loop_nest import nests_of, nodes_of
+from ..schedules.loop_nest import is_scheduled, nests_of
 from ..targets.host import available_memory
 from ..verify.inputs import Given, check_given
 from ..verify.parameters import parameters_of
@@ -37,14 +37,9 @@ class Task:
         return float(estimate_tir_flops(self.mod))
 
     @property
-    def is_scheduled(self) -> bool:
-        kinds = {loop.kind for loop in nodes_of(self.func.body, For)}
-        return bool(self.func.attrs.get("tirx.is_scheduled") or kinds - {ForKind.SERIAL})
-
-    @property
     def obstacle(self) -> str | None:
         """Why it cannot be tuned."""
-        if self.is_scheduled:
+        if is_scheduled(self.func):
             return "it is already scheduled"
         if any(0 in map(int, tensor.shape) for tensor in self.func.params):
             return "one of its tensors is empty"
@@ -65,7 +60,7 @@ def of_kernels(name: str, functions: Mapping[str, PrimFunc], inputs: Given) -> W
     for task_name, func in functions.items():
         _check_parameters(task_name, func)
     tasks = [Task(task_name, as_workload(func)) for task_name, func in functions.items()]
-    if all(task.is_scheduled for task in tasks):
+    if all(is_scheduled(task.func) for task in tasks):
         raise InputError(f"{name} is already scheduled: tune the function as it was before")
     check_given([p for task in tasks for p in parameters_of(task.func)], inputs)
     return Workload(name, tasks, inputs=inputs)

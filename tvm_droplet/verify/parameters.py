@@ -50,22 +50,20 @@ def _index_limits(func: PrimFunc) -> dict[Any, int]:
     bound = {bind.var: bind.value for bind in nodes_of(func.body, tirx.Bind)}
     analyzer = _analyzer_with_loop_ranges(func)
     limits: dict[Any, int] = {}
+
+    def note(index: Any, extent: int) -> None:
+        for load in nodes_of(index, TensorLoad):
+            if "int" in str(load.source.dtype):
+                limit = _first_unsafe_value(index, extent, analyzer)
+                limits[load.source] = min(limit, limits.get(load.source, limit))
+
     for tensor, indices in accesses:
         for index, extent in zip(indices, tensor.shape, strict=True):
-            index = _inline(index, bound)
-            for load in _integer_loads(index):
-                limit = _first_unsafe_value(index, int(extent), analyzer)
-                limits[load.source] = min(limit, limits.get(load.source, limit))
+            note(_inline(index, bound), int(extent))
     for store in reversed(stores):  # indices that pass through an intermediate tensor
         if store.buffer in limits:
-            limit = _first_unsafe_value(store.value, limits[store.buffer], analyzer)
-            for load in _integer_loads(store.value):
-                limits[load.source] = min(limit, limits.get(load.source, limit))
+            note(store.value, limits[store.buffer])
     return limits
-
-
-def _integer_loads(expression: Any) -> list[Any]:
-    return [load for load in nodes_of(expression, TensorLoad) if "int" in str(load.source.dtype)]
 
 
 def _inline(expression: Any, bound: dict[Any, Any]) -> Any:

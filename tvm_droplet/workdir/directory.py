@@ -1,14 +1,12 @@
 """A work directory that is open for writing: locked, checked and mended."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import filelock
 import numpy as np
@@ -21,7 +19,7 @@ from ..errors import InputError, cause, writing_to
 from ..targets.target import describe_target, same_machine, target_config
 from . import manifest, trial_log
 from .database import SAME_SECS
-from .json_lines import append_lines, is_exactly, replace_file
+from .json_lines import append_lines, rewrite
 from .manifest import Manifest, TaskEntry, read_manifest
 from .records import RECORDS, WORKLOADS, RecordFiles, does_not_replay
 from .trial_log import TaskLog, Trial
@@ -30,10 +28,12 @@ logger = logging.getLogger(__name__)
 
 SET_ASIDE = "droplet_set_aside.txt"
 _LOCK = "droplet.lock"
+#: A directory of another target is refused. A function is given the stored one to judge.
+TargetOrJudge: TypeAlias = Target | Callable[[Target], Target]
 
 
 class WorkDirectory:
-    def __init__(self, path: Path, target: Target | Callable[[Target], Target]) -> None:
+    def __init__(self, path: Path, target: TargetOrJudge) -> None:
         """Every refusal comes before the first write."""
         self.path = path
         try:
@@ -48,7 +48,7 @@ class WorkDirectory:
         own = target_config(self.target)
         if not all(same_machine(config, own) for config in files.targets):
             files.set_aside(lambda _, record: not same_machine(record[2] or own, own))
-        self.workloads = files.workloads
+        self.workloads, self._lines = files.workloads, files.lines
         self.trials: list[Trial] = []
         self._logs: defaultdict[int, TaskLog] = defaultdict(TaskLog)
         with writing_to(self.path):
@@ -57,15 +57,6 @@ class WorkDirectory:
                 self._set_aside(manifest.FILE_NAME, [(path / manifest.FILE_NAME).read_bytes()])
                 (path / manifest.FILE_NAME).unlink()
             self.database = self._open_database(files)
-
-    @classmethod
-    @contextlib.contextmanager
-    def open(
-        cls, path: Path, target: Target | Callable[[Target], Target]
-    ) -> Iterator[WorkDirectory]:
-        """Refuse a directory of another target. A function is given the stored one to judge."""
-        with _locked(path):
-            yield cls(path, target)
 
     def line_of(self, mod: tvm.IRModule) -> int:
         """The workload's line in its file, which is appended if it is new."""
@@ -105,9 +96,7 @@ class WorkDirectory:
         for trial in trials:
             self._logs[trial.workload].add(trial)
 
-    def _agreed_target(
-        self, stored: list[dict[str, Any]], wanted: Target | Callable[[Target], Target]
-    ) -> Target:
+    def _agreed_target(self, stored: list[dict[str, Any]], wanted: TargetOrJudge) -> Target:
         if not isinstance(wanted, Target):
             if not stored:
                 raise InputError(f"{self.path} has no record that names a target")
@@ -138,11 +127,6 @@ class WorkDirectory:
             )
 
     def _open_database(self, files: RecordFiles) -> JSONDatabase:
-        self._lines = {
-            tvm_ffi.structural_hash(workload.mod): line
-            for line, workload in enumerate(self.workloads)
-            if workload is not None
-        }
         try:
             return self._mend_and_open(files)
         except (ValueError, RuntimeError, TypeError):  # well-formed, but some trace does not apply
@@ -159,21 +143,15 @@ class WorkDirectory:
 
     def _mend_trial_log(self) -> list[Trial]:
         lines = list(trial_log.read_trials(self.path))
-        whole = [text for text, trial in lines if trial]
         self._set_aside(trial_log.FILE_NAME, [text for text, trial in lines if not trial])
-        if not is_exactly(self.path / trial_log.FILE_NAME, whole):
-            replace_file(self.path / trial_log.FILE_NAME, whole)
+        rewrite(self.path / trial_log.FILE_NAME, [text for text, trial in lines if trial])
         return [trial for _, trial in lines if trial]
 
     def _set_aside(self, source: str, pieces: list[bytes]) -> None:
         if pieces:
-            append_lines(self.path / SET_ASIDE, [b"", b"# " + source.encode(), *pieces], sync=True)
-            logger.warning(
-                "%d unusable line(s) of %s were moved to %s",
-                len(pieces),
-                source,
-                self.path / SET_ASIDE,
-            )
+            path = self.path / SET_ASIDE
+            append_lines(path, [b"", b"# " + source.encode(), *pieces], sync=True)
+            logger.warning("%d unusable line(s) of %s were moved to %s", len(pieces), source, path)
 
     @contextlib.contextmanager
     def _appending(self, name: str) -> Iterator[None]:
@@ -193,7 +171,7 @@ def _is(record: TuningRecord, workload: Workload, stored: Any) -> bool:
 
 
 @contextlib.contextmanager
-def _locked(path: Path) -> Iterator[None]:
+def open_directory(path: Path, target: TargetOrJudge) -> Iterator[WorkDirectory]:
     """The operating system holds the lock, so it ends with its process."""
     lock = filelock.FileLock(path / _LOCK, timeout=0)
     was_there = os.path.lexists(path / _LOCK)
@@ -207,7 +185,7 @@ def _locked(path: Path) -> Iterator[None]:
     except OSError as error:
         raise InputError(f"cannot write to the work directory {path}: {error.strerror}") from None
     try:
-        yield
+        yield WorkDirectory(path, target)
     except InputError:
         if not was_there:
             (path / _LOCK).unlink(missing_ok=True)

@@ -1,12 +1,10 @@
 """Files of one JSON value a line: read what is whole, and write so that a kill loses nothing."""
 
-from __future__ import annotations
-
 import codecs
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -37,12 +35,12 @@ def read_lines(path: Path, start: str, *, keep_blank: bool = False) -> Iterator[
             yield from _split(text.decode("utf-8", "surrogateescape"), beginning)
 
 
-def is_exactly(path: Path, lines: Iterable[bytes]) -> bool:
-    """Whether the file holds these lines, which were read from it, and not a byte more."""
-    if not path.exists() or not path.stat().st_size:
-        return not any(lines)
-    with path.open("rb") as file:
-        return all(file.readline() == line + b"\n" for line in lines) and not file.read(1)
+def rewrite(path: Path, lines: Sequence[bytes]) -> bool:
+    """Leave only these lines, which were read from the file, and say whether there was more."""
+    content = path.read_bytes() if path.exists() else b""
+    if is_changed := content != b"\n".join([*lines, b""]):
+        replace_file(path, lines)
+    return is_changed
 
 
 def replace_file(path: Path, lines: Iterable[bytes]) -> None:

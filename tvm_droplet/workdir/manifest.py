@@ -1,7 +1,5 @@
 """What a work directory was made for."""
 
-from __future__ import annotations
-
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path

@@ -1,13 +1,11 @@
 """MetaSchedule's two database files, checked before TVM sees them: it crashes on a blank line."""
 
-from __future__ import annotations
-
 import base64
 import importlib
 import json
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +14,7 @@ import tvm_ffi
 from tvm.s_tir.meta_schedule.database import TuningRecord, Workload
 
 from ..errors import InputError
-from .json_lines import Line, is_exactly, read_lines, replace_file
+from .json_lines import Line, read_lines, rewrite
 
 WORKLOADS, RECORDS = "database_workload.json", "database_tuning_record.json"
 
@@ -26,23 +24,18 @@ _LENGTH_BYTES = 8  # before the JSON of a serialised module
 _LOST = "tvm_droplet.lost_workload"
 
 
-@dataclass(frozen=True)
-class _Record:
-    workload: int
-    text: bytes
-
-
 class RecordFiles:
     """The files' contents, sorted into what can be read and what cannot. Only `mend` writes."""
 
     def __init__(self, folder: Path) -> None:
         self.workloads: list[Workload | None] = []  # by line, since records name them so
+        self.lines: dict[int, int] = {}  # the first with each workload, by its structural hash
         self.targets: list[dict[str, Any]] = []
         self.unreadable: dict[str, list[bytes]] = {WORKLOADS: [], RECORDS: []}
         self.foreign_version: str | None = None  # of a TVM whose workloads this one cannot load
         self._folder = folder
         self._workload_lines: list[bytes] = []
-        self._records: list[_Record] = []
+        self._records: list[tuple[int, bytes]] = []  # each with its workload's line
         lines = list(read_lines(folder / WORKLOADS, _WORKLOAD_START, keep_blank=True))
         filled = [line for line in lines if line.text]
         # A blank line was mostly put in. If records name more workloads than there are, it was one.
@@ -52,29 +45,20 @@ class RecordFiles:
 
     def records(self) -> Iterator[tuple[int, Any]]:
         """Each readable record's JSON, with the line of its workload."""
-        return ((record.workload, json.loads(record.text)[1]) for record in self._records)
+        return ((line, json.loads(text)[1]) for line, text in self._records)
 
     def set_aside(self, is_bad: Callable[[Workload, Any], bool]) -> int:
         """Count as unreadable the records that `is_bad` picks by their workload and JSON."""
-        kept = []
-        for record in self._records:
-            if is_bad(self.workloads[record.workload], json.loads(record.text)[1]):
-                self.unreadable[RECORDS].append(record.text)
-            else:
-                kept.append(record)
-        count, self._records = len(self._records) - len(kept), kept
-        return count
+        verdicts = [is_bad(self.workloads[line], record) for line, record in self.records()]
+        self.unreadable[RECORDS] += [text for _, text in compress(self._records, verdicts)]
+        self._records = list(compress(self._records, (not verdict for verdict in verdicts)))
+        return sum(verdicts)
 
     def mend(self) -> bool:
         """Rewrite the files without what is unreadable, and say whether they had to be."""
-        changed = False
         # Records first: should we be killed in between, none names a workload that has gone.
-        contents = {RECORDS: [r.text for r in self._records], WORKLOADS: self._workload_lines}
-        for name, lines in contents.items():
-            if not is_exactly(self._folder / name, lines):
-                replace_file(self._folder / name, lines)
-                changed = True
-        return changed
+        changed = rewrite(self._folder / RECORDS, [text for _, text in self._records])
+        return rewrite(self._folder / WORKLOADS, self._workload_lines) or changed
 
     def _highest_line(self) -> int:
         lines = read_lines(self._folder / RECORDS, _RECORD_START)
@@ -83,25 +67,23 @@ class RecordFiles:
     def _read_workloads(self, lines: list[Line]) -> dict[int, int]:
         """For each readable line, the first line with the same workload."""
         first_line: dict[int, int] = {}
-        by_hash: dict[int, int] = {}
         for number, line in enumerate(lines):
             workload = self._load_workload(line.value)
             if workload is None:
                 self.unreadable[WORKLOADS].append(line.text)
             else:
                 digest = tvm_ffi.structural_hash(workload.mod)
-                first_line[number] = by_hash.setdefault(digest, number)
+                first_line[number] = self.lines.setdefault(digest, number)
             # TVM numbers a new workload by counting distinct ones, so every line must stay one.
             is_kept = workload is not None and first_line[number] == number
             self._workload_lines.append(line.text if is_kept else _placeholder(number))
-            self.workloads.append(workload if is_kept and _has_function(workload) else None)
+            self.workloads.append(
+                workload if workload and is_kept and len(workload.mod.functions) else None
+            )
         while self.workloads and self.workloads[-1] is None:
             del self.workloads[-1], self._workload_lines[-1]
-        return {
-            n: first
-            for n, first in first_line.items()
-            if self.workloads[first : first + 1] not in ([], [None])
-        }
+        usable = {number for number, workload in enumerate(self.workloads) if workload is not None}
+        return {number: first for number, first in first_line.items() if first in usable}
 
     def _load_workload(self, value: Any) -> Workload | None:
         try:
@@ -126,7 +108,7 @@ class RecordFiles:
             text = line.text
             if first_line[number] != number:
                 text = json.dumps([first_line[number], record], separators=(",", ":")).encode()
-            self._records.append(_Record(first_line[number], text))
+            self._records.append((first_line[number], text))
             if record[2] and record[2] not in self.targets:
                 self.targets.append(record[2])
             needs_intrinsics = needs_intrinsics or b'"Tensorize"' in text
@@ -180,10 +162,6 @@ def _fits(arguments: Any, sizes: list[int | None] | None) -> bool:
         return all(size in (None, math.prod(argument[2])) for argument, size in pairs)
     except (ValueError, TypeError, LookupError):
         return False
-
-
-def _has_function(workload: Any) -> bool:
-    return len(workload.mod.functions) > 0
 
 
 def _placeholder(number: int) -> bytes:

@@ -1,7 +1,5 @@
 """The log of trials: what the database does not keep, such as when, why and the raw times."""
 
-from __future__ import annotations
-
 import bisect
 import json
 import math

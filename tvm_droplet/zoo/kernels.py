@@ -1,9 +1,5 @@
 """The built-in kernels. Each is a function of its sizes: ``matmul:m=512,n=512``."""
 
-from __future__ import annotations
-
-import functools
-import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,18 +9,19 @@ from tvm.tirx import PrimFunc
 
 from ..errors import InputError, suggest
 
-KERNELS: dict[str, Callable[..., PrimFunc]] = {}
+_Maker = Callable[..., PrimFunc]
+KERNELS: dict[str, _Maker] = {}
+DEFAULT_SIZES: dict[str, dict[str, int]] = {}
 
 
 def make_kernel(spec: str) -> PrimFunc:
     name, _, settings = spec.partition(":")
-    defaults = default_sizes(name)
-    sizes = {}
+    sizes = dict(DEFAULT_SIZES[name])
     for setting in filter(None, settings.split(",")):
         key, _, value = (part.strip() for part in setting.partition("="))
-        if key not in defaults:
+        if key not in sizes:
             raise InputError(
-                f"{name} has no size '{key}' (it has {', '.join(defaults)}){suggest(key, defaults)}"
+                f"{name} has no size '{key}' (it has {', '.join(sizes)}){suggest(key, sizes)}"
             )
         if not (value.isdecimal() and len(value) < 10 and int(value) > 0):
             raise InputError(f"size '{key}' of {name} must be from 1 to 999999999, not '{value}'")
@@ -32,24 +29,23 @@ def make_kernel(spec: str) -> PrimFunc:
     return KERNELS[name](**sizes)
 
 
-def default_sizes(name: str) -> dict[str, int]:
-    return {key: p.default for key, p in inspect.signature(KERNELS[name]).parameters.items()}
+def _kernel(**sizes: int) -> Callable[[_Maker], _Maker]:
+    def register(function: _Maker) -> _Maker:
+        KERNELS[function.__name__], DEFAULT_SIZES[function.__name__] = function, sizes
+        return function
+
+    return register
 
 
-def _kernel(function: Callable[..., PrimFunc]) -> Callable[..., PrimFunc]:
-    KERNELS[function.__name__] = function
-    return function
-
-
-@_kernel
-def matmul(m: int = 1000, k: int = 800, n: int = 700) -> PrimFunc:
+@_kernel(m=1000, k=800, n=700)
+def matmul(m: int, k: int, n: int) -> PrimFunc:
     """An m x k matrix times a k x n matrix."""
     a, b = te.placeholder((m, k), name="A"), te.placeholder((k, n), name="B")
     return te.create_prim_func([a, b, _product(a, b)])
 
 
-@_kernel
-def dense(m: int = 16, k: int = 1024, n: int = 1024) -> PrimFunc:
+@_kernel(m=16, k=1024, n=1024)
+def dense(m: int, k: int, n: int) -> PrimFunc:
     """A fully connected layer with bias, on a small batch."""
     x, weight = te.placeholder((m, k), name="X"), te.placeholder((k, n), name="W")
     bias, product = te.placeholder((n,), name="bias"), _product(x, weight)
@@ -57,8 +53,8 @@ def dense(m: int = 16, k: int = 1024, n: int = 1024) -> PrimFunc:
     return te.create_prim_func([x, weight, bias, out])
 
 
-@_kernel
-def batch_matmul(batch: int = 12, m: int = 128, k: int = 128, n: int = 64) -> PrimFunc:
+@_kernel(batch=12, m=128, k=128, n=64)
+def batch_matmul(batch: int, m: int, k: int, n: int) -> PrimFunc:
     """Attention weights times values, for each head."""
     a, b = te.placeholder((batch, m, k), name="A"), te.placeholder((batch, k, n), name="B")
     r = te.reduce_axis((0, k), "k")
@@ -66,56 +62,31 @@ def batch_matmul(batch: int = 12, m: int = 128, k: int = 128, n: int = 64) -> Pr
     return te.create_prim_func([a, b, out])
 
 
-@_kernel
-def conv2d(
-    batch: int = 1,
-    channels: int = 128,
-    size: int = 28,
-    filters: int = 128,
-    window: int = 3,
-    stride: int = 1,
-) -> PrimFunc:
+_CONV2D = {"batch": 1, "channels": 128, "size": 28, "filters": 128, "window": 3, "stride": 1}
+
+
+@_kernel(**_CONV2D)
+def conv2d(**sizes: int) -> PrimFunc:
     """A convolution in NCHW with same padding."""
-    return te.create_prim_func(_conv2d(batch, channels, size, filters, window, stride))
+    return te.create_prim_func(_conv2d(False, **sizes))
 
 
-@_kernel
-@functools.wraps(conv2d, assigned=())  # for the sizes
+@_kernel(**_CONV2D)
 def conv2d_relu(**sizes: int) -> PrimFunc:
     """A convolution in NCHW with same padding, then relu."""
-    x, weight, conv = _conv2d(**default_sizes("conv2d") | sizes)
+    x, weight, conv = _conv2d(False, **sizes)
     out = te.compute(conv.shape, lambda n, f, y, z: te.max(conv[n, f, y, z], 0.0), name="relu")
     return te.create_prim_func([x, weight, out])
 
 
-@_kernel
-def conv2d_nhwc(
-    batch: int = 1,
-    channels: int = 512,
-    size: int = 7,
-    filters: int = 512,
-    window: int = 3,
-    stride: int = 1,
-) -> PrimFunc:
+@_kernel(**_CONV2D | {"channels": 512, "size": 7, "filters": 512})
+def conv2d_nhwc(**sizes: int) -> PrimFunc:
     """A convolution in NHWC with same padding."""
-    image = te.placeholder((batch, size, size, channels), name="X")
-    weight = te.placeholder((window, window, channels, filters), name="W")
-    padded, side = _pad(image, (1, 2), window), math.ceil(size / stride)
-    (dy, dx), c = _window(window), te.reduce_axis((0, channels), "c")
-    out = te.compute(
-        (batch, side, side, filters),
-        lambda n, y, x, f: te.sum(
-            padded[n, y * stride + dy, x * stride + dx, c] * weight[dy, dx, c, f], [dy, dx, c]
-        ),
-        name="conv",
-    )
-    return te.create_prim_func([image, weight, out])
+    return te.create_prim_func(_conv2d(True, **sizes))
 
 
-@_kernel
-def depthwise(
-    batch: int = 1, channels: int = 84, size: int = 83, window: int = 5, stride: int = 2
-) -> PrimFunc:
+@_kernel(batch=1, channels=84, size=83, window=5, stride=2)
+def depthwise(batch: int, channels: int, size: int, window: int, stride: int) -> PrimFunc:
     """A depthwise convolution in NCHW with same padding."""
     image = te.placeholder((batch, channels, size, size), name="X")
     weight = te.placeholder((channels, window, window), name="W")
@@ -130,10 +101,8 @@ def depthwise(
     return te.create_prim_func([image, weight, out])
 
 
-@_kernel
-def avg_pool(
-    batch: int = 1, channels: int = 168, size: int = 83, window: int = 1, stride: int = 2
-) -> PrimFunc:
+@_kernel(batch=1, channels=168, size=83, window=1, stride=2)
+def avg_pool(batch: int, channels: int, size: int, window: int, stride: int) -> PrimFunc:
     """Average pooling in NCHW, without padding."""
     image = te.placeholder((batch, channels, size, size), name="X")
     side, (dy, dx) = _inner(size, window - 1, stride), _window(window)
@@ -146,16 +115,16 @@ def avg_pool(
     return te.create_prim_func([image, out])
 
 
-@_kernel
-def reduce(batch: int = 128, rows: int = 512, columns: int = 1024) -> PrimFunc:
+@_kernel(batch=128, rows=512, columns=1024)
+def reduce(batch: int, rows: int, columns: int) -> PrimFunc:
     """A sum over the last axis."""
     x, r = te.placeholder((batch, rows, columns), name="X"), te.reduce_axis((0, columns), "k")
     out = te.compute((batch, rows), lambda b, i: te.sum(x[b, i, r], r), name="total")
     return te.create_prim_func([x, out])
 
 
-@_kernel
-def relu(rows: int = 4096, columns: int = 4096) -> PrimFunc:
+@_kernel(rows=4096, columns=4096)
+def relu(rows: int, columns: int) -> PrimFunc:
     """The larger of each element and zero."""
     x = te.placeholder((rows, columns), name="X")
     return te.create_prim_func(
@@ -163,8 +132,8 @@ def relu(rows: int = 4096, columns: int = 4096) -> PrimFunc:
     )
 
 
-@_kernel
-def softmax(rows: int = 1536, columns: int = 128) -> PrimFunc:
+@_kernel(rows=1536, columns=128)
+def softmax(rows: int, columns: int) -> PrimFunc:
     """A softmax over each row."""
     x = te.placeholder((rows, columns), name="X")
     peak = _per_row(x, te.max, lambda value: value, "peak")
@@ -175,8 +144,8 @@ def softmax(rows: int = 1536, columns: int = 128) -> PrimFunc:
     )
 
 
-@_kernel
-def layer_norm(rows: int = 512, columns: int = 768) -> PrimFunc:
+@_kernel(rows=512, columns=768)
+def layer_norm(rows: int, columns: int) -> PrimFunc:
     """Layer normalisation of each row, with scale and shift."""
     x = te.placeholder((rows, columns), name="X")
     scale, shift = (te.placeholder((columns,), name=name) for name in ("scale", "shift"))
@@ -191,8 +160,8 @@ def layer_norm(rows: int = 512, columns: int = 768) -> PrimFunc:
     return te.create_prim_func([x, scale, shift, te.compute(x.shape, normalised, name="Y")])
 
 
-@_kernel
-def stencil(size: int = 1028, radius: int = 2) -> PrimFunc:
+@_kernel(size=1028, radius=2)
+def stencil(size: int, radius: int) -> PrimFunc:
     """A weighted square stencil on the interior of a grid."""
     window, side = 2 * radius + 1, _inner(size, 2 * radius)
     grid, weight = (
@@ -206,8 +175,8 @@ def stencil(size: int = 1028, radius: int = 2) -> PrimFunc:
     return te.create_prim_func([grid, weight, out])
 
 
-@_kernel
-def blur(height: int = 1084, width: int = 1924, window: int = 5) -> PrimFunc:
+@_kernel(height=1084, width=1924, window=5)
+def blur(height: int, width: int, window: int) -> PrimFunc:
     """A box blur of an image, along the rows and then the columns."""
     image, (dy, dx) = te.placeholder((height, width), name="X"), _window(window)
     rows, columns = _inner(height, window - 1), _inner(width, window - 1)
@@ -224,20 +193,23 @@ def _product(a: Any, b: Any) -> Any:
 
 
 def _conv2d(
-    batch: int, channels: int, size: int, filters: int, window: int, stride: int
+    nhwc: bool, batch: int, channels: int, size: int, filters: int, window: int, stride: int
 ) -> list[Any]:
-    image = te.placeholder((batch, channels, size, size), name="X")
-    weight = te.placeholder((filters, channels, window, window), name="W")
-    padded, side = _pad(image, (2, 3), window), math.ceil(size / stride)
+    def laid_out(n: Any, c: Any, y: Any, x: Any) -> tuple[Any, ...]:
+        return (n, y, x, c) if nhwc else (n, c, y, x)
+
+    def total(n: Any, f: Any, y: Any, x: Any) -> Any:
+        pixel = padded[laid_out(n, c, y * stride + dy, x * stride + dx)]
+        axes = [dy, dx, c] if nhwc else [c, dy, dx]
+        return te.sum(pixel * (weight(*axes, f) if nhwc else weight(f, *axes)), axes)
+
+    image = te.placeholder(laid_out(batch, channels, size, size), name="X")
+    shape = (window, window, channels, filters) if nhwc else (filters, channels, window, window)
+    weight, side = te.placeholder(shape, name="W"), math.ceil(size / stride)
+    padded = _pad(image, (1, 2) if nhwc else (2, 3), window)
     c, (dy, dx) = te.reduce_axis((0, channels), "c"), _window(window)
-    out = te.compute(
-        (batch, filters, side, side),
-        lambda n, f, y, x: te.sum(
-            padded[n, c, y * stride + dy, x * stride + dx] * weight[f, c, dy, dx], [c, dy, dx]
-        ),
-        name="conv",
-    )
-    return [image, weight, out]
+    element = (lambda n, y, x, f: total(n, f, y, x)) if nhwc else total
+    return [image, weight, te.compute(laid_out(batch, filters, side, side), element, name="conv")]
 
 
 def _window(size: int) -> list[Any]:

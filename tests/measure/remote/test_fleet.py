@@ -118,7 +118,7 @@ def test_outputs_are_checked_there_over_renewed_sessions(fleet, builder):
     with AdaptiveRunner(rpc=fleet.address("board")) as runner:
         runner.begin_task(make_context(doubling()["main"], TARGET))
         (slow,) = measure(builder, runner, TARGET, [doubling(call("usleep", 20000))])
-        sessions = runner._measurer.fleet._sessions
+        sessions = runner._measurer._sessions
         first = set(sessions)
         for stopwatch in first:
             stopwatch.lease_secs = 0.0

@@ -42,4 +42,4 @@ def single_nodes(model: onnx.ModelProto, whole: Reference) -> Iterator[Model]:
         alone = helper.make_model(graph, opset_imports=model.opset_import)
         reference = Reference(fed, list(outputs.values()), list(outputs), whole.tolerance)
         name, run = describe(node.name, node.op_type), partial(reference_outputs, alone)
-        yield Model(name, import_model(alone), specs[0], run, reference)
+        yield Model(name, *import_model(alone, specs[0]), run, reference)

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import onnx
@@ -12,24 +13,33 @@ from tvm.relax import _ffi_api
 from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter, _get_convert_map, onnx_input
 
 from ...errors import InputError, cause
+from ...runtime.tensors import Specs
 from .ops.node import CONVERTERS, Node
 from .sessions import opset_of
 
 # Sums of many float16 values stall, so these compute in float32, as ONNX Runtime's do.
 _SUMMING = ("Conv", "Gemm", "MatMul", "Einsum", "Reduce", "Global", "Average", "LRN", "Log")
 _SUMMING_SUFFIXES = ("Normalization", "Softmax")
+_KEEP_VALUES = [
+    f"relax.{op}" for op in ("astype", "expand_dims", "permute_dims", "reshape", "squeeze")
+]
 
 
-def import_model(model: onnx.ModelProto) -> tvm.IRModule:
+def import_model(model: onnx.ModelProto, inputs: Specs) -> tuple[tvm.IRModule, Specs]:
+    """Each input that indexes tables comes back with the length of the shortest."""
     supported = {*_get_convert_map(), "If"}
     if missing := sorted({node.op_type for node in model.graph.node} - supported):
         raise InputError(f"the model uses operators that are not supported: {', '.join(missing)}")
     # TVM's importer prints its errors, and warns about the names that it changes.
     with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        importer = _Importer({}, {})
+        importer = _Importer()
         try:
-            return importer.from_onnx(model.graph, opset_of(model))
+            mod = importer.from_onnx(model.graph, opset_of(model))
+            limits = zip(inputs, map(importer.limits.get, mod["main"].params), strict=True)
+            return mod, tuple(
+                replace(s, index_limit=n) if "int" in s.dtype else s for s, n in limits
+            )
         except Exception as error:
             with contextlib.suppress(Exception):
                 _ffi_api.BlockBuilderEndBlock(importer.bb)  # or its destructor complains on stderr
@@ -43,6 +53,26 @@ def describe(name: str, operator: str) -> str:
 
 
 class _Importer(ONNXGraphImporter):
+    def __init__(self) -> None:
+        super().__init__({}, {})
+        self.limits: dict[relax.Expr, int] = {}
+        self._branches = 0
+
+    def _note_index(self, indices: relax.Expr, length: int) -> None:
+        """Trace them back to an input. In a branch, which may not be taken, they limit nothing."""
+        if isinstance(indices, relax.Call) and getattr(indices.op, "name", "") in _KEEP_VALUES:
+            self._note_index(indices.args[0], length)
+        elif isinstance(indices, relax.Var) and (source := self.bb.lookup_binding(indices)):
+            self._note_index(source, length)
+        elif not self._branches:
+            self.limits[indices] = min(length, self.limits.get(indices, length))
+
+    def _convert_subgraph(self, *arguments: Any) -> Any:
+        self._branches += 1
+        result = super()._convert_subgraph(*arguments)
+        self._branches -= 1
+        return result
+
     def _convert_operator(
         self, op_name: str, inputs: list[Any], attrs: dict[str, Any], opset: int
     ) -> relax.Expr:
@@ -77,7 +107,7 @@ class _Importer(ONNXGraphImporter):
 
         if op_name not in CONVERTERS:
             return stock(inputs, attrs)
-        node = Node(op_name, self.bb, inputs, attrs, opset, stock)
+        node = Node(op_name, self.bb, inputs, attrs, opset, stock, self._note_index)
         return self.bb.normalize(CONVERTERS[op_name](node))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import onnx
-from onnx import helper, shape_inference, version_converter
+from onnx import helper, version_converter
 
 from ...runtime.tensors import TensorSpec
 from .sessions import fold_constants, opset_of
@@ -25,17 +25,6 @@ def normalise(original: onnx.ModelProto, inputs: Sequence[TensorSpec]) -> onnx.M
     for node in model.graph.node:
         node.name = node.name or next(filter(None, node.output), "")
     return model
-
-
-def static_shapes(model: onnx.ModelProto, inputs: Sequence[TensorSpec]) -> dict[str, list[int]]:
-    """By the name of the value, for those that ONNX can infer."""
-    graph = shape_inference.infer_shapes(_skeleton(model, inputs)[0], data_prop=True).graph
-    shapes = {tensor.name: list(tensor.dims) for tensor in graph.initializer}
-    for value in (*graph.input, *graph.value_info, *graph.output):
-        sizes = [size.dim_value for size in value.type.tensor_type.shape.dim]
-        if sizes and all(sizes):
-            shapes[value.name] = sizes
-    return shapes
 
 
 def value_info(spec: TensorSpec) -> onnx.ValueInfoProto:

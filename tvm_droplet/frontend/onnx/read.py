@@ -13,8 +13,7 @@ from .blame import single_nodes
 from .file import load_onnx
 from .importer import import_model
 from .inputs import Shapes, dtype_of, input_specs
-from .normalise import normalise, static_shapes
-from .ops.indexing import with_index_limits
+from .normalise import normalise
 from .sessions import reference_outputs, within_reach
 
 
@@ -29,9 +28,7 @@ def read_onnx(
     names = [value.name for value in proto.graph.output]
     is_quantised = any("Quant" in node.op_type for node in proto.graph.node)
     proto = normalise(proto, specs)
-    mod = import_model(proto)
-    if any("int" in spec.dtype for spec in specs):
-        specs = with_index_limits(proto.graph, static_shapes(proto, specs), specs)
+    mod, specs = import_model(proto, specs)
     tolerance = QUANTISED if is_quantised else Tolerance()
     reference = compute_reference(run, specs, given, names, tolerance, seed=seed)
     return Model(name, mod, specs, run, reference, partial(single_nodes, proto, reference))

@@ -11,12 +11,12 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from multiprocessing.connection import Connection, Pipe
+from multiprocessing.reduction import send_handle
 from pathlib import Path
 from typing import ClassVar
 
 from ...errors import TuningError, writing_to
 from ...runtime.host import allowed_cpus
-from .fork_server import send_descriptor
 
 # For a process that forks users of the GPU. Where PyTorch is installed, importing TVM would start
 # CUDA, which no child could then use.
@@ -70,7 +70,7 @@ class ForkServer:
                 self._start()
             try:
                 self._control.send(None)
-                send_descriptor(self._control, theirs.fileno())
+                send_handle(self._control, theirs.fileno(), self._process.pid)
                 pid = self._reply()
             except (EOFError, OSError):
                 lines = self._log.read_text(errors="replace").strip().splitlines()

@@ -8,26 +8,19 @@ even if that was killed. ``multiprocessing`` has such a server too, but it impor
 again, which breaks scripts without a guard.
 """
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import os
 import pickle
 import shutil
 import signal
-import socket
 import sys
 import traceback
 from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
 from pathlib import Path
 
 _PARENT_POLL_SECS = 0.5
-
-
-def send_descriptor(control: Connection, descriptor: int) -> None:
-    with socket.socket(fileno=os.dup(control.fileno())) as channel:
-        socket.send_fds(channel, [b"."], [descriptor])
 
 
 def serve(control: Connection, scratch: Path, client: int) -> None:
@@ -57,8 +50,7 @@ def serve(control: Connection, scratch: Path, client: int) -> None:
 
 
 def _fork_worker(control: Connection, scratch: Path) -> int:
-    with socket.socket(fileno=os.dup(control.fileno())) as channel:
-        _, (descriptor,), _, _ = socket.recv_fds(channel, 1, 1)
+    descriptor = recv_handle(control)
     pid = os.fork()
     if pid == 0:
         try:

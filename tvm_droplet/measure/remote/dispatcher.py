@@ -4,8 +4,6 @@ The batch is dealt out in heats. Each heat is a whole contest against the task's
 server, so its times are ratios on that server, and a slow board changes none of them.
 """
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence

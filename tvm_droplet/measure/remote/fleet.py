@@ -1,22 +1,22 @@
 """Hold a session on every free server of a tracker, and hand them jobs."""
 
-from __future__ import annotations
-
+import functools
 import logging
 import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 from ...errors import TuningError
 from ...targets import rpc
-from ..contest import T
+from ..contest import Contest, Outcome, T
 from ..errors import NotMeasured, OutOfTime
+from ..kernel_host import Kernel, KernelHost
 from ..local import RunSettings
 from ..process.workers import WorkerPool
-from .dispatcher import ServerLost
+from .dispatcher import Dispatcher, ServerLost, on_any_server
 from .stopwatch import RemoteKernelHost, ServerStopwatch
 
 logger = logging.getLogger(__name__)
@@ -24,6 +24,8 @@ logger = logging.getLogger(__name__)
 # A server ends a hung kernel only when the lease runs out. Sessions are renewed at half of it,
 # which also frees the libraries that they have loaded.
 _LEASE_SECS = 120.0
+_REMOTE_PATIENCE = 3  # a remote call may have to upload the task's tensors, and runs a warm-up
+_MOST_BATCHES = 8
 _SPARE_WAIT_SECS = 3.0  # for a second server, which a renewal takes away for a moment
 _PARTING_SECS = 3.0  # a stock server dies if its client leaves in the middle of a call
 
@@ -37,21 +39,40 @@ class _Job:
 
 
 class Fleet:
+    """It takes the place of a `LocalMeasurer`."""
+
     def __init__(self, tracker: rpc.Tracker, pool: WorkerPool, settings: RunSettings) -> None:
         self._tracker, self._pool, self._settings = tracker, pool, settings
+        self.worker = pool.worker(KernelHost)  # computes references
+        self._batches = ThreadPoolExecutor(_MOST_BATCHES)
         self._changed = threading.Condition()
         self._jobs: list[_Job] = []
         self._sessions: dict[ServerStopwatch, threading.Thread] = {}
         self._at_risk = 0  # servers that are running a risky job
         self._lease_secs = _LEASE_SECS
         self._last_served = self._last_spare = time.monotonic()
-        self._is_deserted = self._is_closed = self._warned_threads = False
+        self._is_deserted = self._is_closed = False
+        self._warn_once = functools.cache(logger.warning)
         self._recruiter = threading.Thread(target=self._recruit, daemon=True)
         self._recruiter.start()
 
     @property
     def live(self) -> int:
         return len(self._sessions)
+
+    def prepare(self, timeout: float) -> None:
+        self._require_servers()
+        # Other tasks' batches may be in flight, so the timeout never shrinks.
+        self._settings.timeout = max(self._settings.timeout, _REMOTE_PATIENCE * timeout)
+
+    def run(self, contest: Contest[Kernel], kernels: Sequence[Kernel]) -> Future[list[Outcome]]:
+        return self._batches.submit(Dispatcher(self, contest, kernels).run)
+
+    def perform(self, contest: Contest[Kernel], action: Callable[[Contest[Kernel]], T]) -> T:
+        try:
+            return on_any_server(self, contest, action)
+        finally:
+            self._require_servers()
 
     def submit(self, job: Callable[[ServerStopwatch], T], *, risky: bool = False) -> Future[T]:
         entry = _Job(job, risky, Future(), time.monotonic())
@@ -61,7 +82,7 @@ class Fleet:
             self._changed.notify_all()
         return entry.future
 
-    def require_servers(self) -> None:
+    def _require_servers(self) -> None:
         if self._is_deserted:
             raise TuningError(
                 f"{self._tracker.describe_wait()}: what was measured is stored, "
@@ -79,6 +100,7 @@ class Fleet:
         end = time.monotonic() + _PARTING_SECS
         for thread in threads:
             thread.join(max(end - time.monotonic(), 0))
+        self._batches.shutdown(wait=False)
 
     def _recruit(self) -> None:
         while not self._is_closed:
@@ -93,9 +115,8 @@ class Fleet:
         stopwatch = ServerStopwatch(worker, self._settings, self._lease_secs)
         if (threads := stopwatch.connect(self._tracker)) is None:
             return False
-        if threads < wanted and not self._warned_threads:
-            self._warned_threads = True
-            logger.warning(
+        if threads < wanted:
+            self._warn_once(
                 "a server runs kernels on %d thread(s), and the target has %d: "
                 "start it with TVM_NUM_THREADS=%d",
                 *(threads, wanted, wanted),

@@ -1,7 +1,5 @@
 """The kinds of coordinate in a schedule. Each knows its own moves, and how near two values are."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math
@@ -17,6 +15,13 @@ INLINE, ROOT = -2, -1
 
 def with_changes(values: Values, changes: Mapping[int, Any]) -> Values:
     return tuple(changes.get(index, value) for index, value in enumerate(values))
+
+
+def with_factor_moved(factors: Factors, factor: int, giver: int, taker: int) -> Factors:
+    moved = list(factors)
+    moved[giver] //= factor
+    moved[taker] *= factor
+    return tuple(moved)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -91,10 +96,7 @@ class Tile:
         for giver, taker in itertools.permutations(range(self.levels), 2):
             for part in divisors(factors[giver])[1:]:
                 if len(prime_factors(part)) == stride or (stride == 1 and part == factors[giver]):
-                    moved = list(factors)
-                    moved[giver] //= part
-                    moved[taker] *= part
-                    yield tuple(moved)
+                    yield with_factor_moved(factors, part, giver, taker)
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,8 @@
 """Droplet coordinate descent (Canesche et al., TACO 2024), as ask and tell over any points."""
 
-from __future__ import annotations
-
 import statistics
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from .significance import is_faster
@@ -13,33 +12,20 @@ P = TypeVar("P", bound=Hashable)
 MAX_STRIDE = 4
 
 
+@dataclass(eq=False)
 class Descent(Generic[P]):
-    """Move from `start` to significantly faster neighbours, until there is none.
+    """Move the centre to significantly faster neighbours, until there is none."""
 
-    Parameters
-    ----------
-    start, samples
-        The first centre and its timings.
-    neighbours
-        Gives the points at a stride from a point, the most promising first. It is called for
-        every `ask`, so it may learn in between.
-    pvalue
-        The level of the test that a move must pass.
-    """
+    centre: P
+    samples: Sequence[float]  # its timings
+    #: Gives the points at a stride from a point, the most promising first. It is called for every
+    #: `ask`, so it may learn in between.
+    neighbours: Callable[[P, int], Iterable[P]]
+    pvalue: float  # the level of the test that a move must pass
 
-    def __init__(
-        self,
-        start: P,
-        samples: Sequence[float],
-        neighbours: Callable[[P, int], Iterable[P]],
-        pvalue: float,
-    ) -> None:
-        self.centre = start
-        self.samples = samples
+    def __post_init__(self) -> None:
         self.trials_since_move = 0
-        self._neighbours = neighbours
-        self._pvalue = pvalue
-        self._visited = {start}
+        self._visited = {self.centre}
         self._exhausted: P | None = None
         self._batch_open = False
 
@@ -74,13 +60,13 @@ class Descent(Generic[P]):
         self._visited.update(timings)
         measured = [(point, samples) for point, samples in timings.items() if samples]
         for point, samples in sorted(measured, key=lambda pair: statistics.fmean(pair[1])):
-            if is_faster(samples, self.samples, self._pvalue):
+            if is_faster(samples, self.samples, self.pvalue):
                 self.centre, self.samples, self.trials_since_move = point, samples, 0
                 return True
         return False
 
     def _unvisited(self, stride: int) -> Iterator[P]:
-        for point in self._neighbours(self.centre, stride):
+        for point in self.neighbours(self.centre, stride):
             if point not in self._visited:
                 self._visited.add(point)
                 yield point

@@ -1,7 +1,5 @@
 """Whether one kernel is really faster than another."""
 
-from __future__ import annotations
-
 import math
 import statistics
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """A design space as coordinates: from a trace to its values, and from values to a schedule."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence

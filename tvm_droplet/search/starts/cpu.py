@@ -1,7 +1,5 @@
 """Tiles that suit a CPU's vector registers and cores."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any

@@ -1,15 +1,13 @@
 """Tiles that suit a GPU. Tensor-core blocks are whole warps as they are, and are not modelled."""
 
-from __future__ import annotations
-
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from ..core.axes import Values, prime_factors, with_changes
+from ..core.axes import Values, prime_factors, with_changes, with_factor_moved
 from ..subspace import Subspace
 from ..tiled_sketch import TiledSketch
 from .thread_tile import BLOCK, STRUCTURE, THREAD, VIRTUAL, Gpu, ThreadTile
@@ -49,8 +47,8 @@ class GpuSubspace(Subspace):
             for giver, taker in itertools.permutations(block.spatial, 2):
                 for prime in set(prime_factors(values[giver][THREAD])):
                     if values[taker][BLOCK] % prime == 0:
-                        given = _moved(values[giver], prime, THREAD, BLOCK)
-                        taken = _moved(values[taker], prime, BLOCK, THREAD)
+                        given = with_factor_moved(values[giver], prime, THREAD, BLOCK)
+                        taken = with_factor_moved(values[taker], prime, BLOCK, THREAD)
                         yield with_changes(values, {giver: given, taker: taken})
 
     def _draw_tiles(self, block: ThreadTile, rng: np.random.Generator) -> dict[int, Any]:
@@ -82,17 +80,13 @@ class GpuSubspace(Subspace):
             primes = [(i, prime) for i in axes for prime in prime_factors(tiles[i][BLOCK])]
             for index, prime in (primes[at] for at in rng.permutation(len(primes))):
                 if prime <= 1.5 * room:
-                    tiles[index], room = _moved(tiles[index], prime, BLOCK, level), room / prime
+                    tiles[index], room = (
+                        with_factor_moved(tiles[index], prime, BLOCK, level),
+                        room / prime,
+                    )
         return tiles
 
 
 def _merit(block: ThreadTile, tiles: Mapping[int, Any]) -> tuple[bool, bool, float]:
     fits = block.shared_bytes(tiles) <= block.gpu.shared_bytes
     return block.is_launchable(tiles), fits, block.efficiency(tiles)
-
-
-def _moved(factors: Sequence[int], prime: int, giver: int, taker: int) -> tuple[int, ...]:
-    moved = list(factors)
-    moved[giver] //= prime
-    moved[taker] *= prime
-    return tuple(moved)

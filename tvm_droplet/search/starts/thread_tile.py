@@ -1,7 +1,5 @@
 """A rough model of how well a block's tiles use a GPU's warps, registers and shared memory."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

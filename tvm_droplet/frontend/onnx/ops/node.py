@@ -20,6 +20,8 @@ class Node:
     opset: int
     #: TVM's own converter of this operator, for other inputs and attributes.
     stock: Callable[[list[Any], dict[str, Any]], relax.Expr]
+    #: Tells the importer that a value indexes a table of some length.
+    note_index: Callable[[relax.Expr, int], None]
 
     def optional(self, position: int) -> relax.Expr | None:
         return self.inputs[position] if position < len(self.inputs) else None
@@ -51,7 +53,7 @@ def constant_of(value: relax.Expr | None) -> np.ndarray | None:
 
 def constant(content: Any, dtype: str) -> relax.Expr:
     # Unless it is told the type, relax.const narrows 64 bits to 32.
-    return relax.const(np.asarray(content, dtype), dtype)
+    return relax.const(np.asarray(content, dtype, order="C"), dtype)
 
 
 def constant_like(value: relax.Expr, content: Any) -> relax.Expr:

@@ -39,11 +39,6 @@ def _with_pads(node: Node, pads: list[int]) -> relax.Expr:
     return node.stock(node.inputs, attributes | {"pads": pads})
 
 
-@converts("Conv")
-def _conv(node: Node) -> relax.Expr:
-    return _with_pads(node, _pads(node))
-
-
 @converts("MaxPool")
 def _max_pool(node: Node) -> relax.Expr:
     pads = _pads(node)
@@ -72,8 +67,8 @@ def _max_pool(node: Node) -> relax.Expr:
     return relax.Tuple([maxima, node.builder.emit_te(indices, node.inputs[0], maxima)])
 
 
-@converts("AveragePool")
-def _average_pool(node: Node) -> relax.Expr:
+@converts("AveragePool", "Conv")
+def _padded(node: Node) -> relax.Expr:
     given = node.attributes
     dilated = max(given.get("dilations", [1])) > 1
     if dilated and given.get("ceil_mode") and given.get("count_include_pad"):
