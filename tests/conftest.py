@@ -18,10 +18,12 @@ settings.load_profile("quick")
 
 
 def pytest_collection_modifyitems(items):
-    """The longest files first, so that parallel workers end together."""
-    items.sort(
-        key=lambda item: item.path.stem not in ("test_tutorials", "test_registry", "test_fleet")
-    )
+    """The longest files first, so that parallel workers end together.
+
+    The registry's also need a process in which no fork server is running yet.
+    """
+    first = ["test_registry", "test_tutorials", "test_fleet", "test_tune", "test_interruption"]
+    items.sort(key=lambda item: [*first, item.path.stem].index(item.path.stem))
 
 
 def pytest_runtest_setup(item):
@@ -49,9 +51,9 @@ def builder(warm_workers):
         yield warm
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def warm_workers():
-    """Spares each test in a module the two seconds that the fork server takes to start."""
+    """Spares each later test the two seconds that the fork server takes to start."""
     with ForkServer.lease():
         yield
 

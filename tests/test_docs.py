@@ -12,6 +12,8 @@ import pytest
 import tvm_droplet
 from tvm_droplet.cli.entry import parse
 
+pytestmark = pytest.mark.usefixtures("warm_workers")
+
 ROOT = Path(__file__).parents[1]
 
 

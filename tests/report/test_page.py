@@ -18,6 +18,8 @@ from tvm_droplet.workdir.database import ranked_records
 from tvm_droplet.workdir.directory import open_directory
 from tvm_droplet.workdir.trial_log import GIVEN_UP, TaskLog, Trial, append_trials, read_trials
 
+pytestmark = pytest.mark.usefixtures("warm_workers")
+
 MARKUP = "</pre><script>document.title='run'</script><b id=injected>"
 
 

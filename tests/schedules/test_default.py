@@ -9,7 +9,7 @@ from tvm import te, topi
 from tvm.target import Target
 
 from tvm_droplet.compiler import legalize
-from tvm_droplet.compiler.build import apply_schedules
+from tvm_droplet.compiler.build import _as_scheduled
 from tvm_droplet.frontend.onnx.ops.norms import layer_norm
 from tvm_droplet.schedules.default import default_schedule
 
@@ -47,7 +47,7 @@ def schedule_and_compare(compute, shapes, target):
     inputs = [te.placeholder(shape, name=f"x{i}") for i, shape in enumerate(shapes)]
     output = compute(*inputs)
     func = te.create_prim_func([*inputs, output])
-    scheduled = apply_schedules(tvm.IRModule({"main": func}), None, target)[0]["main"]
+    scheduled = _as_scheduled(func, default_schedule(func, target))
     generator = np.random.default_rng(0)
     arrays = [tvm.runtime.tensor(generator.standard_normal(shape, "float32")) for shape in shapes]
     results = []

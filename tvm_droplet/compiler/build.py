@@ -25,17 +25,16 @@ def apply_schedules(
 
     Returns the new module, and the names of the kernels that got the default schedule.
     """
-    mod = mod.clone()
-    untuned = set()
+    mod, is_model, untuned = mod.clone(), has_graph(mod), set()
     for name, func in kernels(mod).items():
-        if is_scheduled(func):
+        if func.attrs.get("tirx.is_scheduled") or (is_scheduled(func) and not is_model):
             continue
         tuned = None if database is None else _replay_best(name.name_hint, func, database, target)
         if tuned is None:
             untuned.add(name.name_hint)
         else:
             mod[name] = tuned
-    if has_graph(mod) and len(untuned) < len(kernels(mod)):
+    if is_model and len(untuned) < len(kernels(mod)):
         mod = _prepack_weights(mod)
     for name, func in kernels(mod).items():
         if name.name_hint in untuned:
