@@ -19,7 +19,7 @@ from tvm_droplet.measure.timing import Timer
 from tvm_droplet.measure.turns import in_turns
 from tvm_droplet.runtime.metadata import read_metadata
 from tvm_droplet.verify.inputs import draw_inputs
-from tvm_droplet.verify.reference import UnscheduledKernel
+from tvm_droplet.verify.unscheduled import UnscheduledKernel
 
 K = TypeVar("K", bound=Hashable)
 

@@ -19,6 +19,10 @@ def _value(name, description):
     return helper.make_tensor_value_info(name, element, shape)
 
 
+def branch(*nodes):
+    return helper.make_graph(nodes, "branch", [], [_value(nodes[-1].output[0], None)])
+
+
 def _make_model(nodes, inputs, constants=None, *, outputs=None, opset=17):
     """A tensor is a list of sizes or (sizes, dtype). A constant given as a tuple is random."""
     generator = np.random.default_rng(1)

@@ -113,6 +113,12 @@ def test_a_model_of_library_format_1_runs():
 
 
 @on_x86
+def test_a_kernel_of_library_format_2_updates_in_place():
+    library = tvm_droplet.load(LIBRARIES_1.with_name("libraries-2") / "update.so")
+    np.testing.assert_array_equal(library(X[0], X[1]), 2 * X[0] + X[1])
+
+
+@on_x86
 def test_kernels_of_library_format_1_run():
     library, a, b = tvm_droplet.load(LIBRARIES_1 / "kernels.so"), X[:, :4], np.vstack([X, -X])
     assert sorted(library) == ["tall", "wide"]

@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from numbers import Integral, Real
+from pathlib import Path
 
 _LONGEST_CAUSE = 300
 # ONNX Runtime's status code, and the places in C++ that it and onnx name in their errors.
@@ -66,5 +67,7 @@ def writing_to(place: object) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if isinstance(place, Path) and not place.exists():
+            raise TuningError(f"{place} is gone: it was deleted or moved during the run") from None
         reason = error.strerror or error
         raise TuningError(f"cannot write to {place}: {reason}; what was stored is safe") from None

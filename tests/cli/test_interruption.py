@@ -14,7 +14,7 @@ import pytest
 from support import COMMAND, SMALL_MATMUL, is_alive, run_command, stored_digests, wait_until
 
 import tvm_droplet
-from tvm_droplet.workdir.trial_log import RETIMING, read_trials
+from tvm_droplet.workdir.trial_log import DEFAULT_SCHEDULE, RETIMING, read_trials
 
 pytestmark = pytest.mark.usefixtures("warm_workers")
 
@@ -114,8 +114,9 @@ def test_runs_killed_at_seeded_moments_lose_only_the_batch_in_flight(running, tm
     result = resume(tmp_path, 2)
     for earlier, later in itertools.pairwise([b"", *before_kills, records.read_bytes()]):
         assert later.startswith(earlier) and len(later) > len(earlier)
-    retimed = sum(trial.phase == RETIMING for _, trial in read_trials(tmp_path / "run"))
-    assert len(set(stored_digests(result.database))) == len(result.database) - retimed >= 3 + 2
+    log = [trial for _, trial in read_trials(tmp_path / "run")]
+    twice = sum(trial.phase == RETIMING and trial.move != DEFAULT_SCHEDULE for trial in log)
+    assert len(set(stored_digests(result.database))) == len(result.database) - twice >= 3 + 2
 
 
 def test_a_full_disk_stops_the_run_with_a_message_and_it_resumes(running, tmp_path):

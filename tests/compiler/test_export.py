@@ -87,9 +87,9 @@ def test_a_disagreement_on_the_users_inputs_keeps_the_old_file(residual, target,
     def slightly_off(inputs):
         return [output * np.float32(1.01) for output in residual.model.run(inputs)]
 
-    workload = dataclasses.replace(
-        residual, model=dataclasses.replace(residual.model, run=slightly_off)
-    )
+    only_opinion = dataclasses.replace(residual.model.reference, run_exactly=None)
+    model = dataclasses.replace(residual.model, run=slightly_off, reference=only_opinion)
+    workload = dataclasses.replace(residual, model=model)
     path = tmp_path / "model.so"
     path.write_text("old")
     with pytest.raises(TuningError, match=r"was not written.*output 'y' differs"):

@@ -25,6 +25,7 @@ from support import (
 from tvm import te, topi
 from tvm.script import tirx as T
 
+import tvm_droplet
 from tvm_droplet import AdaptiveRunner, DropletSearch, TuningError, WarmBuilder
 from tvm_droplet.measure import crowding
 from tvm_droplet.measure.errors import WorkerError
@@ -194,7 +195,7 @@ def test_supplied_inputs_reach_the_kernel(builder, target):
     context, mods = candidates(
         te.create_prim_func([x, te.compute((4,), lambda i: 99 // x[i])]), target, 1
     )
-    for inputs, error in (({}, None), ({"divisor": np.zeros(4, "int32")}, "SIGFPE")):
+    for inputs, error in (({}, None), ({"divisor": np.zeros(4, "int32")}, "divided by 0")):
         with AdaptiveRunner(inputs=inputs) as runner:
             runner.begin_task(context)
             message = measure(builder, runner, target, mods)[0].error_msg
@@ -209,6 +210,16 @@ def test_kernels_run_on_the_asked_threads(builder, target, monkeypatch):
             runner.begin_task(context)
             measure(builder, runner, target, mods)
             assert runner._measurer.worker._process.num_threads() == threads
+
+
+def test_a_runner_that_is_used_again_takes_the_new_targets_threads(builder):
+    with AdaptiveRunner() as runner:
+        for threads in (1, 3):
+            target = tvm_droplet.host_target(threads=threads)
+            context, mods = candidates(SMALL_MATMUL, target, 1)
+            runner.begin_task(context)
+            assert measure(builder, runner, target, mods)[0].error_msg is None
+            assert runner.settings.threads == threads
 
 
 def test_float_kernels_load_no_tensor_intrinsics(builder, target):

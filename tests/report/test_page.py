@@ -133,3 +133,11 @@ def test_workloads_that_share_a_directory_keep_their_own_plots_and_time(tmp_path
     assert "records of 1 other kernel" in write_report(tmp_path).read_text()
     refined = tvm_droplet.refine(tmp_path, trials=0, progress=False)
     assert refined.workload == tmp_path.name and len(refined.tasks) == 2
+
+
+def test_a_task_shows_its_measured_time_and_not_the_rescaled_one(tmp_path):
+    folder = shutil.copytree(FORMAT_1, tmp_path / "run")
+    log = [json.loads(line) for line in (folder / "droplet_trials.jsonl").read_text().splitlines()]
+    slowed = [json.dumps(trial | {"raw_secs": [0.777]}) for trial in log]
+    (folder / "droplet_trials.jsonl").write_text("\n".join(slowed))
+    assert "<td>777 ms</td>" in write_report(folder).read_text()

@@ -19,7 +19,7 @@ from tvm_droplet.runtime.tensors import specs_of
 from tvm_droplet.targets.machine import TargetMachine
 from tvm_droplet.tuner import export as exporting
 from tvm_droplet.tuner.workload import of_kernels
-from tvm_droplet.verify.reference import UnscheduledKernel
+from tvm_droplet.verify.unscheduled import UnscheduledKernel
 
 A, B = np.arange(6, dtype="float32"), np.full(6, 2, "float32")
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 CPUs")
@@ -87,7 +87,7 @@ def test_a_failed_check_leaves_no_file(target, tmp_path):
     products = UnscheduledKernel(tvm.IRModule({"main": MULTIPLY})).reference({})
     with pytest.raises(TuningError, match="was not written, for main is wrong"):
         write_library(
-            *(tvm.IRModule({"main": SUBTRACT}), [signature], [products]),
+            *(tvm.IRModule({"main": SUBTRACT}), [signature], [[products]]),
             *(TargetMachine(target), tmp_path / "kernel.so"),
         )
     assert not list(tmp_path.iterdir())

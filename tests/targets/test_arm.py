@@ -16,7 +16,7 @@ from tvm_droplet import DropletSearch, InputError, WarmBuilder
 from tvm_droplet.targets.target import resolve_target
 from tvm_droplet.tuner.contexts import make_context
 from tvm_droplet.tuner.reading import read_workload
-from tvm_droplet.verify.reference import UnscheduledKernel
+from tvm_droplet.verify.unscheduled import UnscheduledKernel
 
 CC, QEMU = "aarch64-linux-gnu-gcc", "qemu-aarch64"
 NEON = "llvm -mtriple=aarch64-linux-gnu -mcpu=cortex-a76 -num-cores=4"

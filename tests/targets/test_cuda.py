@@ -1,6 +1,7 @@
 """CUDA: real design spaces with a made-up clock, nvcc, and a device if there is one."""
 
 import math
+import os
 import shutil
 from collections import Counter
 
@@ -107,6 +108,48 @@ def test_moves_cover_fetches_and_never_pass_the_limit_on_threads():
     neighbours = list(space.neighbours(centre, 1))
     assert max(point.values[0][2] * point.values[1][2] for point in neighbours) == 1024
     assert any("cooperative fetch" in space.describe(centre, point) for point in neighbours)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = CumSum<exclusive = 1, reverse = 1>(x, one)",
+        "y, i = TopK(x, three)",
+        "v, i = TopK<largest = 0, axis = 0>(x, three)  y = Cast<to = 1>(i)",
+        "v, i = TopK(x, three)  y = ScatterElements<axis = 1>(x, i, v)",
+    ],
+)
+def test_scans_sorts_and_scatters_run_on_the_device(body):
+    """Reading the model compares these kernels with ONNX Runtime, on the GPU or else the CPU."""
+    source = onnx.parser.parse_model(f"""
+        <ir_version: 8, opset_import: ["" : 17]>
+        net (float[4, 50] x) => (float[a, b] y) <int64 one = {{1}}, int64[1] three = {{3}}>
+        {{ {body} }}""")
+    mod, untuned = apply_schedules(read_workload(source, SM_80).model.mod, None, SM_80)
+    scripts = [mod[name].script() for name in untuned]
+    assert scripts and all("threadIdx.x" in s and "call_packed" not in s for s in scripts)
+    (device_module,) = compile_module(mod, SM_80).imports[0].imports
+    if shutil.which("nvcc"):
+        with pass_context(SM_80):
+            assert nvcc.compile_cuda(device_module.inspect_source(), "cubin", compiler="nvcc")
+
+
+@pytest.mark.parametrize(("works", "mode"), [(True, None), (False, "nvcc")])
+def test_nvrtc_is_chosen_only_if_it_compiles(works, mode, monkeypatch):
+    def compile_cuda(*_, **__):
+        if not works:
+            raise RuntimeError("cannot open source file cuda/std/cstdint")
+
+    monkeypatch.setattr(os, "environ", {"PATH": ""})
+    monkeypatch.setattr(tvm.runtime, "enabled", lambda _: True)
+    monkeypatch.setattr(nvcc, "compile_cuda", compile_cuda)
+    monkeypatch.setattr(cuda, "_nvrtc_fault", cuda._nvrtc_fault.__wrapped__)
+    if not works:
+        with pytest.raises(InputError, match=r"install nvcc, or mend NVRTC .*cstdint"):
+            cuda.choose_compiler()
+        monkeypatch.setattr(shutil, "which", lambda _: "nvcc")
+    cuda.choose_compiler()
+    assert os.environ.get("TVM_CUDA_COMPILE_MODE") == mode
 
 
 def test_untuned_tasks_get_threads():

@@ -63,7 +63,8 @@ def test_kernels_that_still_exist_keep_their_records(model, released, caplog):
     """A pass that changes one of these four moves it to the next test."""
     before = (released / RECORDS).read_bytes()
     assert [task.secs is not None for task in tune(model, released).tasks] == [True] * 4
-    assert (released / RECORDS).read_bytes() == before and NOTICE not in caplog.text
+    # A default schedule that beats a record is appended.
+    assert (released / RECORDS).read_bytes().startswith(before) and NOTICE not in caplog.text
 
 
 def test_a_replaced_kernel_seeds_its_successor(

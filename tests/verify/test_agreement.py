@@ -82,3 +82,10 @@ def test_the_bytes_of_a_quantised_model_may_be_a_step_off():
     assert mismatch(expected + 1, expected, FLOAT32) and mismatch(
         expected + 40, expected, QUANTISED
     )
+
+
+@pytest.mark.parametrize("masks", [1, 20, 2000])
+@pytest.mark.parametrize("tolerance", [FLOAT32, QUANTISED])
+def test_no_share_of_masks_moves_the_scale(masks, tolerance):
+    expected = np.array([-1e4] * masks + [1, 2, 3], "float32")
+    assert "in 3 of" in mismatch(expected + 1, expected, tolerance)

@@ -8,7 +8,7 @@ from tvm_droplet import InputError
 from tvm_droplet.measure.kernel_host import draw_blindly
 from tvm_droplet.verify.inputs import draw_inputs, kernel_integers
 from tvm_droplet.verify.parameters import Parameter, parameters_of
-from tvm_droplet.verify.reference import UnscheduledKernel
+from tvm_droplet.verify.unscheduled import UnscheduledKernel
 
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 FLOATS = ["float16", "bfloat16", "float32", "float64", "float8_e4m3fn", "float8_e5m2"]
@@ -66,8 +66,10 @@ def test_supplied_inputs_are_used_and_checked():
     parameters, index = parameters_of(gather()), np.array([3, 3, 0, 1], "int32")
     for key in ("index", 1):
         np.testing.assert_array_equal(make_arguments(parameters, {key: index})[1], index)
+    narrowed = make_arguments(parameters, {"index": index.astype("int64")})[1]
+    np.testing.assert_array_equal(narrowed, index, strict=True)
     with pytest.raises(InputError, match=r"'index' must be int32, not int64"):
-        make_arguments(parameters, {"index": index.astype("int64")})
+        make_arguments(parameters, {"index": index.astype("int64") + 2**32})
 
 
 def test_a_logarithm_gets_positive_inputs():

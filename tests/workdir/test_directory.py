@@ -71,6 +71,18 @@ def test_harmless_damage_is_undone(damage, folder):
     assert not (folder / SET_ASIDE).exists()
 
 
+@pytest.mark.parametrize("stray", [b"<<<<<<< HEAD", b'{"note": 1}'])
+@pytest.mark.parametrize("position", [0, 1, 2])
+def test_a_stray_line_among_the_workloads_costs_no_record(stray, position, folder):
+    lines = (folder / WORKLOADS).read_bytes().splitlines(keepends=True)
+    (folder / WORKLOADS).write_bytes(
+        b"".join([*lines[:position], stray + b"\n", *lines[position:]])
+    )
+    assert opened(folder) == (STORED, STORED)
+    assert contents(FORMAT_1).items() <= contents(folder).items()
+    assert stray in (folder / SET_ASIDE).read_bytes()
+
+
 @given(st.sampled_from([RECORDS, TRIALS]), st.floats(0, 1))
 def test_a_file_cut_at_any_byte_keeps_every_whole_line(name, where):
     text = (FORMAT_1 / name).read_bytes()

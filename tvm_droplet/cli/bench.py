@@ -3,20 +3,20 @@
 import json
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
-from pathlib import Path
 
 from ..measure.libraries import compare
 from ..report.units import latency
+from .options import path
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("library")
-    parser.add_argument("--against", type=Path, metavar="MODEL.onnx")
+    parser.add_argument("--against", type=path, metavar="MODEL.onnx")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def run(args: Namespace) -> None:
-    timed = compare(Path(args.library), args.against)
+    timed = compare(path(args.library), args.against)
     if args.json:
         print(json.dumps(asdict(timed)))
         return

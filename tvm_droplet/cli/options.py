@@ -1,7 +1,9 @@
 """Values as people type them, as argparse types."""
 
+import os
 import re
 from argparse import ArgumentTypeError
+from pathlib import Path
 
 _NUMBER = r"(\d+\.?\d*|\.\d+)"
 _DURATION = re.compile(
@@ -42,3 +44,8 @@ def address(text: str) -> tuple[str, int]:
     if not match or not 0 < int(match[2]) < 1 << 16:
         raise ArgumentTypeError(f"must be like 127.0.0.1:9190, not {text!r}")
     return match[1], int(match[2])
+
+
+def path(text: str) -> Path:
+    """A shell leaves the ``~`` in ``--option=~/file``."""
+    return Path(os.path.expanduser(text))

@@ -1,11 +1,12 @@
 """Write DIRECTORY/report.html."""
 
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
+
+from .options import path
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("directory", type=Path)
+    parser.add_argument("directory", type=path)
 
 
 def run(args: Namespace) -> None:

@@ -1,5 +1,6 @@
 """Tune a kernel or a model; the same command resumes."""
 
+import os
 import zipfile
 from argparse import ArgumentParser, Namespace
 from functools import partial
@@ -19,7 +20,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("workload", help="an .onnx file, file.py:name, or a name from 'list'")
     add_run_arguments(parser)
     add("--work-dir", metavar="DIR", help="default: tuning_logs/NAME")
-    add("-o", "--output", metavar="FILE.so", help="write a verified library")
+    add("-o", "--output", metavar="FILE.so", help="write a verified library; or DIR/")
     add("--shape", type=shape, action="append", default=[], metavar="NAME=1x3x224x224")
     add("--inputs", metavar="FILE.npz", help="arrays to check on, by name")
     add("--target", help="a name, a tag, JSON or 'llvm -mcpu=...' (default: this CPU)")
@@ -30,13 +31,26 @@ def run(args: Namespace) -> None:
     if twice := [name for name in names if names.count(name) > 1]:
         raise InputError(f"--shape gives {twice[0]!r} twice")
     inputs = _read_inputs(args.inputs) if args.inputs else None
-    if args.output:
-        check_exportable(Path(args.output))
+    output = args.output and _library_path(args.output, args.workload)
     options = {"target": args.target, "work_dir": args.work_dir, "shapes": dict(args.shape)}
-    run_and_print(partial(tune, args.workload, inputs=inputs, **options), args, args.output)
+    run_and_print(partial(tune, args.workload, inputs=inputs, **options), args, output)
+
+
+def _library_path(text: str, workload: str) -> str:
+    """With a slash at its end, it is the folder of a library named like the workload."""
+    path = os.path.expanduser(text)
+    if path.endswith(os.sep):
+        try:
+            os.makedirs(path, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"cannot make the folder {path}: {error.strerror}") from None
+        path += Path(workload.partition(":")[0]).stem + ".so"
+    check_exportable(Path(path))
+    return path
 
 
 def _read_inputs(path: str) -> dict[str, np.ndarray]:
+    path = os.path.expanduser(path)
     try:
         with open(path, "rb") as file:
             if not zipfile.is_zipfile(file):

@@ -13,6 +13,8 @@ from ..errors import cause
 from ..schedules.default import default_schedule
 from ..schedules.loop_nest import is_scheduled
 from ..targets.target import pass_context
+from ..verify.guards import guarded
+from .nan import keeping_nan
 from .relax_graph import has_graph, kernels
 
 logger = logging.getLogger(__name__)
@@ -43,8 +45,11 @@ def apply_schedules(
 
 
 def compile_module(mod: tvm.IRModule, target: Target) -> tvm.runtime.Module:
+    mod = guarded(mod, can_raise=target.kind.name == "llvm")
     with pass_context(target):
-        return relax.build(mod, target).mod if has_graph(mod) else tirx.build(mod, target)
+        if has_graph(mod):
+            return relax.build(keeping_nan(mod), target).mod
+        return tirx.build(mod, target)
 
 
 def as_workload(func: tirx.PrimFunc) -> tvm.IRModule:

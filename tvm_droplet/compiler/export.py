@@ -1,8 +1,10 @@
 """Write a library, once it has passed its check on the machine that it is for."""
 
+import contextlib
 import os
+import subprocess
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import tvm
@@ -14,12 +16,13 @@ from ..runtime.metadata import Metadata, Signature, as_c_source
 from ..targets.linker import find_linker, link_library
 from ..targets.machine import TargetMachine
 from ..targets.rpc import load_remotely
-from ..targets.target import architecture_of, cpu_of, device_kind, features, threads_of
+from ..targets.target import architecture_of, cpu_of, device_kind, required_features, threads_of
 from ..verify.reference import Reference
 from .build import compile_module
-from .relax_graph import has_graph
+from .relax_graph import constant_bytes, has_graph
 
 _CHECK_LEASE_SECS = 1800.0
+_CODE_BYTES = 1 << 17  # enough for a kernel, in its object file and in the library
 
 
 def check_exportable(path: Path) -> None:
@@ -37,7 +40,7 @@ def check_exportable(path: Path) -> None:
 def write_library(
     mod: tvm.IRModule,
     signatures: Sequence[Signature],
-    references: Iterable[Reference],
+    references: Iterable[Iterable[Reference]],
     machine: TargetMachine,
     path: Path,
 ) -> None:
@@ -50,15 +53,16 @@ def write_library(
         threads_of(target) if on_cpu else 1,
         architecture_of(target),
         str(cpu_of(target).attrs.get("mcpu", "generic")),
-        features(target),
+        required_features(target),
         gpu=None if on_cpu else str(target.attrs["arch"]),
     )
     try:
         module = compile_module(mod, target)
     except Exception as error:
         raise TuningError(f"compiling the library failed: {cause(error)}") from error
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".export-") as folder:
-        draft, source = Path(folder, "library.so").absolute(), Path(folder, "metadata.c").absolute()
+    with _scratch_beside(path) as folder:
+        draft, source = folder / "library.so", folder / "metadata.c"
+        _require_room(folder, 2 * constant_bytes(mod) + _CODE_BYTES * len(mod.functions))
         source.write_text(as_c_source(metadata))
         try:
             link_library(module, draft, linker, [source])
@@ -75,6 +79,28 @@ def write_library(
         os.replace(draft, path)
 
 
+@contextlib.contextmanager
+def _scratch_beside(path: Path) -> Iterator[Path]:
+    try:
+        with tempfile.TemporaryDirectory(dir=path.absolute().parent, prefix=".export-") as folder:
+            # Ctrl-C in a long call of LLVM ends this process at once, and so closes the pipe.
+            sweep = ["sh", "-c", 'read _; rm -rf -- "$0"', folder]
+            with subprocess.Popen(sweep, stdin=subprocess.PIPE, start_new_session=True) as sweeper:
+                try:
+                    yield Path(folder)
+                finally:
+                    sweeper.kill()  # a forked process may hold the pipe too
+    except OSError as error:
+        raise TuningError(f"cannot write {path}: {error.strerror or error}") from None
+
+
+def _require_room(folder: Path, size: int) -> None:
+    """LLVM ends the process when one of its writes fails."""
+    with tempfile.TemporaryFile(dir=folder) as file:
+        for _ in range(0, size, _CODE_BYTES):
+            file.write(bytes(_CODE_BYTES))
+
+
 def _open(path: Path, metadata: Metadata, machine: TargetMachine) -> Library:
     if machine.tracker is None:
         return load(path)
@@ -83,10 +109,11 @@ def _open(path: Path, metadata: Metadata, machine: TargetMachine) -> Library:
 
 
 def _fault(
-    library: Library, signatures: Sequence[Signature], references: Iterable[Reference]
+    library: Library, signatures: Sequence[Signature], references: Iterable[Iterable[Reference]]
 ) -> str | None:
-    for signature, reference in zip(signatures, references, strict=True):
-        inputs = {spec.name: reference.inputs[spec.name] for spec in signature.inputs}
-        if fault := reference.mismatch(library[signature.name].run(inputs)):
-            return f"{signature.name} is wrong: {fault}"
+    for signature, its_references in zip(signatures, references, strict=True):
+        for reference in its_references:
+            inputs = {spec.name: reference.inputs[spec.name] for spec in signature.inputs}
+            if fault := reference.mismatch(library[signature.name].run(inputs)):
+                return f"{signature.name} is wrong: {fault}"
     return None

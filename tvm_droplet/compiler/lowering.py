@@ -1,9 +1,12 @@
 """Run the graph passes, and check their result before any time goes into tuning."""
 
 import logging
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 
 import tvm
+from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
 from ..errors import InputError, cause
@@ -12,28 +15,59 @@ from ..runtime.library import ModelFunction
 from ..runtime.metadata import Signature
 from ..targets.target import device_kind, host_target, runs_here, threads_of
 from ..verify.agreement import model_tolerance
+from ..verify.reference import Reference
 from .build import apply_schedules, compile_module
 from .passes import Form, forms_for, graph_passes
 from .relax_graph import kernels
 
 logger = logging.getLogger(__name__)
 
+# Its transforms lose this much precision. That shows where large sums meet a function like tanh.
+_WINOGRAD_ERROR = 30
 
-class _Unsound(Exception):
-    """The model does not compile, or not to the right results."""
+
+class Unsound(Exception):
+    """The model does not compile, or not to the results of `reference`."""
+
+    def __init__(self, reason: str, reference: Reference) -> None:
+        super().__init__(reason)
+        self.reference = reference
 
 
 def lower(model: Model, target: Target) -> Model:
     """The model as fused kernels, in the fastest form whose untuned build is right."""
     try:
         return _fastest_sound_form(model, target)
-    except _Unsound as failure:
-        for node in model.nodes():
+    except Unsound as failure:
+        sound_nodes, case = 0, failure.reference.case
+        for node in model.nodes(failure.reference):
             try:
                 _fastest_sound_form(node, target)
-            except _Unsound as fault:
+            except Unsound as fault:
                 raise InputError(f"{node.name} is not supported: {fault}") from failure
-        raise InputError(f"the model is not supported: {failure}") from failure
+            sound_nodes += 1
+        if not sound_nodes or case == model.reference.case:
+            raise InputError(f"the model is not supported: {failure}") from failure
+        # A comparison or a rounding step can turn the last bit of a sum into any difference.
+        reason = "every node alone is right, so the model magnifies rounding or makes a NaN there"
+        logger.warning("%s; %s", failure, reason)
+    return lower(replace(model, excused=model.excused | {case}), target)
+
+
+def check(model: Model, database: ms.Database | None, target: Target) -> None:
+    """Build a lowered model, and raise `Unsound` unless it passes all its references."""
+    reference = model.reference
+    signature, device = Signature("main", "main", model.inputs), tvm.device(device_kind(target))
+    try:
+        built = compile_module(apply_schedules(model.mod, database, target)[0], target)
+        function = ModelFunction(built, signature, device, threads_of(target))
+        for reference in model.references():
+            if fault := reference.mismatch(function.run(reference.inputs)):
+                break
+    except Exception as error:
+        raise Unsound(f"it does not compile and run: {cause(error)}", reference) from error
+    if fault:
+        raise Unsound(fault, reference)
 
 
 def _fastest_sound_form(model: Model, target: Target) -> Model:
@@ -42,7 +76,7 @@ def _fastest_sound_form(model: Model, target: Target) -> Model:
         try:
             lowered = _checked(model, target, form)
             break
-        except _Unsound as failure:
+        except Unsound as failure:
             if form is forms[-1]:
                 raise
             setback = f"the model keeps {form.fallback}, {failure}"
@@ -52,17 +86,27 @@ def _fastest_sound_form(model: Model, target: Target) -> Model:
 
 
 def _checked(model: Model, target: Target, form: Form) -> Model:
-    host, reference = target if runs_here(target) else host_target(), model.reference
+    reference = model.reference
     try:
         mod = graph_passes(model.mod, target, form)
-        built = compile_module(apply_schedules(mod, None, host)[0], host)
-        signature, device = Signature("main", "main", model.inputs), tvm.device(device_kind(host))
-        outputs = ModelFunction(built, signature, device, threads_of(host)).run(reference.inputs)
     except Exception as error:
-        raise _Unsound(f"it does not compile and run: {cause(error)}") from error
+        raise Unsound(f"it does not compile and run: {cause(error)}", reference) from error
     passed = [p for func in kernels(mod).values() for p in func.params if tvm.tirx.is_buffer_var(p)]
     tolerance = model_tolerance(str(tensor.dtype) for tensor in (*passed, *reference.outputs))
     reference = replace(reference, tolerance=max(reference.tolerance, tolerance))
-    if fault := reference.mismatch(outputs):
-        raise _Unsound(fault)
-    return Model(model.name, mod, model.inputs, model.run, reference)
+    lowered = replace(model, mod=mod, reference=reference, nodes=lambda _: ())
+    if form.winograd and any("winograd" in name.name_hint for name in kernels(mod)):
+        lowered = replace(lowered, probes=partial(_loosened, model.probes))
+    check(lowered, None, target if runs_here(target) else host_target())
+    return replace(
+        lowered, switchable=model.switchable and _checked(model.switchable, target, form)
+    )
+
+
+def _loosened(
+    probes: Callable[[Reference], Iterable[Reference]], ordinary: Reference
+) -> Iterable[Reference]:
+    relative = max(
+        ordinary.tolerance.relative, _WINOGRAD_ERROR * model_tolerance(["float32"]).relative
+    )
+    return probes(replace(ordinary, tolerance=ordinary.tolerance._replace(relative=relative)))

@@ -18,6 +18,7 @@ from ..schedules.loop_nest import nests_of
 from .constants import align_operands, rearrange_weights
 from .legalize import vectorisable_rules
 from .relax_graph import calls_of, operator_of, rewrite_calls
+from .scans import GPU_FORMS
 from .winograd import use_winograd
 
 _CHANNELS_LAST = {
@@ -59,6 +60,7 @@ def graph_passes(mod: tvm.IRModule, target: Target, form: Form) -> tvm.IRModule:
         transform.CanonicalizeBindings(),
         transform.DeadCodeElimination(),
         *([partial(use_winograd, target=target)] if form.winograd else []),
+        *([] if target.kind.name == "llvm" else [_scans_for_gpus]),
         relax.backend.DispatchSortScan(),
         transform.LegalizeOps(vectorisable_rules()),
         transform.FoldConstant(),
@@ -74,6 +76,14 @@ def graph_passes(mod: tvm.IRModule, target: Target, form: Form) -> tvm.IRModule:
         for step in steps:
             mod = step(mod)
     return mod
+
+
+def _scans_for_gpus(mod: tvm.IRModule) -> tvm.IRModule:
+    def rule(builder: relax.BlockBuilder, call: relax.Call, _: object) -> relax.Expr:
+        form = GPU_FORMS.get(operator_of(call))
+        return form(builder, builder.normalize(call)) if form else call
+
+    return rewrite_calls(mod, rule)
 
 
 def _label_kernels(mod: tvm.IRModule) -> tvm.IRModule:

@@ -1,7 +1,7 @@
 """A model as every step after the front end takes it."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 
 import tvm
 
@@ -18,5 +18,15 @@ class Model:
     run: Run
     #: What it gave for the user's inputs, or for seeded ones.
     reference: Reference
-    #: Each node as a model of its own, to find the one that is compiled wrongly.
-    nodes: Callable[[], Iterable["Model"]] = tuple
+    #: From that, what it gives for harder inputs.
+    probes: Callable[[Reference], Iterable[Reference]] = lambda _: ()
+    #: Each node as a model of its own, to find the one that fails a reference.
+    nodes: Callable[[Reference], Iterable["Model"]] = lambda _: ()
+    #: If it has branches: the model with each condition as an input, so that all can be checked.
+    switchable: "Model | None" = None
+    #: The probes that this model magnifies rounding on, although each of its nodes passes them.
+    excused: frozenset[str] = field(default_factory=frozenset)
+
+    def references(self) -> Iterator[Reference]:
+        yield self.reference
+        yield from (r for r in self.probes(self.reference) if r.case not in self.excused)

@@ -1,5 +1,8 @@
 """A Relax module as a model. Its plain, unfused build is the reference."""
 
+import contextlib
+from functools import partial
+
 import tvm
 from tvm import relax
 from tvm.target import Target
@@ -10,8 +13,11 @@ from ..runtime.metadata import Signature
 from ..runtime.tensors import Arrays, TensorSpec
 from ..targets.target import reference_target, threads_of
 from ..verify.agreement import Tolerance
+from ..verify.guards import guarded
 from ..verify.inputs import check_given
-from ..verify.reference import compute_reference
+from ..verify.probes import ZEROS_AND_TIES
+from ..verify.reference import compute_reference, probe_references
+from .memory import require_memory
 from .model import Model
 
 
@@ -21,13 +27,27 @@ def read_relax(mod: tvm.IRModule, target: Target, given: Arrays, seed: int = 0) 
         raise InputError("the module has no Relax function named main")
     specs, host = tuple(map(_input_spec, mod["main"].params)), reference_target(target)
     check_given(specs, given)
+    require_memory(specs, _tensors_in(mod["main"]))
     try:
-        plain = relax.build(relax.transform.DecomposeOpsForInference()(mod), target=host).mod
+        with host:
+            legal = relax.transform.LegalizeOps()(relax.transform.DecomposeOpsForInference()(mod))
+        plain = relax.build(guarded(legal), target=host).mod
     except Exception as error:
         raise InputError(f"the Relax module does not compile: {cause(error)}") from error
     run = ModelFunction(plain, Signature("main", "main", specs), tvm.cpu(), threads_of(host)).run
     reference = compute_reference(run, specs, given, (), Tolerance(), seed=seed)
-    return Model("main", mod, specs, run, reference)
+    # Without a second opinion on rounding, only inputs that add none can be judged.
+    probes = partial(probe_references, run, specs, probes=[ZEROS_AND_TIES], seed=seed)
+    return Model("main", mod, specs, run, reference, probes)
+
+
+def _tensors_in(func: relax.Function) -> list[TensorSpec]:
+    values = [binding.var for block in func.body.blocks for binding in block.bindings]
+    specs = []
+    for value in values:
+        with contextlib.suppress(InputError):
+            specs.append(_input_spec(value))
+    return specs
 
 
 def _input_spec(param: relax.Var) -> TensorSpec:

@@ -1,5 +1,6 @@
 """A MetaSchedule builder whose workers stay alive between batches."""
 
+import contextlib
 import math
 import shutil
 import time
@@ -15,9 +16,11 @@ from tvm.target import Target
 from ..errors import require_count, require_seconds
 from ..targets.host import available_memory, usable_cores
 from ..targets.linker import find_linker
-from .compiler import Compiler
-from .errors import OutOfTime, WorkerError
+from .compiler import Compiler, needs_intrinsics
+from .errors import MeasureError, OutOfTime, WorkerError
 from .process.workers import Worker, WorkerPool, first_done
+
+_IMPORT_SECS = 300.0  # once for a worker, and no part of a candidate's time
 
 
 class _WarmBuilder(PyBuilder):
@@ -84,6 +87,9 @@ class _WarmBuilder(PyBuilder):
     def _submit(self, worker: Worker, job: BuilderInput) -> Path:
         folder = self._pool.new_folder()  # MetaSchedule deletes an artifact's whole folder
         target = str(job.target)
+        if job.target.kind.name == "cuda" and needs_intrinsics(job.mod):
+            with contextlib.suppress(MeasureError):  # the build will meet the same, and report it
+                worker.call("import_intrinsics", timeout=_IMPORT_SECS, deadline=self.deadline)
         arguments = job.mod, target, folder, self._linker_for(target)
         worker.submit("build", *arguments, timeout=self._timeout, deadline=self.deadline)
         return folder

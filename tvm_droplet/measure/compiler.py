@@ -9,19 +9,28 @@ from tvm.s_tir.transform import RemoveWeightLayoutRewriteBlock
 from tvm.support.cc import create_shared
 
 from ..runtime import cuda
+from ..schedules.loop_nest import nodes_of
 from ..targets.linker import link_library
 from ..targets.target import pass_context
 from . import repacking
 
 
+def needs_intrinsics(mod: tvm.IRModule) -> bool:
+    """One instruction's code needs an index map that a slow import registers."""
+    calls = [call for func in mod.functions.values() for call in nodes_of(func.body, tvm.ir.Call)]
+    return any(getattr(call.op, "name", "").endswith("mma_store") for call in calls)
+
+
 class Compiler:
+    def import_intrinsics(self) -> None:
+        importlib.import_module("tvm.s_tir.tensor_intrin")
+
     def build(self, mod: tvm.IRModule, target_json: str, folder: Path, linker: list[str]) -> str:
         target = tvm.target.Target(target_json)
         if target.kind.name == "cuda":
             cuda.choose_compiler()
-            # This instruction's code needs an index map that this slow import registers.
-            if "mma_store" in mod.script():
-                importlib.import_module("tvm.s_tir.tensor_intrin")
+            if needs_intrinsics(mod):
+                self.import_intrinsics()
         repacking.save(mod, folder)
         timed = RemoveWeightLayoutRewriteBlock(skip_tensor_rewrite=True)(mod)
         # The arguments are made from this very module, so their checks need not be compiled.

@@ -1,6 +1,7 @@
 """What the timing worker does: hold one task's tensors, and run kernels on them."""
 
 import math
+import os
 import pickle
 import signal
 import time
@@ -12,9 +13,11 @@ import numpy as np
 import tvm
 
 from ..runtime.tensors import TensorSpec
+from ..runtime.threads import use_every_kind_of_core
 from ..schedules.loop_nest import nests_of, repackable_tensors
 from ..verify.inputs import Given, draw_inputs
-from ..verify.reference import Reference, UnscheduledKernel
+from ..verify.reference import Reference
+from ..verify.unscheduled import UnscheduledKernel
 from . import repacking
 from .timing import DeviceTimer, Timer
 
@@ -37,6 +40,7 @@ def built_kernel(path: str, args_info: Any, device: str, reference: Path | None)
 
 class KernelHost:
     def __init__(self) -> None:
+        use_every_kind_of_core(int(os.environ.get("TVM_NUM_THREADS") or 1))  # as `load()` does
         self._device = tvm.device
         self._case: object = None
         self._loading_secs = 0.0

@@ -21,7 +21,7 @@ from ..targets.host import thread_count
 from ..targets.linker import find_linker
 from ..targets.rpc import tracker_from
 from ..targets.target import device_kind, reference_target
-from ..verify.inputs import Given
+from ..verify.inputs import Given, fitted
 from ..verify.parameters import parameters_of
 from ..workdir.database import mean_secs, ranked_records
 from . import repacking
@@ -85,8 +85,10 @@ class _AdaptiveRunner(PyRunner):
 
     def begin_task(self, context: TuneContext) -> None:
         """Say which task the next batches belong to."""
-        key = _key(context)
-        self._open(context.target.attrs.get("num-cores"))
+        key, cores = _key(context), int(context.target.attrs.get("num-cores", 0)) or None
+        if self._measurer and self._threads_for(cores) != self.settings.threads:
+            self.close()  # a worker's threads are fixed when it starts
+        self._open(cores)
         if key not in self._tasks or isinstance(self._tasks[key].error, OutOfTime):
             self._tasks[key] = _TaskState(str(context.task_name), self._new_contest(), context)
         self._task = self._tasks[key]
@@ -155,14 +157,18 @@ class _AdaptiveRunner(PyRunner):
             raise
         self.busy_secs += time.monotonic() - start
 
+    def _threads_for(self, target_cores: int | None) -> int | None:
+        asked = self._asked_threads
+        return asked or target_cores if self._tracker else thread_count(asked, target_cores)
+
     def _open(self, target_cores: int | None = None) -> LocalMeasurer | Fleet:
-        cores = int(target_cores or 0) or None
-        if self._measurer is None and self._tracker:
-            self.settings.threads = self._asked_threads or cores
-            self._measurer = Fleet(self._tracker, self._pool, self.settings)
-        elif self._measurer is None:
-            self.settings.threads = thread_count(self._asked_threads, cores)
-            self._measurer = LocalMeasurer(self._pool, self.settings, self._memory_limit)
+        if self._measurer is None:
+            self.settings.threads = self._threads_for(target_cores)
+            self._measurer = (
+                Fleet(self._tracker, self._pool, self.settings)
+                if self._tracker
+                else LocalMeasurer(self._pool, self.settings, self._memory_limit)
+            )
         return self._measurer
 
     def _conclude(
@@ -225,7 +231,7 @@ class _AdaptiveRunner(PyRunner):
         (func,), given = context.mod.functions.values(), self.settings.given
         for position, parameter in enumerate(parameters_of(func)):
             if (array := given.get(parameter.name, given.get(position))) is not None:
-                parameter.checked(array)
+                fitted(parameter, array)
         path = self._pool.new_folder() / "reference.pickle"
         task.unscheduled_secs = self._open().worker.call(
             *("make_reference", context.mod, str(reference_target(context.target)), given, path),

@@ -16,8 +16,13 @@ class TaskHistory:
     schedule: str = ""  # the best, as Python
 
     @property
+    def measured_secs(self) -> float:
+        """Stored times rank the records, on a scale that can be far from the clock's."""
+        return self.log.quickest_secs or self.best_secs
+
+    @property
     def cost(self) -> float:
-        return self.entry.calls * self.best_secs if self.best_secs < math.inf else 0.0
+        return self.entry.calls * self.measured_secs if self.best_secs < math.inf else 0.0
 
     def moves(self) -> list[str]:
         """The steps of the descent that gave a new best, in words."""

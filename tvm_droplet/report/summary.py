@@ -22,6 +22,7 @@ class TaskSummary:
     speedup: float | None
     descent_gain: float | None
     verified: bool
+    gain_over_untuned: float | None
 
 
 @dataclass(eq=False)
@@ -35,6 +36,7 @@ class Summary:
     failed_trials: int
     latency_secs: float | None
     tasks: list[TaskSummary]
+    gain_over_untuned: float | None
 
 
 @dataclass
@@ -51,7 +53,7 @@ class TaskTimes:
 def summarise(
     name: str, calls: float, flop: float, times: TaskTimes, stored_secs: float | None
 ) -> TaskSummary:
-    log, unscheduled = times.log, times.unscheduled_secs
+    log, unscheduled, default = times.log, times.unscheduled_secs, times.log.default_secs
     explored = [trial.secs for trial in log.entries if trial.secs and trial.phase == EXPLORATION]
     start = min(explored, default=times.earlier_secs)
     secs = stored_secs and (times.retimed_secs or log.quickest_secs or stored_secs)
@@ -61,7 +63,16 @@ def summarise(
         speedup=unscheduled / secs if secs and unscheduled else None,
         descent_gain=times.descent_gain or (start / stored_secs if start and stored_secs else None),
         verified=times.retimed_secs is not None,
+        gain_over_untuned=max(default / stored_secs, 1.0) if default and stored_secs else None,
     )
+
+
+def gain_over_untuned(tasks: list[TaskSummary]) -> float | None:
+    """Of the tasks that have been timed, each weighted by its latency."""
+    costs = [(task.calls * task.secs, task.gain_over_untuned) for task in tasks if task.secs]
+    if not any(gain for _, gain in costs):
+        return None
+    return sum(cost * (gain or 1.0) for cost, gain in costs) / sum(cost for cost, _ in costs)
 
 
 def describe_machine(target: dict[str, Any]) -> str:
@@ -90,6 +101,8 @@ def _one_kernel(task: TaskSummary) -> list[str]:
     lines = [f"  best      {units.latency(task.secs or 0)}, {task.gflops:.1f} GFLOP/s"]
     if task.speedup:
         lines.append(f"  speed-up  {task.speedup:.1f}x over the unscheduled kernel")
+    if task.gain_over_untuned:
+        lines.append(f"  tuning    {task.gain_over_untuned:.2f}x over the untuned library")
     if task.descent_gain:
         lines.append(f"  descent   {task.descent_gain:.2f}x over the best of exploration")
     if task.verified:
@@ -115,6 +128,8 @@ def _table(tasks: list[TaskSummary]) -> list[str]:
         for row in rows
     ]
     lines.append(f"  estimated latency of these tasks: {units.latency(latency)}")
+    if gain := gain_over_untuned(tasks):
+        lines.append(f"  in them, tuning gains {gain:.2f}x over the untuned library")
     if all(task.verified for task in tasks):
         lines.append("  verified: each output matches the unscheduled kernel's")
     return lines

@@ -1,15 +1,16 @@
 """This machine's GPU, and the compiler for its kernels."""
 
-import importlib.util
+import functools
 import os
 import re
 import shutil
 
 import tvm
 
-from ..errors import InputError
+from ..errors import InputError, cause
 
 _COMPILE_MODE = "TVM_CUDA_COMPILE_MODE"
+_EMPTY_KERNEL = '#include <cuda_fp16.h>\nextern "C" __global__ void empty() {}\n'
 
 
 def obstacle(arch: str | None = None) -> str | None:
@@ -40,12 +41,24 @@ def runs_on(arch: str, device_arch: str) -> bool:
 
 
 def choose_compiler(*, required: bool = True) -> None:
-    """TVM takes NVRTC, the quicker one, even where only nvcc is installed."""
+    """TVM takes NVRTC, the quicker one, even where it is missing or finds no headers."""
     if _COMPILE_MODE in os.environ or not tvm.runtime.enabled("cuda"):
         return  # without a runtime TVM keeps the source, which the device compiles on loading
-    if importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings"):
+    if (fault := _nvrtc_fault()) is None:
         return
     if shutil.which("nvcc"):
         os.environ[_COMPILE_MODE] = "nvcc"
     elif required:
-        raise InputError("CUDA kernels need a compiler: pip install cuda-bindings, or install nvcc")
+        raise InputError(f"CUDA kernels need a compiler: install nvcc, or mend NVRTC ({fault})")
+
+
+@functools.cache
+def _nvrtc_fault() -> str | None:
+    """The bindings come without NVRTC itself, and without the headers that kernels include."""
+    from tvm.support.nvcc import compile_cuda
+
+    try:
+        compile_cuda(_EMPTY_KERNEL, arch="sm_80", compiler="nvrtc")
+    except Exception as error:  # TVM and the bindings raise many types
+        return cause(error)
+    return None

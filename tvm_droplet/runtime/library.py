@@ -1,11 +1,13 @@
 """Compiled code as Python objects that take and return NumPy arrays."""
 
+import logging
 import threading
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Iterator, Mapping
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
+import tvm_ffi
 from tvm.runtime import Device, Module, Tensor, tensor
 from tvm.runtime.vm import VirtualMachine
 
@@ -13,6 +15,9 @@ from ..errors import InputError
 from .metadata import Metadata, Signature
 from .tensors import Arrays, ordered_inputs
 from .threads import call_on_threads
+
+logger = logging.getLogger(__name__)
+tvm_ffi.register_error(InputError.__name__, InputError)  # as the guards in a kernel raise it
 
 
 class Function:
@@ -26,9 +31,12 @@ class Function:
         self._entry = module[signature.symbol]
         # TVM's virtual machine keeps the state of a call in itself.
         self._lock = threading.Lock()
+        self._warn_once = cache(logger.warning)
 
     def run(self, inputs: Arrays) -> list[np.ndarray]:
         """Compute the outputs, in the model's order, from inputs under the model's names."""
+        if self._signature.updated and isinstance(inputs, Mapping):
+            inputs = {**self._zeros_for_missing(inputs), **inputs}
         arrays = ordered_inputs(self._signature.inputs, inputs)
         invoke = partial(self._invoke, [tensor(array, self._device) for array in arrays])
         with self._lock:
@@ -38,6 +46,8 @@ class Function:
     def __call__(self, *inputs: np.ndarray) -> Any:
         """Take the inputs by position. Return the one output, or a tuple of several."""
         names = [spec.name for spec in self._signature.inputs]
+        if len(inputs) == len(names) - len(updated := self._signature.updated):
+            names = [name for name in names if name not in updated]
         if len(inputs) != len(names):
             raise InputError(
                 f"{self._signature.name} takes {len(names)} inputs ({', '.join(names)}), "
@@ -46,14 +56,22 @@ class Function:
         outputs = self.run(dict(zip(names, inputs, strict=True)))
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
+    def _zeros_for_missing(self, inputs: Arrays) -> Arrays:
+        """Callers of a kernel that adds to its output may count on its starting from zeros."""
+        updated = self._signature.updated
+        missing = [s for s in self._signature.inputs if s.name in updated and s.name not in inputs]
+        for spec in missing:
+            self._warn_once("%r is updated in place, and starts from zeros unless given", spec.name)
+        return {spec.name: np.zeros(spec.shape, spec.dtype) for spec in missing}
+
     def _invoke(self, arguments: list[Tensor]) -> list[Tensor]:
-        # Zeros, for a kernel may add to its output, or write only a part of it.
-        specs, positions = self._signature.outputs, self._signature.output_positions
-        outputs = [tensor(np.zeros(spec.shape, spec.dtype), self._device) for spec in specs]
-        for position, output in zip(positions, outputs, strict=True):
-            arguments.insert(position, output)
+        positions = self._signature.output_positions
+        for position, spec in zip(positions, self._signature.outputs, strict=True):
+            if spec.name not in self._signature.updated:
+                zeros = np.zeros(spec.shape, spec.dtype)  # a kernel may write only a part of it
+                arguments.insert(position, tensor(zeros, self._device))
         self._entry(*arguments)
-        return outputs
+        return [arguments[position] for position in positions]
 
 
 class ModelFunction(Function):

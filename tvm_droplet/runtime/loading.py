@@ -23,7 +23,7 @@ def load(path: str | os.PathLike[str]) -> Library:
 
     A library is native code: load only files that you trust.
     """
-    path = Path(path)
+    path = Path(path).expanduser()
     metadata = read_metadata(path)
     if metadata.architecture != architecture():
         raise InputError(

@@ -5,13 +5,14 @@ import mmap
 import struct
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
 from .tensors import TensorSpec
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # it adds inputs that are outputs too; a library without any stays at 1
 _MARKER = b"tvm_droplet metadata: "
 
 
@@ -25,6 +26,12 @@ class Signature:
     outputs: tuple[TensorSpec, ...] = ()
     #: Where a kernel takes its outputs among its parameters. A model returns them instead.
     output_positions: Sequence[int] = ()
+
+    @cached_property
+    def updated(self) -> frozenset[str]:
+        """The parameters that a kernel updates in place. They are among both lists."""
+        outputs = {spec.name for spec in self.outputs if self.output_positions}
+        return frozenset(outputs.intersection(spec.name for spec in self.inputs))
 
 
 @dataclass(frozen=True)
@@ -44,7 +51,8 @@ class Metadata:
 
 def as_c_source(metadata: Metadata) -> str:
     """A C file that puts the metadata into whatever library it is linked into."""
-    text = _MARKER + json.dumps({"format": FORMAT_VERSION, **asdict(metadata)}).encode()
+    version = FORMAT_VERSION if any(function.updated for function in metadata.functions) else 1
+    text = _MARKER + json.dumps({"format": version, **asdict(metadata)}).encode()
     return f"char tvm_droplet_metadata[] = {{{','.join(map(str, text))},0}};\n"
 
 
@@ -63,12 +71,12 @@ def read_metadata(path: Path) -> Metadata:
         raise InputError(f"{path} is truncated")
     try:
         fields = json.loads(text)
-        if (version := fields.pop("format")) == FORMAT_VERSION:
+        if (version := fields.pop("format")) in range(1, FORMAT_VERSION + 1):
             return Metadata(**fields | {"functions": list(map(_signature, fields["functions"]))})
     except (ValueError, KeyError, TypeError, AttributeError):
         raise InputError(f"{path} is not a library that tvm_droplet exported") from None
     raise InputError(
-        f"{path} has library format {version}, and this tvm_droplet reads format {FORMAT_VERSION}"
+        f"{path} has library format {version}, and this tvm_droplet reads up to {FORMAT_VERSION}"
     )
 
 

@@ -34,6 +34,12 @@ def call_on_threads(threads: int, work: Callable[[], _Result]) -> _Result:
     return _spare_thread(os.getpid()).submit(resize_and_work).result()
 
 
+def use_every_kind_of_core(threads: int) -> None:
+    """On a CPU with two kinds of core, TVM's default pool stops at the fast ones."""
+    if tvm.runtime.num_threads() < usable_threads(threads):
+        _resize_pool(threads)
+
+
 def _resize_pool(threads: int) -> bool:
     # Asking for the size starts the pool, so the first call must configure it unasked.
     if getattr(_this_thread, "configured", False) and tvm.runtime.num_threads() == threads:

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from functools import partial
 
 import tvm
+import tvm_ffi
 from tvm import tirx
-from tvm.s_tir import Schedule, ScheduleError
+from tvm.s_tir import SBlock, SBlockRealize, Schedule, ScheduleError
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 from tvm.target import Target
 
 from .inlining import inline_cheap_blocks
-from .loop_nest import LoopNest, is_plain_nest, leaf_blocks
+from .loop_nest import LoopNest, is_plain_nest, leaf_blocks, nodes_of
 from .registers import LEAST_LANES, RegisterTile, VectorUnit, vector_unit_of
 from .row_reductions import reduce_rows, vectorize_lanes
 from .winograd import scheduled_transform
@@ -34,6 +35,8 @@ def default_schedule(func: tirx.PrimFunc, target: Target) -> Schedule:
     schedule = Schedule(tvm.IRModule({"main": func}), error_render_level="none")
     if unit := vector_unit_of(target):
         return scheduled_transform(schedule, unit) or _block_by_block(schedule, unit)
+    if not leaf_blocks(schedule):
+        return Schedule(tvm.IRModule({"main": _on_one_thread(func)}), error_render_level="none")
     inline_cheap_blocks(schedule)
     for block in leaf_blocks(schedule):
         _one_thread_for_each_output(schedule, block)
@@ -51,7 +54,8 @@ def _block_by_block(schedule: Schedule, unit: VectorUnit) -> Schedule:
             continue
         for plan in plans:
             attempt = schedule.copy()
-            with contextlib.suppress(ScheduleError, _DoesNotFit):
+            # TVM also asserts, as on the partial results of a boolean reduction.
+            with contextlib.suppress(ScheduleError, RuntimeError, _DoesNotFit):
                 done.update(plan(attempt, attempt.get_sblock(nest.name), nest, unit))
                 schedule = attempt
                 break
@@ -104,7 +108,7 @@ def _tile(
     if not reduced:
         # A serial loop over the last axis spares a division for every vector.
         _share_out(schedule, nest, [*units, *(outer[:-1] or outer)])
-        schedule.vectorize(lane)
+        schedule.vectorize(tile[-1])
         return []
     tiles = schedule.fuse(*units, *outer)
     writer = _epilogue(schedule, block, nest) if epilogue else None
@@ -186,6 +190,20 @@ def _one_thread_for_each_output(schedule: Schedule, block: SBlockRV) -> None:
     blocks, threads = schedule.split(outputs, [None, _GPU_THREADS if spatial else 1])
     schedule.bind(blocks, "blockIdx.x")
     schedule.bind(threads, "threadIdx.x")
+
+
+def _on_one_thread(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """For loops that were written by hand, as a scatter's. Unbound, they would run on the CPU."""
+
+    def serial(loop: tirx.For) -> tirx.For:
+        return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body)
+
+    if any(loop.thread_binding is not None for loop in nodes_of(func.body, tirx.For)):
+        return func
+    body = tvm_ffi.structural_map(func.body, (tirx.For, serial))
+    thread = tirx.IterVar(None, name := tvm.ir.Var("thread", "int32"), 1, "threadIdx.x")
+    launch = tirx.For(name, 0, 1, tirx.ForKind.THREAD_BINDING, body, thread)
+    return func.with_body(SBlockRealize([], True, SBlock([], [], [], "launch", launch)))
 
 
 def _largest_divisor(extent: int, limit: int, preferred_multiple: int) -> int:

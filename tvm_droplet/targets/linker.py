@@ -31,7 +31,8 @@ def find_linker(cc: str | None = None, target: Target | None = None) -> list[str
         )
     error = TuningError if cc is None else InputError
     try:
-        command = shlex.split(get_cc() or "" if cc is None else cc)
+        text = os.path.expanduser(get_cc() or "" if cc is None else cc)
+        command = [text] if shutil.which(text) else shlex.split(text)
     except ValueError as fault:
         raise error(f"cannot read the C compiler's command: {fault}") from None
     path = shutil.which(command[0]) if command else None
@@ -50,7 +51,14 @@ def link_library(
     module: Module, path: Path, linker: Sequence[str], sources: Sequence[Path] = ()
 ) -> None:
     addons, (cc, *options) = list(map(str, sources)), linker
-    module.export_library(str(path), fcompile=create_shared, addons=addons, cc=cc, options=options)
+    module.export_library(
+        str(path),
+        fcompile=create_shared,
+        addons=addons,
+        workspace_dir=str(path.parent),  # for the object files
+        cc=cc,
+        options=options,
+    )
 
 
 @functools.cache

@@ -11,6 +11,7 @@ from tvm.target import Target, codegen
 from ..errors import InputError, require_count
 from ..runtime import cuda
 from ..runtime.host import allowed_cpus, architecture, missing_features
+from .detection import UNKNOWN_CPU, this_cpu
 from .host import thread_count, usable_cores
 from .text import parse_target, with_gpu_limits
 
@@ -20,6 +21,7 @@ TargetSpec: TypeAlias = Target | Mapping[str, Any] | str
 _INCIDENTAL = ("tag", "keys", "num-cores", "host", "feature.")
 _MOST_THREADS_PER_CORE = 16
 _SVE_BITS = "-aarch64-sve-vector-bits-min"
+_SVE_BITS_OF = {"neoverse-v1": 256, "a64fx": 512}  # other cores with SVE have 128
 
 
 def host_target(*, threads: int | None = None) -> Target:
@@ -31,14 +33,7 @@ def host_target(*, threads: int | None = None) -> Target:
         The threads that kernels run on. By default ``TVM_NUM_THREADS`` if it is set, or else
         every core that the affinity mask and the container's CPU limit allow.
     """
-    config: dict[str, Any] = {"kind": "llvm", "mcpu": codegen.llvm_get_system_cpu()}
-    if architecture() != "x86_64":
-        # MetaSchedule finds Arm's and RISC-V's features through the triple.
-        config["mtriple"] = codegen.llvm_get_system_triple()
-    # A virtual machine may hide instructions that the CPU's name implies.
-    if hidden := missing_features(features(Target(config))):
-        config["mattr"] = [f"-{feature}" for feature in hidden]
-    return Target({**config, "num-cores": thread_count(threads)})
+    return Target({**_with_wide_sve(this_cpu()), "num-cores": thread_count(threads)})
 
 
 def resolve_target(spec: TargetSpec | None, threads: int | None, *, remote: bool = False) -> Target:
@@ -70,8 +65,12 @@ def target_config(target: Target) -> dict[str, Any]:
 
 
 def same_machine(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
-    """Whether two target configurations differ at most in their threads and labels."""
-    return _essence(first) == _essence(second)
+    """Whether two target configurations differ at most in their threads and labels.
+
+    One may also lack what detection adds to a CPU's name, for its records hold all the same.
+    """
+    ours, theirs = _essence(first), _essence(second)
+    return ours == theirs or _by_name_only(ours) == theirs or ours == _by_name_only(theirs)
 
 
 def describe_target(config: Mapping[str, Any]) -> str:
@@ -137,6 +136,13 @@ def features(target: Target) -> list[str]:
     return sorted(map(str, codegen.llvm_get_cpu_features(cpu_of(target))))
 
 
+def required_features(target: Target) -> list[str]:
+    """Its features, and the length of SVE's vectors if code counts on that, as in ``sve-256``."""
+    has_wide_sve = _SVE_BITS in str(target.attrs.get("cl-opt", ""))
+    bits = int(target.attrs.get("vector-width", 0))
+    return features(target) + [f"sve-{bits}"] * (has_wide_sve and bits > 128)
+
+
 def threads_of(target: Target) -> int:
     return int(target.attrs.get("num-cores", 0)) or len(allowed_cpus())
 
@@ -145,17 +151,24 @@ def _essence(config: Mapping[str, Any]) -> dict[str, Any]:
     return {k: v for k, v in config.items() if not k.startswith(_INCIDENTAL)}
 
 
+def _by_name_only(config: dict[str, Any]) -> dict[str, Any]:
+    detected = ["vector-width", "cl-opt"] if _SVE_BITS in str(config.get("cl-opt")) else []
+    detected += ["mattr"] if config.get("mcpu") == UNKNOWN_CPU else []
+    return {key: value for key, value in config.items() if key not in detected}
+
+
 def _with_wide_sve(config: dict[str, Any]) -> dict[str, Any]:
     """LLVM makes NEON of TVM's vectors unless it is told that SVE's are longer."""
-    bits, options = config.get("vector-width", 0), config.get("cl-opt", [])
+    bits = config.get("vector-width") or _SVE_BITS_OF.get(config.get("mcpu", ""), 0)
+    options = config.get("cl-opt", [])
     if bits <= 128 or _SVE_BITS in str(options) or "sve" not in features(Target(config)):
         return config
-    return {**config, "cl-opt": [*options, f"{_SVE_BITS}:uint={bits}"]}
+    return {**config, "vector-width": bits, "cl-opt": [*options, f"{_SVE_BITS}:uint={bits}"]}
 
 
 def _obstacle(target: Target) -> str | None:
     if architecture_of(target) != architecture():
         return f"this machine is {architecture()}"
-    if missing := missing_features(features(target)):
+    if missing := missing_features(required_features(target)):
         return f"this CPU ({codegen.llvm_get_system_cpu()}) lacks {', '.join(missing[:4])}"
     return cuda.obstacle(str(target.attrs["arch"])) if target.kind.name == "cuda" else None

@@ -9,6 +9,7 @@ from tvm.target import Target, TargetKind, codegen, list_tags
 
 from ..errors import InputError, cause, suggest
 from ..runtime import cuda
+from .detection import this_cpu
 
 # What every CUDA device allows. MetaSchedule needs them in the target, which has no defaults.
 _GPU_LIMITS = {"max_threads_per_block": 1024, "max_shared_memory_per_block": 48 << 10}
@@ -19,6 +20,10 @@ def parse_target(spec: Mapping[str, Any] | str, *, remote: bool) -> Target:
         if isinstance(spec, str) and spec.strip() in list_tags():
             return Target(spec.strip())
         config = _read_text(spec.strip()) if isinstance(spec, str) else dict(spec)
+        if config.get("mcpu") == "native":
+            if remote or config.get("mtriple"):
+                raise InputError("-mcpu=native means this machine: name the device's CPU")
+            config = {**this_cpu(), **{k: v for k, v in config.items() if k != "mcpu"}}
         kind = str(config.get("kind", config.get("tag")))
         names = [*Target.list_kinds(), *list_tags()]
         if kind not in names:
@@ -48,6 +53,7 @@ def _read_text(text: str) -> dict[str, Any]:
     if text.startswith("{"):
         return json.loads(text)
     kind, *words = shlex.split(text) or [""]
+    kind = "llvm" if kind.lower() in ("cpu", "native") else kind.lower()
     if kind not in Target.list_kinds():
         return {"kind": kind}
     types = dict(TargetKind.options_from_name(kind))

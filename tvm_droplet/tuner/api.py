@@ -85,7 +85,7 @@ def tune(
     with _running(progress) as display:
         read = read_workload(workload, machine.target, shapes=shapes, inputs=inputs, seed=seed)
         folder = re.sub(r"[^\w=.-]+", "_", read.name).lstrip(".")[:100] or "main"
-        path = Path("tuning_logs", folder) if work_dir is None else Path(work_dir)
+        path = Path("tuning_logs", folder) if work_dir is None else Path(work_dir).expanduser()
         with open_directory(path, machine.target) as directory:
             return Run(read, machine, directory, budget, seed, display).finish()
 
@@ -108,7 +108,7 @@ def refine(
     """
     budget = Budget.from_now(time_limit, trials)
     require_count("seed", seed, minimum=0)
-    require_records(path := Path(work_dir))
+    require_records(path := Path(work_dir).expanduser())
     reach = partial(resolve_machine, threads=threads, rpc=tracker_from(rpc), cc=cc)
     with (
         _running(progress) as display,

@@ -1,6 +1,8 @@
 """From a workload and its records to a verified library."""
 
+import itertools
 import re
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,14 +12,18 @@ from tvm.s_tir import meta_schedule as ms
 
 from ..compiler.build import apply_schedules
 from ..compiler.export import check_exportable, write_library
+from ..compiler.lowering import Unsound, check
+from ..errors import TuningError
 from ..frontend.model import Model
 from ..runtime.metadata import Signature
 from ..runtime.tensors import Arrays, TensorSpec, specs_of
 from ..targets.machine import TargetMachine
-from ..verify.inputs import Given, check_given
+from ..targets.target import runs_here
+from ..verify.inputs import Given, check_given, draw_inputs
 from ..verify.parameters import parameters_of
-from ..verify.reference import Reference, UnscheduledKernel
-from .workload import Task, Workload
+from ..verify.reference import Reference
+from ..verify.unscheduled import UnscheduledKernel
+from .workload import Workload
 
 
 def export(
@@ -29,41 +35,61 @@ def export(
 ) -> None:
     """It is checked on the `given` arrays, and for the other inputs on those of the run."""
     check_exportable(path)
+    references: Iterable[Iterable[Reference]]
     if model := workload.model:
+        check_given(model.inputs, given)
         outputs = specs_of(model.reference.output_names, model.reference.outputs)
         signatures = [Signature(model.name, "main", model.inputs, outputs)]
         mod, _ = apply_schedules(model.mod, database, machine.target)
-        references = iter([_model_reference(model, given)])
+        references = [_model_references(model, given)]
+        if model.switchable and runs_here(machine.target):
+            try:
+                check(model.switchable, database, machine.target)
+            except Unsound as fault:
+                raise TuningError(f"{path} was not written, for {fault}") from None
     else:
-        check_given([p for task in workload.tasks for p in parameters_of(task.func)], given)
-        signatures = list(map(_signature, workload.tasks))
-        funcs = {s.symbol: task.func for s, task in zip(signatures, workload.tasks, strict=True)}
+        tasks, given = workload.tasks, {**workload.inputs, **given}
+        check_given([p for task in tasks for p in parameters_of(task.func)], given)
+        kernels = {task.name: UnscheduledKernel(task.mod) for task in tasks}
+        signatures = [
+            _signature(name, symbol, kernels[name], given)
+            for name, symbol in zip(kernels, _symbols(kernels), strict=True)
+        ]
+        funcs = {s.symbol: task.func for s, task in zip(signatures, tasks, strict=True)}
         mod, _ = apply_schedules(tvm.IRModule(funcs), database, machine.target)
         # Only now, for the symbol is part of the key by which a kernel's records are found.
         mod = tvm.IRModule({name: mod[name].with_attr("global_symbol", name) for name in funcs})
-        references = (_kernel_reference(t, {**workload.inputs, **given}) for t in workload.tasks)
+        references = ([_kernel_reference(kernels[s.name], s, given)] for s in signatures)
     write_library(mod, signatures, references, machine, path)
 
 
-def _model_reference(model: Model, given: Arrays) -> Reference:
-    if not given:
-        return model.reference
-    check_given(model.inputs, given)
-    inputs = {**model.reference.inputs, **{name: np.asarray(given[name]) for name in given}}
-    return replace(model.reference, inputs=inputs, outputs=model.run(inputs))
+def _model_references(model: Model, given: Arrays) -> Iterator[Reference]:
+    if given:
+        inputs = draw_inputs(model.inputs, {**model.reference.inputs, **given})
+        yield replace(model.reference, inputs=inputs, outputs=model.run(inputs))
+    yield from model.references()
 
 
-def _kernel_reference(task: Task, given: Given) -> Reference:
-    """A loaded kernel starts from outputs of zeros."""
-    kernel = UnscheduledKernel(task.mod)
-    zeros = {p.name: np.zeros(p.shape, p.dtype) for p in kernel.parameters if p.is_output}
-    return kernel.reference({**given, **zeros})
+def _kernel_reference(kernel: UnscheduledKernel, signature: Signature, given: Given) -> Reference:
+    """A loaded kernel starts from zeros in the outputs that are not inputs too."""
+    fresh = [spec for spec in signature.outputs if spec.name not in signature.updated]
+    return kernel.reference({**given, **{s.name: np.zeros(s.shape, s.dtype) for s in fresh}})
 
 
-def _signature(task: Task) -> Signature:
-    parameters = parameters_of(task.func)
-    specs = [TensorSpec(p.name, p.shape, p.dtype) for p in parameters]
-    written = [position for position, parameter in enumerate(parameters) if parameter.is_output]
-    inputs = tuple(spec for position, spec in enumerate(specs) if position not in written)
-    symbol = re.sub(r"\W", "_", task.name, flags=re.ASCII)
-    return Signature(task.name, symbol, inputs, tuple(specs[i] for i in written), written)
+def _signature(name: str, symbol: str, kernel: UnscheduledKernel, given: Given) -> Signature:
+    specs = [TensorSpec(p.name, p.shape, p.dtype) for p in kernel.parameters]
+    written = [position for position, p in enumerate(kernel.parameters) if p.is_output]
+    updated = kernel.updated_in_place(given)
+    inputs = tuple(s for i, s in enumerate(specs) if i not in written or s.name in updated)
+    return Signature(name, symbol, inputs, tuple(specs[i] for i in written), written)
+
+
+def _symbols(names: Iterable[str]) -> list[str]:
+    """Distinct C identifiers. A name that is one already keeps it."""
+    plain = {name: re.sub(r"\W", "_", name, flags=re.ASCII) for name in names}
+    symbols = {name: name for name, symbol in plain.items() if symbol == name}
+    for name, stem in plain.items():
+        options = itertools.chain([stem], (f"{stem}_{n}" for n in itertools.count(2)))
+        if name not in symbols:
+            symbols[name] = next(option for option in options if option not in symbols.values())
+    return [symbols[name] for name in plain]

@@ -66,12 +66,12 @@ def _resolve(text: str) -> tuple[str, Any]:
         return text, make_kernel(text)
     if text in MODELS:
         return text, MODELS[text]()
-    if head.endswith(".py"):
-        return tail, _from_script(Path(head), tail)
-    if text.endswith(".py"):
+    if head.lower().endswith(".py"):
+        return tail, _from_script(Path(os.path.expanduser(head)), tail)
+    if text.lower().endswith(".py"):
         raise InputError(f"say what to tune in {text}, as in {text}:name")
     if os.path.exists(text) or os.sep in text or text.lower().endswith(".onnx"):
-        return Path(text).stem, Path(text)
+        return Path(text).stem, Path(os.path.expanduser(text))
     raise InputError(
         f"'{text}' is neither a file nor a built-in workload"
         + suggest(text.partition(":")[0], [*KERNELS, *MODELS])
@@ -83,15 +83,22 @@ def _from_script(path: Path, name: str) -> Any:
     if not path.is_file():
         raise InputError(f"{path} does not exist")
     folder = str(path.resolve().parent)
-    sys.path.insert(0, folder)  # as when the script is run
+    sys.path.insert(0, folder)  # as when the script is run, without arguments
+    ours, sys.argv = sys.argv, [str(path)]
     try:
         defined = runpy.run_path(str(path))
         value = defined.get(name)
         if callable(value) and not isinstance(value, PrimFunc | tvm.IRModule):
             value = value()
+    except SystemExit as end:
+        raise InputError(
+            f"{path} called sys.exit({end.code!r}) while it was being read; "
+            'put what it does as a program under if __name__ == "__main__"'
+        ) from None
     except Exception as error:
         raise InputError(f"{path} raised {type(error).__name__}: {cause(error)}") from error
     finally:
+        sys.argv = ours
         sys.path.remove(folder)
     if name not in defined:
         raise InputError(f"{path} does not define '{name}'{suggest(name, defined)}")

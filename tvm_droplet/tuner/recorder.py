@@ -59,7 +59,13 @@ class Recorder(ms.measure_callback.PyMeasureCallback):
             self._on_trials(trials)
 
     def retime(
-        self, context: Any, candidates: Sequence[Any], below: float = math.inf, why: str = ""
+        self,
+        context: Any,
+        candidates: Sequence[Any],
+        below: float = math.inf,
+        why: str = "",
+        *,
+        log_losers: bool = False,
     ) -> list[float | None]:
         """Time candidates outside the search, and store those that come out `below` a time."""
         self._runner.begin_task(context)
@@ -74,14 +80,12 @@ class Recorder(ms.measure_callback.PyMeasureCallback):
         }
         futures = zip(jobs, self._runner.run(list(jobs.values())), strict=True)
         results = {i: r for i, future in futures if (r := future.result()).error_msg is None}
-        kept = [i for i, result in results.items() if mean_secs(result) < below]
-        if kept:
-            self._store(
-                context, [(candidates[i], built[i], results[i], (RETIMING, why)) for i in kept]
-            )
+        if kept := [i for i, result in results.items() if log_losers or mean_secs(result) < below]:
+            rows = [(candidates[i], built[i], results[i], (RETIMING, why)) for i in kept]
+            self._store(context, rows, below)
         return [mean_secs(results[i]) if i in results else None for i in range(len(candidates))]
 
-    def _store(self, context: Any, rows: list[Any]) -> list[Trial]:
+    def _store(self, context: Any, rows: list[Any], below: float = math.inf) -> list[Trial]:
         line, outcomes = self.directory.line_of(context.mod), self._runner.outcomes_of(context)
         spent, now = self._spent_each(line, len(rows)), round(time.monotonic() - self._origin, 3)
         workload = self.directory.database.commit_workload(context.mod)
@@ -99,9 +103,10 @@ class Recorder(ms.measure_callback.PyMeasureCallback):
                 candidate.args_info,
                 str(context.task_name),
             )
-            records.append(
-                ms.database.TuningRecord(trace, workload, secs, context.target, arguments)
-            )
+            if mean is None or mean < below:
+                records.append(
+                    ms.database.TuningRecord(trace, workload, secs, context.target, arguments)
+                )
             trials.append(Trial(now, name, line, phase, move, mean, outcome.raw_secs, error, spent))
         self.directory.store(records, trials)
         return trials

@@ -50,7 +50,7 @@ class Result(Summary):
         """
         require_names("inputs", inputs, "arrays")
         machine = replace(self._machine, cc=cc or self._machine.cc)
-        export(self._workload, self.database, machine, Path(path), inputs or {})
+        export(self._workload, self.database, machine, Path(path).expanduser(), inputs or {})
 
     def plot(self) -> Any:
         """Latency against tuning time, with the phases marked, as a matplotlib figure."""

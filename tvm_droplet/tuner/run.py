@@ -14,7 +14,7 @@ from ..measure.builder import WarmBuilder
 from ..measure.errors import MeasureError
 from ..measure.runner import AdaptiveRunner
 from ..report.progress import Progress
-from ..report.summary import TaskTimes, summarise
+from ..report.summary import TaskTimes, gain_over_untuned, summarise
 from ..scheduler.batch_size import BatchSizer
 from ..scheduler.dynatune import FAILURE_LIMIT, DynaTune, SchedulerHooks
 from ..search.batch import DESCENT, Batch
@@ -26,7 +26,7 @@ from ..workdir.database import best_secs
 from ..workdir.directory import WorkDirectory
 from ..workdir.manifest import TaskEntry
 from ..workdir.trial_log import TaskLog, Trial
-from . import playoff
+from . import baseline, playoff
 from .budget import Budget
 from .carry_over import carry_over
 from .contexts import make_context, tvm_log_in
@@ -39,6 +39,7 @@ logger = logging.getLogger(__name__)
 _UNLIMITED = 1 << 30
 _GRACE_SECS = 2.0  # for the batch that is in flight at the time limit
 _FINAL_SECS = 1.5  # kept back from a lone task's time for its play-off
+_BASELINE_SECS = 0.2  # for timing each task's default schedule
 _VERIFY_SECS = 0.05  # and for timing each kernel's winner again
 # A schedule that takes longer has a near twin that does not.
 _BUILD_TIMEOUT_SECS = {"llvm": 5.0, "cuda": 40.0}
@@ -66,6 +67,8 @@ class Run:
         self._sizer = BatchSizer(usable_cores(), self._runner.servers)
         self._trials: list[Trial] = []  # of this run
         self._rejected, self._search_start = 0, 0.0
+        self._preparing_secs = time.monotonic() - self.budget.start
+        self._kept_back_secs = _FINAL_SECS
         # By the workload's line: functions that are equal are tuned as one.
         self._tasks: dict[int, Task] = {}
         for task in self.workload.tasks:
@@ -98,7 +101,7 @@ class Run:
                     self._set_deadline(budget.deadline + _GRACE_SECS)
                     if self.workload.model and was_here:
                         carry_over(self._recorder, contexts)
-                    if budget.trials != 0 and contexts:
+                    if budget.trials != 0 and contexts and time.monotonic() < budget.deadline:
                         with self.progress.bar(budget.deadline, budget.trials):
                             self._search(contexts)
                     self._verify(contexts)
@@ -129,8 +132,9 @@ class Run:
             if is_early and not self._times[line].log.entries:
                 playoff.review(self._recorder, context)
         has_final = len(contexts) == 1
-        verifying = 0 if self.workload.model else _VERIFY_SECS * len(contexts)
+        verifying = (_BASELINE_SECS + _VERIFY_SECS * (not self.workload.model)) * len(contexts)
         deadline = budget.deadline - min(has_final * _FINAL_SECS + verifying, budget.secs / 10)
+        self._kept_back_secs = max(budget.deadline - deadline, _FINAL_SECS)
         calls, trials = [task.calls for task in self._tasks.values()], budget.trials or _UNLIMITED
         self._scheduler(deadline).tune(
             *(list(contexts.values()), calls, trials, trials, self._sizer.full_batch),
@@ -149,13 +153,14 @@ class Run:
         self._set_deadline(math.inf)
         # A task that had no turn would need its reference computed, beyond the time limit.
         active = {trial.workload for trial in self._trials}
-        for line in () if self.workload.model else self._tuned():
-            if line in active or self.budget.trials == 0:
-                times, context = self._times[line], contexts[line]
-                try:
-                    times.retimed_secs, times.unscheduled_secs = self._runner.retime_best(context)
-                except MeasureError as error:
-                    raise TuningError(f"cannot verify {context.task_name}: {error}") from None
+        due = [line for line in self._tuned() if line in active or self.budget.trials == 0]
+        baseline.challenge(self._recorder, [contexts[line] for line in due])
+        for line in () if self.workload.model else due:
+            times, context = self._times[line], contexts[line]
+            try:
+                times.retimed_secs, times.unscheduled_secs = self._runner.retime_best(context)
+            except MeasureError as error:
+                raise TuningError(f"cannot verify {context.task_name}: {error}") from None
         if wrong := self._runner.wrong_records:
             self.directory.withdraw(wrong)
 
@@ -166,15 +171,18 @@ class Run:
             first = cause(str(trials[0].error))
             raise TuningError(f"all {len(trials)} trials failed; the first: {first}")
         if self._tasks and not trials and self.budget.trials != 0:
-            if time.monotonic() > self.budget.deadline - _FINAL_SECS:
-                reason = f"the {self.budget.secs:g} s ran out before the first trial ended"
+            if is_late := time.monotonic() > self.budget.deadline - self._kept_back_secs:
+                reason = (
+                    f"the {self.budget.secs:g} s ran out before the first trial ended, "
+                    f"and preparing took {self._preparing_secs:.0f} s"
+                )
             elif tuned:
                 reason = "the search found no schedule left to try"
             elif self._rejected:
                 reason = f"the postprocessors rejected all {self._rejected} schedules drawn"
             else:
                 reason = "no task has a design space"
-            if not tuned:
+            if not tuned and not (is_late and self.workload.model):  # its library is still of use
                 raise TuningError(f"nothing was measured: {reason}")
             logger.warning("nothing new was measured: %s", reason)
         if untuned := len(self._tasks) - len(tuned):  # the summary names them
@@ -198,6 +206,7 @@ class Run:
             failed_trials=sum(trial.has_failed for trial in self._trials),
             latency_secs=sum(row.calls * row.secs for row in rows if row.secs) or None,
             tasks=rows,
+            gain_over_untuned=gain_over_untuned(rows),
             database=directory.database,
             _workload=self.workload,
             _machine=self.machine,

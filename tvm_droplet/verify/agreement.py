@@ -1,7 +1,7 @@
 """Whether two outputs differ by more than rounding. Every check of the package ends here."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import ml_dtypes
@@ -13,6 +13,10 @@ from .inputs import is_float, numpy_dtype
 _MODEL_TOLERANCES = {"float64": 1e-6, "float32": 1e-3, "float16": 2e-2}
 _LOOSEST = 0.5
 _CHUNK = 1 << 20
+# Values are masks or outliers if they are this large, and this many times the next smaller one.
+_LEAST_MASK, _MASK_GAP = 1e3, 30
+# How many times the reference's own error is still rounding: at the worst, and on average.
+_WORST_ERRORS, _MEAN_ERRORS = 4.0, 2.5
 
 
 class Tolerance(NamedTuple):
@@ -33,46 +37,106 @@ def model_tolerance(dtypes: Iterable[str]) -> Tolerance:
     return QUANTISED if "bfloat16" in dtypes else Tolerance(relative, 1e-3)
 
 
+def epsilon_of(dtypes: Iterable[str]) -> float:
+    """Of the coarsest floating-point type among these."""
+    floats = map(numpy_dtype, filter(is_float, dtypes))
+    return max((float(ml_dtypes.finfo(dtype).eps) for dtype in floats), default=0.0)
+
+
 def schedule_tolerance(dtypes: Iterable[str], terms: int) -> Tolerance:
     """For the same arithmetic, with sums of `terms` values in another order.
 
     Rounding errors add up like a random walk. The floor leaves room for functions such as
-    ``exp`` that magnify them, and the cap keeps the check able to fail in 8- and 16-bit types.
+    ``exp`` that magnify them.
     """
-    epsilon = max(
-        (float(ml_dtypes.finfo(numpy_dtype(dtype)).eps) for dtype in dtypes if is_float(dtype)),
-        default=0.0,
-    )
+    epsilon = epsilon_of(dtypes)
     relative = max(4 * epsilon * (1 + math.sqrt(terms)), math.sqrt(epsilon) / 4)
     return Tolerance(min(relative, _LOOSEST))
 
 
 def mismatch(actual: np.ndarray, expected: np.ndarray, tolerance: Tolerance) -> str | None:
     """Describe how `actual` is wrong, if it is. Shapes, types and integers must be equal."""
+    return _other_type(actual, expected) or _describe(
+        _differing(actual, expected, tolerance), actual, expected
+    )
+
+
+def excess_error(
+    actual: np.ndarray, expected: np.ndarray, exact: np.ndarray, tolerance: Tolerance
+) -> str | None:
+    """Describe how `actual` is further from `exact` than `expected`'s rounding explains.
+
+    `exact` is the same computation in higher precision. The `tolerance` comes on top.
+    """
+    if fault := _other_type(actual, expected):
+        return fault
+    scale = _scale(exact, tolerance)
+    worst, mean = _relative_errors(expected, exact, scale)
+    if not is_float(expected.dtype.name):
+        worst = mean = 0.0
+    loose = tolerance._replace(relative=tolerance.relative + _WORST_ERRORS * worst)
+    wrong = _differing(actual, exact, loose) & _differing(actual, expected, tolerance)
+    if wrong.any() or not is_float(expected.dtype.name):
+        return _describe(wrong, actual, expected)
+    # One unlucky value of the reference must not excuse an error in all of them.
+    if (error := _relative_errors(actual, exact, scale)[1]) > (
+        tolerance.relative + _MEAN_ERRORS * mean
+    ):
+        return f"is off by {error:.2g} of its size on average, and rounding explains {mean:.2g}"
+    return None
+
+
+def _other_type(actual: np.ndarray, expected: np.ndarray) -> str | None:
     if actual.shape != expected.shape:
         return f"has the shape {format_shape(actual.shape)}, not {format_shape(expected.shape)}"
-    if actual.dtype != expected.dtype:
-        return f"is {actual.dtype}, not {expected.dtype}"
-    actual, expected, dtype = actual.reshape(-1), expected.reshape(-1), expected.dtype.name
-    wrong = actual != expected
-    if wrong.any() and (is_float(dtype) or (tolerance.is_coarse and dtype in ("int8", "uint8"))):
-        # Where terms cancel, the error follows their size and not the result's.
-        margin = tolerance.relative * max(_scale(expected, tolerance), tolerance.least_scale)
-        for start in range(0, expected.size, _CHUNK):
-            part = slice(start, start + _CHUNK)
-            ours, theirs = actual[part].astype(np.float64), expected[part].astype(np.float64)
-            wrong[part] = ~np.isclose(ours, theirs, tolerance.relative, margin, equal_nan=True)
+    return f"is {actual.dtype}, not {expected.dtype}" if actual.dtype != expected.dtype else None
+
+
+def _describe(wrong: np.ndarray, actual: np.ndarray, expected: np.ndarray) -> str | None:
     if not wrong.any():
         return None
     first = int(wrong.argmax())
     return (
         f"differs in {wrong.sum()} of {wrong.size} values, "
-        f"such as {actual[first]} for {expected[first]}"
+        f"such as {actual.flat[first]} for {expected.flat[first]}"
     )
 
 
+def _differing(actual: np.ndarray, expected: np.ndarray, tolerance: Tolerance) -> np.ndarray:
+    dtype = expected.dtype.name
+    if not (is_float(dtype) or (tolerance.is_coarse and dtype in ("int8", "uint8"))):
+        return actual.reshape(-1) != expected.reshape(-1)
+    # Where terms cancel, the error follows their size and not the result's.
+    margin = tolerance.relative * _scale(expected, tolerance)
+    # Some kernels start a maximum from the lowest finite number, and others from -inf.
+    most = float(ml_dtypes.finfo(actual.dtype).max) if is_float(dtype) else math.inf
+    clipped = ([x.clip(-most, most) for x in pair] for pair in _chunks(actual, expected))
+    close = [np.isclose(a, b, tolerance.relative, margin, equal_nan=True) for a, b in clipped]
+    return ~np.concatenate(close)
+
+
+def _relative_errors(values: np.ndarray, exact: np.ndarray, scale: float) -> tuple[float, float]:
+    """The largest and the root mean square, where both are finite."""
+    worst, squares = 0.0, 0.0
+    for ours, theirs in _chunks(values, exact):
+        with np.errstate(all="ignore"):
+            errors = np.abs(ours - theirs) / (np.abs(theirs) + scale)
+        errors = errors[np.isfinite(errors)]
+        worst, squares = max(worst, errors.max(initial=0.0)), squares + errors @ errors
+    return worst, math.sqrt(squares / max(values.size, 1))
+
+
+def _chunks(*arrays: np.ndarray) -> Iterator[list[np.ndarray]]:
+    flat = [array.reshape(-1) for array in arrays]
+    for start in range(0, flat[0].size or 1, _CHUNK):
+        yield [array[start : start + _CHUNK].astype(np.float64) for array in flat]
+
+
 def _scale(values: np.ndarray, tolerance: Tolerance) -> float:
-    sample = np.abs(values[:: values.size // _CHUNK * 2 + 1].astype(np.float64))
-    sample = sample[np.isfinite(sample) & (sample > 0)]
-    # Not the mean: one huge value, such as a mask, would excuse every error.
-    return float(np.quantile(sample, 1.0 if tolerance.is_coarse else 0.7)) if sample.size else 0.0
+    """The size of an ordinary value. Masks may be most of them, so no quantile would do alone."""
+    sample = np.abs(values.reshape(-1)[:: values.size // _CHUNK * 2 + 1].astype(np.float64))
+    sample = np.sort(sample[np.isfinite(sample) & (sample > 0)])
+    (gaps,) = np.nonzero((sample[1:] / _MASK_GAP > sample[:-1]) & (sample[1:] >= _LEAST_MASK))
+    ordinary = sample[: gaps[0] + 1] if gaps.size else sample
+    scale = np.quantile(ordinary, 1.0 if tolerance.is_coarse else 0.7) if ordinary.size else 0.0
+    return max(float(scale), tolerance.least_scale)

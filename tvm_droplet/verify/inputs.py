@@ -45,7 +45,20 @@ def check_given(specs: Sequence[TensorSpec], given: Given) -> None:
     require_known_names(given, [spec.name for spec in specs])
     for spec in specs:
         if spec.name in given:
-            spec.checked(given[spec.name])
+            fitted(spec, given[spec.name])
+
+
+def fitted(spec: TensorSpec, given: Any) -> np.ndarray:
+    """NumPy makes 64 bits of numbers unasked, so such arrays take the input's type if they fit."""
+    array = np.asarray(given)
+    if array.dtype.name == ("float64" if is_float(spec.dtype) else "int64") != spec.dtype:
+        with np.errstate(over="ignore"):
+            narrow = array.astype(numpy_dtype(spec.dtype))
+        keeps = (
+            np.isfinite(narrow) == np.isfinite(array) if is_float(spec.dtype) else narrow == array
+        )
+        array = narrow if keeps.all() else array
+    return spec.checked(array)
 
 
 def draw_inputs(
@@ -62,7 +75,7 @@ def draw_inputs(
         array = given.get(spec.name, given.get(position))
         if array is None:
             array = np.asarray(_draw(spec, integers, rng, positive), numpy_dtype(spec.dtype))
-        arrays[spec.name] = spec.checked(array)
+        arrays[spec.name] = fitted(spec, array)
     return arrays
 
 

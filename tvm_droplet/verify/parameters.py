@@ -42,6 +42,19 @@ def parameters_of(func: PrimFunc) -> list[Parameter]:
     return parameters
 
 
+def rereads(func: PrimFunc, tensor: Any) -> bool:
+    """Whether the kernel loads from `tensor`, other than a running sum that it has started."""
+
+    def loads(root: Any) -> int:
+        return sum(load.source.same_as(tensor) for load in nodes_of(root, TensorLoad))
+
+    def starts(init: Any) -> bool:
+        return any(store.buffer.same_as(tensor) for store in nodes_of(init, BufferStore))
+
+    sums = [b for b in nodes_of(func.body, SBlock) if b.init is not None and starts(b.init)]
+    return loads(func.body) > sum(loads(block.body) for block in sums)
+
+
 def _index_limits(func: PrimFunc) -> dict[Any, int]:
     """For each tensor whose values end up in an index, the first value that is too large."""
     stores = nodes_of(func.body, BufferStore)
@@ -93,6 +106,9 @@ def _first_unsafe_value(index: Any, extent: int, analyzer: Any) -> int:
             return tirx.const(min(value, int(tirx.max_value(dtype))), dtype)
 
         filled = tvm_ffi.structural_map(index, (TensorLoad, constant))
-        return analyzer.const_int_bound(analyzer.simplify(filled)).max_value >= extent
+        try:
+            return analyzer.const_int_bound(analyzer.simplify(filled)).max_value >= extent
+        except RuntimeError:  # the value is a divisor of 0
+            return False
 
     return max(1, bisect.bisect_left(range(extent), True, key=overruns))

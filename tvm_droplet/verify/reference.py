@@ -1,22 +1,21 @@
 """Inputs, and the outputs that a kernel or a model has to give for them."""
 
 import contextlib
-import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
-import tvm
 
 from ..errors import InputError
 from ..runtime.tensors import Arrays, TensorSpec
-from ..schedules.loop_nest import nests_of, tensor_dtypes
-from .agreement import Tolerance, mismatch, schedule_tolerance
-from .inputs import Given, Integers, draw_inputs, kernel_integers, model_integers
-from .parameters import parameters_of
+from .agreement import Tolerance, excess_error, mismatch
+from .inputs import Given, Integers, draw_inputs, model_integers
+from .probes import Probe, inputs_for
 
 #: Computes a kernel's or a model's outputs.
 Run = Callable[[Arrays], list[np.ndarray]]
+#: The same in higher precision, if that can be had.
+RunExactly = Callable[[Arrays], list[np.ndarray] | None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,14 +24,32 @@ class Reference:
     outputs: Sequence[np.ndarray]
     output_names: Sequence[str]
     tolerance: Tolerance
+    #: What is special about the inputs, as in "large values".
+    case: str = ""
+    #: For types so narrow that only the reference's own error can set the limit.
+    exact_outputs: Sequence[np.ndarray] | None = None
+    #: It is slow, and so is asked only about outputs that exceed the tolerance.
+    run_exactly: RunExactly | None = None
 
     def mismatch(self, outputs: Sequence[np.ndarray]) -> str | None:
         """Describe the first of these outputs that is wrong, if any is."""
         if len(outputs) != len(self.outputs):
             return f"there are {len(outputs)} outputs instead of {len(self.outputs)}"
-        for name, actual, expected in zip(self.output_names, outputs, self.outputs, strict=True):
-            if fault := mismatch(actual, expected, self.tolerance):
-                return f"output {name!r} {fault}"
+        fault = self._first_fault(outputs, self.exact_outputs)
+        if fault and self.run_exactly and (exact := self.run_exactly(self.inputs)):
+            fault = self._first_fault(outputs, exact)
+        return f"with {self.case}, {fault}" if fault and self.case else fault
+
+    def _first_fault(
+        self, outputs: Sequence[np.ndarray], exact: Sequence[np.ndarray] | None
+    ) -> str | None:
+        for i, (actual, expected) in enumerate(zip(outputs, self.outputs, strict=True)):
+            if exact:
+                fault = excess_error(actual, expected, exact[i], self.tolerance)
+            else:
+                fault = mismatch(actual, expected, self.tolerance)
+            if fault:
+                return f"output {self.output_names[i]!r} {fault}"
         return None
 
 
@@ -49,35 +66,33 @@ def compute_reference(
     inputs, outputs = draw_inputs(specs, given, integers, seed=seed), None
     with contextlib.suppress(InputError):
         outputs = run(inputs)
-    if outputs is None or not all(np.isfinite(array).all() for array in outputs):
+    if outputs is None or not _are_finite(outputs):
         # Divisions by zero, and roots of negative numbers, would leave little to compare.
         inputs = draw_inputs(specs, given, integers, seed=seed, positive=True)
         outputs = run(inputs)
     names = output_names or [f"output{index}" for index in range(len(outputs))]
-    return Reference(inputs, outputs, names, tolerance)
+    case = "" if _are_finite(inputs.values()) else "the NaN or infinity in the given inputs"
+    return Reference(inputs, outputs, names, tolerance, case)
 
 
-class UnscheduledKernel:
-    """The reference for every schedule of a kernel."""
+def probe_references(
+    run: Run, specs: Sequence[TensorSpec], ordinary: Reference, probes: Iterable[Probe], seed: int
+) -> Iterator[Reference]:
+    """One at a time, for they may be large. Inputs that are not valid for the model are left out.
 
-    def __init__(self, mod: tvm.IRModule, target: str = "llvm") -> None:
-        (self.func,) = mod.functions.values()
-        self.parameters = parameters_of(self.func)
-        self.module = tvm.tirx.build(mod, tvm.target.Target(target))
-        self.secs = 0.0  # of its latest call
+    That is so where `run` refuses them, or makes NaN of numbers: whether that survives a maximum
+    or a comparison is up to each implementation.
+    """
+    for probe in probes:
+        for inputs in inputs_for(probe, specs, seed):
+            try:
+                outputs = run(inputs)
+            except InputError:
+                continue
+            if not any(np.isnan(array).any() for array in outputs):
+                yield replace(ordinary, inputs=inputs, outputs=outputs, case=probe.name)
+                break
 
-    def reference(self, given: Given) -> Reference:
-        """Its inputs have values for the outputs too, so that a missed write shows."""
-        terms = max((nest.terms for nest in nests_of(self.func)), default=1)
-        tolerance = schedule_tolerance(tensor_dtypes(self.func), terms)
-        names = [parameter.name for parameter in self.parameters if parameter.is_output]
-        return compute_reference(
-            self._run, self.parameters, given, names, tolerance, kernel_integers
-        )
 
-    def _run(self, arrays: Arrays) -> list[np.ndarray]:
-        tensors = {name: tvm.runtime.tensor(array) for name, array in arrays.items()}
-        function, start = self.module[self.module.entry_name], time.perf_counter()
-        function(*tensors.values())
-        self.secs = time.perf_counter() - start
-        return [tensors[p.name].numpy() for p in self.parameters if p.is_output]
+def _are_finite(arrays: Iterable[np.ndarray]) -> bool:
+    return all(np.isfinite(array).all() for array in arrays)

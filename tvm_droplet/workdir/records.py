@@ -4,6 +4,7 @@ import base64
 import importlib
 import json
 import math
+import re
 from collections.abc import Callable, Iterator
 from itertools import compress
 from pathlib import Path
@@ -20,6 +21,7 @@ WORKLOADS, RECORDS = "database_workload.json", "database_tuning_record.json"
 
 _WORKLOAD_START = r'\[\s*"\d+"\s*,\s*"'
 _RECORD_START = r"\[\s*\d+\s*,\s*\[\s*\[\s*\[\s*[\[\]]"
+_REMAINS_OF_A_WORKLOAD = re.compile(rb'^\[\s*"\d|[A-Za-z0-9+/]{100}')  # its start, or its Base64
 _LENGTH_BYTES = 8  # before the JSON of a serialised module
 _LOST = "tvm_droplet.lost_workload"
 
@@ -37,11 +39,7 @@ class RecordFiles:
         self._workload_lines: list[bytes] = []
         self._records: list[tuple[int, bytes]] = []  # each with its workload's line
         lines = list(read_lines(folder / WORKLOADS, _WORKLOAD_START, keep_blank=True))
-        filled = [line for line in lines if line.text]
-        # A blank line was mostly put in. If records name more workloads than there are, it was one.
-        if len(filled) < len(lines) and self._highest_line() >= len(filled):
-            filled = lines
-        self._read_records(self._read_workloads(filled))
+        self._read_records(self._read_workloads(self._without_strays(lines)))
 
     def records(self) -> Iterator[tuple[int, Any]]:
         """Each readable record's JSON, with the line of its workload."""
@@ -59,6 +57,16 @@ class RecordFiles:
         # Records first: should we be killed in between, none names a workload that has gone.
         changed = rewrite(self._folder / RECORDS, [text for _, text in self._records])
         return rewrite(self._folder / WORKLOADS, self._workload_lines) or changed
+
+    def _without_strays(self, lines: list[Line]) -> list[Line]:
+        """Blank or foreign lines were mostly put in, unless records name more than the others."""
+        filled = [line for line in lines if line.text]
+        own = [line for line in filled if _REMAINS_OF_A_WORKLOAD.search(line.text)]
+        highest = self._highest_line() if len(own) < len(lines) else -1
+        if highest >= len(own):
+            return filled if highest < len(filled) else lines
+        self.unreadable[WORKLOADS] += [line.text for line in filled if line not in own]
+        return own
 
     def _highest_line(self) -> int:
         lines = read_lines(self._folder / RECORDS, _RECORD_START)

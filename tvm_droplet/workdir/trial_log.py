@@ -14,6 +14,7 @@ from .json_lines import append_lines, read_lines
 
 FILE_NAME = "droplet_trials.jsonl"
 RETIMING = "retiming"  # the phase of a schedule that was timed outside the search: no trial
+DEFAULT_SCHEDULE = "default schedule"  # the move of its entry in that phase
 GIVEN_UP = "given up: many times slower than the best"  # the format's one error that is no failure
 
 
@@ -50,6 +51,15 @@ class TaskLog:
     @property
     def trials(self) -> list[Trial]:
         return [entry for entry in self.entries if entry.phase != RETIMING]
+
+    @property
+    def has_default(self) -> bool:
+        return any(entry.move == DEFAULT_SCHEDULE for entry in self.entries)
+
+    @property
+    def default_secs(self) -> float | None:
+        """Of the untuned kernel, on the scale of the records."""
+        return next((entry.secs for entry in self.entries if entry.move == DEFAULT_SCHEDULE), None)
 
     @property
     def tuning_secs(self) -> float:

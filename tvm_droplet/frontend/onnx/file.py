@@ -1,9 +1,12 @@
 """Reading an ONNX file, with a plain reason when that fails."""
 
+import itertools
 from pathlib import Path
 
 import onnx
+from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import DecodeError
+from google.protobuf.unknown_fields import UnknownFieldSet
 from onnx.external_data_helper import (
     ExternalDataInfo,
     load_external_data_for_tensor,
@@ -26,6 +29,8 @@ _OTHER_FORMATS = {
     b"<!doctype": "a web page",
     b"<html": "a web page",
 }
+_GRAPH, _NODE_ATTRIBUTE_GRAPH = 7, (1, 5, 6)  # the numbers of these fields in onnx.proto
+_DEEPEST_MESSAGE, _TYPE_LEVELS = 100, 5  # protobuf's limit, and what a value's shape adds
 _FIRST_FIELD = b"\x08"  # protobuf's tag of ir_version, with which every exporter begins
 
 
@@ -43,6 +48,11 @@ def load_onnx(path: Path) -> onnx.ModelProto:
     try:
         model = onnx.load_model_from_string(content)
     except DecodeError:
+        if _nesting(content) > _DEEPEST_MESSAGE:
+            raise InputError(
+                f"{path} nests its subgraphs more than {_DEEPEST_MESSAGE // 3 - 2} deep, "
+                "which neither onnx nor ONNX Runtime reads"
+            ) from None
         model = onnx.ModelProto()
     if not model.graph.output or not model.opset_import:
         truncated = content.startswith(_FIRST_FIELD)
@@ -56,6 +66,20 @@ def load_onnx(path: Path) -> onnx.ModelProto:
     except (OSError, ValueError, onnx.checker.ValidationError) as error:
         raise InputError(f"cannot read the external data of {path}: {cause(error)}") from None
     return model
+
+
+def _nesting(content: bytes) -> int:
+    """How deep graphs, nodes and attributes go. Protobuf's error does not tell that from damage."""
+    layer, depth = [content], 0
+    try:
+        for field in itertools.chain([_GRAPH], itertools.cycle(_NODE_ATTRIBUTE_GRAPH)):
+            messages = (UnknownFieldSet(Empty.FromString(data)) for data in layer)
+            layer = [f.data for fields in messages for f in fields if f.field_number == field]
+            if not layer or (depth := depth + 1) > _DEEPEST_MESSAGE:
+                break
+    except (DecodeError, TypeError):
+        return 0
+    return depth + _TYPE_LEVELS
 
 
 def _read_external_data(model: onnx.ModelProto, path: Path) -> None:

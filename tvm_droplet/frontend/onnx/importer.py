@@ -13,27 +13,28 @@ from tvm.relax import _ffi_api
 from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter, _get_convert_map, onnx_input
 
 from ...errors import InputError, cause
-from ...runtime.tensors import Specs
+from ...runtime.tensors import Specs, TensorSpec
+from ..memory import require_memory
+from .graphs import describe, nodes_in
 from .ops.node import CONVERTERS, Node
 from .sessions import opset_of
 
 # Sums of many float16 values stall, so these compute in float32, as ONNX Runtime's do.
 _SUMMING = ("Conv", "Gemm", "MatMul", "Einsum", "Reduce", "Global", "Average", "LRN", "Log")
 _SUMMING_SUFFIXES = ("Normalization", "Softmax")
-_KEEP_VALUES = [
-    f"relax.{op}" for op in ("astype", "expand_dims", "permute_dims", "reshape", "squeeze")
-]
+_INDEX_TYPES = ("int32", "int64")
+_MOVE_VALUES = [f"relax.{op}" for op in ("expand_dims", "permute_dims", "reshape", "squeeze")]
 
 
 def import_model(model: onnx.ModelProto, inputs: Specs) -> tuple[tvm.IRModule, Specs]:
     """Each input that indexes tables comes back with the length of the shortest."""
     supported = {*_get_convert_map(), "If"}
-    if missing := sorted({node.op_type for node in model.graph.node} - supported):
+    if missing := sorted({node.op_type for node in nodes_in(model.graph)} - supported):
         raise InputError(f"the model uses operators that are not supported: {', '.join(missing)}")
     # TVM's importer prints its errors, and warns about the names that it changes.
     with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        importer = _Importer()
+        importer = _Importer(model.graph, inputs)
         try:
             mod = importer.from_onnx(model.graph, opset_of(model))
             limits = zip(inputs, map(importer.limits.get, mod["main"].params), strict=True)
@@ -48,29 +49,38 @@ def import_model(model: onnx.ModelProto, inputs: Specs) -> tuple[tvm.IRModule, S
             raise InputError(f"the model cannot be imported: {cause(error)}") from error
 
 
-def describe(name: str, operator: str) -> str:
-    return f"node {name!r} ({operator})"
-
-
 class _Importer(ONNXGraphImporter):
-    def __init__(self) -> None:
-        super().__init__({}, {})
+    def __init__(self, graph: onnx.GraphProto, inputs: Specs) -> None:
+        # Without the shapes it takes a size of 0 for an unknown one.
+        super().__init__({spec.name: list(spec.shape) for spec in inputs}, {})
         self.limits: dict[relax.Expr, int] = {}
-        self._branches = 0
+        self._is_taken: relax.Expr | None = None  # inside a branch
+        self._conditions: dict[str, tuple[str, bool]] = {}
+        for node in nodes_in(graph):
+            for side in node.attribute if node.op_type == "If" else ():
+                side.g.name = f"branch_{len(self._conditions)}"  # TVM passes on only the graph
+                self._conditions[side.g.name] = node.input[0], side.name == "then_branch"
 
     def _note_index(self, indices: relax.Expr, length: int) -> None:
         """Trace them back to an input. In a branch, which may not be taken, they limit nothing."""
-        if isinstance(indices, relax.Call) and getattr(indices.op, "name", "") in _KEEP_VALUES:
+        if isinstance(indices, relax.Call) and _keeps_values(indices):
             self._note_index(indices.args[0], length)
-        elif isinstance(indices, relax.Var) and (source := self.bb.lookup_binding(indices)):
-            self._note_index(source, length)
-        elif not self._branches:
+        elif isinstance(indices, relax.Var) and self.bb.lookup_binding(indices) is not None:
+            self._note_index(self.bb.lookup_binding(indices), length)
+        elif self._is_taken is None:
             self.limits[indices] = min(length, self.limits.get(indices, length))
 
-    def _convert_subgraph(self, *arguments: Any) -> Any:
-        self._branches += 1
-        result = super()._convert_subgraph(*arguments)
-        self._branches -= 1
+    def _convert_subgraph(self, builder: relax.BlockBuilder, graph: onnx.GraphProto) -> relax.Expr:
+        """Both branches are computed, and then one is chosen.
+
+        TVM's memory plan for real branches uses storage after them that only one has allocated.
+        """
+        name, is_then = self._conditions[graph.name]
+        condition, outer = relax.op.reshape(self._nodes[name], []), self._is_taken
+        condition = condition if is_then else relax.op.logical_not(condition)
+        self._is_taken = condition if outer is None else relax.op.logical_and(outer, condition)
+        result = builder.emit(super()._convert_subgraph(builder, graph))
+        self._is_taken = outer
         return result
 
     def _convert_operator(
@@ -83,6 +93,8 @@ class _Importer(ONNXGraphImporter):
             raise InputError(f"{label} cannot be imported: {cause(error)}") from error
         if isinstance(result, relax.Expr) and not _is_static(result.ty):
             raise InputError(f"{label} is not supported: its output's shape depends on data")
+        if isinstance(kind := getattr(result, "ty", None), relax.TensorType):
+            require_memory([], [TensorSpec(label, tuple(map(int, kind.shape)), str(kind.dtype))])
         return result
 
     def _convert_precisely(
@@ -107,8 +119,14 @@ class _Importer(ONNXGraphImporter):
 
         if op_name not in CONVERTERS:
             return stock(inputs, attrs)
-        node = Node(op_name, self.bb, inputs, attrs, opset, stock, self._note_index)
+        node = Node(op_name, self.bb, inputs, attrs, opset, stock, self._note_index, self._is_taken)
         return self.bb.normalize(CONVERTERS[op_name](node))
+
+
+def _keeps_values(call: relax.Call) -> bool:
+    """Those of any valid index. A cast to bool or to a byte makes valid ones of others."""
+    name = getattr(call.op, "name", "")
+    return name in _MOVE_VALUES or (name == "relax.astype" and str(call.ty.dtype) in _INDEX_TYPES)
 
 
 def _is_half(value: relax.Expr | None) -> bool:

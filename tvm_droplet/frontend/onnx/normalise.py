@@ -1,12 +1,19 @@
 """Bring an ONNX model into the one form that the importer handles well."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import onnx
-from onnx import helper, version_converter
+from google.protobuf.message import EncodeError
+from onnx import checker, helper, shape_inference, version_converter
 
+from ...errors import InputError
 from ...runtime.tensors import TensorSpec
+from ..memory import require_memory
+from .graphs import graphs_in
+from .group_norm import without_group_norms
+from .inputs import dtype_of
 from .sessions import fold_constants, opset_of
 
 # Best first. From 17 on, ONNX Runtime joins the pieces of a layer norm into one node.
@@ -18,10 +25,20 @@ _LARGEST_SHAPE_TENSOR = 64
 def normalise(original: onnx.ModelProto, inputs: Sequence[TensorSpec]) -> onnx.ModelProto:
     """Return a model with a recent opset, static inputs, folded constants and named nodes."""
     model, weights = _skeleton(original, inputs)
-    model = _upgrade(model)
-    del model.graph.input[len(inputs) :]
-    model.graph.initializer.extend(weights)
-    model = fold_constants(model)
+    _require_memory(model, inputs)
+
+    def folded(skeleton: onnx.ModelProto) -> onnx.ModelProto:
+        del skeleton.graph.input[len(inputs) :]
+        skeleton.graph.initializer.extend(weights)
+        return fold_constants(skeleton)
+
+    upgraded = without_group_norms(_upgrade(model))
+    try:
+        model = folded(upgraded)
+    except InputError:
+        if upgraded is model:
+            raise
+        model = folded(model)  # the converter gives a float16 Clip limits in float32, for one
     for node in model.graph.node:
         node.name = node.name or next(filter(None, node.output), "")
     return model
@@ -62,6 +79,23 @@ def _skeleton(
         ir_version=max(original.ir_version, _FIRST_IR_WITH_CONSTANT_WEIGHTS),
     )
     return model, weights
+
+
+def _require_memory(skeleton: onnx.ModelProto, inputs: Sequence[TensorSpec]) -> None:
+    """Before constants are folded, which may be the large tensors."""
+    try:
+        graph = shape_inference.infer_shapes(skeleton, data_prop=True).graph
+    except (shape_inference.InferenceError, checker.ValidationError, ValueError, EncodeError):
+        graph = skeleton.graph  # ONNX Runtime will say what is wrong
+
+    def known(values: Iterable[onnx.ValueInfoProto]) -> Iterator[TensorSpec]:
+        for value in values:
+            with contextlib.suppress(InputError):
+                sizes = tuple(size.dim_value for size in value.type.tensor_type.shape.dim)
+                yield TensorSpec(value.name, sizes, dtype_of(value))
+
+    inner = [spec for part in graphs_in(graph) for spec in known(part.value_info)]
+    require_memory([*inputs, *known(graph.output)], inner)
 
 
 def _upgrade(model: onnx.ModelProto) -> onnx.ModelProto:

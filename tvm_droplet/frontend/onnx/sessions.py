@@ -14,6 +14,7 @@ from onnx import helper, version_converter
 
 from ...errors import InputError, cause
 from ...runtime.tensors import Arrays
+from ...verify.reference import Run
 
 Source = Path | onnx.ModelProto
 _Level = onnxruntime.GraphOptimizationLevel
@@ -61,7 +62,12 @@ def run_session(session: onnxruntime.InferenceSession, inputs: Arrays) -> list[n
 
 def reference_outputs(source: Source, inputs: Arrays) -> list[np.ndarray]:
     """The outputs of the graph as it stands, node by node."""
-    return run_session(_session(source, _options(_Level.ORT_DISABLE_ALL)), inputs)
+    return open_reference(source)(inputs)
+
+
+def open_reference(source: Source) -> Run:
+    """The same for several inputs. It holds the weights while it lives."""
+    return functools.partial(run_session, _session(source, _options(_Level.ORT_DISABLE_ALL)))
 
 
 def fold_constants(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -100,7 +106,8 @@ def _options(level: onnxruntime.GraphOptimizationLevel) -> onnxruntime.SessionOp
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = level
     options.log_severity_level = _FATAL_ONLY
-    if level != _Level.ORT_ENABLE_ALL:  # such a session runs once at most
+    if level != _Level.ORT_ENABLE_ALL:  # such a session runs a few times at most
+        options.enable_cpu_mem_arena = False
         options.intra_op_num_threads = 1
         options.add_session_config_entry("session.disable_prepacking", "1")
     return options

@@ -1,37 +1,98 @@
-"""The operators that index a table, kept within it. TVM's would read or write outside."""
+"""The operators that index a table. `verify.guards` later makes each lookup raise if it misses."""
+
+import math
 
 import numpy as np
-from tvm import relax
+from tvm import relax, te
 from tvm.relax import op
 
-from .node import Node, constant_like, constant_of, converts, shape_of
+from .node import Node, constant, constant_like, constant_of, converts, shape_of
 
-_ALONG_AN_AXIS = ("Gather", "GatherElements", "Scatter", "ScatterElements")
+_ALONG_AN_AXIS = ("GatherElements", "Scatter", "ScatterElements")
+
+
+@converts("Gather")
+def _gather(node: Node) -> relax.Expr:
+    table, indices = node.inputs
+    return gather(node, table, indices, node.attributes.get("axis", 0) % table.ty.ndim)
 
 
 @converts(*_ALONG_AN_AXIS, "GatherND", "ScatterND")
 def _indexed(node: Node) -> relax.Expr:
     table, indices, *updates = node.inputs
-    axis, first = node.attributes.get("axis", 0), node.attributes.get("batch_dims", 0)
     if node.operator in _ALONG_AN_AXIS:
-        indices = _clipped(node, indices, np.array(shape_of(table)[axis]))
+        lengths = np.array(shape_of(table)[node.attributes.get("axis", 0)])
     else:
-        indices = _clipped(
-            node, indices, np.array(shape_of(table)[first:][: shape_of(indices)[-1]])
-        )
-    if node.operator == "Gather":  # the default mode prints a warning
-        return op.take(table, indices, axis % table.ty.ndim, mode="clip")
+        first = node.attributes.get("batch_dims", 0)
+        lengths = np.array(shape_of(table)[first:][: shape_of(indices)[-1]])
+    indices = _checked(node, _from_start(node, indices, lengths), lengths)
     return node.stock([table, indices, *updates], node.attributes)
 
 
-def _clipped(node: Node, indices: relax.Expr, lengths: np.ndarray) -> relax.Expr:
-    """Counted from the start, and below the `lengths` of the axes that they index."""
+@converts("MaxUnpool")
+def _max_unpool(node: Node) -> relax.Expr:
+    """Its indices count through the whole output, and none may be negative."""
+    data, indices = node.inputs[:2]
+    sizes, kernel = shape_of(data), node.attributes["kernel_shape"]
+    strides = node.attributes.get("strides", [1] * len(kernel))
+    pads = np.reshape(node.attributes.get("pads", [0] * 2 * len(kernel)), (2, -1)).sum(0)
+    shape = [*sizes[:2], *((np.array(sizes[2:]) - 1) * strides + kernel - pads).tolist()]
+    if node.optional(2) is not None:
+        if (wanted := constant_of(node.inputs[2])) is None:
+            raise ValueError("its output's shape depends on data")
+        shape = wanted.tolist()
+    length = math.prod(shape)
+    places = _checked(node, node.builder.emit(op.reshape(indices, [-1])), np.array(length))
+    zeros = op.zeros([length], str(data.ty.dtype))
+    return op.reshape(op.scatter_elements(zeros, places, op.reshape(data, [-1])), shape)
+
+
+def gather(
+    node: Node, table: relax.Expr, indices: relax.Expr, axis: int = 0, *, wraps: bool = True
+) -> relax.Expr:
+    places = _from_start(node, indices, np.array(shape_of(table)[axis]), wraps)
+    return _take(node, table, places, axis)
+
+
+def _from_start(
+    node: Node, indices: relax.Expr, lengths: np.ndarray, wraps: bool = True
+) -> relax.Expr:
+    """ONNX counts a negative index from the end of its axis. These have the `lengths`."""
     if (known := constant_of(indices)) is not None:
-        known = np.where(known < 0, known + lengths, known)
-        return constant_like(indices, known.clip(0, lengths - 1))
+        known = np.where((known < 0) & wraps, known + lengths, known)
+        if ((known < 0) | (known >= lengths)).any():
+            raise ValueError("one of its constant indices is outside the table")
+        return constant_like(indices, known)
     # One limit for unequal axes would refuse valid coordinates.
     if lengths.min() == lengths.max() > 0:
         node.note_index(indices, int(lengths.min()))
-    zero, ends, lasts = (constant_like(indices, value) for value in (0, lengths, lengths - 1))
-    from_start = op.where(op.less(indices, zero), op.add(indices, ends), indices)
-    return node.builder.emit(op.maximum(op.minimum(from_start, lasts), zero))
+    if not wraps:
+        return indices
+    is_negative = op.less(indices, constant_like(indices, 0))
+    counted = op.where(is_negative, op.add(indices, constant_like(indices, lengths)), indices)
+    return node.builder.emit(counted)
+
+
+def _checked(node: Node, indices: relax.Expr, lengths: np.ndarray) -> relax.Expr:
+    """Through a table of the valid ones: TVM adds up coordinates, where a guard sees no fault."""
+    if (known := constant_of(indices)) is not None and ((known >= 0) & (known < lengths)).all():
+        return indices
+    is_below = op.less(indices, constant_like(indices, lengths))
+    places = node.builder.emit(op.where(is_below, indices, constant_like(indices, -1)))
+    valid = constant(np.arange(lengths.max()), str(indices.ty.dtype))
+    return _take(node, valid, places, 0)
+
+
+def _take(node: Node, table: relax.Expr, places: relax.Expr, axis: int) -> relax.Expr:
+    if constant_of(places) is not None:
+        return node.builder.emit(op.take(table, places, axis, mode="clip"))
+
+    def take(values: te.Tensor, at: te.Tensor) -> te.Tensor:
+        """TVM's own either clips, or prints a warning."""
+        after = axis + len(at.shape)
+        shape = [*values.shape[:axis], *at.shape, *values.shape[axis + 1 :]]
+        return te.compute(
+            shape, lambda *i: values(*i[:axis], at(*i[axis:after]), *i[after:]), name="take"
+        )
+
+    return node.builder.emit_te(take, table, node.unless_skipped(places, 0))

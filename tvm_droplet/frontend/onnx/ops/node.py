@@ -22,6 +22,16 @@ class Node:
     stock: Callable[[list[Any], dict[str, Any]], relax.Expr]
     #: Tells the importer that a value indexes a table of some length.
     note_index: Callable[[relax.Expr, int], None]
+    #: For a node in a branch, which is computed either way.
+    is_taken: relax.Expr | None
+
+    def unless_skipped(self, value: relax.Expr, harmless: int) -> relax.Expr:
+        """An index or a divisor must not raise in a branch that is not taken."""
+        if self.is_taken is None or constant_of(value) is not None:
+            return value
+        return self.builder.emit(
+            relax.op.where(self.is_taken, value, constant_like(value, harmless))
+        )
 
     def optional(self, position: int) -> relax.Expr | None:
         return self.inputs[position] if position < len(self.inputs) else None

@@ -9,7 +9,8 @@ import numpy as np
 from tvm import relax, te, tirx, topi
 from tvm.relax import op
 
-from .node import Node, constant_like, constant_of, converts, shape_of
+from .indexing import gather
+from .node import Node, constant, constant_like, constant_of, converts, shape_of
 
 
 @converts("BatchNormalization")
@@ -37,7 +38,7 @@ def _batch_norm_in_training(node: Node) -> relax.Expr:
     """Normalise by the batch's own statistics, and update the running ones."""
     data, scale, bias, *running = node.inputs
     axes = [0, *range(2, data.ty.ndim)]
-    current = [node.builder.emit(statistic(data, axes)) for statistic in (op.mean, op.variance)]
+    current = [node.builder.emit(op.reshape(x, [-1])) for x in _moments(node, data, axes)[1:]]
     inference = replace(
         node,
         inputs=[data, scale, bias, *current],
@@ -63,9 +64,72 @@ def _layer_norm(node: Node) -> relax.Expr:
     result = node.builder.emit_te(layer_norm, data, scale, bias, first_axis, epsilon)
     if node.output_count == 1:
         return result
-    axes = list(range(first_axis, data.ty.ndim))
-    variance = op.add(op.variance(data, axes, keepdims=True), constant_like(data, epsilon))
-    return relax.Tuple([result, op.mean(data, axes, keepdims=True), op.rsqrt(variance)])
+    _, mean, variance = _moments(node, data, list(range(first_axis, data.ty.ndim)))
+    return relax.Tuple([result, mean, op.rsqrt(op.add(variance, constant_like(data, epsilon)))])
+
+
+@converts("SkipLayerNormalization")
+def _skip_layer_norm(node: Node) -> relax.Expr:
+    data, skip, scale = node.inputs[:3]
+    terms = [value for value in (data, skip, node.optional(4)) if value is not None]
+    total = node.builder.emit(functools.reduce(op.add, terms))
+    return relax.Tuple([*_last_axis_norm(node, total, scale, node.optional(3)).fields, total])
+
+
+@converts("EmbedLayerNormalization")
+def _embed_layer_norm(node: Node) -> relax.Expr:
+    ids, segment_ids, words, positions, segments, scale, bias = node.inputs[:7]
+    batch, length = shape_of(ids)
+    mask, position_ids = node.optional(7), node.optional(8)
+    if position_ids is None:
+        position_ids = constant(np.arange(length), "int64")
+    lookups = (words, ids), (positions, position_ids), (segments, segment_ids)
+    # Its indices do not count from the end, and so a negative one must stay outside the table.
+    rows = [gather(node, table, at, wraps=False) for table, at in lookups if at is not None]
+    total = node.builder.emit(functools.reduce(op.add, rows))
+    counts = constant(np.zeros(batch), "int32")
+    if mask is not None:
+        counts = op.sum(op.astype(op.equal(mask, constant_like(mask, 1)), "int32"), axis=1)
+    return relax.Tuple([_last_axis_norm(node, total, scale, bias)[0], counts, total])
+
+
+def _last_axis_norm(
+    node: Node, data: relax.Expr, scale: relax.Expr, bias: relax.Expr | None
+) -> relax.Tuple:
+    settings = {"epsilon": node.attributes.get("epsilon", 1e-12), "tvm_custom": {"num_outputs": 3}}
+    return _layer_norm(replace(node, inputs=[data, scale, bias], attributes=settings))
+
+
+@converts("InstanceNormalization")
+def _instance_norm(node: Node) -> relax.Expr:
+    data, *affine = node.inputs
+    centred, _, variance = _moments(node, data, list(range(2, data.ty.ndim)))
+    epsilon = constant_like(data, node.attributes.get("epsilon", 1e-5))
+    normal = op.multiply(centred, op.rsqrt(op.add(variance, epsilon)))
+    scale, bias = (op.reshape(value, [1, -1] + [1] * (data.ty.ndim - 2)) for value in affine)
+    return op.add(op.multiply(normal, scale), bias)
+
+
+@converts("MeanVarianceNormalization")
+def _mean_variance_norm(node: Node) -> relax.Expr:
+    data = node.inputs[0]
+    axes = [axis % data.ty.ndim for axis in node.attributes.get("axes", (0, 2, 3))]
+    centred, _, variance = _moments(node, data, axes)
+    return op.divide(centred, op.add(op.sqrt(variance), constant_like(data, 1e-9)))
+
+
+def _moments(node: Node, data: relax.Expr, axes: list[int]) -> list[relax.Expr]:
+    """The values less their mean, that mean, and the variance.
+
+    The sums are of distances from one of the values, which stay small when all are far from zero.
+    """
+    emit = node.builder.emit
+    origin = emit(op.strided_slice(data, axes, [0] * len(axes), [1] * len(axes)))
+    near = emit(op.subtract(data, origin))
+    offset = emit(op.mean(near, axes, keepdims=True))
+    centred = emit(op.subtract(near, offset))
+    variance = op.mean(op.multiply(centred, centred), axes, keepdims=True)
+    return [centred, op.add(origin, offset), variance]
 
 
 @converts("LRN")
@@ -92,13 +156,19 @@ def _local_response_norm(node: Node) -> relax.Expr:
 def layer_norm(
     x: te.Tensor, scale: te.Tensor, bias: te.Tensor, first_axis: int, epsilon: float
 ) -> te.Tensor:
-    """Normalise in two passes. ``scale`` and ``bias`` broadcast against ``x``."""
+    """Normalise in two passes, from each row's first value as `_moments` does.
+
+    ``scale`` and ``bias`` broadcast against ``x``.
+    """
     rows, extents = x.shape[:first_axis], x.shape[first_axis:]
     share = tirx.const(1.0 / math.prod(map(int, extents)), x.dtype)
 
+    def near(*i: tirx.Expr) -> tirx.Expr:
+        return x(*i) - x(*i[:first_axis], *[0] * len(extents))
+
     def row_sums(name: str, term: Callable[[tirx.Expr, tuple], tirx.Expr]) -> te.Tensor:
         axes = [te.reduce_axis((0, extent), name="k") for extent in extents]
-        return te.compute(rows, lambda *i: te.sum(term(x(*i, *axes), i), axis=axes), name=name)
+        return te.compute(rows, lambda *i: te.sum(term(near(*i, *axes), i), axis=axes), name=name)
 
     total = row_sums("total", lambda value, _: value)
     squares = row_sums(
@@ -111,7 +181,7 @@ def layer_norm(
     )
     normalised = te.compute(
         x.shape,
-        lambda *i: (x(*i) - total(*i[:first_axis]) * share) * inverse_deviation(*i[:first_axis]),
+        lambda *i: (near(*i) - total(*i[:first_axis]) * share) * inverse_deviation(*i[:first_axis]),
         name="normalised",
     )
     return topi.add(topi.multiply(normalised, scale), bias)

@@ -1,0 +1,74 @@
+"""The largest and smallest values, and their places.
+
+TVM starts from the lowest finite number, and so overlooks a row of -inf.
+"""
+
+import math
+
+import numpy as np
+from tvm import relax, te, tirx
+from tvm.relax import op
+
+from .node import Node, constant_like, converts, shape_of
+
+
+@converts("ReduceMax", "ReduceMin")
+def _extreme(node: Node) -> relax.Expr:
+    x, *axes = node.inputs
+    finite = node.builder.emit(node.stock(node.inputs, node.attributes))
+    if "float" not in str(x.ty.dtype):
+        return finite
+    sign = -1 if node.operator == "ReduceMax" else 1
+    mask = constant_like(x, sign * np.inf)
+    flags = op.where(op.equal(x, mask), constant_like(x, sign), constant_like(x, -sign))
+    all_masked = node.stock([node.builder.emit(flags), *axes], node.attributes)
+    return op.where(op.equal(all_masked, constant_like(x, sign)), mask, finite)
+
+
+@converts("ArgMax", "ArgMin")
+def _place_of_extreme(node: Node) -> relax.Expr:
+    x, is_last = node.inputs[0], bool(node.attributes.get("select_last_index"))
+    axis = node.attributes.get("axis", 0) % x.ty.ndim
+    places = node.builder.emit_te(arg_extreme, x, axis, node.operator == "ArgMax", is_last)
+    return places if node.attributes.get("keepdims", 1) else op.squeeze(places, [axis])
+
+
+@converts("Hardmax")
+def _hardmax(node: Node) -> relax.Expr:
+    x = rows = node.inputs[0]
+    axis = node.attributes.get("axis", -1 if node.opset >= 13 else 1) % x.ty.ndim
+    if node.opset < 13:
+        rows = node.builder.emit(
+            op.reshape(x, [*shape_of(x)[:axis], math.prod(shape_of(x)[axis:])])
+        )
+    places = node.builder.emit_te(arg_extreme, rows, axis, True, False)
+    steps = np.arange(shape_of(rows)[axis]).reshape([-1] + [1] * (rows.ty.ndim - axis - 1))
+    hits = op.equal(places, constant_like(places, steps))
+    return op.reshape(op.astype(hits, str(x.ty.dtype)), shape_of(x))
+
+
+def arg_extreme(x: te.Tensor, axis: int, is_max: bool, is_last: bool) -> te.Tensor:
+    """As in ONNX Runtime, a NaN counts only at the start of a row, where nothing replaces it."""
+    shape = [*x.shape[:axis], 1, *x.shape[axis + 1 :]]
+    j, k = (te.reduce_axis((0, x.shape[axis]), name=name) for name in "jk")
+    is_float = "float" in str(x.dtype)
+
+    def at(row: tuple, position: tirx.Expr) -> tirx.Expr:
+        return x(*row[:axis], position, *row[axis + 1 :])
+
+    if is_float:
+        worst = tirx.const(-math.inf if is_max else math.inf, x.dtype)
+        better = tirx.GT if is_max else tirx.LT
+        keep = te.comm_reducer(lambda a, b: tirx.Select(better(b, a), b, a), lambda _: worst)
+    else:
+        keep = te.max if is_max else te.min
+    best = te.compute(shape, lambda *i: keep(at(i, j), axis=j), name="best")
+
+    def place(*i: tirx.Var) -> tirx.Expr:
+        is_match = tirx.EQ(at(i, k), best(*i))
+        if is_float:
+            is_match = tirx.Select(tirx.isnan(at(i, 0)), tirx.EQ(k, k * 0), is_match)
+        none = tirx.const(0 if is_last else int(x.shape[axis]), "int64")
+        return (te.max if is_last else te.min)(tirx.Select(is_match, k.astype("int64"), none), k)
+
+    return te.compute(shape, lambda *i: place(*i), name="place")

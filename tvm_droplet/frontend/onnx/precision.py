@@ -1,0 +1,85 @@
+"""An ONNX model in float64, to tell rounding from error. It shares no code with our compiler."""
+
+import copy
+import warnings
+from functools import cached_property
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
+
+from ...errors import InputError
+from ...runtime.tensors import Arrays
+from ...verify.agreement import Tolerance, mismatch
+from ...verify.inputs import is_float
+from ...verify.reference import Reference
+from .graphs import graphs_in
+from .sessions import Source, reference_outputs
+
+_NARROW = TensorProto.FLOAT, TensorProto.FLOAT16
+_STASHING = "GroupNormalization", "RMSNormalization"  # they compute in float32 unless told
+_SAME_MEANING = Tolerance(5e-2, 1e-3)
+
+
+class ExactRun:
+    """Gives `None` if the model has no such form.
+
+    ONNX Runtime lacks many operators in float64, and onnx's own evaluator reads a few of them
+    otherwise. Its distance would pass for rounding, so it must first agree on ordinary inputs.
+    """
+
+    def __init__(self, source: Source, ordinary: Reference) -> None:
+        self._source, self._ordinary = source, ordinary
+
+    def __call__(self, inputs: Arrays) -> list[np.ndarray] | None:
+        if (outputs := self._ordinary_outputs) is None or inputs is self._ordinary.inputs:
+            return outputs
+        return self._run(inputs)
+
+    @cached_property
+    def _ordinary_outputs(self) -> list[np.ndarray] | None:
+        if (exact := self._run(self._ordinary.inputs)) is None:
+            return None
+        pairs = zip(exact, self._ordinary.outputs, strict=True)
+        differs = any(mismatch(wide, _widened(theirs), _SAME_MEANING) for wide, theirs in pairs)
+        return None if differs else exact
+
+    def _run(self, inputs: Arrays) -> list[np.ndarray] | None:
+        source = self._source
+        model = copy.deepcopy(source) if isinstance(source, onnx.ModelProto) else onnx.load(source)
+        for graph in graphs_in(model.graph):
+            _widen(graph)
+        inputs = {name: _widened(array) for name, array in inputs.items()}
+        try:
+            return reference_outputs(model, inputs)
+        except InputError:
+            pass
+        try:
+            with warnings.catch_warnings(), np.errstate(all="ignore"):
+                warnings.simplefilter("ignore")
+                return [np.asarray(array) for array in ReferenceEvaluator(model).run(None, inputs)]
+        except Exception:  # it raises many types
+            return None
+
+
+def _widened(array: np.ndarray) -> np.ndarray:
+    return array.astype(np.float64) if is_float(array.dtype.name) else array
+
+
+def _widen(graph: onnx.GraphProto) -> None:
+    del graph.value_info[:]
+    for value in (*graph.input, *graph.output):
+        if value.type.tensor_type.elem_type in _NARROW:
+            value.type.tensor_type.elem_type = TensorProto.DOUBLE
+    attributes = [attribute for node in graph.node for attribute in node.attribute]
+    for attribute in attributes:
+        if attribute.name in ("to", "stash_type") and attribute.i in _NARROW:
+            attribute.i = TensorProto.DOUBLE
+    for node in graph.node:
+        if node.op_type in _STASHING and all(a.name != "stash_type" for a in node.attribute):
+            node.attribute.append(helper.make_attribute("stash_type", TensorProto.DOUBLE))
+    for tensor in (*graph.initializer, *(a.t for a in attributes if a.HasField("t"))):
+        if tensor.data_type in _NARROW:
+            wide = numpy_helper.from_array(_widened(numpy_helper.to_array(tensor)), tensor.name)
+            tensor.CopyFrom(wide)

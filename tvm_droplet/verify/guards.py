@@ -1,0 +1,143 @@
+"""Make kernels safe for any values: no index or divisor that comes from data is trusted.
+
+The guards go in after scheduling, so they change neither a task nor its records. A guard that
+trips skips its access and sets a flag, and the kernel raises once its loops are done: TVM's thread
+pool loses or garbles an error from inside a parallel loop. A GPU's kernel cannot raise, and only
+skips.
+"""
+
+import functools
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+from tvm.ir import StringImm, TensorLoad
+from tvm.s_tir import SBlock, SBlockRealize
+
+from ..errors import InputError
+
+_FAULTS = _BAD_INDEX, _ZERO_DIVISOR = "an index is outside its table", "an integer is divided by 0"
+_QUOTIENTS, _REMAINDERS = (tirx.Div, tirx.FloorDiv), (tirx.Mod, tirx.FloorMod)
+
+
+def guarded(mod: tvm.IRModule, *, can_raise: bool = True) -> tvm.IRModule:
+    mod = mod.clone()
+    for name, func in mod.functions_items():
+        if isinstance(func, tirx.PrimFunc):
+            mod[name] = _Guards(func, can_raise).insert(name.name_hint)
+    return mod
+
+
+class _Guards:
+    def __init__(self, func: tirx.PrimFunc, can_raise: bool) -> None:
+        self._func, self._can_raise = func, can_raise
+        self._flags = tirx.decl_buffer((len(_FAULTS),), "int8", "faults")
+        self._count = 0
+        self._from_data: set[Any] = set()
+        self._unguarded: dict[Any, Any] = {}
+        binders = tirx.Bind, tirx.Let, tirx.For, SBlockRealize
+        tvm_ffi.structural_walk(func.body, (binders, self._note_binding), order="pre")
+
+    def insert(self, name: str) -> tirx.PrimFunc:
+        rules = [
+            (TensorLoad, self._load),
+            (tirx.BufferStore, self._store),
+            ((*_QUOTIENTS, *_REMAINDERS), self._division),
+            (tirx.Select, self._select),
+            (tvm.ir.Call, self._address),
+        ]
+        body = tvm_ffi.structural_map(self._func.body, rules)
+        if not self._count:
+            return self._func
+        if self._can_raise:
+            clears = [tirx.BufferStore(self._flags, _byte(0), [i]) for i in range(len(_FAULTS))]
+            checks = [
+                tirx.AssertStmt(  # in this order, whatever its signature says
+                    tirx.EQ(self._flags[i], _byte(0)),
+                    StringImm(InputError.__name__),
+                    [StringImm(f"with these inputs {fault}, in the kernel {name}")],
+                )
+                for i, fault in enumerate(_FAULTS)
+            ]
+            body = tirx.SeqStmt([tirx.AllocBuffer(self._flags), *clears, body, *checks])
+            if isinstance(self._func.body, SBlockRealize):  # TVM's passes count on a root block
+                body = SBlockRealize([], True, SBlock([], [], [], "guarded", body))
+        return self._func.with_body(body)
+
+    def _note_binding(self, node: Any) -> None:
+        if isinstance(node, SBlockRealize):
+            axes = (axis.var for axis in node.block.iter_vars)
+            bindings = list(zip(axes, node.iter_values, strict=True))
+        elif isinstance(node, tirx.For):
+            bindings = [(node.loop_var, node.min), (node.loop_var, node.extent)]
+        else:
+            bindings = [(node.var, node.value)]
+        self._from_data.update(var for var, value in bindings if self._is_from_data(value))
+
+    def _is_from_data(self, expression: Any) -> bool:
+        found: list[Any] = []
+        tvm_ffi.structural_walk(expression, ((TensorLoad, tvm.ir.Var), found.append))
+        return any(isinstance(node, TensorLoad) or node in self._from_data for node in found)
+
+    def _is_inside(self, tensor: Any, indices: Any) -> Any:
+        """`None` if no index needs a guard."""
+        conditions = [
+            tirx.And(index.astype("int64") >= 0, index.astype("int64") < extent)
+            for index, extent in zip(indices, tensor.shape, strict=True)
+            if index.ty.is_scalar() and self._is_from_data(index)
+        ]
+        return functools.reduce(tirx.And, conditions) if conditions else None
+
+    def _load(self, load: Any) -> Any:
+        if (is_inside := self._is_inside(load.source, load.indices)) is None:
+            return load
+        safe = tirx.if_then_else(is_inside, load, self._trip(_BAD_INDEX).astype(str(load.ty)))
+        self._unguarded[safe] = load
+        return safe
+
+    def _store(self, store: Any) -> Any:
+        if (is_inside := self._is_inside(store.buffer, store.indices)) is None:
+            return store
+        return tirx.IfThenElse(is_inside, store, tirx.Evaluate(self._trip(_BAD_INDEX)))
+
+    def _division(self, node: Any) -> Any:
+        dtype, safe = str(node.ty), node
+        if "int" not in dtype or not node.ty.is_scalar():
+            return node
+        if not self._is_from_data(node.b) and not (
+            isinstance(node.b, tirx.IntImm) and node.b.value == -1
+        ):
+            return node
+        zero = tirx.const(0, dtype)
+        if not dtype.startswith("u"):  # x86 also traps on the least integer over -1
+            by_minus_one = zero - node.a if isinstance(node, _QUOTIENTS) else zero
+            safe = tirx.if_then_else(tirx.EQ(node.b, tirx.const(-1, dtype)), by_minus_one, node)
+        failed = self._trip(_ZERO_DIVISOR).astype(dtype)
+        return tirx.if_then_else(tirx.NE(node.b, zero), safe, failed)
+
+    def _select(self, node: Any) -> Any:
+        """It computes both values, and the one that is dropped must not raise."""
+        values = [node.true_value, node.false_value]
+        calls: list[Any] = []
+        tvm_ffi.structural_walk(values, (tvm.ir.Call, calls.append))
+        return tirx.if_then_else(node.condition, *values) if self._count and calls else node
+
+    def _address(self, call: Any) -> Any:
+        """It reads nothing, and takes only a plain load."""
+        if getattr(call.op, "name", "") == "tirx.address_of" and call.args[0] in self._unguarded:
+            return tirx.address_of(self._unguarded[call.args[0]])
+        return call
+
+    def _trip(self, fault: str) -> Any:
+        """An expression that sets the flag and is false. TIR has stores only as statements."""
+        self._count += 1
+        if not self._can_raise:
+            return tirx.const(False, "bool")
+        flag = tirx.address_of(self._flags[_FAULTS.index(fault)])
+        address = tirx.call_extern("int64", "memset", flag, 1, tirx.const(1, "int64"))
+        return tirx.EQ(address, tirx.const(0, "int64"))
+
+
+def _byte(value: int) -> Any:
+    return tirx.const(value, "int8")

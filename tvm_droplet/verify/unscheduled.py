@@ -1,0 +1,78 @@
+"""A kernel as it was given: the reference for every schedule of it."""
+
+import json
+import time
+from dataclasses import replace
+
+import numpy as np
+import tvm
+
+from ..runtime.tensors import Arrays
+from ..schedules.loop_nest import nests_of, tensor_dtypes
+from .agreement import Tolerance, epsilon_of, schedule_tolerance
+from .guards import guarded
+from .inputs import Given, draw_inputs, is_float, kernel_integers
+from .parameters import parameters_of, rereads
+from .reference import Reference, compute_reference
+
+
+class UnscheduledKernel:
+    def __init__(self, mod: tvm.IRModule, target: str = "llvm") -> None:
+        (self.func,) = mod.functions.values()
+        self.parameters = parameters_of(self.func)
+        self.module = tvm.tirx.build(guarded(mod), tvm.target.Target(target))
+        self.secs = 0.0  # of its latest call
+        self._mod, self._target = mod, target
+
+    def reference(self, given: Given) -> Reference:
+        """Its inputs have values for the outputs too, so that a missed write shows."""
+        terms = max((nest.terms for nest in nests_of(self.func)), default=1)
+        dtypes = tensor_dtypes(self.func)
+        tolerance = schedule_tolerance(dtypes, terms)
+        names = [parameter.name for parameter in self.parameters if parameter.is_output]
+        reference = compute_reference(
+            self.run, self.parameters, given, names, tolerance, kernel_integers
+        )
+        if not any(map(_is_narrow, dtypes)) or not (exact := self._run_wide(reference.inputs)):
+            return reference
+        # A few values are too small a sample of the kernel's error to judge by it alone.
+        fewest = max(1, min(output.size for output in exact))
+        floor = max(2 * epsilon_of(dtypes), tolerance.relative / 4 / fewest)
+        return replace(reference, tolerance=Tolerance(floor), exact_outputs=exact)
+
+    def updated_in_place(self, given: Given) -> list[str]:
+        """The outputs whose former values go into the result."""
+        tensors = zip(self.parameters, self.func.params, strict=True)
+        suspects = [p for p, tensor in tensors if p.is_output and rereads(self.func, tensor)]
+        if not suspects:
+            return []
+        first, found = self.reference(given), []
+        for suspect in suspects:
+            other = draw_inputs([suspect], {}, kernel_integers, seed=1)
+            outputs = zip(self.run({**first.inputs, **other}), first.outputs, strict=True)
+            if any(ours.tobytes() != theirs.tobytes() for ours, theirs in outputs):
+                found.append(suspect.name)
+        return found
+
+    def run(self, arrays: Arrays) -> list[np.ndarray]:
+        tensors = {name: tvm.runtime.tensor(array) for name, array in arrays.items()}
+        function, start = self.module[self.module.entry_name], time.perf_counter()
+        function(*tensors.values())
+        self.secs = time.perf_counter() - start
+        return [tensors[p.name].numpy() for p in self.parameters if p.is_output]
+
+    def _run_wide(self, inputs: Arrays) -> list[np.ndarray] | None:
+        """With float32 for every narrower type. One that handles their bits has no such form."""
+        graph = json.loads(tvm.ir.save_json(self._mod))
+        for node in graph["nodes"]:
+            if node["type"] == "ir.PrimType" and _is_narrow(node["data"]["dtype"]):
+                node["data"]["dtype"] = "float32"
+        try:
+            wide = UnscheduledKernel(tvm.ir.load_json(json.dumps(graph)), self._target)
+            return wide.run({p.name: inputs[p.name].astype(p.dtype) for p in wide.parameters})
+        except Exception:  # TVM raises many types
+            return None
+
+
+def _is_narrow(dtype: str) -> bool:
+    return is_float(dtype) and tvm.DataType(dtype).bits < 32
