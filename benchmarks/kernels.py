@@ -44,14 +44,14 @@ def tenth(kernel: str, seed: int) -> Rows:
     return {"stock evolutionary": [stock], "tune(), a tenth of the time": [ours]}
 
 
-def word(kernel: str, seed: int) -> Rows:
+def strategy(kernel: str, seed: int) -> Rows:
     tuners = {"stock evolutionary": STOCK, 'strategy="droplet"': "stock,strategy=droplet"}
     return _rows(tuners, kernel, seed)
 
 
 def post(kernel: str, seed: int) -> Rows:
     """`post_optimization` starts on a copy of the stock run's records: its time is what it adds."""
-    rows = word(kernel, seed)
+    rows = strategy(kernel, seed)
     after = TuningRun(kernel, STOCK, seed)
     added = TuningRun(kernel, "post_optimization", seed).ensure(after=after)
     return rows | {"stock, then post_optimization": [added]}
@@ -106,7 +106,7 @@ def short_ablation(kernel: str, seed: int) -> Rows:
 
 FIGURES = {
     figure.__name__: figure
-    for figure in (tenth, word, post, refine, equal, paper, knobs, ablation, short_ablation)
+    for figure in (tenth, strategy, post, refine, equal, paper, knobs, ablation, short_ablation)
 }
 
 

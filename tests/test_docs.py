@@ -5,7 +5,6 @@ import shlex
 from pathlib import Path
 
 import docutils.core
-import numpy as np
 import onnx.parser
 import pytest
 
@@ -35,13 +34,14 @@ def test_the_examples_for_a_library(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     source = onnx.parser.parse_model(
         '<ir_version: 8, opset_import: ["" : 17]>'
-        "model (float[4, 4] input) => (float[4, 4] scores) { scores = MatMul(input, input) }"
+        "model (float[1, 3, 224, 224] input) => (float[1, 3, 224, 224] scores)"
+        "{ scores = Exp(input) }"
     )
     tvm_droplet.tune(source, trials=2).export("model.so")
+    names = {}
     for example in examples("models.md"):
-        names = {"image": np.ones((4, 4), "float32")}
         exec(example, names)
-        assert (names["scores"] == 4).all()
+        assert (names.pop("scores") == 1).all()
 
 
 def test_every_documented_command_line_parses():

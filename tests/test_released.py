@@ -90,11 +90,11 @@ def test_a_script_that_names_every_local_flag(model_file, capsys):
     for summary in (tuned, printed(f"refine run --trials 0 {common}")):
         assert summary.keys() >= {
             *("workload", "work_dir", "target", "library", "interrupted", "wall_secs"),
-            *("trials", "failed_trials", "latency_secs", "tasks"),
+            *("trials", "failed_trials", "latency_secs", "tasks", "gain_over_untuned"),
         }
         assert summary["tasks"][0].keys() >= {
             *("name", "calls", "trials", "tuning_secs", "secs", "gflops", "speedup"),
-            *("descent_gain", "verified"),
+            *("descent_gain", "verified", "gain_over_untuned"),
         }
     assert printed(f"bench gram.so --against {model_file}").keys() >= {
         *("threads", "secs", "secs_alone", "ratio"),

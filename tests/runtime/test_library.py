@@ -13,6 +13,7 @@ from tvm import te
 from tvm_droplet.compiler.export import write_library
 from tvm_droplet.errors import InputError, TuningError
 from tvm_droplet.runtime import threads as cpu
+from tvm_droplet.runtime.host import allowed_cpus
 from tvm_droplet.runtime.loading import load
 from tvm_droplet.runtime.metadata import Signature
 from tvm_droplet.runtime.tensors import specs_of
@@ -124,3 +125,16 @@ def test_the_thread_count_holds_even_after_tvm_has_started_a_smaller_pool():
     environment = os.environ | {"TVM_NUM_THREADS": "1"}
     output = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
     assert output.split() == ["1", "2", "1"]
+
+
+@pytest.mark.skipif(len(allowed_cpus()) < 2, reason="needs two cores")
+def test_a_pool_that_stops_at_the_fast_cores_is_widened():
+    program = """
+import tvm
+from tvm_droplet.runtime.threads import use_every_kind_of_core
+tvm.get_global_func("runtime.config_threadpool")(1, 1)  # as if one core were fast
+use_every_kind_of_core(2)
+print(tvm.runtime.num_threads())
+"""
+    environment = os.environ | {"TVM_NUM_THREADS": "2"}
+    assert subprocess.check_output([sys.executable, "-c", program], env=environment) == b"2\n"

@@ -36,6 +36,7 @@ LARGE = {
 }
 ODD = {
     "scalar": (lambda x: x + x, [()]),
+    "outer product": (topi.nn.matmul, [(4, 1), (1, 64)]),
     "sum of all": (topi.sum, [(16, 64)]),
     "argmax": (lambda x: topi.argmax(x, 1), [(8, 64)]),
     "running sum": (lambda x: topi.cumsum(x, 1), [(4, 16)]),

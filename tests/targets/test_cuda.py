@@ -18,6 +18,7 @@ from tvm.support import nvcc
 import tvm_droplet
 from tvm_droplet import DropletSearch, InputError
 from tvm_droplet.compiler.build import apply_schedules, compile_module
+from tvm_droplet.measure.process.workers import Worker
 from tvm_droplet.runtime import cuda
 from tvm_droplet.search.core.sketch import tiles_of
 from tvm_droplet.search.space import Point, Space
@@ -86,6 +87,22 @@ def test_a_tensor_core_schedule_has_valid_neighbours_on_tensor_cores():
     point, schedule = next(steps)
     assert "tile of" in space.describe(centre, point)
     assert "mma" in schedule.mod.script()
+
+
+def test_importing_the_intrinsics_is_no_part_of_a_builds_time(monkeypatch):
+    from tvm.s_tir.tensor_intrin.cuda import get_mma_store_intrin
+
+    calls, submit = [], Worker.submit
+
+    def noting(worker, method, *arguments, **limits):
+        calls.append((method, limits["timeout"]))
+        submit(worker, method, *arguments, **limits)
+
+    monkeypatch.setattr(Worker, "submit", noting)
+    mod = tvm.IRModule({"main": get_mma_store_intrin("float32", 8, "global", True)[1]})
+    with tvm_droplet.WarmBuilder(timeout_sec=1) as builder:
+        builder.build([ms.builder.BuilderInput(mod, SM_80)])
+    assert [method for method, _ in calls] == ["import_intrinsics", "build"] and calls[0][1] > 60
 
 
 @pytest.mark.parametrize("name", ["matmul", "conv2d"])

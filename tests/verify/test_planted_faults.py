@@ -104,7 +104,7 @@ MODEL_FAULTS = {
         then(one("GreaterOrEqual", "zero"), "Cast", to=1),
         then(one("Greater", "zero"), "Cast", to=1),
     ),
-    "a mask made finite": (one("Neg"), then(one("Max", "floor"), "Neg")),
+    "a mask made finite": (one("Min", "six"), then(one("Max", "floor"), "Min", "six")),
     "the table's last row": (
         LOOKUP,
         [node("Min", ["ids", "top"], ["at"]), node("Gather", ["table", "at"], ["rows"]), LOOKUP[1]],

@@ -14,7 +14,7 @@ from ..schedules.default import default_schedule
 from ..schedules.loop_nest import is_scheduled
 from ..targets.target import pass_context
 from ..verify.guards import guarded
-from .nan import keeping_nan
+from ..verify.nan import keeping_nan
 from .relax_graph import has_graph, kernels
 
 logger = logging.getLogger(__name__)

@@ -15,6 +15,7 @@ from ..targets.target import reference_target, threads_of
 from ..verify.agreement import Tolerance
 from ..verify.guards import guarded
 from ..verify.inputs import check_given
+from ..verify.nan import keeping_nan
 from ..verify.probes import ZEROS_AND_TIES
 from ..verify.reference import compute_reference, probe_references
 from .memory import require_memory
@@ -31,7 +32,7 @@ def read_relax(mod: tvm.IRModule, target: Target, given: Arrays, seed: int = 0) 
     try:
         with host:
             legal = relax.transform.LegalizeOps()(relax.transform.DecomposeOpsForInference()(mod))
-        plain = relax.build(guarded(legal), target=host).mod
+        plain = relax.build(keeping_nan(guarded(legal)), target=host).mod
     except Exception as error:
         raise InputError(f"the Relax module does not compile: {cause(error)}") from error
     run = ModelFunction(plain, Signature("main", "main", specs), tvm.cpu(), threads_of(host)).run

@@ -18,7 +18,7 @@ from . import repacking
 def needs_intrinsics(mod: tvm.IRModule) -> bool:
     """One instruction's code needs an index map that a slow import registers."""
     calls = [call for func in mod.functions.values() for call in nodes_of(func.body, tvm.ir.Call)]
-    return any(getattr(call.op, "name", "").endswith("mma_store") for call in calls)
+    return any("mma_store" in getattr(call.op, "name", "") for call in calls)
 
 
 class Compiler:

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..search.batch import EXPLORATION
 from ..targets.target import describe_target
-from ..workdir.trial_log import TaskLog
+from ..workdir.trial_log import DEFAULT_SCHEDULE, TaskLog
 from . import units
 
 ADVICE = "interrupted: run the same again to go on, or with 0 trials to export what is stored"
@@ -56,12 +56,14 @@ def summarise(
     log, unscheduled, default = times.log, times.unscheduled_secs, times.log.default_secs
     explored = [trial.secs for trial in log.entries if trial.secs and trial.phase == EXPLORATION]
     start = min(explored, default=times.earlier_secs)
+    searched = [trial.secs for trial in log.entries if trial.move != DEFAULT_SCHEDULE]
+    end = min(filter(None, [*searched, start]), default=None)
     secs = stored_secs and (times.retimed_secs or log.quickest_secs or stored_secs)
     return TaskSummary(
         *(name, calls, len(log.trials), log.tuning_secs, secs),
         gflops=flop / secs / 1e9 if secs else None,
         speedup=unscheduled / secs if secs and unscheduled else None,
-        descent_gain=times.descent_gain or (start / stored_secs if start and stored_secs else None),
+        descent_gain=times.descent_gain or (start / end if start and end and stored_secs else None),
         verified=times.retimed_secs is not None,
         gain_over_untuned=max(default / stored_secs, 1.0) if default and stored_secs else None,
     )

@@ -119,7 +119,7 @@ class RecordFiles:
             self._records.append((first_line[number], text))
             if record[2] and record[2] not in self.targets:
                 self.targets.append(record[2])
-            needs_intrinsics = needs_intrinsics or b'"Tensorize"' in text
+            needs_intrinsics = needs_intrinsics or _tensorizes(record)
         if needs_intrinsics:
             importlib.import_module("tvm.s_tir.tensor_intrin")
 
@@ -135,6 +135,11 @@ def does_not_replay(workload: Workload, record: Any) -> bool:
     except Exception:  # TVM raises many types
         return True
     return False
+
+
+def _tensorizes(record: Any) -> bool:
+    (instructions, _), *_ = record
+    return any(isinstance(step, list) and step[:1] == ["Tensorize"] for step in instructions)
 
 
 def _is_record(value: Any) -> bool:

@@ -156,3 +156,15 @@ def test_skip_layer_normalization(make_model, compile_and_compare):
     model = make_model(nodes, inputs, constants, outputs={"y": "float32", "sum": "float32"})
     model.opset_import.append(make_opsetid("com.microsoft", 1))
     compile_and_compare(model)
+
+
+def test_operators_on_images_are_not_probed_with_masks(make_model, compile_and_compare):
+    nodes = [node("GridSample", ["x", "grid"], ["a"]), node("Softmax", ["a"], ["y"])]
+    compile_and_compare(make_model(nodes, {"x": [1, 1, 4, 4], "grid": [1, 3, 3, 2]}))
+
+
+def test_a_batch_norm_in_training_mode(make_model, compile_and_compare):
+    constants, names = dict.fromkeys("abmv", (3,)), ["y", "mean", "variance"]
+    nodes = [node("BatchNormalization", ["x", *constants], names, training_mode=1)]
+    outputs = dict.fromkeys(names, "float32")
+    compile_and_compare(make_model(nodes, {"x": [2, 3, 4]}, constants, outputs=outputs))

@@ -22,6 +22,21 @@ from .normalise import normalise
 from .precision import ExactRun
 from .sessions import Source, open_reference, reference_outputs, within_reach
 
+# Elsewhere -inf is no valid input: how far its NaN spreads depends on the algorithm.
+_READ_MASKS = {
+    *("ArgMax", "ArgMin", "Attention", "Hardmax", "LogSoftmax", "Max", "Min", "ReduceLogSumExp"),
+    *("ReduceMax", "ReduceMin", "Softmax", "TopK"),
+}
+_READ_IMAGES = {
+    "Conv",
+    "ConvTranspose",
+    "GridSample",
+    "MaxRoiPool",
+    "Resize",
+    "RoiAlign",
+    "Upsample",
+}
+
 
 def read_onnx(
     source: Path | onnx.ModelProto, shapes: Shapes, given: Arrays, seed: int = 0
@@ -34,8 +49,8 @@ def read_onnx(
     names = [value.name for value in proto.graph.output]
     operators = {node.op_type for node in nodes_in(proto.graph)}
     tolerance = QUANTISED if any("Quant" in operator for operator in operators) else Tolerance()
-    # An image has no masks, and one would spoil a whole tile of Winograd's convolution.
-    kinds = [probe for probe in PROBES if not (probe.is_mask and "Conv" in operators)]
+    has_masks = operators & _READ_MASKS and not operators & _READ_IMAGES
+    kinds = [probe for probe in PROBES if has_masks or not probe.is_mask]
     proto = normalise(proto, specs)
     mod, specs = import_model(proto, specs)
     run = partial(reference_outputs, original)

@@ -18,7 +18,7 @@ def _pairwise(node: Node) -> relax.Expr:
 
 
 def _limited(node: Node, limit: Callable, a: relax.Expr, b: relax.Expr) -> relax.Expr:
-    """A NaN in either comes out. TVM keeps that of the second, and `compiler.nan` that of a
+    """A NaN in either comes out. TVM keeps that of the second, and `verify.nan` that of a
     value which is limited by a number."""
     if any(constant_of(value) is not None and value.ty.ndim == 0 for value in (a, b)):
         return node.builder.normalize(limit(a, b))

@@ -129,7 +129,7 @@ def _moments(node: Node, data: relax.Expr, axes: list[int]) -> list[relax.Expr]:
     offset = emit(op.mean(near, axes, keepdims=True))
     centred = emit(op.subtract(near, offset))
     variance = op.mean(op.multiply(centred, centred), axes, keepdims=True)
-    return [centred, op.add(origin, offset), variance]
+    return [centred, emit(op.add(origin, offset)), emit(variance)]
 
 
 @converts("LRN")

@@ -6,8 +6,6 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from .relax_graph import kernels
-
 
 def keeping_nan(mod: tvm.IRModule) -> tvm.IRModule:
     """TVM's ``max(a, b)`` is ``a > b ? a : b``, so with the limit first it keeps a NaN for free.
@@ -19,7 +17,8 @@ def keeping_nan(mod: tvm.IRModule) -> tvm.IRModule:
         return type(node)(node.b, node.a) if isinstance(node.b, tirx.FloatImm) else node
 
     mod = mod.clone()
-    for name, func in kernels(mod).items():
-        body = tvm_ffi.structural_map(func.body, ((tirx.Max, tirx.Min), limit_first))
-        mod[name] = func.with_body(body)
+    for name, func in mod.functions_items():
+        if isinstance(func, tirx.PrimFunc):
+            body = tvm_ffi.structural_map(func.body, ((tirx.Max, tirx.Min), limit_first))
+            mod[name] = func.with_body(body)
     return mod
