@@ -36,3 +36,9 @@ def _dropout(node: Node) -> relax.Expr:
         return data
     mask = op.ones(shape_of(data), "bool" if node.opset >= 10 else str(data.ty.dtype))
     return relax.Tuple([data, node.builder.emit(mask)])
+
+
+@converts("NonMaxSuppression")
+def _non_max_suppression(node: Node) -> relax.Expr:
+    """TVM pads the result to a fixed length, which is not the operator's meaning."""
+    raise ValueError("its output's shape depends on data")
