@@ -46,6 +46,17 @@ def test_a_tensor_that_is_updated_in_place_is_an_input(library_of, caplog):
     assert library(x).tolist() == x.tolist() and "starts from zeros" in caplog.text
 
 
+def test_a_tensor_that_is_overwritten_in_part_is_an_input(library_of):
+    @T.prim_func(s_tir=True)
+    def append(cache: T.Buffer((3, 2), "float32"), at: T.Buffer((1,), "int32")):
+        for i in range(2):
+            with T.sblock("append"):
+                v = T.axis.spatial(2, i)
+                cache[at[0], v] = 7.0
+
+    assert library_of(append)(np.ones((3, 2), "f"), np.int32([1]))[:, 0].tolist() == [1, 7, 1]
+
+
 def test_a_store_outside_its_tensor_raises(library_of):
     library = library_of(histogram)  # it reads its output, but only after clearing it
     assert library(np.int32([1, 1, 7, 0])).tolist() == [1, 2, 0, 0, 0, 0, 0, 1]
@@ -68,6 +79,23 @@ def test_a_parallel_kernel_raises_and_stays_usable(library_of):
     assert library(values, divisors).all()
 
 
+def test_a_sparse_product_with_offsets_beyond_its_values(library_of):
+    @T.prim_func(s_tir=True)
+    def row_sums(
+        at: T.Buffer((3,), "int32"), x: T.Buffer((5,), "int32"), y: T.Buffer((2,), "int32")
+    ):
+        for i in range(2):
+            y[i] = 0
+            for k in range(at[i + 1] - at[i]):
+                y[i] = y[i] + x[at[i] + k]
+
+    offsets, x = np.int32([0, 2, 5]), np.arange(5, dtype="int32")
+    library = library_of(row_sums, inputs={"at": offsets})
+    assert library(offsets, x).tolist() == [1, 9]
+    with pytest.raises(InputError, match="outside its table"):
+        library(offsets * 10**6, x)
+
+
 def test_a_relax_module_is_guarded(library_of):
     builder = relax.BlockBuilder()
     a, b = (relax.Var(name, relax.TensorType((2,), "int32")) for name in "ab")
@@ -85,6 +113,8 @@ def test_a_boolean_row_reduction(library_of):
         lambda a, b: tvm.tirx.Or(a, b), lambda _: tvm.tirx.const(False, "bool")
     )
     library = library_of(te.create_prim_func([x, te.compute((4,), lambda i: any_of(x[i, k], k))]))
+    copy = library_of(te.create_prim_func([x, te.compute((256, 4), lambda i, j: x[j, i])]))
+    assert copy(np.eye(4, 256, 1, bool))[1, 0]
     assert library(np.eye(4, 256, 254, bool)).tolist() == [True, True, False, False]
 
 

@@ -25,7 +25,9 @@ def store(folder, task, schedule, target):
 
 def test_a_slow_record_loses_to_the_default_schedule(target, tmp_path, warm_workers):
     (task,) = read_workload(KERNEL, target).tasks
-    store(tmp_path / "run", task, Schedule(task.mod), target)  # scalar loops, with a quick time
+    scalar = Schedule(task.mod)
+    scalar.get_sblock("root")  # TVM ignores a record without any step
+    store(tmp_path / "run", task, scalar, target)
     for _ in range(2):
         result = tvm_droplet.tune(KERNEL, work_dir=tmp_path / "run", trials=0)
     best = result.database.query_schedule(task.mod, target, "main")

@@ -68,7 +68,7 @@ class Function:
         positions = self._signature.output_positions
         for position, spec in zip(positions, self._signature.outputs, strict=True):
             if spec.name not in self._signature.updated:
-                zeros = np.zeros(spec.shape, spec.dtype)  # a kernel may write only a part of it
+                zeros = np.zeros(spec.shape, spec.dtype)  # for format 1, if it writes only a part
                 arguments.insert(position, tensor(zeros, self._device))
         self._entry(*arguments)
         return [arguments[position] for position in positions]

@@ -52,10 +52,11 @@ def _block_by_block(schedule: Schedule, unit: VectorUnit) -> Schedule:
     for nest in [LoopNest(schedule.get(block)) for block in blocks]:
         if nest.name in done or not nest.block.writes or not nest.iterations:
             continue
-        for plan in plans:
+        # TVM cannot keep the partial results of a boolean reduction in vectors.
+        is_boolean = nest.reduced and str(nest.block.writes[0].source.dtype) == "bool"
+        for plan in plans[-1:] if is_boolean else plans:
             attempt = schedule.copy()
-            # TVM also asserts, as on the partial results of a boolean reduction.
-            with contextlib.suppress(ScheduleError, RuntimeError, _DoesNotFit):
+            with contextlib.suppress(ScheduleError, _DoesNotFit):
                 done.update(plan(attempt, attempt.get_sblock(nest.name), nest, unit))
                 schedule = attempt
                 break

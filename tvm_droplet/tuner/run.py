@@ -96,12 +96,13 @@ class Run:
         try:
             with self._builder, self._runner, tvm_log_in(directory.path), target:  # noqa: SIM117
                 with pass_context(target):
-                    contexts = self._contexts()
+                    has_budget = budget.trials != 0 and time.monotonic() < budget.deadline
+                    contexts = self._contexts() if has_budget or was_here else {}
                     self._runner.begin_run(directory.database, self._builder)
                     self._set_deadline(budget.deadline + _GRACE_SECS)
                     if self.workload.model and was_here:
                         carry_over(self._recorder, contexts)
-                    if budget.trials != 0 and contexts and time.monotonic() < budget.deadline:
+                    if has_budget and contexts:
                         with self.progress.bar(budget.deadline, budget.trials):
                             self._search(contexts)
                     self._verify(contexts)

@@ -1,6 +1,7 @@
 """What a kernel's body says about its parameters: which are written, and which hold indices."""
 
 import bisect
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,13 +9,14 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 from tvm.ir import TensorLoad
-from tvm.s_tir import SBlock
+from tvm.s_tir import SBlock, SBlockRealize
 from tvm.tirx import BufferStore, For, PrimFunc
 
 from ..runtime.tensors import TensorSpec
-from ..schedules.loop_nest import nodes_of
+from ..schedules.loop_nest import LoopNest, nodes_of
 
-_GUARDS = tirx.IfThenElse, tirx.Select, tirx.Min, tirx.Max, tirx.FloorMod, tirx.Mod, tvm.ir.Call
+_DIVISIONS = tirx.Div, tirx.FloorDiv, tirx.Mod, tirx.FloorMod
+_GUARDS = (tirx.IfThenElse, tirx.Select, tirx.Min, tirx.Max, tvm.ir.Call, *_DIVISIONS)
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,9 @@ def parameters_of(func: PrimFunc) -> list[Parameter]:
     blocks = nodes_of(func.body, SBlock)
     written = {store.buffer for store in nodes_of(func.body, BufferStore)}
     written |= {region.source for block in blocks for region in block.writes}
-    limits, is_guarded = _index_limits(func), bool(nodes_of(func.body, _GUARDS))
+    # A loop whose length comes from data, as over a sparse row, bounds its indices too.
+    has_open_loop = any(nodes_of(loop.extent, TensorLoad) for loop in nodes_of(func.body, For))
+    limits, is_guarded = _index_limits(func), has_open_loop or bool(nodes_of(func.body, _GUARDS))
     parameters: list[Parameter] = []
     for tensor in func.params:
         name, shape = str(tensor.name), tuple(map(int, tensor.shape))
@@ -53,6 +57,19 @@ def rereads(func: PrimFunc, tensor: Any) -> bool:
 
     sums = [b for b in nodes_of(func.body, SBlock) if b.init is not None and starts(b.init)]
     return loads(func.body) > sum(loads(block.body) for block in sums)
+
+
+def fills(func: PrimFunc, tensor: Any) -> bool:
+    """Whether it is plain that the kernel writes every element of `tensor`."""
+    for realize in nodes_of(func.body, SBlockRealize):
+        block, is_whole = realize.block, isinstance(realize.predicate, tirx.IntImm)
+        if is_whole and isinstance(block.body, BufferStore) and block.body.buffer.same_as(tensor):
+            nest = LoopNest(block)
+            axes = [block.iter_vars[i].var for i in nest.spatial]
+            is_direct = all(any(map(axis.same_as, block.body.indices)) for axis in axes)
+            if is_direct and nest.outputs == math.prod(map(int, tensor.shape)):
+                return True
+    return False
 
 
 def _index_limits(func: PrimFunc) -> dict[Any, int]:

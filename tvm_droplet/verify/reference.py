@@ -69,7 +69,13 @@ def compute_reference(
     if outputs is None or not _are_finite(outputs):
         # Divisions by zero, and roots of negative numbers, would leave little to compare.
         inputs = draw_inputs(specs, given, integers, seed=seed, positive=True)
-        outputs = run(inputs)
+        try:
+            outputs = run(inputs)
+        except InputError as error:
+            if all(spec.name in given or i in given for i, spec in enumerate(specs)):
+                raise
+            advice = "the check drew inputs at random, so give valid ones with --inputs"
+            raise InputError(f"{error}; {advice}") from None
     names = output_names or [f"output{index}" for index in range(len(outputs))]
     case = "" if _are_finite(inputs.values()) else "the NaN or infinity in the given inputs"
     return Reference(inputs, outputs, names, tolerance, case)

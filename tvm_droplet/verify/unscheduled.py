@@ -12,7 +12,7 @@ from ..schedules.loop_nest import nests_of, tensor_dtypes
 from .agreement import Tolerance, epsilon_of, schedule_tolerance
 from .guards import guarded
 from .inputs import Given, draw_inputs, is_float, kernel_integers
-from .parameters import parameters_of, rereads
+from .parameters import fills, parameters_of, rereads
 from .reference import Reference, compute_reference
 
 
@@ -41,9 +41,13 @@ class UnscheduledKernel:
         return replace(reference, tolerance=Tolerance(floor), exact_outputs=exact)
 
     def updated_in_place(self, given: Given) -> list[str]:
-        """The outputs whose former values go into the result."""
+        """The outputs whose former values go into the result, or stay in a part of it."""
         tensors = zip(self.parameters, self.func.params, strict=True)
-        suspects = [p for p, tensor in tensors if p.is_output and rereads(self.func, tensor)]
+        suspects = [
+            parameter
+            for parameter, tensor in tensors
+            if parameter.is_output and (rereads(self.func, tensor) or not fills(self.func, tensor))
+        ]
         if not suspects:
             return []
         first, found = self.reference(given), []

@@ -168,3 +168,25 @@ def test_a_batch_norm_in_training_mode(make_model, compile_and_compare):
     nodes = [node("BatchNormalization", ["x", *constants], names, training_mode=1)]
     outputs = dict.fromkeys(names, "float32")
     compile_and_compare(make_model(nodes, {"x": [2, 3, 4]}, constants, outputs=outputs))
+
+
+def test_nan_and_infinity_in_signs_sorts_and_sums(make_model, compile_and_compare):
+    nodes = [node("Sign", ["x"], ["sign"]), node("TopK", ["x", "k"], ["top", "at"])]
+    nodes += [node("ReduceLogSumExp", ["x"], ["y"], axes=[1])]
+    outputs = dict.fromkeys(["sign", "top", "y"], "float32")
+    model = make_model(nodes, {"x": [2, 5]}, {"k": np.array([2])}, outputs=outputs)
+    sign, top, y = compile_and_compare(model)(np.float32([[1, NAN, 3, 2, 5], [1, INF, 2, 0, 0]]))
+    np.testing.assert_array_equal(sign[0], [1, NAN, 1, 1, 1])
+    np.testing.assert_array_equal(top, [[NAN, 5], [INF, 2]])
+    np.testing.assert_array_equal(y, [[NAN], [INF]])
+
+
+def test_a_model_that_needs_special_inputs_asks_for_them(make_model, target):
+    shifted = [node("Sub", ["i", "far"], ["j"]), node("Gather", ["x", "j"], ["a"])]
+    sides = {"then_branch": branch(node("Neg", ["x"], ["b"])), "else_branch": branch(*shifted)}
+    inputs, far = {"x": [2], "i": ([2], "int64"), "c": ([], "bool")}, {"far": np.array(1000)}
+    for nodes, name in (shifted, "a"), ([node("If", ["c"], ["y"], **sides)], "y"):
+        model = make_model(nodes, inputs, far, outputs={name: "float32"})
+        with pytest.raises(InputError, match="--inputs"):
+            read_workload(model, target)
+        read_workload(model, target, inputs={"i": np.array([1000, 1001])})

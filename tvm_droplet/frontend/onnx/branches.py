@@ -30,7 +30,13 @@ class _Branch:
 
 
 def switchable(
-    proto: onnx.ModelProto, specs: Specs, whole: Reference, probes: Sequence[Probe], seed: int
+    proto: onnx.ModelProto,
+    specs: Specs,
+    whole: Reference,
+    probes: Sequence[Probe],
+    seed: int,
+    *,
+    has_users_inputs: bool,
 ) -> Model | None:
     """Its references take every branch. `None` for a model without any."""
     if all(node.op_type != "If" for node in nodes_in(proto.graph)):
@@ -49,8 +55,13 @@ def switchable(
         if first := _reference_in(branch, run, (*specs, *switches), whole, seed):
             taken.append(branch)
             firsts.append(replace(first, run_exactly=ExactRun(proto, first)))
+        elif has_users_inputs:  # it may be one that always fails, as an assertion's does
+            logger.warning("%s is not checked: it does not run on these inputs", branch.label)
         else:
-            logger.warning("%s is not checked: no inputs were found that it accepts", branch.label)
+            raise InputError(
+                f"{branch.label} cannot be checked, for it runs on no drawn inputs: "
+                "give some that suit it with --inputs"
+            )
     if not firsts:
         return None
 

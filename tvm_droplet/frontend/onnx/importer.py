@@ -90,6 +90,9 @@ class _Importer(ONNXGraphImporter):
         try:
             result = self._convert_precisely(op_name, list(inputs), attrs, opset)
         except Exception as error:
+            if not all(_is_static(x.ty) for x in inputs if isinstance(x, relax.Expr)):
+                reason = "an If before it has branches of different shapes"
+                raise InputError(f"{label} is not supported: {reason}") from error
             raise InputError(f"{label} cannot be imported: {cause(error)}") from error
         if isinstance(result, relax.Expr) and not _is_static(result.ty):
             raise InputError(f"{label} is not supported: its output's shape depends on data")

@@ -60,7 +60,7 @@ def read_onnx(
     def probes(ordinary: Reference) -> Iterator[Reference]:
         return probe_references(open_reference(original), specs, ordinary, kinds, seed)
 
-    branches = switchable(proto, specs, reference, kinds, seed)
+    branches = switchable(proto, specs, reference, kinds, seed, has_users_inputs=bool(given))
     return Model(name, mod, specs, run, reference, probes, partial(single_nodes, proto), branches)
 
 

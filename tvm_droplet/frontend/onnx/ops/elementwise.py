@@ -113,6 +113,12 @@ def _thresholded_relu(node: Node) -> relax.Expr:
     return op.where(is_above, x, constant_like(x, 0))
 
 
+@converts("Sign")
+def _sign(node: Node) -> relax.Expr:
+    x = node.inputs[0]
+    return op.where(op.isnan(x), x, op.sign(x)) if "float" in str(x.ty.dtype) else op.sign(x)
+
+
 @converts("Pow")
 def _pow(node: Node) -> relax.Expr:
     base, exponent = node.inputs

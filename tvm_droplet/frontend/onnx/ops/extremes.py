@@ -9,7 +9,7 @@ import numpy as np
 from tvm import relax, te, tirx
 from tvm.relax import op
 
-from .node import Node, constant_like, converts, shape_of
+from .node import Node, constant, constant_like, constant_of, converts, shape_of
 
 
 @converts("ReduceMax", "ReduceMin")
@@ -23,6 +23,31 @@ def _extreme(node: Node) -> relax.Expr:
     flags = op.where(op.equal(x, mask), constant_like(x, sign), constant_like(x, -sign))
     all_masked = node.stock([node.builder.emit(flags), *axes], node.attributes)
     return op.where(op.equal(all_masked, constant_like(x, sign)), mask, finite)
+
+
+@converts("ReduceLogSumExp")
+def _log_sum_exp(node: Node) -> relax.Expr:
+    """TVM subtracts the maximum, and so makes NaN of an infinite one."""
+    x, given = node.inputs[0], constant_of(node.optional(1))
+    axes = list(node.attributes.get("axes", () if given is None else given.tolist()))
+    result = node.builder.emit(node.stock(node.inputs, node.attributes))
+    if "float" not in str(x.ty.dtype) or (not axes and node.attributes.get("noop_with_empty_axes")):
+        return result
+    flags = op.astype(op.equal(x, infinity := constant_like(x, np.inf)), "int32")
+    has_infinity = op.max(flags, axes or None, bool(node.attributes.get("keepdims", 1)))
+    return op.where(op.greater(has_infinity, constant(0, "int32")), infinity, result)
+
+
+@converts("TopK")
+def _top_k(node: Node) -> relax.Expr:
+    """A NaN counts as the largest. It would leave TVM's sort with no order at all."""
+    x, *count = node.inputs
+    if "float" not in str(x.ty.dtype):
+        return node.stock(node.inputs, node.attributes)
+    keys = node.builder.emit(op.where(op.isnan(x), constant_like(x, np.inf), x))
+    places = node.builder.emit(node.builder.emit(node.stock([keys, *count], node.attributes))[1])
+    values = op.gather_elements(x, places, node.attributes.get("axis", -1) % x.ty.ndim)
+    return relax.Tuple([values, places])
 
 
 @converts("ArgMax", "ArgMin")
