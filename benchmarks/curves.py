@@ -20,7 +20,7 @@ from tvm_droplet import WarmBuilder
 from tvm_droplet.measure.kernel_host import KernelHost, built_kernel
 from tvm_droplet.workdir.manifest import read_manifest
 from tvm_droplet.workdir.records import RecordFiles
-from tvm_droplet.workdir.trial_log import read_trials
+from tvm_droplet.workdir.trial_log import DEFAULT_SCHEDULE, read_trials
 
 TRIALS = 128  # about what a task of these models gets in ten minutes
 _PASSES, _ROUNDS = 4, 6
@@ -35,10 +35,13 @@ def recorded(model: str) -> list[Curve]:
 
 
 def _retimed(folder: Path) -> list[Curve]:
-    files, trials = RecordFiles(folder), [trial for _, trial in read_trials(folder)]
+    # The default schedules are timed after the search, and so end both files.
+    trials = [trial for _, trial in read_trials(folder) if trial.move != DEFAULT_SCHEDULE]
+    files = RecordFiles(folder)
+    records = list(files.records())[: len(trials)]
     winners: dict[int, object] = {}  # by the trial's number
     best: dict[int, float] = {}
-    for number, (trial, (line, record)) in enumerate(zip(trials, files.records(), strict=True)):
+    for number, (trial, (line, record)) in enumerate(zip(trials, records, strict=True)):
         if trial.secs and trial.secs < best.get(line, math.inf):
             best[line] = trial.secs
             winners[number] = ms.database.TuningRecord.from_json(record, files.workloads[line])

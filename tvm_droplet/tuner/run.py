@@ -133,8 +133,9 @@ class Run:
             if is_early and not self._times[line].log.entries:
                 playoff.review(self._recorder, context)
         has_final = len(contexts) == 1
-        verifying = (_BASELINE_SECS + _VERIFY_SECS * (not self.workload.model)) * len(contexts)
+        verifying = 0 if self.workload.model else _VERIFY_SECS * len(contexts)
         deadline = budget.deadline - min(has_final * _FINAL_SECS + verifying, budget.secs / 10)
+        deadline -= min(_BASELINE_SECS * len(contexts), budget.secs / 5)
         self._kept_back_secs = max(budget.deadline - deadline, _FINAL_SECS)
         calls, trials = [task.calls for task in self._tasks.values()], budget.trials or _UNLIMITED
         self._scheduler(deadline).tune(
