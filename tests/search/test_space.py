@@ -100,7 +100,7 @@ def test_every_kind_of_decision_moves_and_replays_as_asked(target):
         ({"mcpu": "skylake-avx512"}, 512, 32),
         ({"mcpu": "cortex-a72", "mtriple": "aarch64-linux-gnu"}, 128, 32),
         ({"mcpu": "a64fx", "mtriple": "aarch64-linux-gnu", "vector-width": 512}, 512, 32),
-        ({"mcpu": "a64fx", "mtriple": "aarch64-linux-gnu"}, 128, 32),
+        ({"mcpu": "neoverse-n2", "mtriple": "aarch64-linux-gnu"}, 128, 32),
     ],
 )
 def test_fitted_starts_fill_the_targets_vectors_and_registers(config, bits, registers):
