@@ -5,13 +5,13 @@ import logging
 import tvm
 import tvm_ffi
 from tvm import relax, tirx
-from tvm.s_tir import SBlock, SBlockRealize, Schedule
+from tvm.s_tir import Schedule
 from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
 from ..errors import cause
 from ..schedules.default import default_schedule
-from ..schedules.loop_nest import is_scheduled
+from ..schedules.loop_nest import is_scheduled, opaque_block
 from ..targets.target import pass_context
 from ..verify.guards import guarded
 from ..verify.nan import keeping_nan
@@ -61,17 +61,13 @@ def _prepack_weights(mod: tvm.IRModule) -> tvm.IRModule:
     """Split the repacking of weights off the kernels that have it, and do it now."""
     # TVM's pass fails on a kernel without inner blocks, such as a sort, so it sees a blank instead.
     weightless = {n: f for n, f in kernels(mod).items() if not f.attrs.get("layout_free_buffers")}
-    blank = _block("root", _block("blank", tirx.Evaluate(0)))
+    blank = opaque_block("root", opaque_block("blank", tirx.Evaluate(0)))
     for name, func in weightless.items():
         mod[name] = func.with_body(blank)
     mod = relax.transform.SplitLayoutRewritePreproc()(mod)
     for name, func in weightless.items():
         mod[name] = func
     return relax.transform.DeadCodeElimination()(relax.transform.FoldConstant()(mod))
-
-
-def _block(name: str, body: tirx.Stmt) -> tirx.Stmt:
-    return SBlockRealize([], True, SBlock([], [], [], name, body))
 
 
 def _replay_best(

@@ -7,12 +7,12 @@ from functools import partial
 import tvm
 import tvm_ffi
 from tvm import tirx
-from tvm.s_tir import SBlock, SBlockRealize, Schedule, ScheduleError
+from tvm.s_tir import Schedule, ScheduleError
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 from tvm.target import Target
 
 from .inlining import inline_cheap_blocks
-from .loop_nest import LoopNest, is_plain_nest, leaf_blocks, nodes_of
+from .loop_nest import LoopNest, is_plain_nest, leaf_blocks, nodes_of, opaque_block
 from .registers import LEAST_LANES, RegisterTile, VectorUnit, vector_unit_of
 from .row_reductions import reduce_rows, vectorize_lanes
 from .winograd import scheduled_transform
@@ -204,7 +204,7 @@ def _on_one_thread(func: tirx.PrimFunc) -> tirx.PrimFunc:
     body = tvm_ffi.structural_map(func.body, (tirx.For, serial))
     thread = tirx.IterVar(None, name := tvm.ir.Var("thread", "int32"), 1, "threadIdx.x")
     launch = tirx.For(name, 0, 1, tirx.ForKind.THREAD_BINDING, body, thread)
-    return func.with_body(SBlockRealize([], True, SBlock([], [], [], "launch", launch)))
+    return func.with_body(opaque_block("launch", launch))
 
 
 def _largest_divisor(extent: int, limit: int, preferred_multiple: int) -> int:

@@ -104,6 +104,11 @@ def leaf_blocks(schedule: Schedule) -> list[SBlockRV]:
     return list(schedule.get_child_blocks(schedule.get_sblock(body.block.name_hint)))
 
 
+def opaque_block(name: str, body: tirx.Stmt) -> SBlockRealize:
+    """A block without axes, as a kernel's root is."""
+    return SBlockRealize([], True, SBlock([], [], [], name, body))
+
+
 def is_plain_nest(schedule: Schedule, block: SBlockRV) -> bool:
     """Whether the block has one loop for each axis, all of known length."""
     loops = [schedule.get(loop).extent for loop in schedule.get_loops(block)]

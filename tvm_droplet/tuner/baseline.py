@@ -19,6 +19,6 @@ def challenge(recorder: Recorder, contexts: Sequence[ms.TuneContext]) -> None:
     directory = recorder.directory
     for context in contexts:
         best = best_secs(directory.database, context.mod)
-        if best and not directory.log_of(context.mod).has_default:
+        if best and directory.log_of(context.mod).default_secs is None:
             candidate = as_candidate(default_schedule(context.mod["main"], context.target))
             recorder.retime(context, [candidate], best, DEFAULT_SCHEDULE, log_losers=True)

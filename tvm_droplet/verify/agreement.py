@@ -70,13 +70,11 @@ def excess_error(
     """
     if fault := _other_type(actual, expected):
         return fault
-    scale = _scale(exact, tolerance)
-    worst, mean = _relative_errors(expected, exact, scale)
-    if not is_float(expected.dtype.name):
-        worst = mean = 0.0
+    scale, are_floats = _scale(exact, tolerance), is_float(expected.dtype.name)
+    worst, mean = _relative_errors(expected, exact, scale) if are_floats else (0.0, 0.0)
     loose = tolerance._replace(relative=tolerance.relative + _WORST_ERRORS * worst)
     wrong = _differing(actual, exact, loose) & _differing(actual, expected, tolerance)
-    if wrong.any() or not is_float(expected.dtype.name):
+    if wrong.any() or not are_floats:
         return _describe(wrong, actual, expected)
     # One unlucky value of the reference must not excuse an error in all of them.
     if (error := _relative_errors(actual, exact, scale)[1]) > (
@@ -103,9 +101,10 @@ def _describe(wrong: np.ndarray, actual: np.ndarray, expected: np.ndarray) -> st
 
 
 def _differing(actual: np.ndarray, expected: np.ndarray, tolerance: Tolerance) -> np.ndarray:
-    dtype = expected.dtype.name
-    if not (is_float(dtype) or (tolerance.is_coarse and dtype in ("int8", "uint8"))):
-        return actual.reshape(-1) != expected.reshape(-1)
+    dtype, unequal = expected.dtype.name, actual.reshape(-1) != expected.reshape(-1)
+    is_rounded = is_float(dtype) or (tolerance.is_coarse and dtype in ("int8", "uint8"))
+    if not (is_rounded and unequal.any()):
+        return unequal
     # Where terms cancel, the error follows their size and not the result's.
     margin = tolerance.relative * _scale(expected, tolerance)
     # Some kernels start a maximum from the lowest finite number, and others from -inf.

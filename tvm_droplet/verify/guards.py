@@ -13,9 +13,10 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 from tvm.ir import StringImm, TensorLoad
-from tvm.s_tir import SBlock, SBlockRealize
+from tvm.s_tir import SBlockRealize
 
 from ..errors import InputError
+from ..schedules.loop_nest import nodes_of, opaque_block
 
 _FAULTS = _BAD_INDEX, _ZERO_DIVISOR = "an index is outside its table", "an integer is divided by 0"
 _QUOTIENTS, _REMAINDERS = (tirx.Div, tirx.FloorDiv), (tirx.Mod, tirx.FloorMod)
@@ -62,7 +63,7 @@ class _Guards:
             ]
             body = tirx.SeqStmt([tirx.AllocBuffer(self._flags), *clears, body, *checks])
             if isinstance(self._func.body, SBlockRealize):  # TVM's passes count on a root block
-                body = SBlockRealize([], True, SBlock([], [], [], "guarded", body))
+                body = opaque_block("guarded", body)
         return self._func.with_body(body)
 
     def _note_binding(self, node: Any) -> None:
@@ -76,8 +77,7 @@ class _Guards:
         self._from_data.update(var for var, value in bindings if self._is_from_data(value))
 
     def _is_from_data(self, expression: Any) -> bool:
-        found: list[Any] = []
-        tvm_ffi.structural_walk(expression, ((TensorLoad, tvm.ir.Var), found.append))
+        found = nodes_of(expression, (TensorLoad, tvm.ir.Var))
         return any(isinstance(node, TensorLoad) or node in self._from_data for node in found)
 
     def _is_inside(self, tensor: Any, indices: Any) -> Any:
@@ -119,9 +119,8 @@ class _Guards:
     def _select(self, node: Any) -> Any:
         """It computes both values, and the one that is dropped must not raise."""
         values = [node.true_value, node.false_value]
-        calls: list[Any] = []
-        tvm_ffi.structural_walk(values, (tvm.ir.Call, calls.append))
-        return tirx.if_then_else(node.condition, *values) if self._count and calls else node
+        may_trip = self._count and nodes_of(values, tvm.ir.Call)
+        return tirx.if_then_else(node.condition, *values) if may_trip else node
 
     def _address(self, call: Any) -> Any:
         """It reads nothing, and takes only a plain load."""

@@ -53,10 +53,6 @@ class TaskLog:
         return [entry for entry in self.entries if entry.phase != RETIMING]
 
     @property
-    def has_default(self) -> bool:
-        return any(entry.move == DEFAULT_SCHEDULE for entry in self.entries)
-
-    @property
     def default_secs(self) -> float | None:
         """Of the untuned kernel, on the scale of the records."""
         return next((entry.secs for entry in self.entries if entry.move == DEFAULT_SCHEDULE), None)
