@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 from pathlib import Path
 from timeit import timeit
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import tvm
 from runs import TARGET, THREADS
+from tvm.s_tir import Schedule
 from tvm.s_tir import meta_schedule as ms
 
 import tvm_droplet
-from tvm_droplet.measure.timing import Timer
+from tvm_droplet.measure.compiler import Compiler
+from tvm_droplet.measure.kernel_host import KernelHost, built_kernel
 from tvm_droplet.measure.turns import in_turns
 from tvm_droplet.runtime.metadata import read_metadata
+from tvm_droplet.search.batch import as_candidate
+from tvm_droplet.targets.linker import find_linker
 from tvm_droplet.verify.inputs import draw_inputs
-from tvm_droplet.verify.unscheduled import UnscheduledKernel
 
 K = TypeVar("K", bound=Hashable)
 
@@ -30,22 +33,18 @@ class Stage:
     """One kernel's tensors, shared by all of its schedules."""
 
     def __init__(self, mod: tvm.IRModule) -> None:
-        self.reference = UnscheduledKernel(mod, str(TARGET)).reference({})
-        self._tensors = {name: tvm.runtime.tensor(a) for name, a in self.reference.inputs.items()}
+        self._folder = tempfile.TemporaryDirectory()
+        self._host, self._reference = KernelHost(), Path(self._folder.name, "reference")
+        self._host.make_reference(mod, str(TARGET), {}, self._reference)
 
-    def timer(self, scheduled: tvm.IRModule) -> Timer:
-        """Built by stock TVM. It raises if the output is wrong."""
-        with tempfile.TemporaryDirectory() as folder:
-            path = str(Path(folder, "kernel.so"))
-            tvm.tirx.build(scheduled, TARGET).export_library(path)
-            timer = Timer(tvm.runtime.load_module(path), list(self._tensors.values()), tvm.cpu())
-        for name, array in self.reference.inputs.items():
-            self._tensors[name].copyfrom(array)
-        timer.call()
-        outputs = [self._tensors[name].numpy() for name in self.reference.output_names]
-        if fault := self.reference.mismatch(outputs):
+    def sampler(self, schedule: Schedule, *, finishing: bool = False) -> Callable[[], float]:
+        """Built by stock TVM, or with the `finishing` of `tune()`. It raises if that is wrong."""
+        folder = Path(tempfile.mkdtemp(dir=self._folder.name))
+        path = Compiler().build(schedule.mod, str(TARGET), folder, find_linker(None), finishing)
+        kernel = built_kernel(path, as_candidate(schedule).args_info, "cpu", self._reference)
+        if fault := self._host.check(kernel, {})[1]:
             raise AssertionError(fault)
-        return timer
+        return partial(self._host.sample, kernel, {})
 
 
 def libraries_in_turns(paths: Mapping[K, Path]) -> dict[K, float]:
@@ -56,13 +55,8 @@ def libraries_in_turns(paths: Mapping[K, Path]) -> dict[K, float]:
     return in_turns({key: partial(timeit, call, number=1) for key, call in calls.items()}, 60)
 
 
-def best_schedule(folder: Path, records: int | None = None) -> Any:
-    """The winner among a run's first `records` records, by the run's own timings."""
-    lines = (folder / "database_tuning_record.json").read_text().splitlines(keepends=True)
-    with tempfile.TemporaryDirectory() as scratch:
-        Path(scratch, "records.json").write_text("".join(lines[:records]))
-        database = ms.database.JSONDatabase(
-            str(folder / "database_workload.json"), str(Path(scratch, "records.json"))
-        )
+def best_schedule(folder: Path) -> Schedule:
+    """A run's winner, by its own timings."""
+    database = ms.database.JSONDatabase(work_dir=str(folder))
     workload = database.get_all_tuning_records()[0].workload
-    return database.get_top_k(workload, 1)[0].as_measure_candidate().sch.mod
+    return database.get_top_k(workload, 1)[0].as_measure_candidate().sch

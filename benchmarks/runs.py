@@ -12,7 +12,8 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
 
-from suite import HELD_OUT, KERNELS
+import tvm
+from suite import KERNELS
 
 import tvm_droplet
 
@@ -20,7 +21,6 @@ HERE = Path(__file__).parent
 TARGET = tvm_droplet.host_target()
 THREADS = int(TARGET.attrs["num-cores"])
 RUNS = HERE / "runs" / f"{TARGET.attrs['mcpu']}-{THREADS}"
-SPECS = KERNELS | HELD_OUT
 DONE = "done.json"
 
 
@@ -59,29 +59,51 @@ def forget(parent: Path, *patterns: str) -> None:
             shutil.rmtree(folder)
 
 
+def kernel_file(kernel: str) -> Path:
+    """Stored once, so that every tuner and release gets the very same function."""
+    path = RUNS / kernel / "kernel.json"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(tvm.ir.save_json(KERNELS[kernel]()))
+    return path
+
+
+def _checkout(commit: str) -> Path:
+    folder = RUNS.parent / commit
+    if not folder.exists():
+        subprocess.run(["git", "clone", "--quiet", "--no-checkout", HERE.parent, folder], check=True)
+        subprocess.run(["git", "-C", folder, "checkout", "--quiet", commit], check=True)
+    return folder
+
+
 @dataclass(frozen=True)
 class TuningRun(KeptRun):
     kernel: str
     tuner: str
     seed: int
+    commit: str = ""  # of the package that runs, if it is not this checkout
 
     @property
     def folder(self) -> Path:
-        return RUNS / self.kernel / f"{self.tuner},seed={self.seed}"
+        return RUNS / self.kernel / f"{self.commit}{self.tuner},seed={self.seed}"
 
-    def ensure(self, *, secs: float | None = None, after: TuningRun | None = None) -> TuningRun:
-        """Run it unless it is done. With `after`, it starts on a copy of that run's records."""
+    @property
+    def is_finished(self) -> bool:
+        """Whether its kernels are compiled with the steps that this `tune()` adds to TVM's."""
+        return self.tuner.startswith("tune") and not self.commit
+
+    def ensure(self, secs: float | None = None) -> TuningRun:
+        """Run it unless it is done."""
         if self.is_done:
             return self
         self._begin()
-        for file in after.folder.glob("database_*.json") if after else ():
-            shutil.copy(file, self.folder)
+        arguments = [self.tuner, kernel_file(self.kernel), self.folder, self.seed, secs]
+        package = _checkout(self.commit) if self.commit else HERE.parent
         start = time.time()
-        arguments = [self.tuner, SPECS[self.kernel], self.folder, self.seed, start, secs]
         with (self.folder / "output.log").open("w") as log:
             subprocess.run(
                 [sys.executable, HERE / "tuners.py", *(str(a) for a in arguments if a is not None)],
-                env={**os.environ, "TVM_NUM_THREADS": str(THREADS)},
+                env={**os.environ, "TVM_NUM_THREADS": str(THREADS), "PYTHONPATH": str(package)},
                 stdout=log,
                 stderr=log,
                 check=True,

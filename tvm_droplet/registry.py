@@ -16,6 +16,7 @@ from .errors import InputError, TuningError
 from .measure.builder import WarmBuilder
 from .measure.runner import AdaptiveRunner
 from .scheduler.dynatune import DynaTune
+from .search.design_spaces import droplet_space
 from .search.strategy import DropletSearch
 from .targets.host import usable_cores
 from .tuner import pipeline
@@ -27,6 +28,7 @@ _named_parts: dict[int, weakref.finalize] = {}  # by their ids, until their run 
 
 def register() -> None:
     _add_name(ms.SearchStrategy, "droplet", DropletSearch)
+    _add_name(ms.SpaceGenerator, "droplet", droplet_space)
     _add_name(ms.TaskScheduler, "dynatune", DynaTune)
     _add_name(ms.Builder, "warm", _warm_builder)
     _add_name(ms.Runner, "adaptive", _adaptive_runner)

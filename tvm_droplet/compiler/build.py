@@ -15,6 +15,7 @@ from ..schedules.loop_nest import is_scheduled, opaque_block
 from ..targets.target import pass_context
 from ..verify.guards import guarded
 from ..verify.nan import keeping_nan
+from .finishing import finished
 from .relax_graph import has_graph, kernels
 
 logger = logging.getLogger(__name__)
@@ -45,7 +46,7 @@ def apply_schedules(
 
 
 def compile_module(mod: tvm.IRModule, target: Target) -> tvm.runtime.Module:
-    mod = guarded(mod, can_raise=target.kind.name == "llvm")
+    mod = finished(guarded(mod, can_raise=target.kind.name == "llvm"), target)
     with pass_context(target):
         if has_graph(mod):
             return relax.build(keeping_nan(mod), target).mod

@@ -38,6 +38,7 @@ class _WarmBuilder(PyBuilder):
             available_memory() // (self._size + 1), 1 << 30
         )
         self.cc = cc
+        self.finishing = False  # only for records that this package will compile, too
         find_linker(cc)
         self._linker_for = cache(lambda target: find_linker(cc, Target(target)))
         self._pool = WorkerPool()
@@ -90,7 +91,7 @@ class _WarmBuilder(PyBuilder):
         if job.target.kind.name == "cuda" and needs_intrinsics(job.mod):
             with contextlib.suppress(MeasureError):  # the build will meet the same, and report it
                 worker.call("import_intrinsics", timeout=_IMPORT_SECS, deadline=self.deadline)
-        arguments = job.mod, target, folder, self._linker_for(target)
+        arguments = job.mod, target, folder, self._linker_for(target), self.finishing
         worker.submit("build", *arguments, timeout=self._timeout, deadline=self.deadline)
         return folder
 

@@ -8,6 +8,7 @@ import tvm
 from tvm.s_tir.transform import RemoveWeightLayoutRewriteBlock
 from tvm.support.cc import create_shared
 
+from ..compiler.finishing import finished
 from ..runtime import cuda
 from ..schedules.loop_nest import nodes_of
 from ..targets.linker import link_library
@@ -25,7 +26,9 @@ class Compiler:
     def import_intrinsics(self) -> None:
         importlib.import_module("tvm.s_tir.tensor_intrin")
 
-    def build(self, mod: tvm.IRModule, target_json: str, folder: Path, linker: list[str]) -> str:
+    def build(
+        self, mod: tvm.IRModule, target_json: str, folder: Path, linker: list[str], finishing: bool
+    ) -> str:
         target = tvm.target.Target(target_json)
         if target.kind.name == "cuda":
             cuda.choose_compiler()
@@ -35,7 +38,7 @@ class Compiler:
         timed = RemoveWeightLayoutRewriteBlock(skip_tensor_rewrite=True)(mod)
         # The arguments are made from this very module, so their checks need not be compiled.
         with pass_context(target, **{"tirx.disable_assert": True}):
-            built = tvm.tirx.build(timed, target)
+            built = tvm.tirx.build(finished(timed, target) if finishing else timed, target)
         library = folder / "kernel.so"
         if target.kind.name == "llvm" and platform.system() == "Linux":
             _link_bare(built, library, linker)

@@ -72,7 +72,8 @@ class _AdaptiveRunner(PyRunner):
         self._tasks: dict[tuple[int, str], _TaskState] = {}
         self._task: _TaskState | None = None
         self._database: Database | None = None
-        self._cc: str | None = None  # for rebuilding a stored best
+        self._cc: str | None = None  # for rebuilding a stored best, as the builder would
+        self._finishing = False
         self._warn_once = functools.cache(logger.warning)
         self.busy_secs = 0.0  # that the caller has waited
         self.wrong_records: list[TuningRecord] = []
@@ -82,6 +83,7 @@ class _AdaptiveRunner(PyRunner):
         if self._database is None or database is None or not database.same_as(self._database):
             self._tasks, self._task = {}, None
         self._database, self._cc = database, getattr(builder, "cc", None)
+        self._finishing = getattr(builder, "finishing", False)
 
     def begin_task(self, context: TuneContext) -> None:
         """Say which task the next batches belong to."""
@@ -254,7 +256,7 @@ class _AdaptiveRunner(PyRunner):
     def _rebuild(self, record: TuningRecord, context: TuneContext, task: _TaskState) -> Kernel:
         candidate, worker = record.as_measure_candidate(), self._pool.worker(Compiler)
         linker, deadline = find_linker(self._cc, context.target), self.settings.deadline
-        job = candidate.sch.mod, str(context.target), self._pool.new_folder(), linker
+        job = candidate.sch.mod, str(context.target), self._pool.new_folder(), linker, self._finishing
         try:
             path = worker.call("build", *job, timeout=_BUILD_TIMEOUT_SECS, deadline=deadline)
         finally:

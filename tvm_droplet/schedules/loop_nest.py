@@ -1,7 +1,8 @@
 """What a block's loops do: the one analysis under the schedules, the search and the check."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from tvm.s_tir import SBlock, SBlockRealize, Schedule
 from tvm.s_tir.schedule import SBlockRV
 
 STRUCTURE = "meta_schedule.tiling_structure"
+_MOST_CHANNELS = 4
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Loop:
     reads: frozenset[int]  # the positions of the operands that it indexes
     strided_reads: frozenset[int]  # those among them where its steps are not adjacent in memory
     crosses_rows: bool  # in any read; if not, it only skips elements
+    group: int = 0  # the run of its steps that read the same element, as in a grouped convolution
 
 
 class LoopNest:
@@ -55,40 +58,95 @@ class LoopNest:
         return [load.source for load in loads] if is_plain else []
 
     @property
+    def has_wide_indices(self) -> bool:
+        return any(str(axis.var.ty) == "int64" for axis in self.block.iter_vars)
+
+    @property
+    def branches(self) -> bool:
+        calls = nodes_of(self.block.body, tvm.ir.Call)
+        return any("if_then_else" in getattr(call.op, "name", "") for call in calls)
+
+    @property
     def row_axis(self) -> int | None:
         """The innermost reduction, if it runs along adjacent memory and nothing else indexes it."""
         for position in self.long(self.reduced)[-1:]:
             loop, variable = self.loop(position), self.block.iter_vars[position].var
-            indices = [span.min for read in self.block.reads for span in read.region]
+            indices = [i for n in range(self.operands) for load in self.indices(n) for i in load]
             if not loop.strided_reads and any(map(variable.same_as, indices)):
                 return position
         return None
 
-    def long(self, positions: Sequence[int]) -> list[int]:
+    def long(self, positions: Iterable[int]) -> list[int]:
         """Those of these axes that have more than one step."""
         return [position for position in positions if self.extents[position] > 1]
+
+    def is_repackable(self, operand: int) -> bool:
+        return any(map(self.block.reads[operand].source.same_as, self._repackable))
+
+    def channels_of(self, position: int) -> int | None:
+        """The short last axis that lies between this one's steps, as a pixel's colours do."""
+        last = (self.long(self.spatial) or [position])[-1]
+        if last == position or self.extents[last] > _MOST_CHANNELS:
+            return None
+        if not isinstance(self.block.body, tirx.BufferStore):
+            return None
+        step, channel = (self.block.iter_vars[i].var for i in (position, last))
+        for access in [*self._loads, self.block.body]:
+            tensor = access.buffer if isinstance(access, tirx.BufferStore) else access.source
+            used = [i for i, index in enumerate(access.indices) if uses(index, step)]
+            is_next = used == [len(tensor.shape) - 2] and access.indices[-1].same_as(channel)
+            if used and not (is_next and int(tensor.shape[-1]) == self.extents[last]):
+                return None
+        return last
+
+    def indices(self, operand: int) -> list[list[tirx.Expr]]:
+        """Those of each load of an operand. Its region would blur several into one range."""
+        access = self.block.reads[operand]
+        loads = [list(load.indices) for load in self._loads if load.source.same_as(access.source)]
+        return loads or [[span.min for span in access.region]]
+
+    @functools.cached_property
+    def _loads(self) -> list[tvm.ir.TensorLoad]:
+        return nodes_of(self.block.body, tvm.ir.TensorLoad)
 
     def loop(self, position: int) -> Loop:
         axis = self.block.iter_vars[position]
         reads, strided, crosses_rows = set(), set(), False
         for operand, access in enumerate(self.block.reads):
-            spans = zip(access.region, access.source.shape, strict=True)
-            steps = [(span.min, uses(span.min, axis.var), extent) for span, extent in spans]
-            if not any(is_used for _, is_used, _ in steps):
-                continue
-            reads.add(operand)
-            if not any(map(access.source.same_as, self._repackable)):
-                *outer, last = [(i, used) for i, used, n in steps if used or not _is_one(n)]
-                crosses = any(is_used for _, is_used in outer)
-                crosses_rows |= crosses
-                if crosses or any(uses(term, axis.var) for term in nodes_of(last[0], tirx.Mul)):
-                    strided.add(operand)
+            for indices in self.indices(operand):
+                sized = zip(indices, access.source.shape, strict=True)
+                steps = [(index, uses(index, axis.var), extent) for index, extent in sized]
+                if not any(is_used for _, is_used, _ in steps):
+                    continue
+                reads.add(operand)
+                if not self.is_repackable(operand):
+                    *outer, last = [(i, used) for i, used, n in steps if used or not _is_one(n)]
+                    crosses = any(is_used for _, is_used in outer)
+                    crosses_rows |= crosses
+                    if crosses or any(uses(term, axis.var) for term in nodes_of(last[0], tirx.Mul)):
+                        strided.add(operand)
         is_reduction = axis.iter_type == axis.CommReduce
-        return Loop(self, is_reduction, frozenset(reads), frozenset(strided), crosses_rows)
+        quotients = nodes_of(self.block.body, tirx.FloorDiv)
+        groups = [getattr(q.b, "value", 0) for q in quotients if q.a.same_as(axis.var)]
+        group = math.gcd(*groups)
+        return Loop(self, is_reduction, frozenset(reads), frozenset(strided), crosses_rows, group)
 
 
 def nests_of(func: tirx.PrimFunc) -> list[LoopNest]:
     return [LoopNest(block) for block in nodes_of(func.body, SBlock)]
+
+
+def untunable_loop(func: tirx.PrimFunc) -> str | None:
+    """Describe a loop that is empty, or as long as an argument says."""
+    loops = nodes_of(func.body, tirx.For)
+    shapes = [n for p in func.params for n in (p.shape if tirx.is_buffer_var(p) else [p])]
+    free = [variable for size in shapes for variable in nodes_of(size, tvm.ir.Var)]
+    for loop in reversed(loops):
+        if isinstance(loop.extent, tirx.IntImm) and loop.extent.value <= 0:
+            return f"its loop '{loop.loop_var.name}' is empty"
+        if any(uses(loop.extent, variable) for variable in free):
+            return f"its loop '{loop.loop_var.name}' has the symbolic extent {loop.extent}"
+    return None
 
 
 def is_scheduled(func: tirx.PrimFunc) -> bool:

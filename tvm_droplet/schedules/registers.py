@@ -69,7 +69,8 @@ class RegisterTile:
     innermost reduction tiles say how many steps pass before they go back to memory.
     """
 
-    def __init__(self, loops: Mapping[int, Loop], vector: int, unit: VectorUnit) -> None:
+    def __init__(self, loops: Mapping[int, Loop], vector: int, unit: VectorUnit, load_cycles: float = 0.1) -> None:
+        self._load_cycles = load_cycles  # what a load adds, even where the sums set the pace
         self.unit = unit
         self.vector = vector
         self.spatial = [i for i, loop in loops.items() if not loop.is_reduction]
@@ -122,7 +123,7 @@ class RegisterTile:
         held = per_row + 1 + (width % self._lanes > 0)
         spills = max(0, accumulators + held - self.unit.registers)
         cycles = max(
-            accumulators / _OPERATIONS_PER_CYCLE + 0.1 * loads,
+            accumulators / _OPERATIONS_PER_CYCLE + self._load_cycles * loads,
             loads / _LOADS_PER_CYCLE,
             _LATENCY_CYCLES,
         )

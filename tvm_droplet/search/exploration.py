@@ -1,6 +1,5 @@
-"""Where new starts come from: similar tasks, fitted tiles, evolution and chance."""
+"""Where new starts come from: fitted tiles, evolution and chance."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +11,8 @@ from .space import Point, Space
 from .subspace import Subspace
 
 _OPENING_TRIALS = 12  # evolution needs measured parents and a model to pick their offspring
-_FITTED_POOL = 12  # fitted draws that the surrogate chooses each start from
+_FITTED_POOL, _PLAN_POOL = 12, 3  # fitted draws that the surrogate chooses each start from
+_PLANS_SHARE = 0.8
 _CHANCE_SHARE = 0.1  # for the kernels that the register model misjudges
 # Draws without a new schedule after which the space counts as exhausted. On a GPU most draws are
 # invalid, so those get more patience.
@@ -26,7 +26,6 @@ class Exploration:
     rng: np.random.Generator
     explorer: EmbeddedStrategy
     leads: bool  # whether `explorer` goes alone for as long as it can, as a user's does
-    borrowed: Iterator[Point]
     exhausted: bool = False
 
     def __post_init__(self) -> None:
@@ -39,10 +38,8 @@ class Exploration:
             self.explorer.fill(batch, count, self.space, verbatim=True)
             if not self.explorer.finished:
                 return count - (batch.room - goal)
-        # Another task's winner is often a poor fit, so it never has a batch to itself.
-        while batch.room > goal + count // 2 and (start := next(self.borrowed, None)):
-            batch.offer(start)
-        if self.history.best and len(self.history.timings) >= _OPENING_TRIALS:
+        best = self.history.best  # MetaSchedule's mutators cannot change a plan
+        if best and best.sketch != self.space.plans and len(self.history.timings) >= _OPENING_TRIALS:
             self.explorer.fill(batch, (batch.room - goal) // 2, self.space, verbatim=False)
         while batch.room > goal and not self.exhausted:
             self.exhausted = not self._draw(batch)
@@ -59,12 +56,19 @@ class Exploration:
 
     def _next_sketch(self) -> int:
         """Each in turn, but less often those of a subspace that looks or has proved slow."""
-        sketches = self.space.design_sketches
+        sketches, plans = self.space.design_sketches, self.space.plans
+        if plans in sketches and self.rng.random() < self._share_of_plans():
+            return plans
+        sketches = [sketch for sketch in sketches if sketch != plans] or sketches
         while True:
             self._turn += 1
             sketch = sketches[self._turn % len(sketches)]
             if self.rng.random() < max(self._standing(self.space.subspace(sketch)), 0.2) ** 2:
                 return sketch
+
+    def _share_of_plans(self) -> float:
+        best = self.history.best
+        return 0.5 if best and best.sketch != self.space.plans else _PLANS_SHARE
 
     def _standing(self, subspace: Subspace) -> float:
         speeds = [
@@ -72,13 +76,13 @@ class Exploration:
         ]
         if len(speeds) >= 3:
             return max(speeds)
-        rivals = [self.space.subspace(sketch) for sketch in self.space.design_sketches]
+        rivals = [self.space.subspace(i) for i in self.space.design_sketches if i != self.space.plans]
         best = max((rival.best_efficiency() for rival in rivals if rival.modelled), default=1.0)
         return subspace.best_efficiency() / best if subspace.modelled else 1.0
 
     def _start(self, sketch: int, *, fit: bool) -> Point:
         subspace = self.space.subspace(sketch)
-        if not (fit and subspace.modelled):
+        if not (fit and subspace.modelled) and sketch != self.space.plans:
             return Point(sketch, (None,) * len(subspace.axes))  # TVM draws the values
-        pool = [Point(sketch, subspace.fitted(self.rng)) for _ in range(_FITTED_POOL)]
+        pool = [Point(sketch, subspace.fitted(self.rng)) for _ in range(_PLAN_POOL if sketch == self.space.plans else _FITTED_POOL)]
         return (self.history.rank(pool, self.rng) or pool)[0]

@@ -11,6 +11,7 @@ import tvm_ffi
 from tvm.s_tir import Schedule, Trace
 
 from .core.sketch import tiles_of
+from .plans.sketch import plan_of
 from .space import Point, Space
 from .subspace import Subspace
 from .surrogate import Surrogate
@@ -33,6 +34,8 @@ def _mean(samples: Samples) -> float:
 
 def _inner_tiles(trace: Trace) -> tuple[tuple[int, ...], ...]:
     """Without the two outer levels, which can fuse into the same parallel loop."""
+    if plan := plan_of(trace):
+        return tuple(tiling.tile for tiling in plan)
     return tuple(tile[2:] or tile[-1:] for tile in tiles_of(trace))
 
 

@@ -3,7 +3,7 @@
 import functools
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from numpy.random import Generator
@@ -23,6 +23,7 @@ _DISAPPOINTMENT = 0.3
 _RESTART_DISCOUNT = 0.05
 _EXPLORATION_BID = 0.9
 
+_GAIN = 1.01
 _WELL_EXPLAINED, _COLLAPSE = 0.6, 0.5  # modelled shares: of the peak, and of the centre's
 
 
@@ -42,6 +43,7 @@ class SearchPolicy:
         self._starts = [point for point, samples in self.history.timings.items() if samples]
         self._shortfalls: dict[Descent[Point], float] = {}
         self._entered: set[object] = set()
+        self._follow_ups: dict[Point, list[Point]] = {}  # by the centre that they are tried from
         self._fruitless_exploration = 0
 
     def propose(self, size: int) -> Batch:
@@ -78,7 +80,9 @@ class SearchPolicy:
                 self._starts.append(proposal.point)
         for descent in self._descents:
             asked = [point for point, asker in self._askers.items() if asker is descent]
+            former = descent.centre
             if descent.tell({point: self.history.timings[point] for point in asked}):
+                self._combine(former, descent.centre, asked)
                 self._entered.add(self.space.basin(descent.centre))
                 self._shortfalls[descent] = 0.0
             elif asked:
@@ -89,6 +93,14 @@ class SearchPolicy:
             self._fruitless_exploration = 0
             self._entered.discard(self.space.basin(best))
         self._askers = {}
+
+    def _combine(self, former: Point, centre: Point, asked: list[Point]) -> None:
+        """A batch may find several gains, and the centre takes one. The others may add to it."""
+        speed = self.history.speed
+        gains = sorted((p for p in asked if speed(p) > _GAIN * speed(former)), key=speed)[::-1]
+        each = [self.space.combined(former, point, centre) for point in gains if point != centre]
+        together = functools.reduce(lambda a, b: self.space.combined(centre, a, b), each, centre)
+        self._follow_ups[centre] = [together, *each] if each else []
 
     @property
     def _is_thorough(self) -> bool:
@@ -132,7 +144,7 @@ class SearchPolicy:
     def _start(self, start: Point) -> Descent[Point]:
         # A bound method would make a cycle, and keep the task's schedules until the collector runs.
         neighbours = functools.partial(
-            _neighbours, self.space, self.history, self.rng, self._is_thorough
+            _neighbours, self.space, self.history, self.rng, self._follow_ups, self._is_thorough
         )
         self._descents.append(
             Descent(start, self.history.timings[start] or (), neighbours, self.pvalue)
@@ -150,10 +162,11 @@ class SearchPolicy:
 
 
 def _neighbours(
-    space: Space, history: History, rng: Generator, thorough: bool, centre: Point, stride: int
+    space: Space, history: History, rng: Generator, follow_ups: Mapping[Point, list[Point]], thorough: bool, centre: Point, stride: int
 ) -> list[Point]:
     # Where the model explains why the centre is fast, it can be trusted to spot a collapse.
     efficiency = space.efficiency(centre)
     floor = _COLLAPSE * efficiency if efficiency > _WELL_EXPLAINED and not thorough else 0.0
     points = space.neighbours(centre, stride)
-    return history.rank([point for point in points if space.efficiency(point) >= floor], rng)
+    ranked = history.rank([point for point in points if space.efficiency(point) >= floor], rng)
+    return [*follow_ups.get(centre, ()), *ranked]

@@ -6,10 +6,13 @@ from typing import Any, NamedTuple
 from tvm.s_tir import Schedule, Trace
 from tvm.s_tir.meta_schedule import TuneContext
 
+from ..schedules.plans.stages import stages_of
 from ..schedules.registers import vector_unit_of
 from .code_size import unrolled_size
 from .core.axes import Values
-from .core.sketch import signature_of
+from .core.sketch import is_parallelism, signature_of
+from .plans.sketch import PlanSketch, plan_of
+from .plans.subspace import PlanSubspace
 from .starts.cpu import CpuSubspace
 from .starts.gpu import GpuSubspace
 from .starts.thread_tile import gpu_of
@@ -23,16 +26,23 @@ class Point(NamedTuple):
 
 
 class Space:
-    def __init__(self, context: TuneContext, design_spaces: Sequence[Schedule]) -> None:
-        self._mod = context.mod
+    def __init__(
+        self, context: TuneContext, design_spaces: Sequence[Schedule], *, finishing: bool = False
+    ) -> None:
+        """With `finishing`, the builder takes the steps of `compiler.finishing`."""
+        self._mod, self._finishing = context.mod, finishing
         self._unit, self._gpu = vector_unit_of(context.target), gpu_of(context.target)
         self._postprocs = list(context.space_generator.postprocs or ())
-        self._sketches: list[TiledSketch] = []
+        self._sketches: list[TiledSketch | PlanSketch] = []
         self._by_signature: dict[Hashable, int] = {}
         self._subspaces: list[Subspace] = []  # by sketch
         self._locations: dict[Point, dict[int, tuple[int, ...]]] = {}
-        for schedule in design_spaces:
-            self._sketch_of(schedule.trace.simplified(remove_postproc=True))
+        self.plans: int | None = None  # the sketch that stands for all plans
+        traces = [schedule.trace.simplified(remove_postproc=True) for schedule in design_spaces]
+        for trace in traces:
+            self._sketch_of(trace)
+        if any(map(_leaves_loops_untiled, traces)):
+            self._open_plans()
         # A stored trace may add a sketch later, but only these are drawn from.
         self.design_sketches = range(len(self._sketches))
 
@@ -83,10 +93,25 @@ class Space:
 
     def describe(self, old: Point, new: Point) -> str:
         switch = [f"design space: {old.sketch} to {new.sketch}"] * (old.sketch != new.sketch)
-        changes = zip(self.subspace(old.sketch).axes, old.values, new.values, strict=True)
-        return ", ".join(switch + [axis.describe(a, b) for axis, a, b in changes if a != b])
+        return ", ".join(switch + self.subspace(old.sketch).describe(old.values, new.values))
+
+    def combined(self, base: Point, first: Point, second: Point) -> Point:
+        """`second`, with the move from `base` to `first` too."""
+        values = self.subspace(base.sketch).combined(base.values, first.values, second.values)
+        return Point(second.sketch if first.sketch == base.sketch else first.sketch, values)
+
+    def _open_plans(self) -> int | None:
+        if self.plans is None and self._unit and (stages := stages_of(self._mod)):
+            can_partition = self._finishing or not any(s.nest.has_wide_indices for s in stages)
+            self.plans = len(self._sketches)
+            self._sketches.append(PlanSketch(self._mod, stages, self._unit))
+            self._subspaces.append(PlanSubspace(stages, self._unit, can_partition))
+            self._subspaces[-1].sketches.append(self.plans)
+        return self.plans
 
     def _sketch_of(self, trace: Trace) -> int:
+        if plan_of(trace) and (plans := self._open_plans()) is not None:
+            return plans
         signature = signature_of(trace)
         if signature not in self._by_signature:
             sketch = TiledSketch(self._mod, trace, on_cpu=self._unit is not None)
@@ -103,3 +128,10 @@ class Space:
             self._sketches.append(sketch)
             self._subspaces.append(subspace)
         return self._by_signature[signature]
+
+
+def _leaves_loops_untiled(trace: Trace) -> bool:
+    """Whether MetaSchedule's rules have found nothing to tile. Plans take over from there."""
+    return any(is_parallelism(inst) for inst in trace.insts) and not any(
+        inst.kind.name in ("Split", "Fuse", "Reorder") for inst in trace.insts
+    )

@@ -17,12 +17,12 @@ from tvm.s_tir.meta_schedule.runner import RunnerResult
 from tvm.s_tir.meta_schedule.search_strategy import PySearchStrategy
 
 from .batch import Batch
+from .design_spaces import require_tunable
 from .embedded import EmbeddedStrategy, SurrogateModel, detached_context, small_evolution
 from .exploration import Exploration
 from .history import History, samples_of
 from .policy import SearchPolicy
 from .space import Space
-from .starts.borrowed import borrowed_starts
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +38,7 @@ class SearchHooks:
 
     batch_size: Callable[[], int] | None = None  # replaces `num_trials_per_iter`
     on_batch: Callable[[Batch], None] | None = None
+    finishing: bool = False  # whether the builder takes the steps of `compiler.finishing`
 
 
 @dataclass
@@ -111,6 +112,7 @@ class DropletSearch(PySearchStrategy):
     def _initialize_with_tune_context(self, context: TuneContext) -> None:
         if context.mod is None or context.space_generator is None:
             raise ValueError("DropletSearch needs a TuneContext with a mod and a space_generator")
+        require_tunable(context)
         self._context = detached_context(context)
         self._run = None
 
@@ -133,7 +135,7 @@ class DropletSearch(PySearchStrategy):
         size = min(size, run.max_trials - run.trials)
         if size <= 0 or not run.design_spaces:
             return None
-        # Not in `pre_tuning`: other tasks may have records by now, and this one may never run.
+        # Not in `pre_tuning`, since this task may never run.
         policy = run.policy = run.policy or self._plan(run)
         is_exact = self._explore_trials is not None or self._explore_fraction is not None
         if is_exact and policy.explore_trials > 0:
@@ -193,14 +195,8 @@ class DropletSearch(PySearchStrategy):
         rng = np.random.default_rng(int(context.rand_state))
         database = MemoryDatabase() if run.database is None else run.database
         workload = database.commit_workload(context.mod)
-        own: list[Any] = []
-        others: dict[Any, None] = {}
-        for record in database.get_all_tuning_records():
-            if (owner := record.workload).same_as(workload):
-                own.append(record)
-            else:
-                others[owner] = None
-        space = Space(context, run.design_spaces)
+        own = [r for r in database.get_all_tuning_records() if r.workload.same_as(workload)]
+        space = Space(context, run.design_spaces, finishing=self.hooks.finishing)
         history = History(space, own)
         surrogate = SurrogateModel(space, history)
         if self._explorer is None:
@@ -210,10 +206,7 @@ class DropletSearch(PySearchStrategy):
             size, explorer = run.batch_size, self._explorer.clone()
             model = surrogate if run.cost_model is None else run.cost_model
         embedded = EmbeddedStrategy(explorer, context, size, run.design_spaces, database, model)
-        leads = self._explorer is not None
-        their_best = (record.trace for other in others for record in database.get_top_k(other, 1))
-        borrowed = borrowed_starts(space, () if leads else their_best, rng)
-        exploration = Exploration(space, history, rng, embedded, leads, borrowed)
+        exploration = Exploration(space, history, rng, embedded, self._explorer is not None)
         k = max(self._threshold(run.max_trials) - history.stored, history.best is None)
         return SearchPolicy(space, history, exploration, rng, k, self._descent_trials, self._pvalue)
 

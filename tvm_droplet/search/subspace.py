@@ -47,6 +47,14 @@ class Subspace:
         """Change two axes at once, where either change alone would be a loss."""
         return iter(())
 
+    def combined(self, base: Values, first: Values, second: Values) -> Values:
+        """`second`, with the changes that `first` has made to `base`."""
+        triples = zip(base, first, second, strict=True)
+        return self.settled(tuple(other if one == old else one for old, one, other in triples))
+
+    def describe(self, old: Values, new: Values) -> list[str]:
+        return [axis.describe(a, b) for axis, a, b in zip(self.axes, old, new, strict=True) if a != b]
+
     def after_move(self, old: Values, new: Values) -> Values | None:
         """`None` for a move that changes nothing or is sure to be rejected."""
         return new

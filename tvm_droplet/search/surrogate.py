@@ -30,10 +30,8 @@ class Surrogate:
 
     def rank(self, features: np.ndarray, rng: np.random.Generator) -> list[int]:
         """Order points by Thompson sampling, so that a batch does not bet on one idea."""
-        from scipy.linalg import solve_triangular
-
         cross = self._kernel(self._features, features, self._scale)
-        explained = solve_triangular(self._factor, cross, lower=True, check_finite=False)
+        explained = np.linalg.solve(self._factor, cross)
         covariance = self._kernel(features, features, self._scale) - explained.T @ explained
         root = np.linalg.cholesky(covariance + 1e-6 * np.eye(len(features)))
         spread = _BOLDNESS * np.sqrt(self._variance) * root
@@ -49,15 +47,11 @@ class Surrogate:
     def _fit(
         self, scale: float, targets: np.ndarray
     ) -> tuple[float, np.ndarray, np.ndarray, float]:
-        from scipy.linalg import cho_solve
-
         kernel = self._kernel(self._features, self._features, scale)
         factor = np.linalg.cholesky(kernel + _NOISE * np.eye(len(targets)))
-        weights = cho_solve((factor, True), targets, check_finite=False)
+        weights = np.linalg.solve(factor.T, np.linalg.solve(factor, targets))
         return scale, factor, weights, max(float(targets @ weights) / len(targets), 1e-4)
 
     def _kernel(self, first: np.ndarray, second: np.ndarray, scale: float) -> np.ndarray:
-        from scipy.spatial.distance import cdist
-
         trend = np.outer(first[:, -1] - self._trend_centre, second[:, -1] - self._trend_centre)
-        return np.exp(-cdist(first, second, "cityblock") / scale) + trend
+        return np.exp(-np.abs(first[:, None] - second).sum(axis=-1) / scale) + trend

@@ -19,7 +19,7 @@ from ..search.batch import as_candidate
 from ..search.core.axes import Tile
 from ..search.core.sketch import tiles_of
 from ..search.space import Point, Space
-from ..search.starts.borrowed import distance, refitted
+from .refitting import distance, refitted
 from ..search.tiled_sketch import TiledSketch
 from ..workdir.database import best_secs, ranked_records
 from .recorder import Recorder

@@ -18,7 +18,7 @@ from tvm.target import Target
 
 from ..errors import writing_to
 from ..report.progress import redirected
-from ..schedules.spaces import space_generator
+from ..search.design_spaces import space_generator
 from ..targets.host import usable_cores
 from .workload import Task
 

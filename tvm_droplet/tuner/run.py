@@ -59,6 +59,7 @@ class Run:
         directory, target = self.directory, self.machine.target
         timeout, threads = _BUILD_TIMEOUT_SECS[target.kind.name], target.attrs.get("num-cores")
         self._builder = WarmBuilder(timeout_sec=timeout, cc=self.machine.cc)
+        self._builder.finishing = not self.refining
         self._runner = AdaptiveRunner(
             threads=threads, inputs=self.workload.inputs, rpc=self.machine.tracker
         )
@@ -119,6 +120,7 @@ class Run:
             k = self.budget.explore_trials(len(self._tasks), usable_cores(), self._sizer.full_batch)
             has_descended = any(trial.phase == DESCENT for trial in self._times[line].log.entries)
             strategy = DropletSearch(explore_trials=0 if self.refining or has_descended else k)
+            strategy.hooks.finishing = self._builder.finishing
             strategy.hooks.batch_size = partial(self._begin_batch, line)
             strategy.hooks.on_batch = partial(self._note_batch, line)
             seed = int(rng.integers(1, 2**31 - 1))

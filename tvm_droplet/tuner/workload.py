@@ -14,7 +14,7 @@ from ..compiler.build import as_workload
 from ..compiler.relax_graph import call_order
 from ..errors import InputError
 from ..frontend.model import Model
-from ..schedules.loop_nest import is_scheduled, nests_of
+from ..schedules.loop_nest import is_scheduled, nests_of, untunable_loop
 from ..targets.host import available_memory
 from ..verify.inputs import Given, check_given
 from ..verify.parameters import parameters_of
@@ -43,7 +43,7 @@ class Task:
             return "it is already scheduled"
         if any(0 in map(int, tensor.shape) for tensor in self.func.params):
             return "one of its tensors is empty"
-        return None if nests_of(self.func) else "it has no blocks to schedule"
+        return untunable_loop(self.func) if nests_of(self.func) else "it has no blocks to schedule"
 
 
 @dataclass(frozen=True, eq=False)

@@ -150,10 +150,13 @@ class Sketch:
         return "choice"
 
 
+def is_parallelism(inst: Instruction) -> bool:
+    is_note = inst.kind.name == "Annotate" and inst.attrs[0] == _PARALLEL
+    return is_note and isinstance(inst.inputs[1], int | tvm.tirx.IntImm)
+
+
 def _is_axis(inst: Instruction) -> bool:
-    if inst.kind.name == "Annotate":
-        return inst.attrs[0] == _PARALLEL and isinstance(inst.inputs[1], int | tvm.tirx.IntImm)
-    return inst.kind.name in (
+    return is_parallelism(inst) or inst.kind.name in (
         "SamplePerfectTile",
         "SamplePartitionedTile",
         "SampleCategorical",

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 from tvm.s_tir import Trace
 
-from ..core.axes import Factors, Values, with_changes
-from ..core.sketch import tiles_of
-from ..space import Point, Space
-from ..subspace import Subspace
+from ..search.core.axes import Factors, Values, with_changes
+from ..search.core.sketch import tiles_of
+from ..search.space import Point, Space
+from ..search.subspace import Subspace
 
 _NEAREST = 3
 

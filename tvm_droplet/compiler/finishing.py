@@ -1,0 +1,33 @@
+"""What `tune()` does to a scheduled kernel beyond stock TVM, in its trials and in its libraries.
+
+A record gives the same results without these steps, but may run slower.
+"""
+
+import contextlib
+
+import tvm
+from tvm import tirx
+from tvm.target import Target
+
+from ..schedules.loop_nest import nodes_of
+from ..schedules.plans.loops import PARTITION
+from .vector_math import with_vector_math
+
+
+def finished(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
+    if target.kind.name != "llvm":
+        return mod
+    mod = mod.clone()
+    for name, func in mod.functions_items():
+        if isinstance(func, tirx.PrimFunc):
+            mod[name] = with_vector_math(_partitionable(func))
+    return mod
+
+
+def _partitionable(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """TVM narrows 64-bit loops just before it partitions them, and forgets which were marked."""
+    marked = [loop for loop in nodes_of(func.body, tirx.For) if PARTITION in loop.annotations]
+    if any(str(loop.loop_var.ty) == "int64" for loop in marked):
+        with contextlib.suppress(RuntimeError):  # it refuses tensors of 64-bit integers
+            return tirx.transform.ForceNarrowIndexToInt32()(tvm.IRModule({"main": func}))["main"]
+    return func

@@ -1,0 +1,104 @@
+"""A kernel as the stages that a plan schedules."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import tvm
+from tvm import tirx
+from tvm.s_tir import SBlockRealize, Schedule
+
+from ..inlining import inline_cheap_blocks
+from ..loop_nest import LoopNest, is_scheduled, leaf_blocks, repackable_tensors
+
+_MOST_STAGES = 12
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A block that is left when the cheap ones are inlined."""
+
+    nest: LoopNest
+    is_output: bool
+    epilogue: str | None  # the element-wise block that turns its sums into the kernel's output
+    readers: tuple[tuple[int, int], ...]  # the stages that read it, and as which operand
+    inputs: tuple[int, ...]  # its operands that are the kernel's parameters, and keep their layout
+
+
+def stages_of(mod: tvm.IRModule) -> list[Stage]:
+    """Producers come first. There are none for a kernel that is no series of plain loop nests."""
+    if [name.name_hint for name in mod.get_global_vars()] != ["main"]:
+        return []
+    func = mod["main"]
+    if is_scheduled(func) or not isinstance(func.body, SBlockRealize):
+        return []
+    body = func.body.block.body
+    if not all(map(_is_plain, body.seq if isinstance(body, tirx.SeqStmt) else [body])):
+        return []
+    schedule = Schedule(mod, error_render_level="none")
+    inline_cheap_blocks(schedule)
+    blocks = list(map(schedule.get, leaf_blocks(schedule)))
+    nests = [LoopNest(block, repackable_tensors(block, schedule.mod)) for block in blocks]
+    distinct = {nest.name for nest in nests}, {_written(nest) for nest in nests}
+    if not len(nests) == min(map(len, distinct)) <= _MOST_STAGES:
+        return []
+
+    def is_parameter(tensor: Any) -> bool:
+        return any(map(tensor.same_as, schedule.mod["main"].params))
+
+    epilogue = nests.pop().name if _ends_in_epilogue(nests, is_parameter) else None
+    return [
+        Stage(
+            nest,
+            is_output=nest is nests[-1] or is_parameter(_written(nest)),
+            epilogue=epilogue if nest is nests[-1] else None,
+            readers=tuple(
+                (index, operand)
+                for index, other in enumerate(nests)
+                for operand, read in enumerate(other.block.reads)
+                if other is not nest and read.source.same_as(_written(nest))
+            ),
+            inputs=tuple(
+                operand
+                for operand, read in enumerate(nest.block.reads)
+                if is_parameter(read.source) and not nest.is_repackable(operand)
+            ),
+        )
+        for nest in nests
+    ]
+
+
+def _is_plain(statement: Any) -> bool:
+    """One loop of known length for each axis, around one store that fills its tensor."""
+    loops = []
+    while isinstance(statement, tirx.For):
+        loops.append(statement)
+        statement = statement.body
+    if not isinstance(statement, SBlockRealize) or len(loops) != len(statement.iter_values):
+        return False
+    block, nest = statement.block, LoopNest(statement.block)
+    return (
+        isinstance(block.body, tirx.BufferStore)
+        and getattr(statement.predicate, "value", False)
+        and len(nest.spatial) + len(nest.reduced) == len(loops)
+        and bool(nest.reduced) == (block.init is not None)
+        and [getattr(loop.extent, "value", 0) for loop in loops] == nest.extents
+        and nest.iterations > 0
+        and all(
+            value.same_as(loop.loop_var) or extent == 1
+            for value, loop, extent in zip(statement.iter_values, loops, nest.extents, strict=True)
+        )
+        and [nest.extents[i] for i in nest.long(nest.spatial)]
+        == [int(n) for n in _written(nest).shape if int(n) > 1]
+    )
+
+
+def _ends_in_epilogue(nests: list[LoopNest], is_parameter: Any) -> bool:
+    if len(nests) < 2 or nests[-1].reduced or not nests[-2].reduced:
+        return False
+    sums, last = nests[-2:]
+    inner = [read.source for read in last.block.reads if not is_parameter(read.source)]
+    return last.iterations == sums.outputs and [t.same_as(_written(sums)) for t in inner] == [True]
+
+
+def _written(nest: LoopNest) -> Any:
+    return nest.block.writes[0].source

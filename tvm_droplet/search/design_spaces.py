@@ -1,0 +1,84 @@
+"""``space="droplet"``: MetaSchedule's design spaces, and on a CPU the plans."""
+
+import contextlib
+import importlib
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm.ir.utils import derived_object
+from tvm.s_tir import Schedule
+from tvm.s_tir import meta_schedule as ms
+from tvm.target import Target, codegen
+from tvm.tirx import PrimFunc
+
+from ..errors import InputError
+from ..schedules.loop_nest import tensor_dtypes, untunable_loop
+from ..schedules.plans.apply import apply_plan
+from ..schedules.plans.stages import stages_of
+from ..schedules.registers import VectorUnit, vector_unit_of
+from .plans.sketch import PlanSketch
+from .plans.subspace import PlanSubspace
+
+_PLANS_FOR_OTHER_STRATEGIES, _SPARE_DRAWS = 16, 4
+
+
+@derived_object
+class _FittedPlans(ms.space_generator.PySpaceGenerator):
+    """One plan opens all of them to `DropletSearch`. Other strategies see only these."""
+
+    def __init__(self, count: int, unit: VectorUnit | None = None) -> None:
+        self._count, self._unit = count, unit
+        self.sch_rules = self.postprocs = self.mutator_probs = "from-target"  # the union's count
+
+    def _initialize_with_tune_context(self, context: ms.TuneContext) -> None:
+        require_tunable(context)
+        self._unit = vector_unit_of(context.target)
+
+    def generate_design_space(self, mod: tvm.IRModule) -> list[Schedule]:
+        if not ((unit := self._unit) and (stages := stages_of(mod))):
+            return []
+        sketch, subspace = PlanSketch(mod, stages, unit), PlanSubspace(stages, unit, False)
+        rng, schedules = np.random.default_rng(0), list[Schedule]()
+        for plan in dict.fromkeys(subspace.fitted(rng) for _ in range(self._count + _SPARE_DRAWS)):
+            with contextlib.suppress(RuntimeError, ValueError):  # how TVM refuses a schedule
+                if len(schedules) < self._count:
+                    apply_plan(planned := sketch.named(plan), stages, plan, unit)
+                    schedules.append(planned)
+        return schedules
+
+    def clone(self) -> Any:
+        return _FittedPlans(self._count, self._unit)
+
+
+def droplet_space() -> ms.SpaceGenerator:
+    """With the target's own rules, as ``"post-order-apply"`` has them."""
+    stock, ours = ms.space_generator.PostOrderApply(), _FittedPlans(_PLANS_FOR_OTHER_STRATEGIES)
+    return ms.space_generator.SpaceGeneratorUnion([stock, ours])
+
+
+def space_generator(func: PrimFunc, target: Target) -> ms.SpaceGenerator:
+    """The same for `tune()`, without the slow import of tensor intrinsics that it has no use for."""
+    if _needs_intrinsics(func, target, on_cpu=vector_unit_of(target) is not None):
+        importlib.import_module("tvm.s_tir.tensor_intrin")
+        return droplet_space()
+    kind = target.kind.name  # its rules use no tensor intrinsics
+    parts = {"postprocs": ms.Postproc.create(kind), "mutator_probs": ms.Mutator.create(kind)}
+    stock = ms.space_generator.PostOrderApply(sch_rules=ms.ScheduleRule.create(kind), **parts)
+    return ms.space_generator.SpaceGeneratorUnion([stock, _FittedPlans(1)], sch_rules=[], **parts)
+
+
+def require_tunable(context: ms.TuneContext) -> None:
+    """MetaSchedule's rules and its runner would crash on such a kernel."""
+    for func in context.mod.functions.values() if context.mod else ():
+        if isinstance(func, PrimFunc) and (fault := untunable_loop(func)):
+            raise InputError(f"cannot tune {context.task_name}: {fault}")
+
+
+def _needs_intrinsics(func: PrimFunc, target: Target, *, on_cpu: bool) -> bool:
+    dtypes = tensor_dtypes(func)
+    has_bytes = bool(dtypes & {"int8", "uint8"})
+    if on_cpu:
+        # TVM's x86 dot-product intrinsics saturate or fail to build; others are for bytes only.
+        return has_bytes and "sse2" not in codegen.llvm_get_cpu_features(target)
+    return has_bytes or "float16" in dtypes  # for tensor cores

@@ -1,0 +1,1 @@
+"""Plans as points of the search."""

@@ -1,0 +1,70 @@
+"""From a plan to a trace, and back."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import tvm
+from tvm.s_tir import Schedule, Trace
+from tvm.s_tir.meta_schedule.postproc import RewriteLayout
+
+from ...schedules.plans.apply import apply_plan
+from ...schedules.plans.layouts import repack_weights
+from ...schedules.plans.plan import Plan, Tiling
+from ...schedules.plans.stages import Stage
+from ...schedules.registers import VectorUnit
+
+# A trace begins by setting this annotation and taking it off again, which changes no module.
+# Work directories store it, so another meaning of the numbers needs another name.
+_KEY = "tvm_droplet.plan.1"
+
+# Python's checks of the arguments' types would take half of a plan's time.
+_Unchecked = type(
+    "_Unchecked",
+    (Schedule,),
+    {name: x.__wrapped__ for name, x in vars(Schedule).items() if hasattr(x, "__wrapped__")},
+)
+
+
+def plan_of(trace: Trace) -> Plan | None:
+    for inst in trace.insts[1:2]:
+        if inst.kind.name == "Annotate" and inst.attrs[0] == _KEY:
+            stages = json.loads(str(inst.inputs[1]))
+            return tuple(Tiling(*(tuple(x) if isinstance(x, list) else x for x in s)) for s in stages)
+    return None
+
+
+class PlanSketch:
+    def __init__(self, mod: tvm.IRModule, stages: Sequence[Stage], unit: VectorUnit) -> None:
+        self._mod, self._stages, self._unit = mod, stages, unit
+
+    def read(self, trace: Trace) -> Plan:
+        return plan_of(trace) or ()
+
+    def named(self, plan: Plan) -> Schedule:
+        """With no step but the note of which plan it is."""
+        schedule = _Unchecked(self._mod, seed=1, error_render_level="none")
+        # Not the root: after that, TVM would write later steps into the module that it was given.
+        block = schedule.get_sblock(self._stages[0].nest.name)
+        schedule.annotate(block, _KEY, json.dumps(plan, separators=(",", ":")))
+        schedule.unannotate(block, _KEY)
+        return schedule
+
+    def replay(self, plan: Plan, postprocs: Sequence[Any], seed: int) -> Schedule | None:
+        """The postprocessed schedule, if it is valid."""
+        try:
+            # Stock evolution postprocesses the best records again, and stops if one is rejected,
+            # as a tile that does not divide would be. So it is to drop all of a plan's steps.
+            (schedule := self.named(plan)).enter_postproc()
+            apply_plan(schedule, self._stages, plan, self._unit)
+            for postproc in postprocs:
+                if isinstance(postproc, RewriteLayout):
+                    repack_weights(schedule, self._stages, plan)
+                elif not postproc.apply(schedule):
+                    return None
+            return schedule
+        except (RuntimeError, ValueError):  # how TVM refuses a schedule
+            return None
+
+    def valid_locations(self, plan: Plan) -> dict[int, tuple[int, ...]]:
+        return {}
