@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tvm_droplet.search import history, space
-from tvm_droplet.tuner import budget
+from tvm_droplet.tuner import budget, design_spaces
 
 
 def descent() -> None:
@@ -24,10 +24,7 @@ def surrogate() -> None:
 
 def plans() -> None:
     """Only MetaSchedule's design spaces are searched."""
-    space.stages_of = lambda _: []
-    from tvm_droplet.search import design_spaces
-
-    design_spaces.stages_of = space.stages_of
+    design_spaces.stages_of = space.stages_of = lambda _: []
 
 
 MECHANISMS = {remove.__name__: remove for remove in (descent, surrogate, plans)}

@@ -93,12 +93,19 @@ def print_table(name: str, pairs: dict[str, Pair]) -> None:
     gains, shares = {}, {}
     for (kernel, pair), secs in zip(pairs.items(), timed(list(pairs.values())), strict=True):
         gains[kernel], shares[kernel] = secs[0] / secs[1], pair[1].wall_secs / pair[0].wall_secs
-        cells = (f"{t * 1e6:.1f} ({run.wall_secs:.0f} s)" for t, run in zip(secs, pair, strict=True))
+        cells = (
+            f"{t * 1e6:.1f} ({run.wall_secs:.0f} s)" for t, run in zip(secs, pair, strict=True)
+        )
         row(kernel, *cells, f"{gains[kernel]:.2f}")
     for label, group in ("all", KERNELS), ("development", DEVELOPMENT), ("held out", HELD_OUT):
         if kernels := [kernel for kernel in pairs if kernel in group]:
             share = f"{gmean([shares[kernel] for kernel in kernels]):.2f} of the time"
-            row(f"{label}: {len(kernels)}", "", share, mean_with_interval([gains[k] for k in kernels]))
+            row(
+                f"{label}: {len(kernels)}",
+                "",
+                share,
+                mean_with_interval([gains[k] for k in kernels]),
+            )
 
 
 def main() -> None:

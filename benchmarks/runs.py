@@ -71,7 +71,9 @@ def kernel_file(kernel: str) -> Path:
 def _checkout(commit: str) -> Path:
     folder = RUNS.parent / commit
     if not folder.exists():
-        subprocess.run(["git", "clone", "--quiet", "--no-checkout", HERE.parent, folder], check=True)
+        subprocess.run(
+            ["git", "clone", "--quiet", "--no-checkout", HERE.parent, folder], check=True
+        )
         subprocess.run(["git", "-C", folder, "checkout", "--quiet", commit], check=True)
     return folder
 

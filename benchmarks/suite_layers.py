@@ -108,6 +108,8 @@ def _kernel(
     for name, shape in weights.items():
         values = rng.normal(0, 0.05, shape).astype("float32")
         model.graph.initializer.append(onnx.numpy_helper.from_array(values, name))
-    mod = read_workload(onnx.shape_inference.infer_shapes(model), tvm_droplet.host_target()).model.mod
+    mod = read_workload(
+        onnx.shape_inference.infer_shapes(model), tvm_droplet.host_target()
+    ).model.mod
     found = [func for name, func in kernels(mod).items() if named in name.name_hint]
     return max(found, key=lambda func: max(nest.iterations for nest in nests_of(func)))

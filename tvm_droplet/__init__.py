@@ -1,7 +1,7 @@
 """Fast tuning for Apache TVM's MetaSchedule.
 
-Importing the package registers the names ``"droplet"``, ``"dynatune"``, ``"warm"`` and
-``"adaptive"`` with MetaSchedule. Only what `__all__` lists is public.
+Importing the package registers the names ``"droplet"`` (a strategy and a space), ``"dynatune"``,
+``"warm"`` and ``"adaptive"`` with MetaSchedule. Only what `__all__` lists is public.
 """
 
 # ruff: noqa: E402 (the check has to come before TVM is imported)

@@ -16,10 +16,10 @@ from .errors import InputError, TuningError
 from .measure.builder import WarmBuilder
 from .measure.runner import AdaptiveRunner
 from .scheduler.dynatune import DynaTune
-from .search.design_spaces import droplet_space
 from .search.strategy import DropletSearch
 from .targets.host import usable_cores
 from .tuner import pipeline
+from .tuner.design_spaces import droplet_space
 
 _STOCK = "_tvm_droplet_stock"
 _stock_tune = ms.TaskScheduler.tune

@@ -59,7 +59,9 @@ def _log(x: Expr) -> Expr:
     normal = _bits(tirx.Select(is_tiny, x * _float(2**_MANTISSA), x)) - _bits_of(math.sqrt(0.5))
 
     def from_parts(shifted: Expr) -> Expr:
-        n = ((shifted >> _MANTISSA) - tirx.Select(is_tiny, _int(_MANTISSA), _int(0))).astype("float32")
+        n = ((shifted >> _MANTISSA) - tirx.Select(is_tiny, _int(_MANTISSA), _int(0))).astype(
+            "float32"
+        )
         fraction = _from_bits((shifted & ((1 << _MANTISSA) - 1)) + _bits_of(math.sqrt(0.5)))
 
         def total(f: Expr) -> Expr:
@@ -69,7 +71,9 @@ def _log(x: Expr) -> Expr:
         return _let(fraction - _float(1), total)
 
     # By their bits, since TVM lets LLVM assume that no comparison meets a NaN.
-    undefined = tirx.Select((_bits(x) & _MAGNITUDE) > 0, _int(_MAGNITUDE), _int(_bits_of(-math.inf)))
+    undefined = tirx.Select(
+        (_bits(x) & _MAGNITUDE) > 0, _int(_MAGNITUDE), _int(_bits_of(-math.inf))
+    )
     special = tirx.Select(_bits(x) >= _INFINITY, x, _from_bits(undefined))
     is_ordinary = tirx.all(_bits(x) > 0, _bits(x) < _INFINITY)
     return tirx.Select(is_ordinary, _let(normal, from_parts), special)

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import shutil
+import statistics
 import time
 from collections import deque
 from functools import cache
@@ -21,6 +22,7 @@ from .errors import MeasureError, OutOfTime, WorkerError
 from .process.workers import Worker, WorkerPool, first_done
 
 _IMPORT_SECS = 300.0  # once for a worker, and no part of a candidate's time
+_FEWEST_BUILDS, _PATIENCE, _LEAST_PATIENCE_SECS = 8, 10, 1.5
 
 
 class _WarmBuilder(PyBuilder):
@@ -44,6 +46,8 @@ class _WarmBuilder(PyBuilder):
         self._pool = WorkerPool()
         self._workers: list[Worker] = []
         self.deadline = math.inf
+        self.is_impatient = False  # whether a build must also keep near the usual time
+        self._build_secs: deque[float] = deque(maxlen=32)
         self.busy_secs = 0.0
         self.cut_off = BuilderResult(None, str(OutOfTime()))  # for what the deadline leaves unbuilt
 
@@ -67,16 +71,17 @@ class _WarmBuilder(PyBuilder):
     def _build_all(self, build_inputs: list[BuilderInput]) -> list[BuilderResult]:
         results = [self.cut_off] * len(build_inputs)
         waiting = deque(enumerate(build_inputs))
-        busy: dict[Worker, tuple[int, Path]] = {}
+        busy: dict[Worker, tuple[int, Path, float]] = {}
         while True:
             for worker in self._workers:
                 if waiting and worker not in busy and time.monotonic() < self.deadline:
                     position, job = waiting.popleft()
-                    busy[worker] = position, self._submit(worker, job)
+                    busy[worker] = position, self._submit(worker, job), time.monotonic()
             if not busy:
                 return results
             worker = first_done(list(busy))
-            position, folder = busy.pop(worker)
+            position, folder, start = busy.pop(worker)
+            self._build_secs.append(time.monotonic() - start)
             try:
                 results[position] = BuilderResult(worker.result(), None)
             except (WorkerError, OutOfTime) as error:
@@ -92,8 +97,15 @@ class _WarmBuilder(PyBuilder):
             with contextlib.suppress(MeasureError):  # the build will meet the same, and report it
                 worker.call("import_intrinsics", timeout=_IMPORT_SECS, deadline=self.deadline)
         arguments = job.mod, target, folder, self._linker_for(target), self.finishing
-        worker.submit("build", *arguments, timeout=self._timeout, deadline=self.deadline)
+        worker.submit("build", *arguments, timeout=self._patience(), deadline=self.deadline)
         return folder
+
+    def _patience(self) -> float:
+        """One slow build keeps every other core waiting for its batch."""
+        if not self.is_impatient or len(self._build_secs) < _FEWEST_BUILDS:
+            return self._timeout
+        usual = statistics.median(self._build_secs)
+        return min(self._timeout, round(max(_PATIENCE * usual, _LEAST_PATIENCE_SECS), 1))
 
 
 class WarmBuilder(derived_object(_WarmBuilder)):  # type: ignore[misc]

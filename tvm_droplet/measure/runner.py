@@ -256,7 +256,13 @@ class _AdaptiveRunner(PyRunner):
     def _rebuild(self, record: TuningRecord, context: TuneContext, task: _TaskState) -> Kernel:
         candidate, worker = record.as_measure_candidate(), self._pool.worker(Compiler)
         linker, deadline = find_linker(self._cc, context.target), self.settings.deadline
-        job = candidate.sch.mod, str(context.target), self._pool.new_folder(), linker, self._finishing
+        job = (
+            candidate.sch.mod,
+            str(context.target),
+            self._pool.new_folder(),
+            linker,
+            self._finishing,
+        )
         try:
             path = worker.call("build", *job, timeout=_BUILD_TIMEOUT_SECS, deadline=deadline)
         finally:

@@ -69,7 +69,9 @@ class RegisterTile:
     innermost reduction tiles say how many steps pass before they go back to memory.
     """
 
-    def __init__(self, loops: Mapping[int, Loop], vector: int, unit: VectorUnit, load_cycles: float = 0.1) -> None:
+    def __init__(
+        self, loops: Mapping[int, Loop], vector: int, unit: VectorUnit, load_cycles: float = 0.1
+    ) -> None:
         self._load_cycles = load_cycles  # what a load adds, even where the sums set the pace
         self.unit = unit
         self.vector = vector

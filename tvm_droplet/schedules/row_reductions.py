@@ -14,9 +14,7 @@ from typing import Any
 from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 
-from .inlining import inline_cheap_blocks
-from .loop_nest import LoopNest, is_plain_nest, leaf_blocks
-from .registers import LEAST_LANES, VectorUnit
+from .loop_nest import LoopNest
 
 
 def reduce_rows(

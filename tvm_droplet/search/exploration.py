@@ -11,7 +11,7 @@ from .space import Point, Space
 from .subspace import Subspace
 
 _OPENING_TRIALS = 12  # evolution needs measured parents and a model to pick their offspring
-_FITTED_POOL, _PLAN_POOL = 12, 3  # fitted draws that the surrogate chooses each start from
+_FITTED_POOL, _PLAN_POOL = 12, 2  # fitted draws that the surrogate chooses each start from
 _PLANS_SHARE = 0.8
 _CHANCE_SHARE = 0.1  # for the kernels that the register model misjudges
 # Draws without a new schedule after which the space counts as exhausted. On a GPU most draws are
@@ -39,7 +39,11 @@ class Exploration:
             if not self.explorer.finished:
                 return count - (batch.room - goal)
         best = self.history.best  # MetaSchedule's mutators cannot change a plan
-        if best and best.sketch != self.space.plans and len(self.history.timings) >= _OPENING_TRIALS:
+        if (
+            best
+            and best.sketch != self.space.plans
+            and len(self.history.timings) >= _OPENING_TRIALS
+        ):
             self.explorer.fill(batch, (batch.room - goal) // 2, self.space, verbatim=False)
         while batch.room > goal and not self.exhausted:
             self.exhausted = not self._draw(batch)
@@ -67,8 +71,11 @@ class Exploration:
                 return sketch
 
     def _share_of_plans(self) -> float:
-        best = self.history.best
-        return 0.5 if best and best.sketch != self.space.plans else _PLANS_SHARE
+        """MetaSchedule's spaces get more of the starts as their best comes near the plans'."""
+        theirs = [
+            self.history.speed(p) for p in self.history.timings if p.sketch != self.space.plans
+        ]
+        return 1 - max(0.5 * max(theirs) ** 4, 0.05) if len(theirs) >= 2 else _PLANS_SHARE
 
     def _standing(self, subspace: Subspace) -> float:
         speeds = [
@@ -76,7 +83,9 @@ class Exploration:
         ]
         if len(speeds) >= 3:
             return max(speeds)
-        rivals = [self.space.subspace(i) for i in self.space.design_sketches if i != self.space.plans]
+        rivals = [
+            self.space.subspace(i) for i in self.space.design_sketches if i != self.space.plans
+        ]
         best = max((rival.best_efficiency() for rival in rivals if rival.modelled), default=1.0)
         return subspace.best_efficiency() / best if subspace.modelled else 1.0
 
@@ -84,5 +93,8 @@ class Exploration:
         subspace = self.space.subspace(sketch)
         if not (fit and subspace.modelled) and sketch != self.space.plans:
             return Point(sketch, (None,) * len(subspace.axes))  # TVM draws the values
-        pool = [Point(sketch, subspace.fitted(self.rng)) for _ in range(_PLAN_POOL if sketch == self.space.plans else _FITTED_POOL)]
+        pool = [
+            Point(sketch, subspace.fitted(self.rng))
+            for _ in range(_PLAN_POOL if sketch == self.space.plans else _FITTED_POOL)
+        ]
         return (self.history.rank(pool, self.rng) or pool)[0]

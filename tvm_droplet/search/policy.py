@@ -162,7 +162,13 @@ class SearchPolicy:
 
 
 def _neighbours(
-    space: Space, history: History, rng: Generator, follow_ups: Mapping[Point, list[Point]], thorough: bool, centre: Point, stride: int
+    space: Space,
+    history: History,
+    rng: Generator,
+    follow_ups: Mapping[Point, list[Point]],
+    thorough: bool,
+    centre: Point,
+    stride: int,
 ) -> list[Point]:
     # Where the model explains why the centre is fast, it can be trusted to spot a collapse.
     efficiency = space.efficiency(centre)

@@ -15,9 +15,10 @@ from tvm.s_tir.meta_schedule.cost_model import CostModel
 from tvm.s_tir.meta_schedule.database import Database, MemoryDatabase
 from tvm.s_tir.meta_schedule.runner import RunnerResult
 from tvm.s_tir.meta_schedule.search_strategy import PySearchStrategy
+from tvm.tirx import PrimFunc
 
+from ..schedules.loop_nest import untunable_loop
 from .batch import Batch
-from .design_spaces import require_tunable
 from .embedded import EmbeddedStrategy, SurrogateModel, detached_context, small_evolution
 from .exploration import Exploration
 from .history import History, samples_of
@@ -209,6 +210,13 @@ class DropletSearch(PySearchStrategy):
         exploration = Exploration(space, history, rng, embedded, self._explorer is not None)
         k = max(self._threshold(run.max_trials) - history.stored, history.best is None)
         return SearchPolicy(space, history, exploration, rng, k, self._descent_trials, self._pvalue)
+
+
+def require_tunable(context: TuneContext) -> None:
+    """MetaSchedule's rules and its runner would crash on such a kernel."""
+    for func in context.mod.functions.values() if context.mod else ():
+        if isinstance(func, PrimFunc) and (fault := untunable_loop(func)):
+            raise ValueError(f"cannot tune {context.task_name}: {fault}")
 
 
 def _is_number(value: Any, kind: type) -> bool:

@@ -53,7 +53,9 @@ class Subspace:
         return self.settled(tuple(other if one == old else one for old, one, other in triples))
 
     def describe(self, old: Values, new: Values) -> list[str]:
-        return [axis.describe(a, b) for axis, a, b in zip(self.axes, old, new, strict=True) if a != b]
+        return [
+            axis.describe(a, b) for axis, a, b in zip(self.axes, old, new, strict=True) if a != b
+        ]
 
     def after_move(self, old: Values, new: Values) -> Values | None:
         """`None` for a move that changes nothing or is sure to be rejected."""

@@ -11,18 +11,24 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import tvm
 from tvm.s_tir import Schedule
 from tvm.s_tir import meta_schedule as ms
 
 from ..schedules.default import default_schedule
+from ..schedules.loop_nest import nests_of
+from ..schedules.plans.stages import stages_of
 from ..search.batch import as_candidate
-from ..search.core.axes import Tile
+from ..search.core.axes import Tile, Values
 from ..search.core.sketch import tiles_of
+from ..search.plans.sketch import plan_of
+from ..search.plans.subspace import PlanSubspace
 from ..search.space import Point, Space
-from .refitting import distance, refitted
+from ..search.subspace import Subspace
 from ..search.tiled_sketch import TiledSketch
 from ..workdir.database import best_secs, ranked_records
 from .recorder import Recorder
+from .refitting import distance, refitted
 
 logger = logging.getLogger(__name__)
 
@@ -50,19 +56,42 @@ def carry_over(recorder: Recorder, contexts: Mapping[int, ms.TuneContext]) -> No
 
 
 def _seeds(context: ms.TuneContext, records: list[Any]) -> Iterator[Schedule]:
-    space, rng = Space(context, context.generate_design_space()), np.random.default_rng(0)
+    space = Space(context, context.generate_design_space(), finishing=True)
     for sketch in space.design_sketches:
         subspace = space.subspace(sketch)
-        gaps = [distance(subspace, tiles_of(record.trace)) for record in records]
-        if min(gaps) == math.inf:
-            continue
-        nearest = records[gaps.index(min(gaps))]
-        old = TiledSketch(nearest.workload.mod, nearest.trace, context.target.kind.name == "llvm")
-        theirs = dict(zip(old.axes, old.read(nearest.trace), strict=True))
-        values = tuple(
-            value if isinstance(axis, Tile) else theirs.get(axis, value)
-            for axis, value in zip(subspace.axes, subspace.fitted(rng), strict=True)
-        )
-        point = Point(sketch, refitted(subspace, values, tiles_of(nearest.trace)))
-        if replayed := space.replay(point, 1):
+        if isinstance(subspace, PlanSubspace):
+            values = _plan_like_theirs(subspace, context.mod, records)
+        else:
+            values = _tiles_like_theirs(subspace, context, records)
+        if values and (replayed := space.replay(Point(sketch, values), 1)):
             yield replayed[1]
+
+
+def _plan_like_theirs(subspace: PlanSubspace, mod: tvm.IRModule, records: list[Any]) -> Values:
+    def lengths(kernel: tvm.IRModule) -> list[int]:
+        nest = max(nests_of(kernel["main"]), key=lambda nest: nest.iterations)
+        return [nest.terms, nest.outputs, nest.extents[nest.spatial[-1]] if nest.spatial else 1]
+
+    def gap(record: Any) -> float:
+        return float(np.abs(np.log(lengths(mod)) - np.log(lengths(record.workload.mod))).sum())
+
+    nearest = min((record for record in records if plan_of(record.trace)), key=gap, default=None)
+    if nearest is None or not (plan := plan_of(nearest.trace)):
+        return subspace.favourite
+    return subspace.refitted(plan, stages_of(nearest.workload.mod))
+
+
+def _tiles_like_theirs(subspace: Subspace, context: ms.TuneContext, records: list[Any]) -> Values:
+    gaps = [distance(subspace, tiles_of(record.trace)) for record in records]
+    if min(gaps) == math.inf:
+        return ()
+    nearest = records[gaps.index(min(gaps))]
+    old = TiledSketch(nearest.workload.mod, nearest.trace, context.target.kind.name == "llvm")
+    theirs = dict(zip(old.axes, old.read(nearest.trace), strict=True))
+    values = tuple(
+        value if isinstance(axis, Tile) else theirs.get(axis, value)
+        for axis, value in zip(
+            subspace.axes, subspace.fitted(np.random.default_rng(0)), strict=True
+        )
+    )
+    return refitted(subspace, values, tiles_of(nearest.trace))

@@ -18,8 +18,8 @@ from tvm.target import Target
 
 from ..errors import writing_to
 from ..report.progress import redirected
-from ..search.design_spaces import space_generator
 from ..targets.host import usable_cores
+from .design_spaces import space_generator
 from .workload import Task
 
 _TVM_LOGGER = "tvm.s_tir.meta_schedule"

@@ -1,34 +1,10 @@
-"""Starts made from the best schedules of other kernels."""
+"""Bring the best schedule of one kernel to the sizes of a similar one."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-
-import numpy as np
-from tvm.s_tir import Trace
+from collections.abc import Sequence
 
 from ..search.core.axes import Factors, Values, with_changes
-from ..search.core.sketch import tiles_of
-from ..search.space import Point, Space
 from ..search.subspace import Subspace
-
-_NEAREST = 3
-
-
-def borrowed_starts(
-    space: Space, traces: Iterable[Trace], rng: np.random.Generator
-) -> Iterator[Point]:
-    """Refit the tiles of those of other tasks' best `traces` whose loops are most like ours."""
-    tilings = list(map(tiles_of, traces))
-    matches = [
-        (gap, subspace, tiles)
-        for subspace in dict.fromkeys(map(space.subspace, space.design_sketches))
-        for tiles in tilings
-        if list(map(len, tiles)) == [axis.levels for axis in subspace.tiles.values()]
-        and (gap := distance(subspace, tiles)) < math.inf
-    ]
-    for _, subspace, tiles in sorted(matches, key=lambda match: match[0])[:_NEAREST]:
-        sketch = int(rng.choice(subspace.sketches))
-        yield Point(sketch, subspace.settled(refitted(subspace, subspace.fitted(rng), tiles)))
 
 
 def distance(subspace: Subspace, tiles: Sequence[Factors]) -> float:

@@ -140,10 +140,12 @@ class Run:
         deadline -= min(_BASELINE_SECS * len(contexts), budget.secs / 5)
         self._kept_back_secs = max(budget.deadline - deadline, _FINAL_SECS)
         calls, trials = [task.calls for task in self._tasks.values()], budget.trials or _UNLIMITED
+        self._builder.is_impatient = not self.refining  # another tuner's winners may be large
         self._scheduler(deadline).tune(
             *(list(contexts.values()), calls, trials, trials, self._sizer.full_batch),
             *(self._builder, self._runner, [self._recorder], self.directory.database, None),
         )
+        self._builder.is_impatient = False
         for line in self._tuned() if has_final else ():
             self._times[line].descent_gain = playoff.final(self._recorder, contexts[line])
 

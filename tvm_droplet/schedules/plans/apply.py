@@ -22,7 +22,7 @@ class _Block(NamedTuple):
     handle: SBlockRV
     tiling: Tiling
     is_output: bool = False
-    epilogue: str | None = None
+    epilogue: LoopNest | None = None
 
 
 def apply_plan(
@@ -42,7 +42,9 @@ def apply_plan(
     nested, parallel = _nest_all(schedule, blocks)
     for loop in parallel:
         schedule.parallel(loop)
-    partitioned = [mark_loops(schedule, loops, unit.lanes(_bits(schedule, loops))) for loops in nested]
+    partitioned = [
+        mark_loops(schedule, loops, unit.lanes(_bits(schedule, loops))) for loops in nested
+    ]
     partition(schedule, list(itertools.chain(*partitioned)))
     for loops in nested:
         if loops.first_reduction is not None:
@@ -73,11 +75,13 @@ def _nest_all(schedule: Schedule, blocks: list[_Block]) -> tuple[list[TiledLoops
     return nested, parallel
 
 
-def _writer(schedule: Schedule, block: SBlockRV, epilogue: str | None) -> SBlockRV | None:
+def _writer(schedule: Schedule, block: SBlockRV, epilogue: LoopNest | None) -> SBlockRV | None:
     """The block that takes a reduction's results out of their registers."""
     if epilogue:
-        return schedule.get_sblock(epilogue)
-    return schedule.cache_write(block, 0, "global") if LoopNest(schedule.get(block)).reduced else None
+        return schedule.get_sblock(epilogue.name)
+    return (
+        schedule.cache_write(block, 0, "global") if LoopNest(schedule.get(block)).reduced else None
+    )
 
 
 def _store_results(
@@ -133,7 +137,10 @@ def _factored(
     _, lanes = schedule.split(loops[tiling.vector], [None, width])
     partial = schedule.rfactor(lanes, factor_axis=-2 if has_channels else -1)
     inner = inner._replace(vector=0, tile=(width, *tiling.tile), order=(*inner.order, 0))
-    blocks = [_Block(partial, inner), *([] if has_channels else _folded(schedule, block, width, unit))]
+    blocks = [
+        _Block(partial, inner),
+        *([] if has_channels else _folded(schedule, block, width, unit)),
+    ]
     blocks[-1] = _Block(blocks[-1].handle, blocks[-1].tiling._replace(place=WHOLE))
     if nest.extents[tiling.vector] % width:
         # TVM would drop the test for the row's end if it moved the block.

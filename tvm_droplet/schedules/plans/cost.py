@@ -33,7 +33,7 @@ class StageCost:
             i for i, size in enumerate(self.sizes) if self.nest.iterations >= _LEAST_REUSE * size
         )
         self.ideal_cycles = self.nest.iterations / self.lanes / 2
-        self._traffic = Traffic(self.nest, unit.cores)
+        self.traffic = Traffic(self.nest, unit.cores)
         self.cycles = functools.lru_cache(4096)(self._cycles)
         self.registers = functools.cache(self._registers)
         self.tile_efficiency = functools.cache(self._tile_efficiency)
@@ -43,12 +43,14 @@ class StageCost:
         places = dict(zip(self.stage.inputs, tiling.copies, strict=True))
         copied = frozenset(operand for operand, place in places.items() if place != INLINE)
         as_given = self.operands - copied - (self.reused - places.keys())
-        depth = math.prod(inner_steps([self.nest.extents[i] for i in self.nest.reduced], tiling.depth))
+        depth = math.prod(
+            inner_steps([self.nest.extents[i] for i in self.nest.reduced], tiling.depth)
+        )
         busy = self.ideal_cycles / self.tile_efficiency(tiling.vector, tiling.tile, depth, as_given)
         for axis in self.spatial:
             if self.nest.extents[axis] % tiling.tile[axis] and tiling.jobs[axis] > 1:
                 busy *= 1 + _TESTED_TILE * tiling.tile[axis] / self.nest.extents[axis]
-        waiting = self._traffic.cycles(tiling, copied)
+        waiting = self.traffic.cycles(tiling, copied)
         # The two overlap, but not wholly. A nested stage finds much of its data in the cache.
         return math.hypot(busy, waiting * (0.3 if is_nested else 1))
 
@@ -94,7 +96,9 @@ class StageCost:
         if self.nest.reduced:
             share = model.efficiency(sizes, depth, whole=True)
         else:
-            is_gathered = self.channels[vector] is None and self.loops[vector].strided_reads & as_given
+            is_gathered = (
+                self.channels[vector] is None and self.loops[vector].strided_reads & as_given
+            )
             share = width / math.ceil(width / self.lanes) / self.lanes / (8 if is_gathered else 2)
         if width == 1 and vector in self.spatial:
             as_loop = model.loop_efficiency(extents[vector], model.rows(sizes), depth)

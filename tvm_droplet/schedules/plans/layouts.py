@@ -7,7 +7,7 @@ from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import SBlockRV
 from tvm.tirx import IndexMap
 
-from ..loop_nest import LoopNest, leaf_blocks, repackable_tensors, uses
+from ..loop_nest import LoopNest, leaf_blocks, uses
 from .plan import Tiling
 from .stages import Stage
 
@@ -61,14 +61,18 @@ def _panels(nest: LoopNest, access: Any, tiling: Tiling) -> IndexMap:
         for dimension, span in enumerate(access.region)
         if span.min.same_as(nest.block.iter_vars[axis].var)
     }
-    sizes = {dimension: min(tiling.tile[axis], nest.extents[axis]) for dimension, axis in axes.items()}
+    sizes = {
+        dimension: min(tiling.tile[axis], nest.extents[axis]) for dimension, axis in axes.items()
+    }
 
     def in_panels(*at: Any) -> list[Any]:
         panel = [at[dimension] // size for dimension, size in sizes.items()]
         steps = [index for dimension, index in enumerate(at) if dimension not in sizes]
         return panel + steps + [at[d] % size for d, size in sizes.items() if size > 1]
 
-    return IndexMap.from_func(in_panels, len(access.region), index_dtype=str(access.source.shape[0].ty))
+    return IndexMap.from_func(
+        in_panels, len(access.region), index_dtype=str(access.source.shape[0].ty)
+    )
 
 
 def _moving_last(dimension: int) -> Callable[..., list[Any]]:

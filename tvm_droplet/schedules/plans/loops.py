@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from tvm import tirx
 from tvm.s_tir import SBlockRealize, Schedule
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 
@@ -24,7 +25,7 @@ class TiledLoops:
     has_passes: bool
     unrolled: list[LoopRV]
     vector: LoopRV | None
-    vector_extent: int  # of the block's whole axis
+    vector_extent: int  # of the block's whole axis, or 1 if a reduction's end cuts it anywhere
     partitioned: list[LoopRV]
 
 
@@ -35,7 +36,7 @@ def nest_loops(schedule: Schedule, block: SBlockRV, tiling: Tiling) -> TiledLoop
     tiles, inner, partitioned = [], {}, []
     for axis in tiling.order:
         parts, each, size = cut(extents[axis], tiling.tile[axis], tiling.jobs[axis])
-        is_clipped = _is_conditional(schedule, block, loops[axis])
+        is_clipped = bool(_tests(schedule, block, loops[axis]))
         # In two steps, so that a short last job needs a test for each tile and not for each lane.
         outer, inner[axis] = schedule.split(loops[axis], [None, size])
         job, tile = schedule.split(outer, [parts, each])
@@ -46,6 +47,9 @@ def nest_loops(schedule: Schedule, block: SBlockRV, tiling: Tiling) -> TiledLoop
     passes, steps, unrolled = _split_reduction(schedule, reduced, tiling)
     vector, first = inner.pop(tiling.vector, None), [*passes, *steps, *unrolled, None][0]
     lanes, length = [vector] if vector else [], nest.extents[tiling.vector] if vector else 1
+    if short := [x for x in (*passes, *steps, *unrolled) if _tests(schedule, block, x)]:
+        # Partial results of a row with a short last vector. TVM cannot split off their first value.
+        partitioned, first, length = partitioned + short, None, 1
     channels = nest.channels_of(tiling.vector) if vector else None
     if channels is not None and tiling.tile[channels] == nest.extents[channels]:
         lanes, length = [*lanes, inner.pop(channels)], length * nest.extents[channels]
@@ -65,15 +69,17 @@ def mark_loops(schedule: Schedule, loops: TiledLoops, lanes: int) -> list[LoopRV
             schedule.unroll(loop)
     if loops.vector is None or (width := int(schedule.get(loops.vector).extent)) == 1:
         return loops.partitioned
-    pieces, may_shrink = [loops.vector], _is_conditional(schedule, loops.block, loops.vector)
+    pieces, tests = [loops.vector], _tests(schedule, loops.block, loops.vector)
     # LLVM keeps only vectors that fit a register, or whose length is a power of two, in registers.
-    if width > lanes and (may_shrink or not is_power_of_two(width)):
+    if width > lanes and (tests or not is_power_of_two(width)):
         pieces = list(schedule.split(loops.vector, [None, lanes]))
         schedule.unroll(pieces[0])
     schedule.vectorize(pieces[-1])
-    has_short_piece = (may_shrink and loops.vector_extent % lanes) or (pieces[1:] and width % lanes)
-    # A partition would also follow the block's own tests, and so cut a vector at no fixed place.
-    can_cut = not LoopNest(schedule.get(loops.block)).branches
+    has_short_piece = (tests and loops.vector_extent % lanes) or (pieces[1:] and width % lanes)
+    # A vector can only be cut at a fixed place, and a partition follows every test that it finds.
+    job = schedule.get(schedule.get_loops(loops.block)[0])
+    varies = int(job.extent) > 1 and any(uses(test, job.loop_var) for test in tests)
+    can_cut = not (varies or LoopNest(schedule.get(loops.block)).branches)
     return loops.partitioned + (pieces if has_short_piece and can_cut else [])
 
 
@@ -114,8 +120,9 @@ def _split_reduction(
     return kinds
 
 
-def _is_conditional(schedule: Schedule, block: SBlockRV, loop: LoopRV) -> bool:
-    """Whether the block skips some steps of the loop."""
+def _tests(schedule: Schedule, block: SBlockRV, loop: LoopRV) -> list[tirx.Expr]:
+    """The comparisons by which the block skips some steps of the loop."""
     statement, own = schedule.get(loop), schedule.get(block)
-    realizes = (r for r in nodes_of(statement, SBlockRealize) if r.block.same_as(own))
-    return uses(next(realizes).predicate, statement.loop_var)
+    realize = next(r for r in nodes_of(statement, SBlockRealize) if r.block.same_as(own))
+    tests = nodes_of(realize.predicate, (tirx.LT, tirx.LE, tirx.GT, tirx.GE))
+    return [test for test in tests if uses(test, statement.loop_var)]

@@ -1,9 +1,11 @@
 """A kernel as the stages that a plan schedules."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import tirx
 from tvm.s_tir import SBlockRealize, Schedule
 
@@ -19,7 +21,7 @@ class Stage:
 
     nest: LoopNest
     is_output: bool
-    epilogue: str | None  # the element-wise block that turns its sums into the kernel's output
+    epilogue: LoopNest | None  # the element-wise block that turns its sums into the kernel's output
     readers: tuple[tuple[int, int], ...]  # the stages that read it, and as which operand
     inputs: tuple[int, ...]  # its operands that are the kernel's parameters, and keep their layout
 
@@ -38,14 +40,14 @@ def stages_of(mod: tvm.IRModule) -> list[Stage]:
     inline_cheap_blocks(schedule)
     blocks = list(map(schedule.get, leaf_blocks(schedule)))
     nests = [LoopNest(block, repackable_tensors(block, schedule.mod)) for block in blocks]
-    distinct = {nest.name for nest in nests}, {_written(nest) for nest in nests}
-    if not len(nests) == min(map(len, distinct)) <= _MOST_STAGES:
+    names = {nest.name for nest in nests}
+    if not len(nests) == len(names) <= _MOST_STAGES or _overwrites(nests):
         return []
 
     def is_parameter(tensor: Any) -> bool:
         return any(map(tensor.same_as, schedule.mod["main"].params))
 
-    epilogue = nests.pop().name if _ends_in_epilogue(nests, is_parameter) else None
+    epilogue = nests.pop() if _ends_in_epilogue(nests, is_parameter) else None
     return [
         Stage(
             nest,
@@ -83,6 +85,7 @@ def _is_plain(statement: Any) -> bool:
         and bool(nest.reduced) == (block.init is not None)
         and [getattr(loop.extent, "value", 0) for loop in loops] == nest.extents
         and nest.iterations > 0
+        and not (nest.reduced and str(block.body.buffer.dtype) == "bool")  # no vector holds those
         and all(
             value.same_as(loop.loop_var) or extent == 1
             for value, loop, extent in zip(statement.iter_values, loops, nest.extents, strict=True)
@@ -92,12 +95,30 @@ def _is_plain(statement: Any) -> bool:
     )
 
 
-def _ends_in_epilogue(nests: list[LoopNest], is_parameter: Any) -> bool:
+def _overwrites(nests: list[LoopNest]) -> bool:
+    """Whether a tensor is written twice, or after it has been read."""
+    touched: list[Any] = []
+    for nest in nests:
+        touched += [read.source for read in nest.block.reads]
+        if any(map(_written(nest).same_as, touched)):
+            return True
+        touched.append(_written(nest))
+    return False
+
+
+def _ends_in_epilogue(nests: list[LoopNest], is_parameter: Callable[[Any], bool]) -> bool:
     if len(nests) < 2 or nests[-1].reduced or not nests[-2].reduced:
         return False
     sums, last = nests[-2:]
-    inner = [read.source for read in last.block.reads if not is_parameter(read.source)]
-    return last.iterations == sums.outputs and [t.same_as(_written(sums)) for t in inner] == [True]
+    inner = [i for i, read in enumerate(last.block.reads) if not is_parameter(read.source)]
+    if [last.block.reads[i].source.same_as(_written(sums)) for i in inner] != [True]:
+        return False
+    own = [last.block.iter_vars[axis].var for axis in last.long(last.spatial)]
+    shape = list(map(int, _written(sums).shape))
+    loads = [
+        [i for i, n in zip(load, shape, strict=True) if n > 1] for load in last.indices(inner[0])
+    ]
+    return last.iterations == sums.outputs and all(tvm_ffi.structural_equal(own, x) for x in loads)
 
 
 def _written(nest: LoopNest) -> Any:

@@ -10,7 +10,8 @@ from .plan import Tiling, cut, inner_steps
 
 # What a core can count on in its first two caches, and the bytes that each takes in per cycle.
 _CACHES = (24 << 10, 32), (512 << 10, 16)
-_RESTART_BYTES = 128  # what it costs to begin another run of adjacent memory
+_WAY_BYTES = 4096  # rows this far apart compete for the same few lines of a cache
+_RESTART_BYTES = 256  # what it costs to begin another run of adjacent memory
 
 
 class _Tensor(NamedTuple):
@@ -28,9 +29,11 @@ class Traffic:
 
     def cycles(self, tiling: Tiling, dense: frozenset[int]) -> float:
         """Of all cores together. The `dense` operands are copied to suit the tiles."""
-        loops, total = self._loops(tiling), 0.0
+        loops, total = self.loops(tiling), 0.0
         for capacity, speed in _CACHES:
-            fitting = (i for i in range(len(loops)) if sum(self._parts(loops[i:])) <= capacity)
+            fitting = (
+                i for i in range(len(loops)) if sum(self._parts(loops[i:], dense)) <= capacity
+            )
             first = next(fitting, len(loops))
             for position, tensor in enumerate(self._tensors):
                 # It also survives the first loop that does not fit, if that leaves it alone.
@@ -44,7 +47,7 @@ class Traffic:
                 break
         return total
 
-    def _loops(self, tiling: Tiling) -> list[tuple[int, int]]:
+    def loops(self, tiling: Tiling) -> list[tuple[int, int]]:
         """Each loop's axis and steps, the outermost first."""
         nest, reduced = self._nest, self._nest.long(self._nest.reduced)
         cuts = {i: cut(nest.extents[i], tiling.tile[i], tiling.jobs[i]) for i in tiling.order}
@@ -56,12 +59,18 @@ class Traffic:
         loops += [*zip(reduced, depths, strict=True), *((i, n[2]) for i, n in cuts.items())]
         return [loop for loop in loops if loop[1] > 1]
 
-    def _parts(self, inner: list[tuple[int, int]]) -> list[float]:
-        """The bytes of each tensor that these loops touch."""
+    def _parts(self, inner: list[tuple[int, int]], dense: frozenset[int]) -> list[float]:
+        """The room in a cache that these loops take for each tensor."""
         shares = [1 / extent for extent in self._nest.extents]
         for axis, count in inner:
             shares[axis] *= count
-        return [t.size * math.prod(min(shares[i], 1) for i in t.axes) for t in self._tensors]
+        parts = []
+        for position, tensor in enumerate(self._tensors):
+            parts.append(tensor.size * math.prod(min(shares[i], 1) for i in tensor.axes))
+            if tensor.along is not None and position not in dense:
+                row = self._nest.extents[tensor.along] * tensor.element
+                parts[-1] *= max(math.gcd(row, _WAY_BYTES) / (row * shares[tensor.along]), 1)
+        return parts
 
     def _run(self, tensor: _Tensor, loops: list[tuple[int, int]]) -> float:
         """The adjacent bytes that are touched before the prefetcher loses track of the row."""

@@ -47,14 +47,12 @@ def job_moves(options: StageOptions, tiling: Tiling, stride: int) -> Iterator[Ti
 
 def order_moves(options: StageOptions, tiling: Tiling, stride: int) -> Iterator[Tiling]:
     """Take one loop out and put it in elsewhere."""
-    seen = {_running_order(options, tiling)}
-    for source, target in itertools.permutations(range(len(tiling.order)), 2) if stride == 1 else ():
+    for source, target in (
+        itertools.permutations(range(len(tiling.order)), 2) if stride == 1 else ()
+    ):
         order = list(tiling.order)
         order.insert(target, order.pop(source))
-        moved = tiling._replace(order=tuple(order))
-        if (running := _running_order(options, moved)) not in seen:
-            seen.add(running)
-            yield moved
+        yield tiling._replace(order=tuple(order))
 
 
 def reduction_moves(options: StageOptions, tiling: Tiling, stride: int) -> Iterator[Tiling]:
@@ -83,12 +81,6 @@ def places(reader: StageOptions, tiling: Tiling) -> list[int]:
     counts = [math.prod(tiling.jobs), reader.nest.terms / min(tiling.depth, reader.nest.terms)]
     counts += [cut(reader.extents[i], tiling.tile[i], tiling.jobs[i])[1] for i in tiling.order]
     return [BESIDE, *(level for level, count in enumerate(counts, start=1) if count > 1)]
-
-
-def _running_order(options: StageOptions, tiling: Tiling) -> tuple[tuple[int, ...], ...]:
-    """Of the loops that have more than one step: over jobs, and over tiles."""
-    cuts = {i: cut(options.extents[i], tiling.tile[i], tiling.jobs[i]) for i in tiling.order}
-    return tuple(tuple(i for i in tiling.order if cuts[i][level] > 1) for level in (0, 1))
 
 
 def _steps(ladder: Sequence[int], value: int, stride: int) -> list[int]:

@@ -35,7 +35,11 @@ class StageOptions:
         if (row := self.nest.row_axis) is not None and not has_weights:
             axes = [*axes, row]
         interleaved = [i for i, channels in self.cost.channels.items() if channels is not None]
-        axes = list(dict.fromkeys([*axes, *(i for i in interleaved if not (has_weights or self.nest.branches))]))
+        axes = list(
+            dict.fromkeys(
+                [*axes, *(i for i in interleaved if not (has_weights or self.nest.branches))]
+            )
+        )
         return [i for i in axes if self.extents[i] >= LEAST_LANES] or self.spatial[-1:] or [-1]
 
     @functools.cached_property
@@ -55,8 +59,8 @@ class StageOptions:
             parts = [n for n in divisors(extent) if 1 < n <= cores and is_open]
             whole = [n for n in parts if axis != tiling.vector or extent // n % size == 0]
             return [1, *whole[-1:]]
-        if axis == tiling.vector and extent % size and extent % self.cost.lanes:
-            return [1]  # TVM vectorises a short last tile only if it knows which job has it
+        if extent % size and self._has_short_vectors(tiling):
+            return [1]  # TVM vectorises them in a last tile only if it knows which job has that
         counts = divisors(math.ceil(extent / size))
         wanted = [1, 2, *(cores << shift for shift in range(12)), WHOLE]
         return sorted({next((n for n in counts if n >= least), counts[-1]) for least in wanted})
@@ -66,7 +70,8 @@ class StageOptions:
             return False
         loop = self.cost.loops[vector]
         is_across = loop.crosses_rows and operand in loop.strided_reads
-        return is_across or operand in self.cost.reused
+        is_shared = any(operand not in self.cost.loops[axis].reads for axis in self.spatial)
+        return is_across or (is_shared and operand in self.cost.reused)
 
     def code(self, tiling: Tiling) -> int:
         """How many vector statements are written out."""
@@ -83,6 +88,16 @@ class StageOptions:
             tiling = tiling._replace(order=(*(i for i in tiling.order if i != vector), vector))
         fitting = [n for n in self.unrolls if self.code(tiling._replace(unroll=n)) <= MOST_CODE]
         return tiling._replace(unroll=min(tiling.unroll, max(fitting, default=1)))
+
+    def _has_short_vectors(self, tiling: Tiling) -> bool:
+        """In the block itself, or where it stores its sums."""
+        lanes = self.cost.lanes
+        for axis in {tiling.vector, *self.spatial[-1:]} & {*self.spatial}:
+            size, extent = tiling.tile[axis], self.extents[axis]
+            is_ragged = extent % size and (extent % lanes or size % lanes)
+            if is_ragged or (size > lanes and size % lanes):
+                return True
+        return False
 
     def _statements(self, vector: int, tile: tuple[int, ...]) -> int:
         """For one step. A tile that does not divide its axis is written out twice."""
@@ -103,12 +118,18 @@ class StageOptions:
         is_exact = extent != self.extents[axis] or not self._can_partition
         if not is_vector:
             exact = [n for n in divisors(extent) if n <= self.cost.unit.registers]
-            ragged = [n for n in _RAGGED_HEIGHTS if n < extent and _is_far(n, exact) and not is_exact]
+            ragged = [
+                n for n in _RAGGED_HEIGHTS if n < extent and _is_far(n, exact) and not is_exact
+            ]
             return sorted({*exact, *ragged})
         if axis in self.reduced:
             widths = [w for w in self.cost.unit.partial_sum_widths if LEAST_LANES <= w <= extent]
-            return [w for w in widths if extent % w == 0 or not (is_exact or extent % lanes == 0)] or [1]
-        whole = [n for n in range(lanes, _MOST_VECTORS * lanes + 1, lanes) if n < extent and not is_exact]
+            return [
+                w for w in widths if extent % w == 0 or not (is_exact or extent % lanes == 0)
+            ] or [1]
+        whole = [
+            n for n in range(lanes, _MOST_VECTORS * lanes + 1, lanes) if n < extent and not is_exact
+        ]
         exact = [n for n in divisors(extent) if n <= _MOST_VECTORS * lanes]
         dense = [n for n in exact if n >= 0.74 * lanes * math.ceil(n / lanes) or n == extent]
         if not self._can_partition:
@@ -116,7 +137,9 @@ class StageOptions:
         if extent % lanes == 0:
             dense = [n for n in dense if n % lanes == 0]
             whole = [n for n in whole if _is_far(n, dense)]
-        return sorted({1, *whole, *dense, *([lanes // 2] * (extent % (lanes // 2 or 1) == 0 < lanes // 2))})
+        return sorted(
+            {1, *whole, *dense, *([lanes // 2] * (extent % (lanes // 2 or 1) == 0 < lanes // 2))}
+        )
 
     def _shapes(self, vector: int) -> list[tuple[float, tuple[int, ...]]]:
         """The tiles along a vector axis with their modelled efficiency, the best first."""

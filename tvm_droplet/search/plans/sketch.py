@@ -6,7 +6,7 @@ from typing import Any
 
 import tvm
 from tvm.s_tir import Schedule, Trace
-from tvm.s_tir.meta_schedule.postproc import RewriteLayout
+from tvm.s_tir.meta_schedule.postproc import RewriteLayout, RewriteReductionBlock
 
 from ...schedules.plans.apply import apply_plan
 from ...schedules.plans.layouts import repack_weights
@@ -30,7 +30,9 @@ def plan_of(trace: Trace) -> Plan | None:
     for inst in trace.insts[1:2]:
         if inst.kind.name == "Annotate" and inst.attrs[0] == _KEY:
             stages = json.loads(str(inst.inputs[1]))
-            return tuple(Tiling(*(tuple(x) if isinstance(x, list) else x for x in s)) for s in stages)
+            return tuple(
+                Tiling(*(tuple(x) if isinstance(x, list) else x for x in s)) for s in stages
+            )
     return None
 
 
@@ -60,7 +62,7 @@ class PlanSketch:
             for postproc in postprocs:
                 if isinstance(postproc, RewriteLayout):
                     repack_weights(schedule, self._stages, plan)
-                elif not postproc.apply(schedule):
+                elif not (isinstance(postproc, RewriteReductionBlock) or postproc.apply(schedule)):
                     return None
             return schedule
         except (RuntimeError, ValueError):  # how TVM refuses a schedule

@@ -4,13 +4,16 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+import tvm
 
-from ...schedules.plans.plan import BESIDE, INLINE, WHOLE, Plan, Tiling
+from ...schedules.loop_nest import nodes_of
+from ...schedules.plans.plan import BESIDE, INLINE, Plan, Tiling
 from .options import StageOptions
 
 _SHARPNESS = 10  # how strongly starts favour the tiles that the model likes
 _WINDOW = 49  # reductions up to this long are windows, whose steps share their loads
-_MOST_CODE = 100
+_MOST_CODE = 150
+_LIGHT_EPILOGUE = 24  # nodes of its expression
 _TOLERATED_REPEATS = 1.3
 
 
@@ -34,10 +37,14 @@ def _draw_tiling(options: StageOptions, rng: np.random.Generator) -> Tiling:
     order = list(options.spatial)
     if order and options.reduced and rng.random() < 0.5:
         order.insert(int(rng.integers(len(order))), order.pop())  # its operand stays in the cache
-    vector = options.vectors[_favourite([options.shapes(v)[0][0] for v in options.vectors], 12, rng)]
+    vector = options.vectors[
+        _favourite([options.shapes(v)[0][0] for v in options.vectors], 12, rng)
+    ]
     shapes = options.shapes(vector)
     tile = shapes[_favourite([share for share, _ in shapes], _SHARPNESS, rng)][1]
-    tiling = options.with_tile(Tiling(BESIDE, -1, ones, ones, tuple(order), copies=copies), vector, tile)
+    tiling = options.with_tile(
+        Tiling(BESIDE, -1, ones, ones, tuple(order), copies=copies), vector, tile
+    )
     is_window = options.nest.terms <= _WINDOW
     innermost = [options.extents[axis] for axis in options.reduced[-1:]]
     unrolls = [
@@ -45,7 +52,9 @@ def _draw_tiling(options: StageOptions, rng: np.random.Generator) -> Tiling:
         for n in options.unrolls
         if (is_window or [n] == innermost) and options.code(tiling._replace(unroll=n)) <= _MOST_CODE
     ]
-    tiling = tiling._replace(unroll=max(unrolls, default=1), unroll_stores=is_window)
+    epilogue = options.stage.epilogue
+    is_light = not epilogue or len(nodes_of(epilogue.block.body, tvm.ir.Expr)) <= _LIGHT_EPILOGUE
+    tiling = tiling._replace(unroll=max(unrolls, default=1), unroll_stores=is_window and is_light)
     return max((_draw_jobs(options, tiling, rng) for _ in range(3)), key=options.cost.balance)
 
 

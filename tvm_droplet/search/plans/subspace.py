@@ -18,6 +18,8 @@ from .options import StageOptions
 from .starts import draw_plan
 
 _DRAWS, _FAVOURITE_DRAWS = 3, 4
+_MOST_POLISHING, _WORTH_POLISHING = 2, 0.9  # steps by the model alone, and what each must leave
+_DISLIKED = 0.8  # of the centre's modelled speed
 _NEGLIGIBLE = 0.02  # a stage's share of the modelled cycles, below which only its place changes
 
 
@@ -26,39 +28,67 @@ class PlanSubspace(Subspace):
         super().__init__([], ())
         self._costs = [StageCost(stage, unit) for stage in stages]
         self.modelled = self._stages = [StageOptions(c, can_partition) for c in self._costs]
+        self._heaviest = max(range(len(stages)), key=lambda index: stages[index].nest.iterations)
         self._can_partition = can_partition
         self._cycles = functools.lru_cache(4096)(functools.partial(cycles_by_stage, self._costs))
 
     def fitted(self, rng: np.random.Generator) -> Plan:
-        plans = [self.settled(draw_plan(self._stages, rng)) for _ in range(_DRAWS)]
-        return min(plans, key=lambda plan: sum(self._cycles(plan)))
+        plan = min(
+            (self.settled(draw_plan(self._stages, rng)) for _ in range(_DRAWS)), key=self._total
+        )
+        # No draw would hit on the blocking that large operands need, but the model can find it.
+        for _ in range(rng.integers(_MOST_POLISHING + 1)):
+            blockings = itertools.chain(*self._moves(plan, 1, tiles=False))
+            best = min(blockings, key=self._total, default=plan)
+            if self._total(best) > _WORTH_POLISHING * self._total(plan):
+                break
+            plan = best
+        return plan
 
     @functools.cached_property
     def favourite(self) -> Plan:
         """The model's."""
         rng = np.random.default_rng(0)
-        plans = [self.fitted(rng) for _ in range(_FAVOURITE_DRAWS)]
-        return min(plans, key=lambda plan: sum(self._cycles(plan)))
+        return min((self.fitted(rng) for _ in range(_FAVOURITE_DRAWS)), key=self._total)
 
     def moves(
         self, values: Plan, stride: int, locations: Mapping[int, tuple[int, ...]]
     ) -> Iterator[Plan]:
-        """The kinds of move take turns, so that a batch tries several."""
-        cycles = self._cycles(values)
+        """The kinds of move take turns. One that the model dislikes counts as a longer stride."""
+        limit = self._total(values) / _DISLIKED
         kinds = [
-            [self.settled((*values[:index], tiling, *values[index + 1 :])) for tiling in kind]
-            for index in sorted(range(len(values)), key=lambda index: -cycles[index])
-            for kind in self._kinds(values, index, stride, cycles[index] / sum(cycles))
+            [p for p in kind if self._total(p) <= limit] for kind in self._moves(values, stride)
         ]
-        for kind in kinds:
-            kind.sort(key=lambda plan: -round(self.efficiency(plan), 2))
-        turns = itertools.chain(*itertools.zip_longest(*kinds))
-        return (plan for plan in dict.fromkeys(turns) if plan and plan != values)
+        for kind in self._moves(values, stride - 1) if stride > 1 else ():
+            kinds.append([plan for plan in kind if self._total(plan) > limit])
+        ranked = (sorted(kind, key=lambda plan: -round(self.efficiency(plan), 2)) for kind in kinds)
+        return filter(None, dict.fromkeys(itertools.chain(*itertools.zip_longest(*ranked))))
+
+    def refitted(self, plan: Plan, stages: Sequence[Stage]) -> Plan:
+        """Our favourite, with the heaviest stage's tile as it is in another kernel's plan."""
+        index = self._heaviest
+        theirs, tiling = max(zip(stages, plan, strict=True), key=lambda p: p[0].nest.iterations)
+        options, ours = self._stages[index], self.favourite[index]
+        # The axes pair from the innermost.
+        long = theirs.nest.long(theirs.nest.spatial)
+        axes = dict(zip(reversed(long), reversed(options.spatial), strict=False))
+        if (vector := axes.get(tiling.vector)) in options.vectors:
+            wanted = {new: tiling.tile[old] for old, new in axes.items()}
+            tile = tuple(
+                min(options.sizes(i, i == vector), key=lambda n: abs(math.log(n / wanted[i])))
+                if i in wanted
+                else 1
+                for i in range(len(ours.tile))
+            )
+            ours = options.with_tile(ours, vector, tile)
+        return self.settled((*self.favourite[:index], ours, *self.favourite[index + 1 :]))
 
     def combined(self, base: Plan, first: Plan, second: Plan) -> Plan:
         merged = []
         for old, one, other in zip(base, first, second, strict=True):
-            changes = {k: new for k, was, new in zip(old._fields, old, one, strict=True) if new != was}
+            changes = {
+                k: new for k, was, new in zip(old._fields, old, one, strict=True) if new != was
+            }
             if "vector" in changes or old.vector != other.vector:
                 changes |= {"vector": one.vector, "tile": one.tile, "copies": one.copies}
             merged.append(other._replace(**changes))
@@ -80,7 +110,7 @@ class PlanSubspace(Subspace):
         return tuple(plan)
 
     def efficiency(self, values: Plan) -> float:
-        return sum(self._cycles(self.favourite)) / sum(self._cycles(values))
+        return self._total(self.favourite) / self._total(values)
 
     def features(self, values: Plan) -> list[float]:
         cycles = [cost.ideal_cycles for cost in self._costs]
@@ -94,8 +124,7 @@ class PlanSubspace(Subspace):
         return False  # the moves themselves keep the code small
 
     def basin(self, values: Plan) -> tuple[Any, ...]:
-        heaviest = max(range(len(values)), key=lambda index: self._costs[index].ideal_cycles)
-        return values[heaviest].vector, values[heaviest].tile
+        return values[self._heaviest].vector, values[self._heaviest].tile
 
     def describe(self, old: Plan, new: Plan) -> list[str]:
         return [
@@ -106,15 +135,38 @@ class PlanSubspace(Subspace):
             if before != after
         ]
 
-    def _kinds(self, plan: Plan, index: int, stride: int, share: float) -> list[Iterator[Tiling]]:
-        options, tiling = self._stages[index], plan[index]
-        kinds = [self._place_moves(plan, index)] if stride == 1 else []
-        if tiling.place == INLINE or share < _NEGLIGIBLE:
-            return kinds
-        makers = [moves.tile_moves, moves.order_moves, moves.reduction_moves, moves.copy_moves]
-        if not is_nested(self._costs, plan, index):
-            makers.insert(1, moves.job_moves)
-        return kinds + [make(options, tiling, stride) for make in makers]
+    def _total(self, plan: Plan) -> float:
+        return sum(self._cycles(plan))
+
+    def _moves(self, plan: Plan, stride: int, *, tiles: bool = True) -> Iterator[list[Plan]]:
+        """By kind, and those of the costliest stage first."""
+        cycles, course = self._cycles(plan), self._course(plan)
+        for index in sorted(range(len(plan)), key=lambda index: -cycles[index]):
+            options, tiling = self._stages[index], plan[index]
+            kinds = [self._place_moves(plan, index)] if stride == 1 else []
+            if tiling.place != INLINE and cycles[index] >= _NEGLIGIBLE * sum(cycles):
+                makers = [moves.tile_moves] * tiles
+                makers += [moves.job_moves] * (not is_nested(self._costs, plan, index))
+                makers += [moves.order_moves, moves.reduction_moves, moves.copy_moves]
+                kinds += [make(options, tiling, stride) for make in makers]
+            for kind in kinds:
+                moved = (self.settled((*plan[:index], new, *plan[index + 1 :])) for new in kind)
+                yield list({k: p for p in moved if (k := self._course(p)) != course}.values())
+
+    def _course(self, plan: Plan) -> tuple[Any, ...]:
+        """What a plan does. Other jobs or loops may well take the same steps in the same order."""
+        course: list[Any] = []
+        for index, (cost, tiling) in enumerate(zip(self._costs, plan, strict=True)):
+            producers = (
+                plan[i] for i, c in enumerate(self._costs) if index in dict(c.stage.readers)
+            )
+            if {1, 2} & {*tiling.copies, *(producer.place for producer in producers)}:
+                course.append(tiling)  # something is made for each job
+                continue
+            runs = itertools.groupby(cost.traffic.loops(tiling), key=lambda loop: loop[0])
+            steps = tuple((axis, math.prod(count for _, count in run)) for axis, run in runs)
+            course += [tiling._replace(jobs=(), order=()), steps, round(cost.balance(tiling), 1)]
+        return tuple(course)
 
     def _place_moves(self, plan: Plan, index: int) -> Iterator[Tiling]:
         options, tiling = self._stages[index], plan[index]
@@ -128,11 +180,15 @@ class PlanSubspace(Subspace):
 
     def _branches(self, plan: Plan, index: int) -> bool:
         """Whether a stage tests for borders, itself or in a block that is inlined into it."""
-        return self._can_partition and plan[index].place != INLINE and any(
-            options.nest.branches
-            for other, options in enumerate(self._stages)
-            if other == index
-            or (plan[other].place == INLINE and index in dict(options.stage.readers))
+        return (
+            self._can_partition
+            and plan[index].place != INLINE
+            and any(
+                options.nest.branches
+                for other, options in enumerate(self._stages)
+                if other == index
+                or (plan[other].place == INLINE and index in dict(options.stage.readers))
+            )
         )
 
 
@@ -156,5 +212,13 @@ def _in_words(options: StageOptions, name: str, value: Any) -> str:
         return " ".join(names[axis] for axis in (value if name == "order" else [value]))
     if name in ("place", "copies"):
         words = {INLINE: "inline" if name == "place" else "none", BESIDE: "beside"}
-        return "/".join(words.get(p, f"level {p}") for p in (value if name == "copies" else [value]))
-    return {True: "yes", False: "no"}[value] if isinstance(value, bool) else "all" if value == WHOLE else str(value)
+        return "/".join(
+            words.get(p, f"level {p}") for p in (value if name == "copies" else [value])
+        )
+    return (
+        {True: "yes", False: "no"}[value]
+        if isinstance(value, bool)
+        else "all"
+        if value == WHOLE
+        else str(value)
+    )

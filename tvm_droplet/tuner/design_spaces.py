@@ -12,13 +12,13 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target, codegen
 from tvm.tirx import PrimFunc
 
-from ..errors import InputError
-from ..schedules.loop_nest import tensor_dtypes, untunable_loop
+from ..schedules.loop_nest import tensor_dtypes
 from ..schedules.plans.apply import apply_plan
 from ..schedules.plans.stages import stages_of
 from ..schedules.registers import VectorUnit, vector_unit_of
-from .plans.sketch import PlanSketch
-from .plans.subspace import PlanSubspace
+from ..search.plans.sketch import PlanSketch
+from ..search.plans.subspace import PlanSubspace
+from ..search.strategy import require_tunable
 
 _PLANS_FOR_OTHER_STRATEGIES, _SPARE_DRAWS = 16, 4
 
@@ -66,13 +66,6 @@ def space_generator(func: PrimFunc, target: Target) -> ms.SpaceGenerator:
     parts = {"postprocs": ms.Postproc.create(kind), "mutator_probs": ms.Mutator.create(kind)}
     stock = ms.space_generator.PostOrderApply(sch_rules=ms.ScheduleRule.create(kind), **parts)
     return ms.space_generator.SpaceGeneratorUnion([stock, _FittedPlans(1)], sch_rules=[], **parts)
-
-
-def require_tunable(context: ms.TuneContext) -> None:
-    """MetaSchedule's rules and its runner would crash on such a kernel."""
-    for func in context.mod.functions.values() if context.mod else ():
-        if isinstance(func, PrimFunc) and (fault := untunable_loop(func)):
-            raise InputError(f"cannot tune {context.task_name}: {fault}")
 
 
 def _needs_intrinsics(func: PrimFunc, target: Target, *, on_cpu: bool) -> bool:

@@ -1,0 +1,155 @@
+"""Plans, on the real TVM: each must compute what the unscheduled kernel does."""
+
+import re
+
+import numpy as np
+import pytest
+import tvm
+import tvm_ffi
+from random_plans import KERNELS, Planned, walk
+from support import digests, doubling, drive, gather, matmul
+from tvm import te
+from tvm.s_tir import meta_schedule as ms
+from tvm.script import tirx as T
+
+from tvm_droplet import DropletSearch
+from tvm_droplet.compiler.build import as_workload
+from tvm_droplet.compiler.finishing import finished
+from tvm_droplet.schedules.plans.plan import BESIDE, INLINE, Tiling, cut, inner_steps
+from tvm_droplet.schedules.plans.stages import stages_of
+from tvm_droplet.search.plans.sketch import plan_of
+from tvm_droplet.tuner.contexts import make_context
+from tvm_droplet.tuner.workload import Task
+from tvm_droplet.zoo.kernels import make_kernel
+
+AVX2 = tvm.target.Target({"kind": "llvm", "mcpu": "haswell", "num-cores": 4})
+
+
+def context_of(kernel, target, strategy=None):
+    task = Task("k", as_workload(make_kernel(kernel)))
+    return make_context(task, target, strategy or DropletSearch(), 1)
+
+
+def llvm_code(planned, plan):
+    return tvm.tirx.build(finished(planned.replay(plan).mod, AVX2), AVX2).inspect_source("ll")
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_starts_and_their_neighbours_compute_the_same_from_a_stock_record(name, target):
+    faults, checked = walk(name, target, seed=0, steps=3)
+    assert not faults and checked >= 2
+
+
+def test_sizes_are_cut_so_that_no_part_is_empty():
+    assert cut(197, 6, 2) == (2, 17, 6)
+    assert cut(5, 8, 4) == (1, 1, 5)
+    assert inner_steps([3, 3, 64], 200) == [1, 3, 64]
+    assert inner_steps([3, 3, 64], 40) == [1, 1, 32]
+
+
+@pytest.mark.parametrize("index_type", ["int32", "int64"])
+def test_tiles_that_do_not_divide_keep_their_sums_in_registers(index_type):
+    m, k, n = (tvm.tirx.const(size, index_type) for size in (23, 64, 37))
+    a, b, r = te.placeholder((m, k)), te.placeholder((k, n)), te.reduce_axis((k - k, k))
+    product = te.compute((m, n), lambda i, j: te.sum(a[i, r] * b[r, j], r))
+    planned = Planned(te.create_prim_func([a, b, product]), AVX2)
+    plan = (Tiling(BESIDE, 1, (4, 16, 1), (1, 1, 1), (0, 1), copies=(INLINE, INLINE)),)
+    assert set(re.findall(r"phi <(\d+) x float>", llvm_code(planned, plan))) == {"8", "5"}
+
+
+def test_weights_are_repacked_into_panels_that_need_not_be_full(target):
+    func = make_kernel("dense:m=8,k=32,n=40").with_attr("layout_free_buffers", [1])
+    planned = Planned(func, target)
+    plan = (Tiling(BESIDE, 1, (4, 16, 1), (2, 1, 1), (0, 1), copies=(INLINE,)),)
+    arguments = ms.arg_info.ArgInfo.from_entry_func(planned.replay(plan).mod, remove_preproc=True)
+    assert list(arguments[1].shape) == [3, 32, 16]
+    assert planned.fault(plan) is None
+
+
+@pytest.mark.parametrize(
+    ("kernel", "expected"),
+    [
+        ("matmul:m=96,k=256,n=96", {"tile", "jobs", "order", "depth", "unroll", "copies"}),
+        ("depthwise:channels=8,size=32,stride=1", {"place", "peel"}),
+        ("reduce:batch=4,rows=32,columns=256", {"vector"}),
+    ],
+)
+def test_every_coordinate_has_moves_that_replay_as_asked(kernel, expected):
+    planned, moved = Planned(make_kernel(kernel), AVX2), set()
+    centre = planned.subspace.favourite
+    for neighbour in planned.subspace.moves(centre, 1, {}):
+        if schedule := planned.replay(neighbour):
+            assert plan_of(schedule.trace) == neighbour
+            moved |= {text.split()[0] for text in planned.subspace.describe(centre, neighbour)}
+    assert expected <= moved
+
+
+def test_a_long_sum_with_few_results_is_shared_among_the_cores_and_the_lanes():
+    planned = Planned(KERNELS["colour sums"](size=512), AVX2)
+    script = planned.replay(planned.subspace.favourite).mod.script()
+    assert "T.parallel(4)" in script and "T.vectorized(8" in script
+
+
+def test_a_softmax_takes_each_row_through_all_its_blocks():
+    planned = Planned(make_kernel("softmax:rows=4096,columns=256"), AVX2)
+    assert planned.replay(planned.subspace.favourite).mod.script().count("T.parallel") == 1
+    assert "llvm.exp" not in llvm_code(planned, planned.subspace.favourite)
+
+
+def test_an_operand_that_lies_across_the_lanes_is_copied():
+    (tiling,) = Planned(matmul(256, 64, 256), AVX2).subspace.favourite
+    assert tiling.copies[tiling.vector] != INLINE
+
+
+def test_planning_leaves_the_workload_as_it_was():
+    planned = Planned(matmul(32, 64, 32), AVX2)
+    before = tvm_ffi.structural_hash(planned.mod)
+    assert planned.replay(planned.subspace.favourite)
+    assert tvm_ffi.structural_hash(planned.mod) == before
+
+
+@T.prim_func(s_tir=True)
+def in_place(A: T.Buffer((64,), "float32")):
+    for i in range(64):
+        with T.sblock("A"):
+            vi = T.axis.spatial(64, i)
+            A[vi] = A[vi] + A[63 - vi]
+
+
+@pytest.mark.parametrize("mod", [doubling, lambda: as_workload(in_place)], ids=["call", "in place"])
+def test_a_kernel_that_is_no_series_of_plain_nests_has_no_plans(mod):
+    assert stages_of(as_workload(gather())) and not stages_of(mod())
+
+
+def tile_secs(candidate):
+    """Fastest with 3 rows and the reduction unrolled 4 times, which no start has."""
+    if not (plan := plan_of(candidate.sch.trace)):
+        return [1.0]
+    off = abs(np.log2(plan[0].tile[0] / 3)) + abs(np.log2(plan[0].unroll / 4))
+    return [1e-3 * (1 + off)]
+
+
+def test_the_descent_walks_among_plans_and_resumes_without_repeating_one():
+    database, runs = ms.database.MemoryDatabase(), []
+    for trials in (24, 56):
+        context = context_of("matmul:m=96,k=256,n=96", AVX2, DropletSearch(explore_trials=8))
+        runs += drive(context, trials, secs=tile_secs, database=database)
+    assert min(map(tile_secs, runs[0])) > [2e-3]
+    assert min(tile_secs(candidate) for batch in runs for candidate in batch) == [1e-3]
+    assert len(set(digests(runs))) == 80
+
+
+def test_gains_that_one_batch_finds_apart_are_tried_together():
+    planned = Planned(make_kernel("matmul:m=96,k=256,n=96"), AVX2)
+    (base,) = planned.subspace.favourite
+    first, second = base._replace(unroll=4), base._replace(depth=64)
+    both = planned.subspace.combined((base,), (first,), (second,))
+    assert both == (base._replace(unroll=4, depth=64),)
+
+
+def test_stock_evolution_resumes_on_records_of_plans(target):
+    database, kernel = ms.database.MemoryDatabase(), "matmul:m=23,k=16,n=37"
+    drive(context_of(kernel, target), 8, secs=tile_secs, database=database)
+    evolution = ms.search_strategy.EvolutionarySearch(population_size=16, init_min_unmeasured=4)
+    model = ms.cost_model.RandomModel()
+    assert drive(context_of(kernel, target, evolution), 4, 4, tile_secs, database, model)
