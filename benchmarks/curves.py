@@ -27,7 +27,7 @@ _PASSES, _ROUNDS = 4, 6
 
 
 def recorded(model: str) -> list[Curve]:
-    folder = ModelRun(model, "round-robin", borrowing=False, trials_per_task=TRIALS).ensure().folder
+    folder = ModelRun(model, "round-robin", trials_per_task=TRIALS).ensure().folder
     path = folder / "curves.json"
     if not path.exists():
         path.write_text(json.dumps([asdict(curve) for curve in _retimed(folder)]))

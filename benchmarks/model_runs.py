@@ -17,7 +17,6 @@ from tvm.s_tir import meta_schedule as ms
 
 from tvm_droplet import DynaTune
 from tvm_droplet.report.progress import Progress
-from tvm_droplet.search import strategy
 from tvm_droplet.targets.machine import TargetMachine
 from tvm_droplet.tuner.budget import Budget
 from tvm_droplet.tuner.reading import read_workload
@@ -30,7 +29,6 @@ from tvm_droplet.workdir.trial_log import read_trials
 class ModelRun(KeptRun):
     model: str
     scheduler: str = "dynatune"
-    borrowing: bool = True
     secs: float | None = None
     trials_per_task: int | None = None
     seed: int = 1
@@ -38,7 +36,7 @@ class ModelRun(KeptRun):
     @property
     def folder(self) -> Path:
         budget = f"secs={self.secs:g}" if self.secs else f"trials={self.trials_per_task}"
-        settings = f"{self.scheduler},borrowing={self.borrowing},{budget},seed={self.seed}"
+        settings = f"scheduler={self.scheduler},{budget},seed={self.seed}"
         return RUNS / self.model / settings
 
     @property
@@ -56,12 +54,7 @@ class ModelRun(KeptRun):
         budget = Budget(start, self.secs or math.inf, trials)
         kind = Run if self.scheduler == "dynatune" else partial(_UnderStock, self.scheduler)
         options = {"seed": self.seed, "progress": Progress(True)}
-        lend = strategy.borrowed_starts if self.borrowing else lambda *_: iter(())
-        with (
-            open_directory(self.folder, TARGET) as directory,
-            _scheduling_time() as spent,
-            patch.object(strategy, "borrowed_starts", lend),
-        ):
+        with open_directory(self.folder, TARGET) as directory, _scheduling_time() as spent:
             result = kind(read, TargetMachine(TARGET), directory, budget, **options).finish()
         facts = {"wall_secs": time.monotonic() - start, "tasks": len(read.tasks)}
         facts |= {"scheduler_secs": spent["next_task_id"] - spent["_join"]}

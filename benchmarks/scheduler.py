@@ -71,20 +71,6 @@ def live() -> None:
         row(name, f"{1000 * secs:.1f} ms", f"{runs[name].wall_secs:.0f} s")
 
 
-def borrowing() -> None:
-    """The tasks' winners after as many trials, with and without, are built into whole models."""
-    runs = {
-        (trials, borrows): ModelRun(
-            MODELS[0], "round-robin", borrows, trials_per_task=trials
-        ).ensure()
-        for trials, borrows in product((4, 16), (True, False))
-    }
-    header(f"{MODELS[0]}: trials for each task", "borrowed starts", "latency", "tuning time")
-    for (trials, borrows), secs in _latencies(runs).items():
-        wall = runs[trials, borrows].wall_secs
-        row(trials, "yes" if borrows else "no", f"{1000 * secs:.1f} ms", f"{wall:.0f} s")
-
-
 def overhead() -> None:
     header("tasks", "run", "in the scheduler")
     for count, secs in ((20, 45), (200, 240)):
@@ -109,13 +95,13 @@ def _median_and_interval(samples: list[float]) -> str:
 
 
 def main() -> None:
-    figures = {figure.__name__: figure for figure in (replay, live, borrowing, overhead)}
+    figures = {figure.__name__: figure for figure in (replay, live, overhead)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--figures", nargs="+", choices=figures, default=list(figures))
     parser.add_argument("--fresh", action="store_true", help="forget the runs that are done")
     options = parser.parse_args()
     if options.fresh:
-        forget(RUNS, "*/*,borrowing=*")
+        forget(RUNS, "*/scheduler=*")
     for name in options.figures:
         figures[name]()
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import psutil
 from retiming import Stage
-from runs import SPECS, TARGET, THREADS
+from runs import TARGET, THREADS
 from tables import header, row
 from tvm.s_tir import meta_schedule as ms
 
@@ -23,14 +23,14 @@ from tvm_droplet.measure.turns import in_turns
 from tvm_droplet.zoo.kernels import make_kernel
 
 COUNT = 64
-KERNELS = ("matmul", "conv2d_nchw")
+KERNELS = ("matmul", "conv2d_relu")  # built in, at their default sizes
 # For both sides. A stock worker can spend its default 30 s on imports alone, and then starts over.
 BUILD_TIMEOUT_SECS = 120
 
 
 def _context(kernel: str) -> Any:
     options = {"space_generator": "post-order-apply", "search_strategy": "replay-trace"}
-    return ms.TuneContext(make_kernel(SPECS[kernel]), target=TARGET, rand_state=1, **options)
+    return ms.TuneContext(make_kernel(kernel), target=TARGET, rand_state=1, **options)
 
 
 def _random_candidates(context: Any) -> list[Any]:
@@ -42,7 +42,7 @@ def _random_candidates(context: Any) -> list[Any]:
 def _searched_candidates(kernel: str) -> list[Any]:
     """The first trials of `tune()`, among which many are close to the best."""
     with tempfile.TemporaryDirectory() as folder:
-        result = tvm_droplet.tune(SPECS[kernel], work_dir=folder, trials=COUNT, progress=False)
+        result = tvm_droplet.tune(kernel, work_dir=folder, trials=COUNT, progress=False)
     records = {str(r.trace): r for r in result.database.get_all_tuning_records()}
     return [records[trace].as_measure_candidate() for trace in sorted(records)]
 
@@ -120,9 +120,7 @@ def pick(kernels: list[str]) -> None:
                 ranks.append({i: value / secs[picks[-1]] for i, value in secs.items()})
         leaders = sorted(jobs, key=lambda i: statistics.median(rank[i] for rank in ranks))[:10]
         stage = Stage(context.mod)
-        truth = in_turns(
-            {i: stage.timer(candidates[i].sch.mod).sample for i in {*leaders, *picks}}, 50
-        )
+        truth = in_turns({i: stage.sampler(candidates[i].sch) for i in {*leaders, *picks}}, 50)
         regrets = sorted(truth[i] / min(truth.values()) - 1 for i in picks)
         spread = max(truth[i] for i in leaders) / min(truth.values()) - 1
         print(
@@ -176,7 +174,7 @@ def start(kernels: list[str]) -> None:
     delays = []
     for _ in range(3):
         began, delay = time.perf_counter(), None
-        for process, log, _ in _watch(SPECS[kernels[0]], 1):
+        for process, log, _ in _watch(kernels[0], 1):
             if delay is None and b"to builder" in log and len(process.children(recursive=True)) > 2:
                 delay = time.perf_counter() - began
             time.sleep(0.02)
@@ -188,7 +186,7 @@ if __name__ == "__main__":
     figures = {figure.__name__: figure for figure in (cost, pick, memory, start)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--figures", nargs="+", choices=figures, default=list(figures))
-    parser.add_argument("--kernels", nargs="+", choices=SPECS, default=list(KERNELS))
+    parser.add_argument("--kernels", nargs="+", default=list(KERNELS))
     options = parser.parse_args()
     for name in options.figures:
         figures[name](options.kernels)

@@ -124,4 +124,9 @@ if __name__ == "__main__":
         for kernel in KERNELS:
             sized = int(np.random.default_rng(number).choice([8, 17, 32, 37, 48, 67, 100]))
             found, tried = walk(kernel, tvm_droplet.host_target(), number, 6, sized)
-            print(f"seed {number}, {kernel}: {tried} of 6 plans are valid", *found, sep="\n  ", flush=True)
+            print(
+                f"seed {number}, {kernel}: {tried} of 6 plans are valid",
+                *found,
+                sep="\n  ",
+                flush=True,
+            )

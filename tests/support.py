@@ -92,7 +92,8 @@ def make_context(func, target, strategy=None, *, seed=1, space=None, name="main"
 
 def made_up_secs(candidate):
     """A smooth cost that prefers innermost tiles of 8 and second tiles of 2."""
-    tiles = tiles_of(candidate.sch.trace)
+    if not (tiles := tiles_of(candidate.sch.trace)):
+        return [0.1]  # a plan
     off = sum(abs(math.log2(t[-1] / 8)) + 0.3 * abs(math.log2(t[-2] / 2)) for t in tiles)
     return [1e-3 * (1 + off)]
 

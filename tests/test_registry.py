@@ -1,4 +1,4 @@
-"""The four names, among TVM's stock parts."""
+"""Our names, among TVM's stock parts."""
 
 import gc
 import importlib
@@ -9,11 +9,13 @@ import psutil
 import pytest
 import tvm
 from support import SMALL_MATMUL, ClockRunner, NoBuilder, random_inputs, relax_matmul, run_kernel
+from tvm import te
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
 import tvm_droplet
 from tvm_droplet import registry
+from tvm_droplet.search.plans.sketch import plan_of
 from tvm_droplet.targets import compatibility
 from tvm_droplet.zoo.kernels import make_kernel
 
@@ -70,6 +72,32 @@ def test_tune_tir_gives_a_correct_kernel(kernel, trials, parts, target, tmp_path
         parts = {**parts, "builder": stock}
     database = ms.tune_tir(func, target, str(tmp_path), trials, strategy="droplet", **parts)
     check_tuned(database, kernel, target, trials)
+
+
+@pytest.mark.parametrize("strategy", ["droplet", "evolutionary"])
+def test_the_space_brings_plans_to_any_strategy(strategy, target, tmp_path):
+    if strategy == "evolutionary":
+        strategy = ms.search_strategy.EvolutionarySearch(population_size=32, init_min_unmeasured=8)
+    parts = {"builder": "warm", "runner": "adaptive", "task_scheduler": "dynatune"}
+    kernel = "dense:m=12,k=32,n=48"
+    database = ms.tune_tir(
+        make_kernel(kernel), target, str(tmp_path), 8, space="droplet", strategy=strategy, **parts
+    )
+    assert any(plan_of(record.trace) for record in database.get_all_tuning_records())
+    check_tuned(database, kernel, target, 8)
+
+
+@pytest.mark.parametrize("ours", ["strategy", "space"])
+@pytest.mark.parametrize(
+    ("length", "message"),
+    [(lambda: 0, "'k' is empty"), (lambda: te.var("depth"), "'k' has the symbolic extent depth")],
+)
+def test_tune_tir_names_a_loop_that_cannot_be_tuned(length, message, ours, target, tmp_path):
+    x = te.placeholder((8, depth := length()))
+    k = te.reduce_axis((0, depth), "k")
+    func = te.create_prim_func([x, te.compute((8,), lambda i: te.sum(x[i, k], k))])
+    with pytest.raises(ValueError, match=f"cannot tune main: its loop {message}"):
+        ms.tune_tir(func, target, str(tmp_path), 4, **{ours: "droplet"})
 
 
 def test_our_builder_and_runner_serve_a_stock_strategy_and_end_with_the_run(target, tmp_path):

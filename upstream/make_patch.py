@@ -14,10 +14,12 @@ from pathlib import Path
 HERE = Path(__file__).parent
 PACKAGE = HERE.parent / "tvm_droplet"
 SEARCH = PACKAGE / "search"
-# By their paths in the patch. The fitted starts stand on two modules of `schedules`.
+# By their paths in the patch. The fitted starts and the plans stand on some of `schedules`.
+_SCHEDULES = ("__init__.py", "inlining.py", "loop_nest.py", "registers.py", "plans/*.py")
 SOURCES = {path.relative_to(SEARCH): path for path in sorted(SEARCH.rglob("*.py"))} | {
-    Path("schedules", name): PACKAGE / "schedules" / name
-    for name in ("__init__.py", "loop_nest.py", "registers.py")
+    path.relative_to(PACKAGE): path
+    for pattern in _SCHEDULES
+    for path in sorted(PACKAGE.glob(f"schedules/{pattern}"))
 }
 STRATEGIES = "s_tir/meta_schedule/search_strategy"
 TESTS = "tests/python/s_tir/meta_schedule/test_meta_schedule_droplet_search.py"

@@ -57,5 +57,5 @@ def test_a_library_has_them_and_a_masked_softmax_gives_exact_zeros(tmp_path):
     tvm_droplet.tune(kernel, trials=0, work_dir=tmp_path / "work", progress=False).export(path)
     assert b"expf" not in path.read_bytes()
     x = np.tile(np.float32([1, -np.inf, -1e9, 1]), (4, 8))
-    (y,) = tvm_droplet.load(path).run([x])
+    y = tvm_droplet.load(path)(x)
     np.testing.assert_array_equal(y, np.tile(np.float32([1, 0, 0, 1]) / 16, (4, 8)))

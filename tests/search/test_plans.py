@@ -6,19 +6,23 @@ import numpy as np
 import pytest
 import tvm
 import tvm_ffi
-from random_plans import KERNELS, Planned, walk
-from support import digests, doubling, drive, gather, matmul
-from tvm import te
+from onnx.helper import make_node
+from random_plans import KERNELS, Planned, of_topi, walk
+from support import digests, drive, gather, matmul
+from tvm import te, topi
 from tvm.s_tir import meta_schedule as ms
 from tvm.script import tirx as T
 
 from tvm_droplet import DropletSearch
-from tvm_droplet.compiler.build import as_workload
+from tvm_droplet.compiler.build import apply_schedules, as_workload
 from tvm_droplet.compiler.finishing import finished
+from tvm_droplet.compiler.lowering import check
+from tvm_droplet.schedules.loop_nest import fits_32_bits, nodes_of
 from tvm_droplet.schedules.plans.plan import BESIDE, INLINE, Tiling, cut, inner_steps
 from tvm_droplet.schedules.plans.stages import stages_of
 from tvm_droplet.search.plans.sketch import plan_of
 from tvm_droplet.tuner.contexts import make_context
+from tvm_droplet.tuner.reading import read_workload
 from tvm_droplet.tuner.workload import Task
 from tvm_droplet.zoo.kernels import make_kernel
 
@@ -77,7 +81,7 @@ def test_weights_are_repacked_into_panels_that_need_not_be_full(target):
 def test_every_coordinate_has_moves_that_replay_as_asked(kernel, expected):
     planned, moved = Planned(make_kernel(kernel), AVX2), set()
     centre = planned.subspace.favourite
-    for neighbour in planned.subspace.moves(centre, 1, {}):
+    for neighbour in [n for stride in (1, 2) for n in planned.subspace.moves(centre, stride, {})]:
         if schedule := planned.replay(neighbour):
             assert plan_of(schedule.trace) == neighbour
             moved |= {text.split()[0] for text in planned.subspace.describe(centre, neighbour)}
@@ -85,9 +89,9 @@ def test_every_coordinate_has_moves_that_replay_as_asked(kernel, expected):
 
 
 def test_a_long_sum_with_few_results_is_shared_among_the_cores_and_the_lanes():
-    planned = Planned(KERNELS["colour sums"](size=512), AVX2)
+    planned = Planned(KERNELS["colour sums"](size=16384), AVX2)
     script = planned.replay(planned.subspace.favourite).mod.script()
-    assert "T.parallel(4)" in script and "T.vectorized(8" in script
+    assert "T.parallel(T.int64(4))" in script and "T.vectorized" in script
 
 
 def test_a_softmax_takes_each_row_through_all_its_blocks():
@@ -116,8 +120,18 @@ def in_place(A: T.Buffer((64,), "float32")):
             A[vi] = A[vi] + A[63 - vi]
 
 
-@pytest.mark.parametrize("mod", [doubling, lambda: as_workload(in_place)], ids=["call", "in place"])
-def test_a_kernel_that_is_no_series_of_plain_nests_has_no_plans(mod):
+def in_one_nest():
+    schedule = tvm.s_tir.Schedule(make_kernel("dense:m=4,k=8,n=8"))
+    schedule.reverse_compute_at("Y", schedule.get_loops("C")[0])
+    return schedule.mod
+
+
+def any_positive():
+    return as_workload(of_topi(lambda x: topi.any(topi.greater(x, 0.0), 1), (8, 32)))
+
+
+@pytest.mark.parametrize("mod", [in_one_nest, lambda: as_workload(in_place), any_positive])
+def test_a_kernel_that_is_no_series_of_plain_nests_over_numbers_has_no_plans(mod):
     assert stages_of(as_workload(gather())) and not stages_of(mod())
 
 
@@ -153,3 +167,38 @@ def test_stock_evolution_resumes_on_records_of_plans(target):
     evolution = ms.search_strategy.EvolutionarySearch(population_size=16, init_min_unmeasured=4)
     model = ms.cost_model.RandomModel()
     assert drive(context_of(kernel, target, evolution), 4, 4, tile_secs, database, model)
+
+
+def test_a_library_has_zeros_in_the_spare_room_of_its_panels(make_model, target):
+    model = make_model([make_node("MatMul", ["x", "w"], ["y"])], {"x": [8, 64]}, {"w": (64, 37)})
+    workload, database = read_workload(model, target), ms.database.MemoryDatabase()
+    (task,) = workload.tasks
+    plan = (Tiling(BESIDE, 1, (4, 16, 1), (1, 1, 1), (0, 1), copies=(INLINE,)),)
+    trace, key = Planned(task.func, target).replay(plan).trace, database.commit_workload(task.mod)
+    database.commit_tuning_record(ms.database.TuningRecord(trace, key, [1.0], target))
+    tvm.runtime.tensor(np.ones((3, 64, 16), "float32"))  # what a new tensor may find in its memory
+    mod, _ = apply_schedules(workload.model.mod, database, target)
+    (panels,) = (c.value.numpy() for c in nodes_of(mod["main"], tvm.ir.GenericConst))
+    assert panels[:, :, :5].all() and not panels[2, :, 5:].any()
+    check(workload.model, database, target)
+
+
+def wide(value):
+    return value.astype("int64")
+
+
+@pytest.mark.parametrize(
+    ("element", "fits"),
+    [
+        (lambda x, i: x[i] * x[i], True),
+        (lambda x, i: (wide(x[i]) * wide(x[i]) >> 31).astype("int32"), False),
+        (lambda x, i: (i * i % 7).astype("int32"), False),
+        (lambda x, i: i, False),
+    ],
+    ids=["indices only", "wide product", "squared index", "wide tensor"],
+)
+def test_only_kernels_that_need_no_64_bits_are_narrowed(element, fits):
+    func = of_topi(
+        lambda x: te.compute(x.shape, lambda i: element(x, i)), (1 << 17,), dtype="int32"
+    )
+    assert fits_32_bits(func) == fits

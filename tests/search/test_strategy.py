@@ -16,6 +16,7 @@ from tvm.s_tir import meta_schedule as ms
 
 from tvm_droplet import DropletSearch
 from tvm_droplet.search.core.sketch import tiles_of
+from tvm_droplet.search.plans.sketch import plan_of
 from tvm_droplet.search.space import Point, Space
 
 KERNEL = "matmul:m=64,k=64,n=64"
@@ -78,7 +79,7 @@ def test_by_default_it_restarts_and_explores_again_in_full_batches(target):
     batches = drive(make_context(KERNEL, target, strategy), 256, batch=64)
     assert [len(batch) for batch in batches] == [64] * 4
     assert "de" in phases(proposals)
-    assert {p.point.sketch for p in proposals if p.phase == "descent"} == {0, 1, 2}
+    assert {p.point.sketch for p in proposals if p.phase == "descent"} == {0, 1, 2, 3}
     assert len(set(digests(batches))) == 256
 
 
@@ -182,28 +183,6 @@ def test_a_users_own_space_with_partitioned_tiles_and_a_postprocessor(target):
     }
 
 
-def test_a_task_starts_from_the_best_of_a_similar_one(target):
-    database = ms.database.MemoryDatabase()
-    first = drive(make_context(KERNEL, target, DropletSearch(pvalue=0.4)), 96, database=database)
-    best = min((c for batch in first for c in batch), key=made_up_secs)
-    similar = make_context("matmul:m=128,k=64,n=192", target, DropletSearch())
-    (start,) = drive(similar, 1, database=database)[0]
-    assert [t[1:] for t in tiles_of(start.sch.trace)] == [t[1:] for t in tiles_of(best.sch.trace)]
-
-
-def test_borrowed_starts_leave_half_a_batch_to_others(target, monkeypatch):
-    lent = []
-
-    def lend(space, _traces, rng):
-        while True:
-            lent.append(Point(0, space.subspace(0).fitted(rng)))
-            yield lent[-1]
-
-    monkeypatch.setattr("tvm_droplet.search.strategy.borrowed_starts", lend)
-    (batch,) = drive(make_context(KERNEL, target, DropletSearch()), 4)
-    assert (len(batch), len(lent)) == (4, 2)
-
-
 def test_a_finished_strategy_is_freed(target):
     strategy = DropletSearch()
     drive(make_context(KERNEL, target, strategy), 32)
@@ -227,3 +206,23 @@ def test_a_finished_strategy_is_freed(target):
 def test_bad_options_are_named(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         DropletSearch(**options)
+
+
+def test_the_descent_steps_from_a_stock_space_to_plans_and_goes_on_among_them(target):
+    def secs(candidate):
+        return [1e-4] if plan_of(candidate.sch.trace) else made_up_secs(candidate)
+
+    strategy, proposals = watched(explore_trials=8)
+    drive(make_context(KERNEL, target, strategy), 24, secs=secs)
+    planned = [bool(plan_of(proposal.candidate.sch.trace)) for proposal in proposals]
+    assert not any(planned[:8]) and proposals[8].move.endswith("to a plan") and all(planned[16:])
+
+
+def test_the_descent_stays_in_a_users_own_space(target):
+    def schedule(sch):
+        i, *_ = sch.get_loops(sch.get_sblock("C"))
+        sch.split(i, sch.sample_perfect_tile(i, 3))
+
+    space = ms.space_generator.ScheduleFn(schedule, [], [], {})
+    batches = drive(make_context(KERNEL, target, DropletSearch(), space=space), 64)
+    assert len(batches) > 2 and all(tiles_of(c.sch.trace) for batch in batches for c in batch)

@@ -11,7 +11,7 @@ from tvm.target import Target
 
 from ..errors import cause
 from ..schedules.default import default_schedule
-from ..schedules.loop_nest import is_scheduled, opaque_block
+from ..schedules.loop_nest import is_scheduled, nodes_of, opaque_block
 from ..targets.target import pass_context
 from ..verify.guards import guarded
 from ..verify.nan import keeping_nan
@@ -66,9 +66,24 @@ def _prepack_weights(mod: tvm.IRModule) -> tvm.IRModule:
     for name, func in weightless.items():
         mod[name] = func.with_body(blank)
     mod = relax.transform.SplitLayoutRewritePreproc()(mod)
+    for name, func in kernels(mod).items():
+        if name.name_hint.endswith("_weight_prepack"):
+            mod[name] = _clearing_first(func)
     for name, func in weightless.items():
         mod[name] = func
     return relax.transform.DeadCodeElimination()(relax.transform.FoldConstant()(mod))
+
+
+def _clearing_first(repacker: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Or the spare room in a last panel would bring this process's memory into the library."""
+    steps = []
+    for tensor in {store.buffer for store in nodes_of(repacker.body, tirx.BufferStore)}:
+        at = [tvm.ir.Var(f"i{axis}", str(size.ty)) for axis, size in enumerate(tensor.shape)]
+        step = tirx.BufferStore(tensor, tirx.const(0, str(tensor.dtype)), at)
+        for index, size in reversed(list(zip(at, tensor.shape, strict=True))):
+            step = tirx.For(index, size - size, size, tirx.ForKind.SERIAL, step)
+        steps.append(step)
+    return repacker.with_body(opaque_block("root", tirx.SeqStmt([*steps, repacker.body])))
 
 
 def _replay_best(

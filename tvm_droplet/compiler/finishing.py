@@ -3,13 +3,11 @@
 A record gives the same results without these steps, but may run slower.
 """
 
-import contextlib
-
 import tvm
 from tvm import tirx
 from tvm.target import Target
 
-from ..schedules.loop_nest import nodes_of
+from ..schedules.loop_nest import fits_32_bits, has_wide_loops, nodes_of
 from ..schedules.plans.loops import PARTITION
 from .vector_math import with_vector_math
 
@@ -26,8 +24,7 @@ def finished(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
 
 def _partitionable(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """TVM narrows 64-bit loops just before it partitions them, and forgets which were marked."""
-    marked = [loop for loop in nodes_of(func.body, tirx.For) if PARTITION in loop.annotations]
-    if any(str(loop.loop_var.ty) == "int64" for loop in marked):
-        with contextlib.suppress(RuntimeError):  # it refuses tensors of 64-bit integers
-            return tirx.transform.ForceNarrowIndexToInt32()(tvm.IRModule({"main": func}))["main"]
+    is_marked = any(PARTITION in loop.annotations for loop in nodes_of(func.body, tirx.For))
+    if is_marked and has_wide_loops(func) and fits_32_bits(func):
+        return tirx.transform.ForceNarrowIndexToInt32()(tvm.IRModule({"main": func}))["main"]
     return func

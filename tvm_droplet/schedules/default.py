@@ -14,7 +14,6 @@ from tvm.target import Target
 from .inlining import inline_cheap_blocks
 from .loop_nest import LoopNest, is_plain_nest, leaf_blocks, nodes_of, opaque_block
 from .registers import LEAST_LANES, RegisterTile, VectorUnit, vector_unit_of
-from .row_reductions import reduce_rows, vectorize_lanes
 from .winograd import scheduled_transform
 
 # Waking the other threads costs about as much as this many iterations.
@@ -72,9 +71,15 @@ def _across_rows(
     width = _largest_divisor(length, 2 * lanes, lanes)
     if not LEAST_LANES <= width < length:
         raise _DoesNotFit
-    row, (sums,) = reduce_rows(schedule, [block], lambda _: width)
+    _, lane = schedule.split(schedule.get_loops(block)[nest.row_axis], [None, width])
+    sums, loops = schedule.rfactor(lane, factor_axis=-1), schedule.get_loops(block)
+    outer = loops[: len(nest.spatial)]
+    row = schedule.fuse(*outer) if outer else schedule.add_unit_loop(loops[0])
+    schedule.compute_at(sums, row, preserve_unit_loops=True)
     _share_out(schedule, nest, [row])
-    vectorize_lanes(schedule, sums)
+    _, lane, *others = schedule.get_loops(sums)  # the partial results' axis is the first
+    schedule.reorder(*others, lane)
+    schedule.vectorize(lane)
     schedule.decompose_reduction(sums, schedule.get_loops(sums)[1])
     return []
 

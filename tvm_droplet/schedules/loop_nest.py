@@ -58,10 +58,6 @@ class LoopNest:
         return [load.source for load in loads] if is_plain else []
 
     @property
-    def has_wide_indices(self) -> bool:
-        return any(str(axis.var.ty) == "int64" for axis in self.block.iter_vars)
-
-    @property
     def branches(self) -> bool:
         calls = nodes_of(self.block.body, tvm.ir.Call)
         return any("if_then_else" in getattr(call.op, "name", "") for call in calls)
@@ -147,6 +143,28 @@ def untunable_loop(func: tirx.PrimFunc) -> str | None:
         if any(uses(loop.extent, variable) for variable in free):
             return f"its loop '{loop.loop_var.name}' has the symbolic extent {loop.extent}"
     return None
+
+
+def has_wide_loops(func: tirx.PrimFunc) -> bool:
+    return any(str(loop.loop_var.ty) == "int64" for loop in nodes_of(func.body, tirx.For))
+
+
+def fits_32_bits(func: tirx.PrimFunc) -> bool:
+    """Whether all its 64-bit integers are indices, and sure to be small."""
+    tensors = [*func.params, *(store.buffer for store in nodes_of(func.body, tirx.BufferStore))]
+    if not all(tirx.is_buffer_var(t) and "int64" not in str(t.dtype) for t in tensors):
+        return False
+    sizes = [math.prod(getattr(n, "value", math.inf) for n in t.shape) for t in tensors]
+    for nest in nests_of(func):
+        if not isinstance(nest.block.body, tirx.BufferStore):
+            continue
+        analyzer = tvm.sym.Analyzer()
+        for axis in nest.block.iter_vars:
+            analyzer.bind(axis.var, axis.dom)
+        values = nodes_of(nest.block.body, tvm.ir.Expr)
+        bounds = [analyzer.const_int_bound(x) for x in values if str(x.ty) in ("int64", "uint64")]
+        sizes += [max(-bound.min_value, bound.max_value) for bound in bounds]
+    return max(sizes, default=0) < 2**30  # with room for tiles that reach past the end
 
 
 def is_scheduled(func: tirx.PrimFunc) -> bool:

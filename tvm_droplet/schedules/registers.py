@@ -24,9 +24,8 @@ class VectorUnit:
     bits: int
     registers: int
     cores: int
-    # Tiles of these sizes do well with 16 registers or more, so extents are padded to have them.
+    # Tiles of these heights do well with 16 registers or more, so extents are padded to have them.
     tile_heights: range = range(3, 7)
-    tile_depths: range = range(12, 65)
 
     def lanes(self, element_bits: int = 32) -> int:
         return max(1, self.bits // element_bits)

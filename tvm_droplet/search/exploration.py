@@ -12,7 +12,7 @@ from .subspace import Subspace
 
 _OPENING_TRIALS = 12  # evolution needs measured parents and a model to pick their offspring
 _FITTED_POOL, _PLAN_POOL = 12, 2  # fitted draws that the surrogate chooses each start from
-_PLANS_SHARE = 0.8
+_PLANS_SHARE = 0.8  # of the first starts
 _CHANCE_SHARE = 0.1  # for the kernels that the register model misjudges
 # Draws without a new schedule after which the space counts as exhausted. On a GPU most draws are
 # invalid, so those get more patience.
@@ -39,11 +39,8 @@ class Exploration:
             if not self.explorer.finished:
                 return count - (batch.room - goal)
         best = self.history.best  # MetaSchedule's mutators cannot change a plan
-        if (
-            best
-            and best.sketch != self.space.plans
-            and len(self.history.timings) >= _OPENING_TRIALS
-        ):
+        has_parents = best and best.sketch != self.space.plans
+        if has_parents and len(self.history.timings) >= _OPENING_TRIALS:
             self.explorer.fill(batch, (batch.room - goal) // 2, self.space, verbatim=False)
         while batch.room > goal and not self.exhausted:
             self.exhausted = not self._draw(batch)
@@ -60,10 +57,11 @@ class Exploration:
 
     def _next_sketch(self) -> int:
         """Each in turn, but less often those of a subspace that looks or has proved slow."""
-        sketches, plans = self.space.design_sketches, self.space.plans
-        if plans in sketches and self.rng.random() < self._share_of_plans():
-            return plans
-        sketches = [sketch for sketch in sketches if sketch != plans] or sketches
+        sketches, plans = list(self.space.design_sketches), self.space.plans
+        if plans is not None and plans in sketches:
+            sketches.remove(plans)
+            if not sketches or self.rng.random() < self._share_of_plans():
+                return plans
         while True:
             self._turn += 1
             sketch = sketches[self._turn % len(sketches)]

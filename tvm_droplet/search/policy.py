@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from numpy.random import Generator
 
-from .batch import DESCENT, Batch, Proposal
+from .batch import Batch, Proposal
 from .core.descent import Descent
 from .exploration import Exploration
 from .history import History, Samples
@@ -21,7 +21,8 @@ _PORTION = 8
 _FATIGUE = 0.002
 _DISAPPOINTMENT = 0.3
 _RESTART_DISCOUNT = 0.05
-_EXPLORATION_BID = 0.9
+_FAR_DISCOUNT = 0.04  # for looking beyond an optimum
+_EXPLORATION_BID = 0.88
 
 _GAIN = 1.01
 _WELL_EXPLAINED, _COLLAPSE = 0.6, 0.5  # modelled shares: of the peak, and of the centre's
@@ -43,6 +44,7 @@ class SearchPolicy:
         self._starts = [point for point, samples in self.history.timings.items() if samples]
         self._shortfalls: dict[Descent[Point], float] = {}
         self._entered: set[object] = set()
+        self._spent: set[Point] = set()  # centres with no neighbour left, at any stride
         self._follow_ups: dict[Point, list[Point]] = {}  # by the centre that they are tried from
         self._fruitless_exploration = 0
 
@@ -76,7 +78,9 @@ class SearchPolicy:
         former_best = self.history.best
         for proposal, samples in zip(proposals, timings, strict=True):
             self.history.add(proposal.point, samples)
-            if samples and proposal.phase != DESCENT:
+            # A first plan may be behind a centre that has had many steps, and still lead further.
+            asker = self._askers.get(proposal.point)
+            if samples and not (asker and self.space.are_alike(asker.centre, proposal.point)):
                 self._starts.append(proposal.point)
         for descent in self._descents:
             asked = [point for point, asker in self._askers.items() if asker is descent]
@@ -97,6 +101,9 @@ class SearchPolicy:
     def _combine(self, former: Point, centre: Point, asked: list[Point]) -> None:
         """A batch may find several gains, and the centre takes one. The others may add to it."""
         speed = self.history.speed
+        asked = [p for p in asked if self.space.are_alike(p, former)]
+        if centre not in asked:
+            return
         gains = sorted((p for p in asked if speed(p) > _GAIN * speed(former)), key=speed)[::-1]
         each = [self.space.combined(former, point, centre) for point in gains if point != centre]
         together = functools.reduce(lambda a, b: self.space.combined(centre, a, b), each, centre)
@@ -121,7 +128,9 @@ class SearchPolicy:
             else:
                 winner = winner if isinstance(winner, Descent) else self._start(winner)
                 added = self._descend(winner, batch, count)
-            if added < count or (isinstance(winner, Descent) and winner.at_optimum):
+                if added < count:
+                    self._spent.add(winner.centre)
+            if added < count:
                 closed.add(winner)
 
     def _bids(self) -> dict[Descent[Point] | Point | Exploration, float]:
@@ -130,8 +139,9 @@ class SearchPolicy:
             descent: speed(descent.centre)
             - _FATIGUE * descent.trials_since_move
             - _DISAPPOINTMENT * self._shortfalls.get(descent, 0.0)
+            - _FAR_DISCOUNT * descent.at_optimum
             for descent in self._descents
-            if not descent.at_optimum
+            if descent.centre not in self._spent
         }
         self._starts = [p for p in self._starts if self.space.basin(p) not in self._entered]
         if self._starts:
@@ -155,7 +165,9 @@ class SearchPolicy:
     def _descend(self, descent: Descent[Point], batch: Batch, count: int) -> int:
         first = len(batch.proposals)
         descent.ask(
-            count, lambda point: batch.offer(point, descent.centre, any_size=self._is_thorough)
+            count,
+            lambda point: batch.offer(point, descent.centre, any_size=self._is_thorough),
+            beyond=not self._is_thorough,
         )
         self._askers |= {proposal.point: descent for proposal in batch.proposals[first:]}
         return len(batch.proposals) - first
@@ -175,4 +187,5 @@ def _neighbours(
     floor = _COLLAPSE * efficiency if efficiency > _WELL_EXPLAINED and not thorough else 0.0
     points = space.neighbours(centre, stride)
     ranked = history.rank([point for point in points if space.efficiency(point) >= floor], rng)
-    return [*follow_ups.get(centre, ()), *ranked]
+    plans = space.plans_like(centre) if stride == 1 and not thorough else []
+    return [*follow_ups.get(centre, ()), *plans, *ranked]

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 from tvm.s_tir import Schedule, Trace
 from tvm.s_tir.meta_schedule import TuneContext
 
+from ..schedules.loop_nest import fits_32_bits, has_wide_loops
 from ..schedules.plans.stages import stages_of
 from ..schedules.registers import vector_unit_of
 from .code_size import unrolled_size
 from .core.axes import Values
-from .core.sketch import is_parallelism, signature_of
+from .core.sketch import signature_of
 from .plans.sketch import PlanSketch, plan_of
 from .plans.subspace import PlanSubspace
 from .starts.cpu import CpuSubspace
@@ -41,10 +42,10 @@ class Space:
         traces = [schedule.trace.simplified(remove_postproc=True) for schedule in design_spaces]
         for trace in traces:
             self._sketch_of(trace)
-        if any(map(_leaves_loops_untiled, traces)):
-            self._open_plans()
         # A stored trace may add a sketch later, but only these are drawn from.
         self.design_sketches = range(len(self._sketches))
+        # A design space of the user's own is not to be left.
+        self._may_plan = self.plans is not None or any(map(_is_of_stock_rules, traces))
 
     def subspace(self, sketch: int) -> Subspace:
         return self._subspaces[sketch]
@@ -71,6 +72,19 @@ class Space:
             yield from (Point(other, values) for other in subspace.sketches if other != sketch)
             yield from (Point(sketch, moved) for moved in subspace.paired_moves(values))
 
+    def plans_like(self, point: Point) -> list[Point]:
+        """The steps from a point of MetaSchedule's to the coordinates that it lacks."""
+        if not self._may_plan or self._open_plans() in (None, point.sketch):
+            return []
+        sketch, plans = self._sketches[point.sketch], self._subspaces[self.plans or 0]
+        assert isinstance(sketch, TiledSketch) and isinstance(plans, PlanSubspace)
+        similar = [plans.with_tile(tile) for tile in sketch.register_tiles(point.values)]
+        return [Point(plans.sketches[0], plan) for plan in [*similar[:1], *plans.favourites]]
+
+    def are_alike(self, first: Point, second: Point) -> bool:
+        """Whether they have the same coordinates."""
+        return self.subspace(first.sketch) is self.subspace(second.sketch)
+
     def settled(self, point: Point) -> Point:
         return Point(point.sketch, self.subspace(point.sketch).settled(point.values))
 
@@ -92,6 +106,8 @@ class Space:
         return point.sketch, self.subspace(point.sketch).basin(point.values)
 
     def describe(self, old: Point, new: Point) -> str:
+        if not self.are_alike(old, new):
+            return f"design space: {old.sketch} to a plan"
         switch = [f"design space: {old.sketch} to {new.sketch}"] * (old.sketch != new.sketch)
         return ", ".join(switch + self.subspace(old.sketch).describe(old.values, new.values))
 
@@ -102,7 +118,8 @@ class Space:
 
     def _open_plans(self) -> int | None:
         if self.plans is None and self._unit and (stages := stages_of(self._mod)):
-            can_partition = self._finishing or not any(s.nest.has_wide_indices for s in stages)
+            func = self._mod["main"]
+            can_partition = not has_wide_loops(func) or (self._finishing and fits_32_bits(func))
             self.plans = len(self._sketches)
             self._sketches.append(PlanSketch(self._mod, stages, self._unit))
             self._subspaces.append(PlanSubspace(stages, self._unit, can_partition))
@@ -121,7 +138,8 @@ class Space:
             elif self._gpu:
                 subspace = GpuSubspace(sketch, self._gpu)
             for other in self._subspaces:
-                if (other.axes, other.extents) == (subspace.axes, subspace.extents):
+                is_tiled = not isinstance(other, PlanSubspace)
+                if is_tiled and (other.axes, other.extents) == (subspace.axes, subspace.extents):
                     subspace = other
             subspace.sketches.append(len(self._sketches))
             self._by_signature[signature] = len(self._sketches)
@@ -130,8 +148,7 @@ class Space:
         return self._by_signature[signature]
 
 
-def _leaves_loops_untiled(trace: Trace) -> bool:
-    """Whether MetaSchedule's rules have found nothing to tile. Plans take over from there."""
-    return any(is_parallelism(inst) for inst in trace.insts) and not any(
-        inst.kind.name in ("Split", "Fuse", "Reorder") for inst in trace.insts
-    )
+def _is_of_stock_rules(trace: Trace) -> bool:
+    """Whether it leaves it to MetaSchedule to choose the parallel loops and the vectors."""
+    notes = {str(inst.attrs[0]) for inst in trace.insts if inst.kind.name == "Annotate"}
+    return {"meta_schedule.parallel", "meta_schedule.vectorize"} <= notes

@@ -37,6 +37,17 @@ class TiledSketch(Sketch):
         later = trace.insts[len(self._instructions) :]
         return (*values, self._is_odd(values) and all(inst.kind.name != MARK for inst in later))
 
+    def register_tiles(self, values: Values) -> list[list[int]]:
+        """For each tiled block, the innermost sizes of its spatial loops of several steps."""
+        return [
+            [
+                values[index][-1]
+                for index, loop in loops.items()
+                if not loop.is_reduction and math.prod(values[index]) > 1
+            ]
+            for loops in self.blocks.values()
+        ]
+
     def _finish(self, schedule: Schedule, values: Values) -> None:
         if self.vector_axes and not (values[-1] and self._is_odd(values)):
             split_odd_vectors(schedule)

@@ -8,7 +8,7 @@ from ..errors import require_count, require_seconds
 
 _DEFAULT_SECS = 60.0
 _TRIALS_PER_CORE_SEC = 2.0  # only to size exploration
-_EXPLORED_SHARE, _FEWEST_EXPLORED, _MOST_EXPLORED = 0.2, 8, 48
+_EXPLORED_SHARE, _FEWEST_EXPLORED, _MOST_EXPLORED = 0.1, 8, 48
 
 
 @dataclass(frozen=True)

@@ -78,7 +78,9 @@ def _plan_like_theirs(subspace: PlanSubspace, mod: tvm.IRModule, records: list[A
     nearest = min((record for record in records if plan_of(record.trace)), key=gap, default=None)
     if nearest is None or not (plan := plan_of(nearest.trace)):
         return subspace.favourite
-    return subspace.refitted(plan, stages_of(nearest.workload.mod))
+    stages = stages_of(nearest.workload.mod)
+    stage, tiling = max(zip(stages, plan, strict=True), key=lambda pair: pair[0].nest.iterations)
+    return subspace.with_tile([tiling.tile[i] for i in stage.nest.long(stage.nest.spatial)])
 
 
 def _tiles_like_theirs(subspace: Subspace, context: ms.TuneContext, records: list[Any]) -> Values:

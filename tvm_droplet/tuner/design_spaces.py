@@ -16,6 +16,7 @@ from ..schedules.loop_nest import tensor_dtypes
 from ..schedules.plans.apply import apply_plan
 from ..schedules.plans.stages import stages_of
 from ..schedules.registers import VectorUnit, vector_unit_of
+from ..search.core.sketch import REFUSALS
 from ..search.plans.sketch import PlanSketch
 from ..search.plans.subspace import PlanSubspace
 from ..search.strategy import require_tunable
@@ -39,10 +40,11 @@ class _FittedPlans(ms.space_generator.PySpaceGenerator):
         if not ((unit := self._unit) and (stages := stages_of(mod))):
             return []
         sketch, subspace = PlanSketch(mod, stages, unit), PlanSubspace(stages, unit, False)
-        rng, schedules = np.random.default_rng(0), list[Schedule]()
-        for plan in dict.fromkeys(subspace.fitted(rng) for _ in range(self._count + _SPARE_DRAWS)):
-            with contextlib.suppress(RuntimeError, ValueError):  # how TVM refuses a schedule
-                if len(schedules) < self._count:
+        rng, drawn, schedules = np.random.default_rng(0), set(), list[Schedule]()
+        for _ in range(self._count + _SPARE_DRAWS):
+            if len(schedules) < self._count and (plan := subspace.fitted(rng)) not in drawn:
+                drawn.add(plan)
+                with contextlib.suppress(*REFUSALS):
                     apply_plan(planned := sketch.named(plan), stages, plan, unit)
                     schedules.append(planned)
         return schedules
@@ -58,7 +60,7 @@ def droplet_space() -> ms.SpaceGenerator:
 
 
 def space_generator(func: PrimFunc, target: Target) -> ms.SpaceGenerator:
-    """The same for `tune()`, without the slow import of tensor intrinsics that it has no use for."""
+    """The same for `tune()`, without a slow import of tensor intrinsics if none would apply."""
     if _needs_intrinsics(func, target, on_cpu=vector_unit_of(target) is not None):
         importlib.import_module("tvm.s_tir.tensor_intrin")
         return droplet_space()

@@ -4,18 +4,17 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tvm.s_tir import Schedule
+from tvm.s_tir import Schedule, StmtSRef
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 
 from ..inlining import inline_cheap_blocks
 from ..loop_nest import LoopNest
-from ..registers import LEAST_LANES, VectorUnit
+from ..registers import VectorUnit
 from .layouts import lanes_last
-from .loops import TiledLoops, mark_loops, nest_loops, own_loops, partition
-from .plan import BESIDE, INLINE, WHOLE, Tiling
+from .loops import TiledLoops, mark_loops, nest_loops, partition
+from .partial_sums import factored
+from .plan import BESIDE, INLINE, Tiling, along_memory
 from .stages import Stage
-
-_ROOT = -WHOLE  # as a place
 
 
 class _Block(NamedTuple):
@@ -37,8 +36,8 @@ def apply_plan(
             schedule.compute_inline(handle)
             continue
         blocks += _copies(schedule, handle, stage, tiling, unit)
-        *partial, last = _factored(schedule, handle, tiling, unit)
-        blocks += [*partial, last._replace(is_output=stage.is_output, epilogue=stage.epilogue)]
+        blocks += itertools.starmap(_Block, factored(schedule, handle, tiling, unit))
+        blocks[-1] = blocks[-1]._replace(is_output=stage.is_output, epilogue=stage.epilogue)
     nested, parallel = _nest_all(schedule, blocks)
     for loop in parallel:
         schedule.parallel(loop)
@@ -54,10 +53,12 @@ def apply_plan(
 def _nest_all(schedule: Schedule, blocks: list[_Block]) -> tuple[list[TiledLoops], list[LoopRV]]:
     """Consumers first, each block under the levels that all its consumers share."""
     nested, parallel = [], []
-    paths: dict[str, tuple[int, list[LoopRV]]] = {}  # a block's levels, and how many it inherits
+    paths: dict[
+        StmtSRef, tuple[int, list[LoopRV]]
+    ] = {}  # how many levels a block inherits; all of them
     for handle, tiling, is_output, epilogue in reversed(blocks):
         consumers = [] if is_output else schedule.get_consumers(handle)
-        theirs = [paths[schedule.get(consumer).name_hint] for consumer in consumers]
+        theirs = [paths[schedule.get_sref(consumer)] for consumer in consumers]
         levels = zip(*(path for _, path in theirs), strict=False)
         shared = [x[0] for x in itertools.takewhile(lambda x: len(set(x)) == 1, levels)]
         path = shared[: max(max((depth for depth, _ in theirs), default=0) + tiling.place, 0)]
@@ -67,7 +68,7 @@ def _nest_all(schedule: Schedule, blocks: list[_Block]) -> tuple[list[TiledLoops
             schedule.compute_at(handle, path[-1], preserve_unit_loops=True)
             tiling = tiling._replace(jobs=(1,) * len(tiling.jobs))
         nested.append(loops := nest_loops(schedule, handle, tiling))
-        paths[schedule.get(handle).name_hint] = len(path), path + loops.levels
+        paths[schedule.get_sref(handle)] = len(path), path + loops.levels
         if not path and int(schedule.get(loops.levels[0]).extent) > 1:
             parallel.append(loops.levels[0])
         if writer:
@@ -79,9 +80,8 @@ def _writer(schedule: Schedule, block: SBlockRV, epilogue: LoopNest | None) -> S
     """The block that takes a reduction's results out of their registers."""
     if epilogue:
         return schedule.get_sblock(epilogue.name)
-    return (
-        schedule.cache_write(block, 0, "global") if LoopNest(schedule.get(block)).reduced else None
-    )
+    has_sums = LoopNest(schedule.get(block)).reduced
+    return schedule.cache_write(block, 0, "global") if has_sums else None
 
 
 def _store_results(
@@ -108,83 +108,7 @@ def _copies(
             sources = [read.source.name for read in schedule.get(block).reads]
             position = sources.index(stage.nest.block.reads[operand].source.name)
             copy = schedule.cache_read(block, position, "global")
-            yield _Block(copy, _along_memory(schedule, copy, place, unit, is_shared=True))
-
-
-def _factored(
-    schedule: Schedule, block: SBlockRV, tiling: Tiling, unit: VectorUnit
-) -> list[_Block]:
-    """The block, after those of its partial results: in each job, and then in each lane."""
-    nest, loops = LoopNest(schedule.get(block)), own_loops(schedule, block)
-    shared = [axis for axis in nest.reduced if tiling.jobs[axis] > 1]
-    if not shared and tiling.vector not in nest.reduced:
-        return [_Block(block, tiling)]
-    # The block of partial results has one more axis, its first.
-    inner = tiling._replace(
-        place=BESIDE,
-        vector=tiling.vector + 1,
-        tile=(1, *tiling.tile),
-        jobs=(1, *(1 if axis in nest.reduced else n for axis, n in enumerate(tiling.jobs))),
-        order=tuple(axis + 1 for axis in tiling.order),
-    )
-    if shared:
-        part, _ = schedule.split(loops[shared[0]], [tiling.jobs[shared[0]], None])
-        partial = schedule.rfactor(part, factor_axis=0)
-        inner = inner._replace(place=_ROOT, jobs=(WHOLE, *inner.jobs[1:]), order=(0, *inner.order))
-        total = _Block(block, _along_memory(schedule, block, tiling.place, unit))
-        return [*_factored(schedule, partial, inner, unit), total]
-    width, has_channels = tiling.tile[tiling.vector], nest.channels_of(tiling.vector) is not None
-    _, lanes = schedule.split(loops[tiling.vector], [None, width])
-    partial = schedule.rfactor(lanes, factor_axis=-2 if has_channels else -1)
-    inner = inner._replace(vector=0, tile=(width, *tiling.tile), order=(*inner.order, 0))
-    blocks = [
-        _Block(partial, inner),
-        *([] if has_channels else _folded(schedule, block, width, unit)),
-    ]
-    blocks[-1] = _Block(blocks[-1].handle, blocks[-1].tiling._replace(place=WHOLE))
-    if nest.extents[tiling.vector] % width:
-        # TVM would drop the test for the row's end if it moved the block.
-        blocks[0] = _Block(partial, inner._replace(place=_ROOT))
-    total = tiling._replace(vector=-1, depth=WHOLE, unroll=1)
-    return [*blocks, _Block(block, _renumbered(schedule, block, total, nest))]
-
-
-def _folded(schedule: Schedule, block: SBlockRV, width: int, unit: VectorUnit) -> Iterator[_Block]:
-    """Fold the lanes into fewer. One by one, they would take longer than a short row does."""
-    for size in (unit.lanes(), LEAST_LANES):
-        if width > size and width % size == 0:
-            lanes = own_loops(schedule, block)[0]
-            folded, width = schedule.rfactor(schedule.split(lanes, [None, size])[1], -1), size
-            yield _Block(folded, _folding(schedule, folded, size))
-
-
-def _folding(schedule: Schedule, block: SBlockRV, width: int) -> Tiling:
-    nest = LoopNest(schedule.get(block))
-    ones = (1,) * len(nest.extents)
-    return Tiling(BESIDE, 0, (width, *ones[1:]), ones, (*nest.long(nest.spatial[1:]), 0))
-
-
-def _renumbered(schedule: Schedule, block: SBlockRV, tiling: Tiling, former: LoopNest) -> Tiling:
-    """For the block that sums partial results, which has its one reduction first."""
-    nest = LoopNest(schedule.get(block))
-    new = dict(zip(former.spatial, nest.spatial, strict=True))
-    old = {position: axis for axis, position in new.items()}
-    tile, jobs = (
-        tuple(sizes[old[i]] if i in old else 1 for i in range(len(nest.extents)))
-        for sizes in (tiling.tile, tiling.jobs)
-    )
-    return tiling._replace(tile=tile, jobs=jobs, order=tuple(new[axis] for axis in tiling.order))
-
-
-def _along_memory(
-    schedule: Schedule, block: SBlockRV, place: int, unit: VectorUnit, *, is_shared: bool = False
-) -> Tiling:
-    """For a block that does little but move data."""
-    nest = LoopNest(schedule.get(block))
-    long, axes = tuple(nest.long(nest.spatial)), range(len(nest.extents))
-    tile = tuple(unit.lanes(nest.element_bits) if i in long[-1:] else 1 for i in axes)
-    jobs = tuple(unit.cores if is_shared and place == BESIDE and i in long[:1] else 1 for i in axes)
-    return Tiling(place, (-1, *long)[-1], tile, jobs, long)
+            yield _Block(copy, along_memory(LoopNest(schedule.get(copy)), place, unit, unit.cores))
 
 
 def _bits(schedule: Schedule, loops: TiledLoops) -> int:

@@ -119,7 +119,8 @@ class StageCost:
 
 def cycles_by_stage(costs: Sequence[StageCost], plan: Plan) -> list[float]:
     """With what they repeat, and shared among the cores."""
-    factors, cycles = {}, {}
+    factors: dict[int, float] = {}  # repeats, over the cores at work
+    cycles: dict[int, float] = {}
     for index in reversed(range(len(plan))):
         cost, tiling, readers = costs[index], plan[index], costs[index].stage.readers
         if tiling.place == INLINE:
@@ -146,7 +147,9 @@ def cycles_by_stage(costs: Sequence[StageCost], plan: Plan) -> list[float]:
 
 
 def is_nested(costs: Sequence[StageCost], plan: Plan, index: int) -> bool:
-    stage = costs[index].stage
-    if stage.is_output or not stage.readers:
+    stage, tiling = costs[index].stage, plan[index]
+    is_row = tiling.vector in stage.nest.reduced
+    ends_short = is_row and stage.nest.extents[tiling.vector] % tiling.tile[tiling.vector]
+    if stage.is_output or not stage.readers or ends_short:
         return False
-    return plan[index].place > BESIDE or is_nested(costs, plan, stage.readers[0][0])
+    return tiling.place > BESIDE or is_nested(costs, plan, stage.readers[0][0])

@@ -49,6 +49,7 @@ def repack_weights(schedule: Schedule, stages: Sequence[Stage], plan: Sequence[T
                 copy = schedule.cache_read(block, position, "global")
                 schedule.annotate(copy, _REPACKING, True)
                 panels = _panels(nest, access, tiling)
+                # A last panel's spare room is never read. TVM's passes refuse a copy that fills it.
                 schedule.transform_layout(
                     copy, ("write", 0), panels, assume_injective_transform=True
                 )

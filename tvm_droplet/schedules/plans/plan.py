@@ -4,8 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-INLINE, BESIDE = -1, 0
+from ..loop_nest import LoopNest
+from ..registers import VectorUnit
+
 WHOLE = 1 << 30  # a size or a count that any extent cuts down to its own
+INLINE, BESIDE, ROOT = -1, 0, -WHOLE  # places
 
 
 class Tiling(NamedTuple):
@@ -16,7 +19,7 @@ class Tiling(NamedTuple):
 
     #: `INLINE`, `BESIDE` its consumer, or under this many of its consumer's loops.
     place: int
-    #: The axis along the lanes. If it is a reduction, each lane keeps a partial result.
+    #: The axis along the lanes, or -1. If it is a reduction, each lane keeps a partial result.
     vector: int
     #: What stays in registers. Where it does not divide an axis, the last tile is smaller.
     tile: tuple[int, ...]
@@ -38,6 +41,14 @@ class Tiling(NamedTuple):
 
 
 Plan = tuple[Tiling, ...]  # one for each stage
+
+
+def along_memory(nest: LoopNest, place: int, unit: VectorUnit, jobs: int) -> Tiling:
+    """For a block that does little but move data."""
+    long, axes = tuple(nest.long(nest.spatial)), range(len(nest.extents))
+    tile = tuple(unit.lanes(nest.element_bits) if i in long[-1:] else 1 for i in axes)
+    parts = tuple(jobs if i in long[:1] else 1 for i in axes)
+    return Tiling(place, (-1, *long)[-1], tile, parts, long)
 
 
 def inner_steps(extents: Sequence[int], limit: int) -> list[int]:

@@ -34,10 +34,13 @@ class Descent(Generic[P]):
         """No unvisited neighbour is left. The next `tell` can still move it."""
         return self._exhausted == self.centre
 
-    def ask(self, count: int, admit: Callable[[P], bool] = lambda _: True) -> list[P]:
+    def ask(
+        self, count: int, admit: Callable[[P], bool] = lambda _: True, *, beyond: bool = False
+    ) -> list[P]:
         """Up to `count` unvisited points, of those that `admit` accepts.
 
         Where the neighbours do not fill the batch, points at longer strides do (speculation).
+        At an optimum there are none, unless it is to look `beyond` that.
         """
         batch: list[P] = []
         for stride in range(1, MAX_STRIDE + 1):
@@ -48,7 +51,7 @@ class Descent(Generic[P]):
                 break
             if stride == 1:
                 self._exhausted = self.centre
-                if not batch and not self._batch_open:
+                if not (batch or self._batch_open or beyond):
                     break
         self._batch_open = self._batch_open or bool(batch)
         self.trials_since_move += len(batch)

@@ -12,6 +12,7 @@ from tvm.s_tir.schedule import Instruction
 from .axes import INLINE, ROOT, Axis, Choice, Factors, Location, Parallelism, Tile, Values
 
 _PARALLEL = "meta_schedule.parallel"
+REFUSALS = RuntimeError, ValueError, TypeError, IndexError  # how TVM refuses a schedule
 
 
 def signature_of(trace: Trace) -> Hashable:
@@ -71,7 +72,7 @@ class Sketch:
                 return None
             self._finish(schedule, values)
             return schedule
-        except (RuntimeError, ValueError, TypeError, IndexError):  # how TVM refuses a schedule
+        except REFUSALS:
             return None
 
     def valid_locations(self, values: Values) -> dict[int, tuple[int, ...]]:
@@ -150,13 +151,10 @@ class Sketch:
         return "choice"
 
 
-def is_parallelism(inst: Instruction) -> bool:
-    is_note = inst.kind.name == "Annotate" and inst.attrs[0] == _PARALLEL
-    return is_note and isinstance(inst.inputs[1], int | tvm.tirx.IntImm)
-
-
 def _is_axis(inst: Instruction) -> bool:
-    return is_parallelism(inst) or inst.kind.name in (
+    if inst.kind.name == "Annotate":
+        return inst.attrs[0] == _PARALLEL and isinstance(inst.inputs[1], int | tvm.tirx.IntImm)
+    return inst.kind.name in (
         "SamplePerfectTile",
         "SamplePartitionedTile",
         "SampleCategorical",

@@ -9,9 +9,8 @@ from ...schedules.plans.cost import StageCost
 from ...schedules.plans.plan import INLINE, WHOLE, Tiling, inner_steps
 from ...schedules.registers import LEAST_LANES
 from ..core.axes import divisors
+from . import sizes
 
-_RAGGED_HEIGHTS = (2, 3, 4, 5, 6, 8, 12)
-_MOST_VECTORS = 8  # in one row of a tile
 _CODE_COST = 0.002  # the share of its speed that a start would give for one statement less
 _LEAST_DEPTH = 16
 MOST_CODE = 200  # vector statements in a tile; LLVM takes about a millisecond for each
@@ -29,18 +28,14 @@ class StageOptions:
     @functools.cached_property
     def vectors(self) -> list[int]:
         """Lanes along another axis than the last need sums to pay for the scattered stores."""
-        axes = self.spatial if self.reduced else self.spatial[-1:]
-        # Weights that can be repacked suit any axis, so they need no partial sums.
-        has_weights = any(map(self.nest.is_repackable, range(self.nest.operands)))
-        if (row := self.nest.row_axis) is not None and not has_weights:
-            axes = [*axes, row]
-        interleaved = [i for i, channels in self.cost.channels.items() if channels is not None]
-        axes = list(
-            dict.fromkeys(
-                [*axes, *(i for i in interleaved if not (has_weights or self.nest.branches))]
-            )
-        )
-        return [i for i in axes if self.extents[i] >= LEAST_LANES] or self.spatial[-1:] or [-1]
+        axes = set(self.spatial if self.reduced else self.spatial[-1:])
+        # Weights that can be repacked suit any axis, so they need nothing more.
+        if not any(map(self.nest.is_repackable, self.cost.operands)):
+            axes |= {axis for axis in self.reduced if axis == self.nest.row_axis}
+            if not self.nest.branches:
+                axes |= {axis for axis, last in self.cost.channels.items() if last is not None}
+        wide = [axis for axis in sorted(axes) if self.extents[axis] >= LEAST_LANES]
+        return wide or self.spatial[-1:] or [-1]
 
     @functools.cached_property
     def depths(self) -> list[int]:
@@ -115,31 +110,12 @@ class StageOptions:
 
     def _sizes(self, axis: int, is_vector: bool) -> list[int]:
         extent, lanes = self.cost.loops[axis].group or self.extents[axis], self.cost.lanes
-        is_exact = extent != self.extents[axis] or not self._can_partition
+        unit, is_free = self.cost.unit, self._can_partition and extent == self.extents[axis]
         if not is_vector:
-            exact = [n for n in divisors(extent) if n <= self.cost.unit.registers]
-            ragged = [
-                n for n in _RAGGED_HEIGHTS if n < extent and _is_far(n, exact) and not is_exact
-            ]
-            return sorted({*exact, *ragged})
+            return sizes.heights(extent, unit, may_be_ragged=is_free)
         if axis in self.reduced:
-            widths = [w for w in self.cost.unit.partial_sum_widths if LEAST_LANES <= w <= extent]
-            return [
-                w for w in widths if extent % w == 0 or not (is_exact or extent % lanes == 0)
-            ] or [1]
-        whole = [
-            n for n in range(lanes, _MOST_VECTORS * lanes + 1, lanes) if n < extent and not is_exact
-        ]
-        exact = [n for n in divisors(extent) if n <= _MOST_VECTORS * lanes]
-        dense = [n for n in exact if n >= 0.74 * lanes * math.ceil(n / lanes) or n == extent]
-        if not self._can_partition:
-            dense = [n for n in exact if n % lanes == 0 or n < lanes]
-        if extent % lanes == 0:
-            dense = [n for n in dense if n % lanes == 0]
-            whole = [n for n in whole if _is_far(n, dense)]
-        return sorted(
-            {1, *whole, *dense, *([lanes // 2] * (extent % (lanes // 2 or 1) == 0 < lanes // 2))}
-        )
+            return sizes.partial_sums(extent, unit, lanes, may_be_ragged=is_free)
+        return sizes.widths(extent, lanes, may_be_ragged=is_free, may_be_odd=self._can_partition)
 
     def _shapes(self, vector: int) -> list[tuple[float, tuple[int, ...]]]:
         """The tiles along a vector axis with their modelled efficiency, the best first."""
@@ -161,8 +137,7 @@ class StageOptions:
         # Only a product's tile gains by its size; others need just enough to hide latencies.
         registers, shares_loads = self.cost.unit.registers, self._reuses_operands(vector)
         most = registers if shares_loads else registers // 4 if self.reduced else 2
-        others = [axis for axis in self.spatial if axis != vector]
-        others = others if self.reduced else []
+        others = [axis for axis in self.spatial if axis != vector and self.reduced]
         heights = [{}, *({i: n} for i in others for n in self.sizes(i, False)[1:])]
         heights += [
             {i: m, j: n}
@@ -189,11 +164,6 @@ class StageOptions:
             counts |= {inner * part for part in divisors(self.extents[axis])}
             inner *= self.extents[axis]
         return sorted(counts)
-
-
-def _is_far(size: int, exact: list[int]) -> bool:
-    """Whether no tile that divides the axis is nearly of this size."""
-    return all(not 0.8 <= other / size <= 1.25 for other in exact)
 
 
 def _thinned(counts: list[int]) -> list[int]:

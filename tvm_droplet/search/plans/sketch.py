@@ -13,6 +13,7 @@ from ...schedules.plans.layouts import repack_weights
 from ...schedules.plans.plan import Plan, Tiling
 from ...schedules.plans.stages import Stage
 from ...schedules.registers import VectorUnit
+from ..core.sketch import REFUSALS
 
 # A trace begins by setting this annotation and taking it off again, which changes no module.
 # Work directories store it, so another meaning of the numbers needs another name.
@@ -29,9 +30,9 @@ _Unchecked = type(
 def plan_of(trace: Trace) -> Plan | None:
     for inst in trace.insts[1:2]:
         if inst.kind.name == "Annotate" and inst.attrs[0] == _KEY:
-            stages = json.loads(str(inst.inputs[1]))
+            stages: list[Any] = json.loads(str(inst.inputs[1]))
             return tuple(
-                Tiling(*(tuple(x) if isinstance(x, list) else x for x in s)) for s in stages
+                Tiling._make(tuple(x) if isinstance(x, list) else x for x in s) for s in stages
             )
     return None
 
@@ -65,7 +66,7 @@ class PlanSketch:
                 elif not (isinstance(postproc, RewriteReductionBlock) or postproc.apply(schedule)):
                     return None
             return schedule
-        except (RuntimeError, ValueError):  # how TVM refuses a schedule
+        except REFUSALS:
             return None
 
     def valid_locations(self, plan: Plan) -> dict[int, tuple[int, ...]]:

@@ -25,7 +25,11 @@ def draw_plan(stages: Sequence[StageOptions], rng: np.random.Generator) -> Plan:
         if not options.stage.is_output and options.stage.readers:
             reader, operand = options.stage.readers[0]
             place = _draw_place(stages[reader], plan[reader], operand, rng)
-            if not options.reduced and stages[reader].nest.terms <= _WINDOW and rng.random() < 0.15:
+            if (
+                not options.nest.reduced
+                and stages[reader].nest.terms <= _WINDOW
+                and rng.random() < 0.15
+            ):
                 place = INLINE
             tiling = tiling._replace(place=place)
         plan[index] = tiling

@@ -13,11 +13,11 @@ from ...schedules.plans.plan import BESIDE, INLINE, WHOLE, Plan, Tiling
 from ...schedules.plans.stages import Stage
 from ...schedules.registers import VectorUnit
 from ..subspace import Subspace
-from . import moves
+from . import moves, words
 from .options import StageOptions
 from .starts import draw_plan
 
-_DRAWS, _FAVOURITE_DRAWS = 3, 4
+_DRAWS, _FAVOURITES = 3, 4
 _MOST_POLISHING, _WORTH_POLISHING = 2, 0.9  # steps by the model alone, and what each must leave
 _DISLIKED = 0.8  # of the centre's modelled speed
 _NEGLIGIBLE = 0.02  # a stage's share of the modelled cycles, below which only its place changes
@@ -46,10 +46,14 @@ class PlanSubspace(Subspace):
         return plan
 
     @functools.cached_property
-    def favourite(self) -> Plan:
-        """The model's."""
+    def favourites(self) -> list[Plan]:
+        """The model's, the best first."""
         rng = np.random.default_rng(0)
-        return min((self.fitted(rng) for _ in range(_FAVOURITE_DRAWS)), key=self._total)
+        return sorted(dict.fromkeys(self.fitted(rng) for _ in range(_FAVOURITES)), key=self._total)
+
+    @property
+    def favourite(self) -> Plan:
+        return self.favourites[0]
 
     def moves(
         self, values: Plan, stride: int, locations: Mapping[int, tuple[int, ...]]
@@ -64,29 +68,21 @@ class PlanSubspace(Subspace):
         ranked = (sorted(kind, key=lambda plan: -round(self.efficiency(plan), 2)) for kind in kinds)
         return filter(None, dict.fromkeys(itertools.chain(*itertools.zip_longest(*ranked))))
 
-    def refitted(self, plan: Plan, stages: Sequence[Stage]) -> Plan:
-        """Our favourite, with the heaviest stage's tile as it is in another kernel's plan."""
-        index = self._heaviest
-        theirs, tiling = max(zip(stages, plan, strict=True), key=lambda p: p[0].nest.iterations)
-        options, ours = self._stages[index], self.favourite[index]
-        # The axes pair from the innermost.
-        long = theirs.nest.long(theirs.nest.spatial)
-        axes = dict(zip(reversed(long), reversed(options.spatial), strict=False))
-        if (vector := axes.get(tiling.vector)) in options.vectors:
-            wanted = {new: tiling.tile[old] for old, new in axes.items()}
-            tile = tuple(
-                min(options.sizes(i, i == vector), key=lambda n: abs(math.log(n / wanted[i])))
-                if i in wanted
-                else 1
-                for i in range(len(ours.tile))
-            )
-            ours = options.with_tile(ours, vector, tile)
-        return self.settled((*self.favourite[:index], ours, *self.favourite[index + 1 :]))
+    def with_tile(self, sizes: Sequence[int]) -> Plan:
+        """The favourite, with a tile near these sizes in its heaviest stage. The last are lanes."""
+        plan, options = list(self.favourite), self._stages[self._heaviest]
+        if options.spatial and (vector := options.spatial[-1]) in options.vectors:
+            tile = [1] * len(options.extents)
+            for axis, size in zip(reversed(options.spatial), reversed(sizes), strict=False):
+                allowed = options.sizes(axis, axis == vector)
+                tile[axis] = min(allowed, key=lambda n: abs(math.log(n / size)))
+            plan[self._heaviest] = options.with_tile(plan[self._heaviest], vector, tuple(tile))
+        return self.settled(tuple(plan))
 
     def combined(self, base: Plan, first: Plan, second: Plan) -> Plan:
         merged = []
         for old, one, other in zip(base, first, second, strict=True):
-            changes = {
+            changes: dict[str, Any] = {
                 k: new for k, was, new in zip(old._fields, old, one, strict=True) if new != was
             }
             if "vector" in changes or old.vector != other.vector:
@@ -127,13 +123,8 @@ class PlanSubspace(Subspace):
         return values[self._heaviest].vector, values[self._heaviest].tile
 
     def describe(self, old: Plan, new: Plan) -> list[str]:
-        return [
-            f"{name.replace('_', ' ')} of {options.nest.name}: "
-            f"{_in_words(options, name, before)} to {_in_words(options, name, after)}"
-            for options, was, now in zip(self._stages, old, new, strict=True)
-            for name, before, after in zip(was._fields, was, now, strict=True)
-            if before != after
-        ]
+        stages = zip(self._stages, old, new, strict=True)
+        return [text for options, *both in stages for text in words.changes(options.nest, *both)]
 
     def _total(self, plan: Plan) -> float:
         return sum(self._cycles(plan))
@@ -175,7 +166,7 @@ class PlanSubspace(Subspace):
         if options.stage.readers and not options.stage.is_output:
             reader = options.stage.readers[0][0]
             inside = moves.places(self._stages[reader], plan[reader])
-            for place in [INLINE] * (not options.reduced) + inside:
+            for place in [INLINE] * (not options.nest.reduced) + inside:
                 yield tiling._replace(place=place)
 
     def _branches(self, plan: Plan, index: int) -> bool:
@@ -201,24 +192,3 @@ def _features(options: StageOptions, tiling: Tiling) -> list[float]:
     found += [x for place in tiling.copies for x in (0.8 * (place == INLINE), 0.2 * place)]
     found += [0.5 * (tiling.depth == WHOLE), 0.3 * math.log2(min(tiling.depth, options.nest.terms))]
     return [*found, 0.4 * math.log2(tiling.unroll), 0.5 * tiling.peel, 0.4 * tiling.unroll_stores]
-
-
-def _in_words(options: StageOptions, name: str, value: Any) -> str:
-    names = [axis.var.name.removeprefix("v_") for axis in options.nest.block.iter_vars]
-    if name in ("tile", "jobs"):
-        axes = [i for i in options.cost.loops if i in options.spatial or value[i] > 1]
-        return "x".join(str(value[axis]) for axis in axes)
-    if name in ("vector", "order"):
-        return " ".join(names[axis] for axis in (value if name == "order" else [value]))
-    if name in ("place", "copies"):
-        words = {INLINE: "inline" if name == "place" else "none", BESIDE: "beside"}
-        return "/".join(
-            words.get(p, f"level {p}") for p in (value if name == "copies" else [value])
-        )
-    return (
-        {True: "yes", False: "no"}[value]
-        if isinstance(value, bool)
-        else "all"
-        if value == WHOLE
-        else str(value)
-    )

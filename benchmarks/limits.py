@@ -1,24 +1,27 @@
-"""The tuned matmul beside OpenBLAS and this machine's peak. ``kernels.py`` runs it."""
+"""Where the rest of the speed lies: a dozen kernels beside this machine's limits.
+
+It uses the runs of ``kernels.py --figures release evolution``, and makes those that are missing.
+"""
 
 from __future__ import annotations
 
-import os
+import math
 import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
-import numpy as np
 import tvm
-from retiming import Stage, best_schedule
-from runs import SPECS, TARGET, THREADS, TuningRun
+from kernels import evolution, release, timed
+from retiming import Stage
+from runs import TARGET, THREADS, kernel_file
+from suite import DEVELOPMENT, SIXTEEN
 from tables import header, row
+from tvm import te
 from tvm.s_tir.analysis import estimate_tir_flops
 
-from tvm_droplet.measure.turns import in_turns
+from tvm_droplet.compiler.build import as_workload
+from tvm_droplet.schedules.default import default_schedule
 from tvm_droplet.schedules.registers import vector_unit_of
-from tvm_droplet.zoo.kernels import make_kernel
 
 _ACCUMULATORS, _STEPS = 12, 100_000_000
 _PEAK_SOURCE = """
@@ -42,37 +45,7 @@ int main(void) {
 """
 
 
-def print_table(seed: int) -> None:
-    run = TuningRun("matmul", "tune,budget=60s", seed).ensure(secs=60)
-    # OpenBLAS reads its settings on import, and these two make it use slower kernels.
-    slowing = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
-    environment = {name: value for name, value in os.environ.items() if name not in slowing}
-    environment["OPENBLAS_NUM_THREADS"] = str(THREADS)
-    sys.stdout.flush()
-    subprocess.run([sys.executable, __file__, run.folder], env=environment, check=True)
-
-
-def _compare(folder: Path) -> None:
-    mod = tvm.IRModule({"main": make_kernel(SPECS["matmul"])})
-    stage, gflop = Stage(mod), estimate_tir_flops(mod) / 1e9
-    a, b, out = (array.copy() for array in stage.reference.inputs.values())
-
-    def blas() -> float:
-        start = time.perf_counter()
-        np.matmul(a, b, out=out)
-        return time.perf_counter() - start
-
-    sides = {"tune(), 60 s": stage.timer(best_schedule(folder)).sample, "OpenBLAS": blas}
-    header("blas: GFLOP/s", "in turns", "alone")
-    for name, secs in in_turns(sides, 16, 0.2, own_threads=True).items():
-        time.sleep(1)
-        alone = in_turns({name: sides[name]}, 60)[name]
-        row(name, f"{gflop / secs:.0f}", f"{gflop / alone:.0f}")
-    time.sleep(1)
-    row("FMA peak", "", f"{_peak_gflops():.0f}")
-
-
-def _peak_gflops() -> float:
+def peak_gflops() -> float:
     """Independent multiply-adds on registers, in one process for each thread."""
     size = vector_unit_of(TARGET).bits // 8
     flags = [f"-DBYTES={size}", f"-DACCUMULATORS={_ACCUMULATORS}", f"-DSTEPS={_STEPS}"]
@@ -100,5 +73,27 @@ def _peak_gflops() -> float:
         return max(attempt() for _ in range(5)) * 2 * _ACCUMULATORS * _STEPS * size / 4 / 1e9
 
 
+def copy_secs(size: int) -> float:
+    """Of a kernel that reads half of so many bytes, and writes the other half."""
+    source = te.placeholder((math.ceil(size / 8 / 256), 256))
+    mod = as_workload(te.create_prim_func([source, te.compute(source.shape, source)]))
+    sample = Stage(mod).sampler(default_schedule(mod["main"], TARGET))
+    return min(sample() for _ in range(100))
+
+
+def main() -> None:
+    kernels = [kernel for kernel in SIXTEEN if kernel in DEVELOPMENT]
+    pairs = [(release(kernel, 1), evolution(kernel, 1)[0]) for kernel in kernels]
+    peak = peak_gflops() * 1e9
+    header("µs", "the release", "evolution", "tune()", "at the peak", "a copy of its bytes")
+    runs = [(old, evolved, ours) for (old, ours), evolved in pairs]
+    for kernel, secs in zip(kernels, timed(runs), strict=True):
+        mod = as_workload(tvm.ir.load_json(kernel_file(kernel).read_text()))
+        size = sum(math.prod(map(int, p.shape)) * p.dtype.itemsize for p in mod["main"].params)
+        limits = estimate_tir_flops(mod) / peak, copy_secs(size)
+        row(kernel, *(f"{value * 1e6:.0f}" for value in (*secs, *limits)))
+    print(f"\nthe peak is {peak / 1e9:.0f} GFLOP/s")
+
+
 if __name__ == "__main__":
-    _compare(Path(sys.argv[1]))
+    main()

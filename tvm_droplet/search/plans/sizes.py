@@ -1,0 +1,43 @@
+"""The sizes that a tile may have along one axis."""
+
+import math
+
+from ...schedules.registers import LEAST_LANES, VectorUnit
+from ..core.axes import divisors
+
+_RAGGED_HEIGHTS = (2, 3, 4, 5, 6, 8, 12)
+_MOST_VECTORS = 8  # in one row of a tile
+_LEAST_FILLED = 0.74  # of the lanes of a row
+
+
+def heights(extent: int, unit: VectorUnit, *, may_be_ragged: bool) -> list[int]:
+    exact = [n for n in divisors(extent) if n <= unit.registers]
+    ragged = [n for n in _RAGGED_HEIGHTS if n < extent and _is_far(n, exact)]
+    return sorted({*exact, *(ragged if may_be_ragged else ())})
+
+
+def widths(extent: int, lanes: int, *, may_be_ragged: bool, may_be_odd: bool) -> list[int]:
+    """Along the lanes. An odd row ends in a short vector. At 1, LLVM makes its own vectors."""
+    exact = [n for n in divisors(extent) if n <= _MOST_VECTORS * lanes]
+    whole = list(range(lanes, min(_MOST_VECTORS * lanes + 1, extent), lanes))
+    if extent % lanes == 0:
+        dense = [n for n in exact if n % lanes == 0]
+        whole = [n for n in whole if _is_far(n, dense)]
+    elif may_be_odd:
+        filled = {n: n / lanes / math.ceil(n / lanes) for n in exact}
+        dense = [n for n in exact if n == extent or filled[n] >= _LEAST_FILLED]
+    else:
+        dense = [n for n in exact if n < lanes]
+    half = [n for n in exact if 2 * n == lanes]
+    return sorted({1, *half, *dense, *(whole if may_be_ragged else ())})
+
+
+def partial_sums(extent: int, unit: VectorUnit, lanes: int, *, may_be_ragged: bool) -> list[int]:
+    options = [n for n in unit.partial_sum_widths if LEAST_LANES <= n <= extent]
+    is_ragged = may_be_ragged and extent % lanes > 0
+    return [n for n in options if is_ragged or extent % n == 0] or [1]
+
+
+def _is_far(size: int, exact: list[int]) -> bool:
+    """Whether no tile that divides the axis is nearly of this size."""
+    return all(not 0.8 <= other / size <= 1.25 for other in exact)
