@@ -16,6 +16,7 @@ from tvm.s_tir import meta_schedule as ms
 import tvm_droplet
 from tvm_droplet.compiler.build import as_workload
 from tvm_droplet.compiler.finishing import finished
+from tvm_droplet.schedules.loop_nest import can_partition
 from tvm_droplet.schedules.plans.stages import stages_of
 from tvm_droplet.schedules.registers import vector_unit_of
 from tvm_droplet.search.plans.sketch import PlanSketch
@@ -66,6 +67,8 @@ KERNELS = {
     "reshaped": layer(lambda a, b: topi.transpose(topi.matmul(a, b)), (12, 8), (8, None)),
     "colour sums": layer(lambda x: topi.sum(x, (0, 1)), (16, None, 3)),
     "colours": layer(lambda x, gain: x * gain, (5, None, 3), (3,)),
+    "padded sums": layer(lambda x: topi.nn.pad(topi.sum(x, 2), (1, 1)), (19, None, 3)),
+    "mirrored sums": layer(lambda x: topi.flip(topi.sum(x, 0), 1), (5, 12, None)),
     "one sum": layer(topi.sum, (6, None)),
     "centred": layer(lambda x: x - topi.max(x, 0, keepdims=True), (20, None)),
     "doubles": layer(lambda x: topi.sum(x * x, 1), (None, 40), dtype="float64"),
@@ -76,7 +79,7 @@ class Planned:
     def __init__(self, func, target):
         self.mod, self._target = as_workload(func), target
         stages, unit = stages_of(self.mod), vector_unit_of(target)
-        self.subspace = PlanSubspace(stages, unit, can_partition=True)
+        self.subspace = PlanSubspace(stages, unit, can_partition(self.mod["main"], narrowing=True))
         self._sketch = PlanSketch(self.mod, stages, unit)
 
     def replay(self, plan):

@@ -17,6 +17,7 @@ from tvm_droplet import DropletSearch
 from tvm_droplet.compiler.build import apply_schedules, as_workload
 from tvm_droplet.compiler.finishing import finished
 from tvm_droplet.compiler.lowering import check
+from tvm_droplet.schedules.default import default_schedule
 from tvm_droplet.schedules.loop_nest import fits_32_bits, nodes_of
 from tvm_droplet.schedules.plans.plan import BESIDE, INLINE, Tiling, cut, inner_steps
 from tvm_droplet.schedules.plans.stages import stages_of
@@ -118,6 +119,24 @@ def in_place(A: T.Buffer((64,), "float32")):
         with T.sblock("A"):
             vi = T.axis.spatial(64, i)
             A[vi] = A[vi] + A[63 - vi]
+
+
+@T.prim_func(s_tir=True)
+def accumulating(A: T.Buffer((16, 64), "float32"), C: T.Buffer((64,), "float32")):
+    for j, k in T.grid(64, 16):
+        with T.sblock("C"):
+            vj, vk = T.axis.remap("SR", [j, k])
+            with T.init():
+                C[vj] = C[vj] * T.float32(2)
+            C[vj] = C[vj] + A[vk, vj]
+
+
+def test_a_sum_that_starts_from_its_output_keeps_it(target):
+    mod = as_workload(accumulating)
+    assert not stages_of(mod)
+    a, c = (tvm.runtime.tensor(np.ones(shape, "float32")) for shape in ((16, 64), 64))
+    tvm.tirx.build(default_schedule(mod["main"], target).mod, target)(a, c)
+    assert (c.numpy() == 18).all()
 
 
 def in_one_nest():

@@ -255,7 +255,7 @@ def test_the_relax_pipeline_tunes_and_applies(target, tmp_path):
     mod, weight = relax_matmul()
     options = {"target": target, "work_dir": tmp_path, "trials": 4, "progress": False}
     tuned = relax.get_pipeline("droplet_tuning", **options)(mod)
-    assert len(trials_in(tmp_path)) == 4 and "tiling_structure" in tuned.script()
+    assert len(trials_in(tmp_path)) == 4 and "T.vectorized" in tuned.script()
     x = np.ones((8, 16), "float32")
     machine = relax.VirtualMachine(tvm.compile(tuned, target), tvm.cpu())
     np.testing.assert_allclose(

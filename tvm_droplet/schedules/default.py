@@ -53,7 +53,7 @@ def _block_by_block(schedule: Schedule, unit: VectorUnit) -> Schedule:
             continue
         # TVM cannot keep the partial results of a boolean reduction in vectors.
         is_boolean = nest.reduced and str(nest.block.writes[0].source.dtype) == "bool"
-        for plan in plans[-1:] if is_boolean else plans:
+        for plan in plans[-1:] if is_boolean or nest.starts_from_its_output else plans:
             attempt = schedule.copy()
             with contextlib.suppress(ScheduleError, _DoesNotFit):
                 done.update(plan(attempt, attempt.get_sblock(nest.name), nest, unit))

@@ -58,6 +58,12 @@ class LoopNest:
         return [load.source for load in loads] if is_plain else []
 
     @property
+    def starts_from_its_output(self) -> bool:
+        """Whether a sum's first value is read from its place, as in ``C = beta C + A B``."""
+        loads = nodes_of(self.block.init, tvm.ir.TensorLoad) if self.block.init else []
+        return any(load.source.same_as(w.source) for load in loads for w in self.block.writes)
+
+    @property
     def branches(self) -> bool:
         calls = nodes_of(self.block.body, tvm.ir.Call)
         return any("if_then_else" in getattr(call.op, "name", "") for call in calls)
@@ -94,6 +100,17 @@ class LoopNest:
             if used and not (is_next and int(tensor.shape[-1]) == self.extents[last]):
                 return None
         return last
+
+    def slides_over(self, operand: int) -> bool:
+        """Whether a tile reads one patch of an operand, which moves forward as the tile does."""
+        loads = self.indices(operand)
+        parts = [part for load in loads for index in load for part in nodes_of(index, tvm.ir.Expr)]
+        linear = tvm.ir.Var, tirx.IntImm, tirx.Add, tirx.Mul, tirx.FloorDiv
+        axes = {tuple(frozenset(nodes_of(index, tvm.ir.Var)) for index in load) for load in loads}
+        return len(axes) == 1 and all(
+            isinstance(x, linear) or (isinstance(x, tirx.Sub) and isinstance(x.b, tirx.IntImm))
+            for x in parts
+        )
 
     def indices(self, operand: int) -> list[list[tirx.Expr]]:
         """Those of each load of an operand. Its region would blur several into one range."""
@@ -143,6 +160,11 @@ def untunable_loop(func: tirx.PrimFunc) -> str | None:
         if any(uses(loop.extent, variable) for variable in free):
             return f"its loop '{loop.loop_var.name}' has the symbolic extent {loop.extent}"
     return None
+
+
+def can_partition(func: tirx.PrimFunc, *, narrowing: bool) -> bool:
+    """TVM forgets which 64-bit loops to partition, unless they are narrowed before it starts."""
+    return not has_wide_loops(func) or (narrowing and fits_32_bits(func))
 
 
 def has_wide_loops(func: tirx.PrimFunc) -> bool:

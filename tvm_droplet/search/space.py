@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from tvm.s_tir import Schedule, Trace
 from tvm.s_tir.meta_schedule import TuneContext
 
-from ..schedules.loop_nest import fits_32_bits, has_wide_loops
+from ..schedules.loop_nest import can_partition
 from ..schedules.plans.stages import stages_of
 from ..schedules.registers import vector_unit_of
 from .code_size import unrolled_size
@@ -118,11 +118,10 @@ class Space:
 
     def _open_plans(self) -> int | None:
         if self.plans is None and self._unit and (stages := stages_of(self._mod)):
-            func = self._mod["main"]
-            can_partition = not has_wide_loops(func) or (self._finishing and fits_32_bits(func))
+            is_free = can_partition(self._mod["main"], narrowing=self._finishing)
             self.plans = len(self._sketches)
             self._sketches.append(PlanSketch(self._mod, stages, self._unit))
-            self._subspaces.append(PlanSubspace(stages, self._unit, can_partition))
+            self._subspaces.append(PlanSubspace(stages, self._unit, is_free))
             self._subspaces[-1].sketches.append(self.plans)
         return self.plans
 

@@ -5,6 +5,7 @@ from typing import Any
 import tvm
 
 from ..compiler.build import apply_schedules
+from ..compiler.finishing import finished
 from ..errors import InputError
 from ..targets.target import resolve_target
 from .api import tune
@@ -25,6 +26,6 @@ def droplet_tuning(**options: Any) -> tvm.transform.Pass:
         if workload.model is None:
             raise InputError(f"{NAME} needs a module with a Relax function")
         database = tune(workload, **options | {"target": target}).database
-        return apply_schedules(workload.model.mod, database, target)[0]
+        return finished(apply_schedules(workload.model.mod, database, target)[0], target)
 
     return tune_and_apply

@@ -59,7 +59,9 @@ class Run:
         directory, target = self.directory, self.machine.target
         timeout, threads = _BUILD_TIMEOUT_SECS[target.kind.name], target.attrs.get("num-cores")
         self._builder = WarmBuilder(timeout_sec=timeout, cc=self.machine.cc)
-        self._builder.finishing = not self.refining
+        # Whoever has another tuner's records refined will go on compiling them with TVM.
+        is_foreign = self.refining and len(directory.database) > len(directory.trials)
+        self._builder.finishing = not is_foreign
         self._runner = AdaptiveRunner(
             threads=threads, inputs=self.workload.inputs, rpc=self.machine.tracker
         )

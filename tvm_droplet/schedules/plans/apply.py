@@ -41,13 +41,24 @@ def apply_plan(
     nested, parallel = _nest_all(schedule, blocks)
     for loop in parallel:
         schedule.parallel(loop)
-    partitioned = [
-        mark_loops(schedule, loops, unit.lanes(_bits(schedule, loops))) for loops in nested
-    ]
-    partition(schedule, list(itertools.chain(*partitioned)))
-    for loops in nested:
-        if loops.first_reduction is not None:
+    outer = [loop for loops in nested for loop in loops.partitioned]
+    inner = [mark_loops(schedule, x, unit.lanes(_bits(schedule, x)), outer) for x in nested]
+    sums = [loops for loops in nested if loops.first_reduction is not None]
+    for loops in sums:
+        if loops.has_passes:
+            _clear_plainly(schedule, loops)
+    partition(schedule, list(itertools.chain(outer, *inner)))
+    for loops in sums:
+        if not loops.has_passes:
             schedule.decompose_reduction(loops.block, loops.first_reduction)
+
+
+def _clear_plainly(schedule: Schedule, sums: TiledLoops) -> None:
+    """A whole job's sums, in one long loop. LLVM would write out short ones, for ten seconds."""
+    first = schedule.get_loops(schedule.decompose_reduction(sums.block, sums.first_reduction))
+    shared = set(map(schedule.get_sref, schedule.get_loops(sums.block)))
+    if len(own := [loop for loop in first if schedule.get_sref(loop) not in shared]) > 2:
+        schedule.fuse(*own[:-1])
 
 
 def _nest_all(schedule: Schedule, blocks: list[_Block]) -> tuple[list[TiledLoops], list[LoopRV]]:

@@ -62,13 +62,15 @@ def nest_loops(schedule: Schedule, block: SBlockRV, tiling: Tiling) -> TiledLoop
     return TiledLoops(block, levels, first, bool(passes), unrolled, vector, length, partitioned)
 
 
-def mark_loops(schedule: Schedule, loops: TiledLoops, lanes: int) -> list[LoopRV]:
-    """Unroll and vectorise the tile. Returns the loops to `partition`, which must come last."""
+def mark_loops(
+    schedule: Schedule, loops: TiledLoops, lanes: int, partitioned: Sequence[LoopRV]
+) -> list[LoopRV]:
+    """Unroll and vectorise the tile. Returns more loops to `partition`, which must come last."""
     for loop in loops.unrolled:
         if int(schedule.get(loop).extent) > 1:
             schedule.unroll(loop)
     if loops.vector is None or (width := int(schedule.get(loops.vector).extent)) == 1:
-        return loops.partitioned
+        return []
     pieces, tests = [loops.vector], _tests(schedule, loops.block, loops.vector)
     # LLVM keeps only vectors that fit a register, or whose length is a power of two, in registers.
     if width > lanes and (tests or not is_power_of_two(width)):
@@ -77,10 +79,12 @@ def mark_loops(schedule: Schedule, loops: TiledLoops, lanes: int) -> list[LoopRV
     schedule.vectorize(pieces[-1])
     has_short_piece = (tests and loops.vector_extent % lanes) or (pieces[1:] and width % lanes)
     # A vector can only be cut at a fixed place, and a partition follows every test that it finds.
-    job = schedule.get(schedule.get_loops(loops.block)[0])
-    varies = int(job.extent) > 1 and any(uses(test, job.loop_var) for test in tests)
-    can_cut = not (varies or LoopNest(schedule.get(loops.block)).branches)
-    return loops.partitioned + (pieces if has_short_piece and can_cut else [])
+    if not has_short_piece or LoopNest(schedule.get(loops.block)).branches:
+        return []
+    fixed = set(map(schedule.get_sref, [*partitioned, *pieces]))
+    others = [x for x in schedule.get_loops(loops.block) if schedule.get_sref(x) not in fixed]
+    running = [x.loop_var for x in map(schedule.get, others) if int(x.extent) > 1]
+    return [] if any(uses(test, variable) for test in tests for variable in running) else pieces
 
 
 def partition(schedule: Schedule, loops: Sequence[LoopRV]) -> None:

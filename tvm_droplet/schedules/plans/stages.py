@@ -85,6 +85,7 @@ def _is_plain(statement: Any) -> bool:
         and bool(nest.reduced) == (block.init is not None)
         and [getattr(loop.extent, "value", 0) for loop in loops] == nest.extents
         and nest.iterations > 0
+        and not nest.starts_from_its_output
         and not (nest.reduced and str(block.body.buffer.dtype) == "bool")  # no vector holds those
         and all(
             value.same_as(loop.loop_var) or extent == 1

@@ -23,6 +23,7 @@ class StageOptions:
         self.stage, self.extents = cost.stage, cost.nest.extents
         self.reduced = self.nest.long(self.nest.reduced)
         self.shapes = functools.cache(self._shapes)
+        self.slides_over = functools.cache(self.nest.slides_over)
         self.sizes = functools.cache(self._sizes)
 
     @functools.cached_property

@@ -17,7 +17,7 @@ from ..core.sketch import REFUSALS
 
 # A trace begins by setting this annotation and taking it off again, which changes no module.
 # Work directories store it, so another meaning of the numbers needs another name.
-_KEY = "tvm_droplet.plan.1"
+_KEY = "droplet.plan.1"
 
 # Python's checks of the arguments' types would take half of a plan's time.
 _Unchecked = type(

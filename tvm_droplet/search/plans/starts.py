@@ -77,7 +77,7 @@ def _draw_place(
     reader: StageOptions, tiling: Tiling, operand: int, rng: np.random.Generator
 ) -> int:
     """Mostly the deepest at which little is computed twice."""
-    if tiling.place == INLINE:
+    if tiling.place == INLINE or not reader.slides_over(operand):
         return BESIDE
     places = [BESIDE, 1, *range(3, 3 + len(tiling.order))]
     cheap = [p for p in places if reader.cost.repeats(tiling, operand, p) <= _TOLERATED_REPEATS]
