@@ -5,6 +5,7 @@ It uses the runs of ``kernels.py --figures release evolution``, and makes those 
 
 from __future__ import annotations
 
+import argparse
 import math
 import subprocess
 import tempfile
@@ -14,7 +15,7 @@ import tvm
 from kernels import evolution, release, timed
 from retiming import Stage
 from runs import TARGET, THREADS, kernel_file
-from suite import DEVELOPMENT, SIXTEEN
+from suite import DEVELOPMENT, KERNELS, SIXTEEN
 from tables import header, row
 from tvm import te
 from tvm.s_tir.analysis import estimate_tir_flops
@@ -82,7 +83,10 @@ def copy_secs(size: int) -> float:
 
 
 def main() -> None:
-    kernels = [kernel for kernel in SIXTEEN if kernel in DEVELOPMENT]
+    parser = argparse.ArgumentParser(description=__doc__)
+    dozen = [kernel for kernel in SIXTEEN if kernel in DEVELOPMENT]
+    parser.add_argument("--kernels", nargs="+", choices=KERNELS, metavar="NAME", default=dozen)
+    kernels = parser.parse_args().kernels
     pairs = [(release(kernel, 1), evolution(kernel, 1)[0]) for kernel in kernels]
     peak = peak_gflops() * 1e9
     header("µs", "the release", "evolution", "tune()", "at the peak", "a copy of its bytes")

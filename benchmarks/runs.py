@@ -16,6 +16,7 @@ import tvm
 from suite import KERNELS
 
 import tvm_droplet
+from tvm_droplet.zoo.kernels import make_kernel
 
 HERE = Path(__file__).parent
 TARGET = tvm_droplet.host_target()
@@ -64,7 +65,8 @@ def kernel_file(kernel: str) -> Path:
     path = RUNS / kernel / "kernel.json"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(tvm.ir.save_json(KERNELS[kernel]()))
+        func = KERNELS[kernel]() if kernel in KERNELS else make_kernel(kernel)
+        path.write_text(tvm.ir.save_json(func))
     return path
 
 

@@ -1,6 +1,7 @@
 """Plans, on the real TVM: each must compute what the unscheduled kernel does."""
 
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import tvm
 import tvm_ffi
 from onnx.helper import make_node
 from random_plans import KERNELS, Planned, of_topi, walk
-from support import digests, drive, gather, matmul
+from support import FORMAT_1, digests, drive, gather, matmul
 from tvm import te, topi
 from tvm.s_tir import meta_schedule as ms
 from tvm.script import tirx as T
@@ -221,3 +222,14 @@ def test_only_kernels_that_need_no_64_bits_are_narrowed(element, fits):
         lambda x: te.compute(x.shape, lambda i: element(x, i)), (1 << 17,), dtype="int32"
     )
     assert fits_32_bits(func) == fits
+
+
+def test_stored_plans_are_read_as_they_were_meant(tmp_path):
+    """If this has to fail, the annotation that names a plan needs a new number."""
+    shutil.copytree(FORMAT_1.with_name("plans-1"), tmp_path / "run")
+    records = ms.database.JSONDatabase(work_dir=str(tmp_path / "run")).get_all_tuning_records()
+    planned = [record for record in records if plan_of(record.trace)]
+    assert len(planned) >= 6
+    for record in planned:
+        ours = Planned(record.workload.mod["main"], record.target).replay(plan_of(record.trace))
+        assert tvm_ffi.structural_equal(ours.mod, record.as_measure_candidate().sch.mod)
