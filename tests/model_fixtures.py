@@ -23,6 +23,15 @@ def branch(*nodes):
     return helper.make_graph(nodes, "branch", [], [_value(nodes[-1].output[0], None)])
 
 
+def body(nodes, inputs, outputs):
+    """Of a loop. Both are dictionaries of types, by name. Only floats may be other than scalars."""
+    ends = (
+        [_value(n, (None if t == "float32" else [], t)) for n, t in e.items()]
+        for e in (inputs, outputs)
+    )
+    return helper.make_graph(nodes, "body", *ends)
+
+
 def _make_model(nodes, inputs, constants=None, *, outputs=None, opset=17):
     """A tensor is a list of sizes or (sizes, dtype). A constant given as a tuple is random."""
     generator = np.random.default_rng(1)
@@ -37,7 +46,9 @@ def _make_model(nodes, inputs, constants=None, *, outputs=None, opset=17):
         [_value(name, (None, dtype)) for name, dtype in (outputs or {"y": "float32"}).items()],
         [numpy_helper.from_array(np.asarray(array), name) for name, array in arrays.items()],
     )
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=8)
+    versions = {node.domain: 1 for node in nodes} | {"": opset}
+    opsets = [helper.make_opsetid(*pair) for pair in versions.items()]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
 
 @pytest.fixture(scope="session")

@@ -45,7 +45,7 @@ def test_parsers_give_a_sound_value_or_our_own_error(text):
     with contextlib.suppress(InputError):
         assert parsed("trials", text) >= 0
     with contextlib.suppress(InputError):
-        assert all(min(shape) > 0 for _, shape in parsed("shape", text))
+        assert all(min(shape) >= 0 for _, shape in parsed("shape", text))
 
 
 @pytest.mark.parametrize(

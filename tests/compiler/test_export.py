@@ -12,7 +12,7 @@ from tvm.s_tir import Schedule
 from tvm.s_tir import meta_schedule as ms
 
 from tvm_droplet.compiler.build import apply_schedules
-from tvm_droplet.compiler.relax_graph import call_order
+from tvm_droplet.compiler.relax_graph import call_counts
 from tvm_droplet.errors import InputError, TuningError
 from tvm_droplet.runtime.loading import load
 from tvm_droplet.schedules.loop_nest import LoopNest, leaf_blocks
@@ -58,7 +58,7 @@ def test_records_apply_and_the_other_tasks_get_default_schedules(
 
 def test_weights_are_repacked_at_compile_time(residual, database, target):
     mod, _ = apply_schedules(residual.model.mod, database, target)
-    assert len(call_order(mod)) == len(call_order(residual.model.mod))
+    assert len(call_counts(mod)) == len(call_counts(residual.model.mod))
     assert tuple(mod["conv2d_add_add_relu_1_prepacked"].params[1].shape) == (4, 3, 3, 16, 4)
 
 

@@ -7,7 +7,7 @@ from onnx.helper import make_node as node
 from tvm import relax
 
 from tvm_droplet.compiler import passes
-from tvm_droplet.compiler.relax_graph import call_order
+from tvm_droplet.compiler.relax_graph import call_counts
 from tvm_droplet.errors import InputError
 from tvm_droplet.runtime.loading import load
 from tvm_droplet.targets.machine import TargetMachine
@@ -28,7 +28,7 @@ def relax_module(shape, body, *, dataflow=True):
 
 
 def test_bias_norm_shortcut_and_activation_join_their_convolution(residual):
-    assert call_order(residual.model.mod) == [
+    assert list(call_counts(residual.model.mod)) == [
         "transpose_1",
         "conv2d_add_relu_1",
         "conv2d_add_add_relu_1",
@@ -64,7 +64,7 @@ def test_the_layout_changes_only_at_the_ends(make_model, target):
     ]
     constants = {"w": (4, 3, 1, 1), "per_channel": (8, 1, 1), "v": (4, 8, 1, 1)}
     workload = read_workload(make_model(nodes, {"x": [1, 3, 6, 6]}, constants), target)
-    assert not [name for name in call_order(workload.model.mod)[1:-1] if "transpose" in name]
+    assert not [name for name in list(call_counts(workload.model.mod))[1:-1] if "transpose" in name]
 
 
 def test_a_second_import_gives_the_same_workloads(residual_model, residual, target):

@@ -11,7 +11,7 @@ from onnx.helper import make_node as node
 
 from tvm_droplet.compiler import winograd
 from tvm_droplet.compiler.build import apply_schedules
-from tvm_droplet.compiler.relax_graph import call_order, kernels
+from tvm_droplet.compiler.relax_graph import call_counts, kernels
 from tvm_droplet.schedules.default import default_schedule
 from tvm_droplet.tuner.reading import read_workload
 
@@ -23,7 +23,7 @@ def convolution(make_model, image, filters, window=3, **attributes):
 
 
 def uses_winograd(workload):
-    return any(name.startswith("winograd") for name in call_order(workload.model.mod))
+    return any(name.startswith("winograd") for name in call_counts(workload.model.mod))
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import tvm_droplet
 from tvm_droplet.compiler import export as writing
 from tvm_droplet.compiler.passes import Form, graph_passes
 from tvm_droplet.frontend.onnx.importer import import_model
-from tvm_droplet.frontend.onnx.normalise import normalise
+from tvm_droplet.frontend.onnx.normalise import normalised
 from tvm_droplet.targets.machine import TargetMachine
 from tvm_droplet.tuner.export import export
 from tvm_droplet.tuner.reading import read_workload
@@ -127,7 +127,8 @@ def test_a_fault_in_a_model_is_caught(fault, make_model, target, tmp_path):
     right, wrong = (make_model(nodes, inputs, CONSTANTS) for nodes in MODEL_FAULTS[fault])
     workload = read_workload(right, target)
     specs = workload.model.inputs
-    faulty = graph_passes(import_model(normalise(wrong, specs), specs)[0], target, Form())
+    with normalised(wrong, specs) as folded:
+        faulty = graph_passes(import_model(folded, specs)[0], target, Form())
     planted = replace(workload, model=replace(workload.model, mod=faulty))
     with pytest.raises(tvm_droplet.TuningError, match="is wrong"):
         export(planted, None, TargetMachine(target), tmp_path / "model.so", {})

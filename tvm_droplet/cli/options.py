@@ -33,7 +33,7 @@ def shape(text: str) -> tuple[str, tuple[int, ...]]:
     """``name=1x3x224x224`` or ``name=1,3,224,224``."""
     name, _, sizes = text.rpartition("=")
     words = re.split(r"[xX,\u00d7]", sizes.strip().strip("[]()").rstrip(","))
-    if not name or not all(re.fullmatch(r" *[1-9]\d{0,9} *", word, re.ASCII) for word in words):
+    if not name or not all(re.fullmatch(r" *(0|[1-9]\d{0,9}) *", word, re.ASCII) for word in words):
         raise ArgumentTypeError(f"must be like input=1x3x224x224, not {text!r}")
     return name, tuple(map(int, words))
 

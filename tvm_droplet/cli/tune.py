@@ -17,12 +17,13 @@ from .running import add_run_arguments, run_and_print
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("workload", help="an .onnx file, file.py:name, or a name from 'list'")
+    add("workload", help="an .onnx or .pt2 file, file.py:name, or a name from 'list'")
     add_run_arguments(parser)
     add("--work-dir", metavar="DIR", help="default: tuning_logs/NAME")
     add("-o", "--output", metavar="FILE.so", help="write a verified library; or DIR/")
     add("--shape", type=shape, action="append", default=[], metavar="NAME=1x3x224x224")
     add("--inputs", metavar="FILE.npz", help="arrays to check on, by name")
+    add("--outputs", metavar="NAME,...", help="cut an ONNX model after these values")
     add("--target", help="a name, a tag, JSON or 'llvm -mcpu=...' (default: this CPU)")
 
 
@@ -33,7 +34,10 @@ def run(args: Namespace) -> None:
     inputs = _read_inputs(args.inputs) if args.inputs else None
     output = args.output and _library_path(args.output, args.workload)
     options = {"target": args.target, "work_dir": args.work_dir, "shapes": dict(args.shape)}
-    run_and_print(partial(tune, args.workload, inputs=inputs, **options), args, output)
+    outputs = None if args.outputs is None else args.outputs.split(",")
+    run_and_print(
+        partial(tune, args.workload, inputs=inputs, outputs=outputs, **options), args, output
+    )
 
 
 def _library_path(text: str, workload: str) -> str:

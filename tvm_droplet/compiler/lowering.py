@@ -39,13 +39,16 @@ def lower(model: Model, target: Target) -> Model:
     try:
         return _fastest_sound_form(model, target)
     except Unsound as failure:
-        sound_nodes, case = 0, failure.reference.case
+        sound_nodes, case, faults = 0, failure.reference.case, []
         for node in model.nodes(failure.reference):
             try:
                 _fastest_sound_form(node, target)
             except Unsound as fault:
-                raise InputError(f"{node.name} is not supported: {fault}") from failure
-            sound_nodes += 1
+                faults.append(f"{node.name} is not supported: {fault}")
+            else:
+                sound_nodes += 1
+        if faults:
+            raise InputError("; ".join(faults)) from failure
         if not sound_nodes or case == model.reference.case:
             raise InputError(f"the model is not supported: {failure}") from failure
         # A comparison or a rounding step can turn the last bit of a sum into any difference.

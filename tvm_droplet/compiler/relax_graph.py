@@ -1,6 +1,7 @@
 """Questions about the graph of a Relax module."""
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -27,9 +28,19 @@ def calls_of(mod: tvm.IRModule, operator: str) -> list[relax.Call]:
     return [call for call in _nodes(mod, relax.Call) if operator_of(call) == operator]
 
 
-def call_order(mod: tvm.IRModule) -> list[str]:
-    """The names of the kernels, in the order of their first calls."""
-    return list(dict.fromkeys(call.args[0].name_hint for call in calls_of(mod, "call_tir")))
+def call_counts(mod: tvm.IRModule, callers: tuple[str, ...] = ("main",)) -> Counter[str]:
+    """How often one call of ``main`` calls each kernel, in the order of their first calls."""
+    counts: Counter[str] = Counter()
+    calls = _nodes(tvm.IRModule({"main": mod[callers[-1]]}), relax.Call)
+    named = [call.args[0] if operator_of(call) == "call_tir" else call.op for call in calls]
+    for name, times in Counter(
+        n.name_hint for n in named if isinstance(n, tvm.ir.GlobalVar)
+    ).items():
+        if not isinstance(mod[name], relax.Function):
+            counts[name] += times
+        elif name not in callers:
+            counts.update({k: n * times for k, n in call_counts(mod, (*callers, name)).items()})
+    return counts
 
 
 def constant_bytes(mod: tvm.IRModule) -> int:
@@ -39,9 +50,11 @@ def constant_bytes(mod: tvm.IRModule) -> int:
 
 
 def rewrite_calls(mod: tvm.IRModule, rule: Rule) -> tvm.IRModule:
-    """Put what `rule` makes of each call in ``main`` in its place. It may add kernels."""
+    """Put what `rule` makes of each call in its place. It may add kernels."""
     rewriter = _Rewriter(mod, rule)
-    rewriter.builder_.update_func(mod.get_global_var("main"), rewriter.visit_expr(mod["main"]))
+    for name, func in sorted(mod.functions_items(), key=lambda item: item[0].name_hint):
+        if isinstance(func, relax.Function):
+            rewriter.builder_.update_func(name, rewriter.visit_expr(func))
     return rewriter.builder_.get()
 
 

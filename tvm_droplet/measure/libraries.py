@@ -58,11 +58,16 @@ def compare(path: Path, onnx_path: Path | None = None, *, duration: float = 6.0)
 def _onnxruntime_call(
     path: Path, signature: Signature, sample: Arrays, threads: int
 ) -> Callable[[], object]:
+    from ..frontend.onnx.cutting import cut
     from ..frontend.onnx.file import load_onnx
     from ..frontend.onnx.inputs import input_specs
     from ..frontend.onnx.sessions import open_session, run_session, within_reach
 
-    model = within_reach(load_onnx(path))
+    model, names = load_onnx(path), [spec.name for spec in signature.outputs]
+    is_cut = names != [value.name for value in model.graph.output]
+    if is_cut and {name for node in model.graph.node for name in node.output}.issuperset(names):
+        model = cut(model, names)
+    model = within_reach(model)
     try:
         ordered_inputs(input_specs(model.graph, {}, sample), sample)
     except InputError as error:

@@ -8,8 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ..errors import InputError, require_count
 from ..measure.process.fork_client import ForkServer
 from ..report.progress import Progress
@@ -37,7 +35,8 @@ def tune(
     seed: int = 0,
     threads: int | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
-    inputs: Mapping[str, np.ndarray] | None = None,
+    inputs: Any = None,
+    outputs: Sequence[str] | None = None,
     rpc: Any = None,
     cc: str | None = None,
     progress: bool = True,
@@ -46,9 +45,9 @@ def tune(
 
     Parameters
     ----------
-    workload : PrimFunc, IRModule, ModelProto, path or str
-        A kernel, a module of kernels, a Relax module, an ONNX model or file, ``"file.py:name"``,
-        or a built-in name such as ``"matmul:m=512"``.
+    workload : PrimFunc, IRModule, ModelProto, torch.nn.Module, ExportedProgram, path or str
+        A kernel, a module of kernels, a Relax module, an ONNX or PyTorch model or its file,
+        ``"file.py:name"``, or a built-in name such as ``"matmul:m=512"``.
     target : Target, dict or str, optional
         By default this CPU.
     work_dir : path, optional
@@ -62,9 +61,12 @@ def tune(
     threads : int, optional
         As in `host_target`.
     shapes : mapping, optional
-        The shapes of an ONNX model's inputs, by name.
+        The shapes of an ONNX or PyTorch model's inputs, by name.
     inputs : mapping, optional
-        Arrays to check (and, for kernels, to time) on, by name.
+        Arrays to check (and, for kernels, to time) on, by name. PyTorch's may also be tensors,
+        and in a tuple by position.
+    outputs : list of str, optional
+        Values of an ONNX model to return in place of its outputs. What follows them is cut off.
     rpc : (host, port, key) or RPCConfig, optional
         Measure on all free servers with that key at an RPC tracker. It needs a `target`.
     cc : str, optional
@@ -83,7 +85,9 @@ def tune(
     require_count("seed", seed, minimum=0)
     machine = resolve_machine(target, threads, rpc, cc)
     with _running(progress) as display:
-        read = read_workload(workload, machine.target, shapes=shapes, inputs=inputs, seed=seed)
+        read = read_workload(
+            workload, machine.target, shapes=shapes, inputs=inputs, outputs=outputs, seed=seed
+        )
         folder = re.sub(r"[^\w=.-]+", "_", read.name).lstrip(".")[:100] or "main"
         path = Path("tuning_logs", folder) if work_dir is None else Path(work_dir).expanduser()
         with open_directory(path, machine.target) as directory:

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tvm
 from tvm.target import Target
 from tvm.tirx import PrimFunc
@@ -26,21 +25,36 @@ def read_workload(
     target: Target,
     *,
     shapes: Mapping[str, Sequence[int]] | None = None,
-    inputs: Mapping[str, np.ndarray] | None = None,
+    inputs: Any = None,
+    outputs: Sequence[str] | None = None,
     seed: int = 0,
 ) -> Workload:
     """A model comes out lowered, and checked against its reference."""
     require_names("shapes", shapes, "shapes")
-    require_names("inputs", inputs, "arrays")
-    name, given = None, dict(inputs or {})
+    if outputs is not None and not (
+        isinstance(outputs, list | tuple) and all(isinstance(name, str) for name in outputs)
+    ):
+        raise InputError(f"outputs must be a list of names, not {outputs!r}")
+    name = None
     if isinstance(source, Workload):
         return source
     if isinstance(source, str | os.PathLike):
         name, source = _resolve(os.fspath(source))
-    if isinstance(source, Path) or type(source).__name__ == "ModelProto":
+    is_pytorch = _is_pytorch(source)
+    is_onnx = not is_pytorch and (isinstance(source, Path) or type(source).__name__ == "ModelProto")
+    if outputs and not is_onnx:
+        raise InputError("outputs are for ONNX models: any other workload has its own")
+    if is_pytorch:
+        from ..frontend.pytorch import read_pytorch
+
+        model = read_pytorch(source, shapes or {}, inputs, seed)
+        return of_model(name or model.name, lower(model, target), target)
+    require_names("inputs", inputs, "arrays")
+    given = dict(inputs or {})
+    if is_onnx:
         from ..frontend.onnx.read import read_onnx  # onnx loads only for those who use it
 
-        model = read_onnx(source, shapes or {}, given, seed)
+        model = read_onnx(source, shapes or {}, given, seed, list(outputs or ()))
     elif shapes:
         raise InputError("shapes are for ONNX models: a kernel or a Relax module has its own")
     elif isinstance(source, PrimFunc):
@@ -49,7 +63,7 @@ def read_workload(
     elif not isinstance(source, tvm.IRModule):
         raise InputError(
             f"cannot tune a {type(source).__name__}: give a PrimFunc, an IRModule, "
-            "an ONNX file or model, or a built-in name"
+            "an ONNX file or model, a PyTorch module, or a built-in name"
         )
     elif has_graph(source):
         model = read_relax(source, target, given, seed)
@@ -58,6 +72,13 @@ def read_workload(
         name = name or (next(iter(functions)) if len(functions) == 1 else "module")
         return of_kernels(name, dict(sorted(functions.items())), given)
     return of_model(name or model.name, lower(model, target), target)
+
+
+def _is_pytorch(source: Any) -> bool:
+    if isinstance(source, Path):
+        return source.suffix.lower() == ".pt2"
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(source, torch.nn.Module | torch.export.ExportedProgram)
 
 
 def _resolve(text: str) -> tuple[str, Any]:
@@ -70,7 +91,7 @@ def _resolve(text: str) -> tuple[str, Any]:
         return tail, _from_script(Path(os.path.expanduser(head)), tail)
     if text.lower().endswith(".py"):
         raise InputError(f"say what to tune in {text}, as in {text}:name")
-    if os.path.exists(text) or os.sep in text or text.lower().endswith(".onnx"):
+    if os.path.exists(text) or os.sep in text or text.lower().endswith((".onnx", ".pt2")):
         return Path(text).stem, Path(os.path.expanduser(text))
     raise InputError(
         f"'{text}' is neither a file nor a built-in workload"
@@ -88,7 +109,9 @@ def _from_script(path: Path, name: str) -> Any:
     try:
         defined = runpy.run_path(str(path))
         value = defined.get(name)
-        if callable(value) and not isinstance(value, PrimFunc | tvm.IRModule):
+        if callable(value) and not (
+            isinstance(value, PrimFunc | tvm.IRModule) or _is_pytorch(value)
+        ):
             value = value()
     except SystemExit as end:
         raise InputError(

@@ -11,7 +11,7 @@ from tvm.target import Target
 from tvm.tirx import IntImm, PrimFunc
 
 from ..compiler.build import as_workload
-from ..compiler.relax_graph import call_order
+from ..compiler.relax_graph import call_counts
 from ..errors import InputError
 from ..frontend.model import Model
 from ..schedules.loop_nest import is_scheduled, nests_of, untunable_loop
@@ -72,11 +72,14 @@ def of_model(name: str, model: Model, target: Target) -> Workload:
     On a CPU these are the convolutions and matmuls, if there are any. MetaSchedule tiles no
     other kernel, and so would leave pooling and row sums scalar, unlike the default schedule.
     """
-    order = call_order(model.mod)
+    counts = call_counts(model.mod)
+    order = list(counts)
     tasks = [
-        Task(str(task.task_name), task.dispatched[0], float(task.weight))
+        Task(
+            str(task.task_name), task.dispatched[0], float(max(task.weight, counts[task.task_name]))
+        )
         for task in ms.relax_integration.extract_tasks(model.mod, target)
-        if not task.mod["main"].attrs.get("tirx.is_scheduled")
+        if task.task_name in counts and not task.mod["main"].attrs.get("tirx.is_scheduled")
     ]
     tasks.sort(key=lambda task: order.index(task.name))
     products = [task for task in tasks if any(nest.factors for nest in nests_of(task.func))]

@@ -8,6 +8,7 @@ from onnx.helper import make_node as node
 from onnx.helper import make_opsetid
 
 from tvm_droplet.errors import InputError
+from tvm_droplet.frontend.onnx.ops.node import CONVERTERS
 from tvm_droplet.tuner.reading import read_workload
 
 NAN, INF = np.nan, np.inf
@@ -111,16 +112,17 @@ def test_integer_division(operator, attributes, right, dtype, make_model, compil
 
 
 @pytest.mark.parametrize("depth", [1, 2])
-def test_a_branch_that_no_drawn_input_takes_is_checked(depth, make_model, target):
-    def resize(name, **attributes):
-        return node("Resize", ["x", "", "", "size"], [name], mode="linear", **attributes)
-
-    wrong = resize("wrong", antialias=1)  # TVM ignores the attribute
+def test_a_branch_that_no_drawn_input_takes_is_checked(depth, make_model, target, monkeypatch):
+    monkeypatch.setitem(CONVERTERS, "Sin", lambda node: node.inputs[0])
+    wrong = node("Sin", ["x"], ["wrong"])
     for name in ["inner", "y"][-depth:]:
-        sides = {"then_branch": branch(wrong), "else_branch": branch(resize(f"plain_{name}"))}
+        sides = {
+            "then_branch": branch(wrong),
+            "else_branch": branch(node("Cos", ["x"], [f"plain_{name}"])),
+        }
         wrong = node("If", ["is_high"], [name], **sides)
     nodes = [node("Equal", ["rate", "high"], ["is_high"]), wrong]
-    constants = {"size": np.array([1, 1, 3, 3]), "high": np.array(16000)}
+    constants = {"high": np.array(16000)}
     model = make_model(nodes, {"x": [1, 1, 8, 8], "rate": ([], "int64")}, constants, opset=18)
     with pytest.raises(InputError, match=r"the then_branch of node .* taken, output 'y' differs"):
         read_workload(model, target)

@@ -15,7 +15,7 @@ from tvm_droplet.tuner.reading import read_workload
 
 @pytest.fixture
 def dense(make_model):
-    return make_model([node("MatMul", ["x", "w"], ["y"])], {"x": [2, 80]}, {"w": (80, 8)})
+    return make_model([node("MatMul", ["x", "w"], ["y"])], {"x": [2, 80]}, {"w": (80, 16)})
 
 
 @pytest.fixture
@@ -63,6 +63,11 @@ def test_external_data_under_an_accented_path(with_external_data, compile_and_co
     assert list(compile_and_compare(with_external_data)) == ["a b"]
 
 
+def test_large_external_weights_stay_out_of_the_protobuf(with_external_data, compile_and_compare):
+    assert load_onnx(with_external_data).ByteSize() < 1000
+    compile_and_compare(with_external_data, outputs=["y"])  # a cut is a model in memory
+
+
 def test_missing_external_data(with_external_data):
     with_external_data.with_name("weights.bin").unlink()
     with pytest.raises(InputError, match=r"weights\.bin, which is missing"):
@@ -93,10 +98,10 @@ def test_links_into_a_download_cache(with_external_data, tmp_path, compile_and_c
 
 
 def test_weights_listed_as_inputs_are_not_asked_for(dense, compile_and_compare):
-    dense.graph.input.append(onnx.helper.make_tensor_value_info("w", 1, [80, 8]))
+    dense.graph.input.append(onnx.helper.make_tensor_value_info("w", 1, [80, 16]))
     dense.ir_version = 3
     dense.opset_import[0].version = 8
-    assert compile_and_compare(dense)(np.ones((2, 80), "float32")).shape == (2, 8)
+    assert compile_and_compare(dense)(np.ones((2, 80), "float32")).shape == (2, 16)
 
 
 def test_odd_names_and_several_outputs_are_kept(make_model, compile_and_compare):
@@ -134,7 +139,7 @@ def test_a_named_dimension_is_given_once_for_all_inputs(text_graph):
     [
         ({"idz": (1, 7)}, "no input 'idz'; the inputs are 'ids', 'mask'"),
         ({"ids": (7,)}, "contradicts the file"),
-        ({"ids": (1, 0)}, "contradicts the file"),
+        ({"ids": (1, -1)}, "contradicts the file"),
         ({"ids": (1, 7), "mask": (1, 8)}, "'tokens' is given as both 7 and 8"),
     ],
 )

@@ -6,6 +6,7 @@ import pytest
 from onnx.helper import make_node as node
 
 from tvm_droplet.errors import InputError
+from tvm_droplet.frontend.onnx.ops.node import CONVERTERS
 from tvm_droplet.tuner.reading import read_workload
 
 IMAGE = {"x": [1, 4, 7, 6]}
@@ -118,29 +119,18 @@ def test_the_newest_opset_is_read(make_model, target):
     np.testing.assert_array_equal(reference.outputs[0], np.maximum(reference.inputs["x"], 0))
 
 
-def test_all_unsupported_operators_are_named(make_model, target):
-    nodes = [node("Det", ["x"], ["a"]), node("GRU", ["a", "w", "w"], ["y"], hidden_size=2)]
-    model = make_model(nodes, {"x": [3, 1, 2, 2, 2]}, {"w": (1, 6, 2)})
-    with pytest.raises(InputError, match="not supported: Det, GRU"):
-        read_workload(model, target)
-
-
-def test_a_node_with_wrong_results_is_named(make_model, target):
+def test_all_nodes_with_wrong_results_are_named(make_model, target, monkeypatch):
+    monkeypatch.setitem(CONVERTERS, "Sin", lambda node: node.inputs[0])
     nodes = [
-        node("Relu", ["x"], ["a"]),
-        node("Resize", ["a", "", "", "size"], ["b"], "shrink", mode="linear", antialias=1),
-        node("Neg", ["b"], ["y"]),
+        node("Sin", ["x"], ["a"], "first"),
+        node("Neg", ["a"], ["b"]),
+        node("Sin", ["b"], ["y"], "second"),
     ]
-    model = make_model(nodes, IMAGE, {"size": np.array([1, 4, 3, 3])}, opset=18)
-    with pytest.raises(InputError, match=r"node 'shrink' \(Resize\) is not supported: .* differs"):
-        read_workload(model, target)
-
-
-def test_a_shape_that_depends_on_data_is_refused_quietly(make_model, target, capfd):
-    model = make_model([node("NonZero", ["x"], ["y"], "where")], IMAGE, outputs={"y": "int64"})
-    with pytest.raises(InputError, match=r"node 'where' \(NonZero\).*depends on data"):
-        read_workload(model, target)
-    assert capfd.readouterr() == ("", "")
+    message = "; ".join(
+        rf"node '{n}' \(Sin\) is not supported: [^;]*differs[^;]*" for n in ("first", "second")
+    )
+    with pytest.raises(InputError, match=f"^{message}$"):
+        read_workload(make_model(nodes, IMAGE), target)
 
 
 def test_a_logarithm_is_checked_on_positive_inputs(make_model, target):

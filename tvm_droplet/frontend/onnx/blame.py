@@ -13,9 +13,9 @@ from ...errors import InputError
 from ...runtime.tensors import specs_of
 from ...verify.reference import Reference
 from ..model import Model
+from .alone import model_of
 from .graphs import describe, graphs_in
 from .importer import import_model
-from .normalise import value_info
 from .precision import ExactRun
 from .sessions import reference_outputs
 
@@ -44,17 +44,13 @@ def single_nodes(model: onnx.ModelProto, whole: Reference) -> Iterator[Model]:
             continue
         if not is_given_nan and any(np.isnan(array).any() for array in fed.values()):
             continue  # whether a maximum keeps a NaN that the model has made is not defined
-        specs = [specs_of(arrays, arrays.values()) for arrays in (fed, outputs)]
+        specs = specs_of(fed, fed.values())
         weights = [constants[name] for name in dict.fromkeys(node.input) if name in constants]
-        ins, outs = ([value_info(spec) for spec in side] for side in specs)
-        graph = helper.make_graph([node], "node", ins, outs, weights)
-        alone = helper.make_model(
-            graph, opset_imports=model.opset_import, ir_version=model.ir_version
-        )
+        alone = model_of(node, model, specs, weights)
         reference = Reference(
             fed, list(outputs.values()), list(outputs), whole.tolerance, whole.case
         )
         reference = replace(reference, run_exactly=ExactRun(alone, reference))
         name, run = describe(node.name, node.op_type), partial(reference_outputs, alone)
         with contextlib.suppress(InputError):  # it may need to know one of its inputs
-            yield Model(name, *import_model(alone, specs[0]), run, reference)
+            yield Model(name, *import_model(alone, specs), run, reference)

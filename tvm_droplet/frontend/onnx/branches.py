@@ -1,6 +1,5 @@
 """Reach the branches that no drawn input would take, by making each condition an input."""
 
-import copy
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -14,11 +13,12 @@ from ...runtime.tensors import Arrays, Specs, TensorSpec
 from ...verify.probes import Probe
 from ...verify.reference import Reference, Run, compute_reference, probe_references
 from ..model import Model
-from .graphs import describe, nodes_in
+from .graphs import describe, nodes_in, subgraphs_of
 from .importer import import_model
-from .normalise import value_info
+from .inputs import value_info
 from .precision import ExactRun
 from .sessions import open_reference, reference_outputs
+from .weights import embedded
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ def switchable(
     """Its references take every branch. `None` for a model without any."""
     if all(node.op_type != "If" for node in nodes_in(proto.graph)):
         return None
-    proto = copy.deepcopy(proto)
+    proto = embedded(proto)
     branches = list(_replace_conditions(proto.graph, {}, []))
     names = dict.fromkeys(name for branch in branches for name in branch.conditions)
     switches = tuple(TensorSpec(name, (), "bool") for name in names)
@@ -114,3 +114,6 @@ def _replace_conditions(
                 label = f"the {side.name} of {describe(node.name or node.output[0], 'If')}"
                 yield _Branch(label, conditions)
                 yield from _replace_conditions(side.g, conditions, names)
+        else:
+            for body in subgraphs_of(node):
+                yield from _replace_conditions(body, outer, names)

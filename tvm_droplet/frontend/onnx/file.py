@@ -14,6 +14,7 @@ from onnx.external_data_helper import (
 )
 
 from ...errors import InputError, cause
+from .weights import is_large, set_folder
 
 _LFS_POINTER = b"version https://git-lfs"
 _OTHER_FORMATS = {
@@ -35,7 +36,7 @@ _FIRST_FIELD = b"\x08"  # protobuf's tag of ir_version, with which every exporte
 
 
 def load_onnx(path: Path) -> onnx.ModelProto:
-    """Return the model with its external data, if any, read in."""
+    """Large weights that are in other files stay there: see `weights`."""
     try:
         content = path.read_bytes()
     except OSError as error:
@@ -60,7 +61,7 @@ def load_onnx(path: Path) -> onnx.ModelProto:
             f"{path} is {'truncated or damaged' if truncated else 'not an ONNX model'}"
         )
     try:
-        _read_external_data(model, path)
+        _find_external_data(model, path)
     except InputError:
         raise
     except (OSError, ValueError, onnx.checker.ValidationError) as error:
@@ -82,27 +83,42 @@ def _nesting(content: bytes) -> int:
     return depth + _TYPE_LEVELS
 
 
-def _read_external_data(model: onnx.ModelProto, path: Path) -> None:
-    for tensor in filter(uses_external_data, model.graph.initializer):
-        data = path.parent / ExternalDataInfo(tensor).location
-        place = f"{path} keeps its weights in {data}"
-        if not data.is_file():
-            raise InputError(f"{place}, which is missing")
-        with data.open("rb") as file:
-            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                raise InputError(f"{place}, which is {_OTHER_FORMATS[_LFS_POINTER]}")
-        if data.is_symlink():
-            # onnx follows no link, but a download cache links the model and its data alike.
-            if data.resolve().parent != path.resolve().parent:
-                raise InputError(f"{place}, a link to another folder; copy that file in its place")
-            _read_tensor(tensor, data.resolve())
-    onnx.load_external_data_for_model(model, str(path.parent))
+def _find_external_data(model: onnx.ModelProto, path: Path) -> None:
+    tensors = list(filter(uses_external_data, model.graph.initializer))
+    folders = [_folder_of(tensor, path) for tensor in tensors]
+    set_folder(model, folders[0] if folders else path.parent)
+    left_out = [
+        t
+        for t, folder in zip(tensors, folders, strict=True)
+        if folder == folders[0] and is_large(t)
+    ]
+    for tensor, folder in zip(tensors, folders, strict=True):
+        if folder != folders[0] or not is_large(tensor):
+            load_external_data_for_tensor(tensor, str(folder))
+            del tensor.external_data[:]
+        tensor.data_location = onnx.TensorProto.DEFAULT
+    onnx.load_external_data_for_model(model, str(path.parent))  # of attributes and subgraphs
+    for tensor in left_out:
+        tensor.data_location = onnx.TensorProto.EXTERNAL
 
 
-def _read_tensor(tensor: onnx.TensorProto, file: Path) -> None:
+def _folder_of(tensor: onnx.TensorProto, path: Path) -> Path:
+    info = ExternalDataInfo(tensor)
+    data = path.parent / info.location
+    place = f"{path} keeps its weights in {data}"
+    if not data.is_file():
+        raise InputError(f"{place}, which is missing")
+    with data.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise InputError(f"{place}, which is {_OTHER_FORMATS[_LFS_POINTER]}")
+    if data.stat().st_size < (info.offset or 0) + (info.length or 0):
+        raise InputError(f"cannot read the external data of {path}: {data} is truncated")
+    if not data.is_symlink():
+        return path.parent
+    # onnx follows no link, but a download cache links the model and its data alike.
+    if data.resolve().parent != path.resolve().parent:
+        raise InputError(f"{place}, a link to another folder; copy that file in its place")
     for entry in tensor.external_data:
         if entry.key == "location":
-            entry.value = file.name
-    load_external_data_for_tensor(tensor, str(file.parent))
-    tensor.data_location = onnx.TensorProto.DEFAULT
-    del tensor.external_data[:]
+            entry.value = data.resolve().name
+    return data.resolve().parent

@@ -1,20 +1,46 @@
 """Walking an ONNX graph and the graphs inside its nodes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import onnx
+
+
+def subgraphs_of(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
 
 
 def graphs_in(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
     yield graph
     for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from graphs_in(attribute.g)
+        for inner in subgraphs_of(node):
+            yield from graphs_in(inner)
 
 
 def nodes_in(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
     return [node for inner in graphs_in(graph) for node in inner.node]
+
+
+def captured_by(graph: onnx.GraphProto) -> list[str]:
+    """The names that it takes from the graphs around it."""
+    own = {value.name for value in (*graph.input, *graph.initializer)}
+    own.update(name for node in graph.node for name in node.output)
+    read = [name for node in graph.node for name in read_by(node)]
+    return [n for n in dict.fromkeys([*read, *(v.name for v in graph.output)]) if n not in own]
+
+
+def read_by(node: onnx.NodeProto) -> list[str]:
+    captured = [name for graph in subgraphs_of(node) for name in captured_by(graph)]
+    return [name for name in dict.fromkeys([*node.input, *captured]) if name]
+
+
+def needed_for(names: Iterable[str], graph: onnx.GraphProto) -> list[onnx.NodeProto]:
+    """The nodes that compute these values, in their order."""
+    wanted, needed = set(names), []
+    for node in reversed(graph.node):
+        if wanted.intersection(node.output):
+            needed.append(node)
+            wanted.update(read_by(node))
+    return needed[::-1]
 
 
 def describe(name: str, operator: str) -> str:

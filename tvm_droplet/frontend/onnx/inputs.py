@@ -44,6 +44,11 @@ def input_specs(graph: onnx.GraphProto, shapes: Shapes, arrays: Arrays) -> tuple
     )
 
 
+def value_info(spec: TensorSpec) -> onnx.ValueInfoProto:
+    element = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(spec.dtype))
+    return onnx.helper.make_tensor_value_info(spec.name, element, spec.shape)
+
+
 def dtype_of(value: onnx.ValueInfoProto) -> str:
     element = value.type.tensor_type.elem_type
     if element in (onnx.TensorProto.UNDEFINED, onnx.TensorProto.STRING):
@@ -72,7 +77,7 @@ def _named_sizes(
         if (in_file := declared[name]) is None:
             continue
         if len(shape) != len(in_file) or any(
-            size != wanted if isinstance(wanted, int) else size < 1
+            size != wanted if isinstance(wanted, int) else size < 0
             for size, wanted in zip(shape, in_file, strict=True)
         ):
             raise InputError(

@@ -1,52 +1,61 @@
 """Bring an ONNX model into the one form that the importer handles well."""
 
 import contextlib
+import tempfile
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 
-import numpy as np
 import onnx
 from google.protobuf.message import EncodeError
 from onnx import checker, helper, shape_inference, version_converter
 
-from ...errors import InputError
+from ...errors import InputError, writing_to
 from ...runtime.tensors import TensorSpec
 from ..memory import require_memory
-from .graphs import graphs_in
+from .graphs import graphs_in, nodes_in
 from .group_norm import without_group_norms
-from .inputs import dtype_of
+from .inputs import dtype_of, value_info
 from .sessions import fold_constants, opset_of
+from .weights import folder_of, is_large, set_folder, written_out
 
 # Best first. From 17 on, ONNX Runtime joins the pieces of a layer norm into one node.
 _WANTED_OPSETS = (17, 13)
 _FIRST_IR_WITH_CONSTANT_WEIGHTS = 4
-_LARGEST_SHAPE_TENSOR = 64
 
 
-def normalise(original: onnx.ModelProto, inputs: Sequence[TensorSpec]) -> onnx.ModelProto:
-    """Return a model with a recent opset, static inputs, folded constants and named nodes."""
+@contextlib.contextmanager
+def normalised(
+    original: onnx.ModelProto, inputs: Sequence[TensorSpec]
+) -> Iterator[onnx.ModelProto]:
+    """A model with a recent opset, static inputs, folded constants and named nodes.
+
+    Its weights are in a temporary folder, which lasts as long as the context.
+    """
     model, weights = _skeleton(original, inputs)
     _require_memory(model, inputs)
+    with writing_to("the temporary folder"):
+        scratch = tempfile.TemporaryDirectory()
+    with scratch as folder:
+        unfolded = Path(folder, "weights")
+        weights = written_out(weights, folder_of(original), unfolded)
+        del original  # it may hold the last copy of the weights in memory
 
-    def folded(skeleton: onnx.ModelProto) -> onnx.ModelProto:
-        del skeleton.graph.input[len(inputs) :]
-        skeleton.graph.initializer.extend(weights)
-        return fold_constants(skeleton)
+        def folded(skeleton: onnx.ModelProto) -> onnx.ModelProto:
+            del skeleton.graph.input[len(inputs) :]
+            skeleton.graph.initializer.extend(weights)
+            set_folder(skeleton, Path(folder))
+            return fold_constants(skeleton)
 
-    upgraded = without_group_norms(_upgrade(model))
-    try:
-        model = folded(upgraded)
-    except InputError:
-        if upgraded is model:
-            raise
-        model = folded(model)  # the converter gives a float16 Clip limits in float32, for one
-    for node in model.graph.node:
-        node.name = node.name or next(filter(None, node.output), "")
-    return model
-
-
-def value_info(spec: TensorSpec) -> onnx.ValueInfoProto:
-    element = helper.np_dtype_to_tensor_dtype(np.dtype(spec.dtype))
-    return helper.make_tensor_value_info(spec.name, element, spec.shape)
+        upgraded = without_group_norms(_upgrade(model))
+        try:
+            model = folded(upgraded)
+        except InputError:
+            if upgraded is model:
+                raise
+            model = folded(model)  # the converter gives a float16 Clip limits in float32, for one
+        for node in nodes_in(model.graph):
+            node.name = node.name or next(filter(None, node.output), "")
+        yield model
 
 
 def _skeleton(
@@ -57,8 +66,7 @@ def _skeleton(
     weights: list[onnx.TensorProto] = []
     small: list[onnx.TensorProto] = []
     for tensor in source.initializer:
-        large = any(size > _LARGEST_SHAPE_TENSOR for size in tensor.dims)
-        (weights if large else small).append(tensor)
+        (weights if is_large(tensor) else small).append(tensor)
     graph = helper.make_graph(
         source.node,
         source.name or "model",

@@ -1,6 +1,5 @@
 """An ONNX model in float64, to tell rounding from error. It shares no code with our compiler."""
 
-import copy
 import warnings
 from functools import cached_property
 
@@ -14,8 +13,10 @@ from ...runtime.tensors import Arrays
 from ...verify.agreement import Tolerance, mismatch
 from ...verify.inputs import is_float
 from ...verify.reference import Reference
+from .file import load_onnx
 from .graphs import graphs_in
 from .sessions import Source, reference_outputs
+from .weights import embedded
 
 _NARROW = TensorProto.FLOAT, TensorProto.FLOAT16
 _STASHING = "GroupNormalization", "RMSNormalization"  # they compute in float32 unless told
@@ -47,7 +48,7 @@ class ExactRun:
 
     def _run(self, inputs: Arrays) -> list[np.ndarray] | None:
         source = self._source
-        model = copy.deepcopy(source) if isinstance(source, onnx.ModelProto) else onnx.load(source)
+        model = embedded(source if isinstance(source, onnx.ModelProto) else load_onnx(source))
         for graph in graphs_in(model.graph):
             _widen(graph)
         inputs = {name: _widened(array) for name, array in inputs.items()}

@@ -1,6 +1,6 @@
 """An ONNX file as a model. ONNX Runtime, on the original graph, is the reference."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,18 +10,21 @@ import onnx
 from ...runtime.tensors import Arrays
 from ...verify.agreement import QUANTISED, Tolerance
 from ...verify.probes import PROBES
-from ...verify.reference import Reference, compute_reference, probe_references
+from ...verify.reference import Reference, Run, compute_reference, probe_references
 from ..model import Model
 from .blame import single_nodes
 from .branches import switchable
+from .cutting import cut
 from .file import load_onnx
 from .graphs import nodes_in
 from .importer import import_model
 from .inputs import Shapes, dtype_of, input_specs
-from .normalise import normalise
+from .normalise import normalised
 from .precision import ExactRun
+from .refusal import Refusal
 from .sessions import Source, open_reference, reference_outputs, within_reach
 
+_QUANTISING = "Quant", "QLinear", "QGemm"
 # Elsewhere -inf is no valid input: how far its NaN spreads depends on the algorithm.
 _READ_MASKS = {
     *("ArgMax", "ArgMin", "Attention", "Hardmax", "LogSoftmax", "Max", "Min", "ReduceLogSumExp"),
@@ -39,34 +42,60 @@ _READ_IMAGES = {
 
 
 def read_onnx(
-    source: Path | onnx.ModelProto, shapes: Shapes, given: Arrays, seed: int = 0
+    source: Path | onnx.ModelProto,
+    shapes: Shapes,
+    given: Arrays,
+    seed: int = 0,
+    outputs: Sequence[str] = (),
+    judge: Run | None = None,
 ) -> Model:
-    proto, original = _open(source)
+    """`judge` gives the right outputs in place of ONNX Runtime."""
+    proto, original, ignored = _open(source, outputs)
     name = source.stem if isinstance(source, Path) else proto.graph.name or "model"
-    specs = input_specs(proto.graph, shapes, given)
-    for value in proto.graph.output:
-        dtype_of(value)
-    names = [value.name for value in proto.graph.output]
+    shapes = {key: shape for key, shape in shapes.items() if key not in ignored}
+    given = {key: array for key, array in given.items() if key not in ignored}
+    declared = input_specs(proto.graph, shapes, given)
+    names = _output_names(proto.graph)
+    computed = {name for node in proto.graph.node for name in node.output}
     operators = {node.op_type for node in nodes_in(proto.graph)}
-    tolerance = QUANTISED if any("Quant" in operator for operator in operators) else Tolerance()
+    is_quantised = any(mark in operator for operator in operators for mark in _QUANTISING)
     has_masks = operators & _READ_MASKS and not operators & _READ_IMAGES
     kinds = [probe for probe in PROBES if has_masks or not probe.is_mask]
-    proto = normalise(proto, specs)
-    mod, specs = import_model(proto, specs)
-    run = partial(reference_outputs, original)
-    reference = compute_reference(run, specs, given, names, tolerance, seed=seed)
-    reference = replace(reference, run_exactly=ExactRun(original, reference))
+    run = judge or partial(reference_outputs, original)
+    tolerance = QUANTISED if is_quantised else Tolerance()
+    folding = normalised(proto, declared)
+    del proto  # a copy of the weights
+    with folding as folded:
+        try:
+            mod, specs = import_model(folded, declared)
+        except Refusal as refusal:
+            raise refusal.with_advice(computed) from None
+        reference = compute_reference(run, specs, given, names, tolerance, seed=seed)
+        reference = replace(reference, run_exactly=ExactRun(original, reference))
+        branches = switchable(folded, specs, reference, kinds, seed, has_users_inputs=bool(given))
 
     def probes(ordinary: Reference) -> Iterator[Reference]:
-        return probe_references(open_reference(original), specs, ordinary, kinds, seed)
+        return probe_references(judge or open_reference(original), specs, ordinary, kinds, seed)
 
-    branches = switchable(proto, specs, reference, kinds, seed, has_users_inputs=bool(given))
-    return Model(name, mod, specs, run, reference, probes, partial(single_nodes, proto), branches)
+    def nodes(whole: Reference) -> Iterator[Model]:
+        with normalised(_open(original, ())[0], declared) as again:
+            yield from single_nodes(again, whole)
+
+    return Model(name, mod, specs, run, reference, probes, nodes, branches)
 
 
-def _open(source: Path | onnx.ModelProto) -> tuple[onnx.ModelProto, Source]:
-    original = load_onnx(source) if isinstance(source, Path) else source
-    proto = within_reach(original)
+def _output_names(graph: onnx.GraphProto) -> list[str]:
+    for value in graph.output:
+        if value.HasField("type"):  # those of a cut have none
+            dtype_of(value)
+    return [value.name for value in graph.output]
+
+
+def _open(source: Source, outputs: Sequence[str]) -> tuple[onnx.ModelProto, Source, set[str]]:
+    """The model, the same for ONNX Runtime, and the inputs that have been cut off."""
+    whole = load_onnx(source) if isinstance(source, Path) else source
+    proto = within_reach(cut(whole, outputs) if outputs else whole)
+    ignored = {v.name for v in whole.graph.input} - {v.name for v in proto.graph.input}
     # Reading the file again when needed spares holding a copy of the weights while tuning.
-    is_as_in_file = isinstance(source, Path) and proto is original
-    return proto, source.absolute() if is_as_in_file else proto
+    is_as_in_file = isinstance(source, Path) and proto is whole
+    return proto, source.absolute() if is_as_in_file else proto, ignored

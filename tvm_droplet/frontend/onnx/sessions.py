@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import functools
-import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +14,7 @@ from onnx import helper, version_converter
 from ...errors import InputError, cause
 from ...runtime.tensors import Arrays
 from ...verify.reference import Run
+from .weights import LARGEST_INSIDE, folder_of, set_folder
 
 Source = Path | onnx.ModelProto
 _Level = onnxruntime.GraphOptimizationLevel
@@ -71,13 +71,21 @@ def open_reference(source: Source) -> Run:
 
 
 def fold_constants(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Fold constants, shape arithmetic and batch norms, and drop what inference does not need."""
-    options = _options(_Level.ORT_ENABLE_BASIC)
-    with tempfile.TemporaryDirectory() as folder:
-        options.optimized_model_filepath = str(Path(folder, "folded.onnx"))
-        # This rewrite puts reshapes between a matmul and its activation, which stops their fusion.
-        _session(model, options, disabled_optimizers=["MatMulAddFusion"])
-        return onnx.load(options.optimized_model_filepath)
+    """Fold constants, shape arithmetic and batch norms, and drop what inference does not need.
+
+    The new weights are written to the folder of the model's own.
+    """
+    options, path = _options(_Level.ORT_ENABLE_BASIC), Path(folder_of(model), "folded.onnx")
+    options.optimized_model_filepath = str(path)
+    for key, value in ("file_name", "folded"), ("min_size_in_bytes", 8 * LARGEST_INSIDE + 1):
+        options.add_session_config_entry(
+            f"session.optimized_model_external_initializers_{key}", str(value)
+        )
+    # This rewrite puts reshapes between a matmul and its activation, which stops their fusion.
+    _session(model, options, disabled_optimizers=["MatMulAddFusion"])
+    folded = onnx.load(path, load_external_data=False)
+    set_folder(folded, path.parent)
+    return folded
 
 
 @functools.cache
@@ -119,7 +127,11 @@ def _session(
     try:
         model = str(source) if isinstance(source, Path) else source.SerializeToString()
     except (EncodeError, ValueError):
-        raise InputError("models of more than 2 GB are not supported") from None
+        raise InputError("a model of more than 2 GB must be a file with external data") from None
+    if not isinstance(source, Path) and (folder := folder_of(source)):
+        options.add_session_config_entry(
+            "session.model_external_initializers_file_folder_path", folder
+        )
     try:
         return onnxruntime.InferenceSession(
             model, options, providers=["CPUExecutionProvider"], enable_fallback=False, **settings

@@ -1,3 +1,19 @@
-"""One function for each operator that TVM gets wrong, or imports in a form that fuses badly."""
+"""One function for each operator that TVM lacks, gets wrong, or imports so that it fuses badly."""
 
-from . import elementwise, extremes, indexing, norms, shapes, windows  # noqa: F401 (they register)
+from . import (  # noqa: F401 (they register)
+    attention,
+    caches,
+    control,
+    elementwise,
+    extremes,
+    indexing,
+    norms,
+    patches,
+    quantised,
+    recurrent,
+    resize,
+    rotary,
+    shapes,
+    spectra,
+    windows,
+)

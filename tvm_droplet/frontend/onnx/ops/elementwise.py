@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 
 import numpy as np
+from onnx import helper
 from tvm import relax, te, tirx
 from tvm.relax import op
 
@@ -85,24 +86,15 @@ def _divide(node: Node) -> relax.Expr:
 def _mod(node: Node) -> relax.Expr:
     """TVM's ``a - trunc(a / b) * b`` loses large quotients, infinities and the sign of zero."""
     a, b = node.inputs
-    if "float" not in (dtype := str(a.ty.dtype)):
+    if "float" not in str(a.ty.dtype):
         return (op.mod if node.attributes.get("fmod") else op.floor_mod)(
             a, node.unless_skipped(b, 1)
         )
-    working, function = ("float64", "fmod") if dtype == "float64" else ("float32", "fmodf")
-
-    def fmod(x: te.Tensor, y: te.Tensor) -> te.Tensor:
-        return te.compute(
-            x.shape, lambda *i: tirx.call_pure_extern(working, function, x(*i), y(*i)), name="fmod"
-        )
-
-    shape = np.broadcast_shapes(shape_of(a), shape_of(b))
-    a, b = (node.builder.emit(op.broadcast_to(op.astype(x, working), shape)) for x in (a, b))
-    rest = node.builder.emit_te(fmod, a, b)
+    rest = _from_c_library(node, "fmod", a, b)
     if not node.attributes.get("fmod"):  # the sign is the divisor's
         is_opposite = op.less(op.multiply(op.sign(rest), b), constant_like(b, 0))
         rest = op.where(is_opposite, op.add(rest, b), rest)
-    return op.astype(rest, dtype)
+    return rest
 
 
 @converts("ThresholdedRelu")
@@ -130,3 +122,89 @@ def _pow(node: Node) -> relax.Expr:
     dtype = str(base.ty.dtype)
     working = dtype if "float" in dtype else "float64"
     return op.astype(op.power(op.astype(base, working), op.astype(exponent, working)), dtype)
+
+
+@converts("Sinh", "Cosh")
+def _hyperbolic(node: Node) -> relax.Expr:
+    """TVM's difference of exponentials cancels near zero, and overflows too soon."""
+    return _from_c_library(node, node.operator.lower(), node.inputs[0])
+
+
+def _from_c_library(node: Node, name: str, *arguments: relax.Expr) -> relax.Expr:
+    dtype = str(arguments[0].ty.dtype)
+    working, function = ("float64", name) if dtype == "float64" else ("float32", f"{name}f")
+
+    def call(*tensors: te.Tensor) -> te.Tensor:
+        def element(*i: tirx.Var) -> tirx.Expr:
+            return tirx.call_pure_extern(working, function, *(x(*i) for x in tensors))
+
+        return te.compute(tensors[0].shape, element, name=name)
+
+    shape = np.broadcast_shapes(*map(shape_of, arguments))
+    wide = [node.emit(op.broadcast_to(op.astype(x, working), shape)) for x in arguments]
+    return node.emit(op.astype(node.builder.emit_te(call, *wide, primfunc_name_hint=name), dtype))
+
+
+@converts("QuickGelu")
+def _quick_gelu(node: Node) -> relax.Expr:
+    x = node.inputs[0]
+    return op.multiply(
+        x, op.sigmoid(op.multiply(x, constant_like(x, node.attributes.get("alpha", 1.702))))
+    )
+
+
+@converts("FastGelu", "BiasGelu")
+def _biased_gelu(node: Node) -> relax.Expr:
+    x, bias = node.padded_inputs(2)
+    gelu = op.nn.gelu_tanh if node.operator == "FastGelu" else op.nn.gelu
+    return gelu(x if bias is None else op.add(x, bias))
+
+
+@converts("BitShift")
+def _bit_shift(node: Node) -> relax.Expr:
+    """By the type's width or more, or by less than nothing, all bits are shifted out."""
+    x, amount = node.inputs
+    width, zero = 8 * np.dtype(str(x.ty.dtype)).itemsize, constant_like(x, 0)
+    is_valid = op.logical_and(
+        op.greater_equal(amount, zero), op.less(amount, constant_like(x, width))
+    )
+    amount = op.where(is_valid, amount, constant_like(x, width - 1))
+    if node.attributes["direction"] == b"LEFT":
+        return op.where(is_valid, op.left_shift(x, amount), zero)
+    shifted = op.right_shift(x, amount)
+    return op.where(is_valid, shifted, zero) if str(x.ty.dtype).startswith("u") else shifted
+
+
+@converts("BitCast")
+def _bit_cast(node: Node) -> relax.Expr:
+    x, dtype = node.inputs[0], helper.tensor_dtype_to_np_dtype(node.attributes["to"]).name
+    if "bool" in (dtype, str(x.ty.dtype)):
+        return op.astype(x, dtype)
+
+    def bit_cast(values: te.Tensor) -> te.Tensor:
+        return te.compute(
+            values.shape, lambda *i: tirx.reinterpret(dtype, values(*i)), name="bit_cast"
+        )
+
+    return node.builder.emit_te(bit_cast, x)
+
+
+@converts("CumProd")
+def _cumulative_product(node: Node) -> relax.Expr:
+    x, axis = node.inputs[0], int(np.ravel(node.setting(1))[0]) % node.inputs[0].ty.ndim
+    in_order = (lambda y: op.flip(y, axis)) if node.attributes.get("reverse") else lambda y: y
+    return in_order(op.cumprod(in_order(x), axis, exclusive=bool(node.attributes.get("exclusive"))))
+
+
+@converts("FusedMatMul")
+def _fused_matmul(node: Node) -> relax.Expr:
+    node.require_defaults(transBatchA=0, transBatchB=0)
+
+    def operand(x: relax.Expr, flag: str) -> relax.Expr:
+        if not node.attributes.get(flag) or (rank := x.ty.ndim) < 2:
+            return x
+        return op.permute_dims(x, [*range(rank - 2), rank - 1, rank - 2])
+
+    a, b = node.inputs
+    product = op.matmul(operand(a, "transA"), operand(b, "transB"))
+    return op.multiply(product, constant_like(a, node.attributes.get("alpha", 1)))

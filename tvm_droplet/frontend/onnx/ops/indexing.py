@@ -6,7 +6,7 @@ import numpy as np
 from tvm import relax, te
 from tvm.relax import op
 
-from .node import Node, constant, constant_like, constant_of, converts, shape_of
+from .node import Node, along, constant, constant_like, constant_of, converts, shape_of
 
 _ALONG_AN_AXIS = ("GatherElements", "Scatter", "ScatterElements")
 
@@ -37,14 +37,24 @@ def _max_unpool(node: Node) -> relax.Expr:
     strides = node.attributes.get("strides", [1] * len(kernel))
     pads = np.reshape(node.attributes.get("pads", [0] * 2 * len(kernel)), (2, -1)).sum(0)
     shape = [*sizes[:2], *((np.array(sizes[2:]) - 1) * strides + kernel - pads).tolist()]
-    if node.optional(2) is not None:
-        if (wanted := constant_of(node.inputs[2])) is None:
-            raise ValueError("its output's shape depends on data")
-        shape = wanted.tolist()
+    shape = node.setting(2, shape)
     length = math.prod(shape)
     places = _checked(node, node.builder.emit(op.reshape(indices, [-1])), np.array(length))
     zeros = op.zeros([length], str(data.ty.dtype))
     return op.reshape(op.scatter_elements(zeros, places, op.reshape(data, [-1])), shape)
+
+
+@converts("OneHot")
+def _one_hot(node: Node) -> relax.Expr:
+    """An index that is out of range turns nothing on."""
+    indices, _, off_and_on = node.inputs
+    depth, rank = int(np.ravel(node.setting(1))[0]), indices.ty.ndim + 1
+    axis = node.attributes.get("axis", -1) % rank
+    indices = node.emit(op.expand_dims(op.astype(indices, "int64"), axis))
+    steps = np.arange(depth).reshape(along(axis, rank))
+    hits = [op.equal(indices, constant(steps - shift, "int64")) for shift in (0, depth)]
+    off, on = (node.apply("Gather", off_and_on, constant(i, "int64")) for i in (0, 1))
+    return op.where(op.logical_or(*hits), on, off)
 
 
 def gather(

@@ -1,12 +1,22 @@
 """The table of converters, and what each is given of one ONNX node."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import tvm
 from tvm import relax
+from tvm.relax.frontend.onnx.onnx_frontend import _get_convert_map, onnx_input
+
+STOCK = _get_convert_map()
+
+
+class DependsOnData(Exception):
+    """No library of static shapes can hold the node's result."""
+
+    def __init__(self, what: str = "its output's shape") -> None:
+        super().__init__(f"{what} depends on data")
 
 
 @dataclass(frozen=True)
@@ -14,27 +24,62 @@ class Node:
     """An ONNX node whose inputs are converted. An input that is left out reads as None."""
 
     operator: str
+    domain: str
     builder: relax.BlockBuilder
     inputs: list[Any]
     attributes: dict[str, Any]
     opset: int
-    #: TVM's own converter of this operator, for other inputs and attributes.
-    stock: Callable[[list[Any], dict[str, Any]], relax.Expr]
     #: Tells the importer that a value indexes a table of some length.
     note_index: Callable[[relax.Expr, int], None]
     #: For a node in a branch, which is computed either way.
     is_taken: relax.Expr | None
+    #: Another ONNX operator, as in ``apply("Conv", x, w, group=2)``. Constants are folded.
+    apply: Callable[..., relax.Expr]
+    #: The outputs of a subgraph, from the values that it reads and its `is_taken`.
+    run: Callable[[Any, Mapping[str, Any], relax.Expr | None], list[Any]]
+    #: What its subgraphs read from around them.
+    captured: Mapping[str, relax.Expr]
+
+    def stock(self, inputs: list[Any], attributes: dict[str, Any]) -> relax.Expr:
+        """TVM's own converter of this operator."""
+        converter = STOCK[self.operator].get_converter(self.opset)
+        result = converter(self.builder, onnx_input(inputs), attributes, [{}, {}])
+        return self.builder.normalize(result) if isinstance(result, relax.Expr) else result
+
+    def emit(self, value: relax.Expr) -> relax.Expr:
+        """Give it a name and a type."""
+        return self.builder.emit(value)
+
+    def reshape(self, value: relax.Expr, shape: list[int]) -> relax.Expr:
+        """TVM works out a size of -1 at once, from a type that a new expression lacks."""
+        return self.builder.normalize(relax.op.reshape(self.builder.normalize(value), shape))
 
     def unless_skipped(self, value: relax.Expr, harmless: int) -> relax.Expr:
         """An index or a divisor must not raise in a branch that is not taken."""
         if self.is_taken is None or constant_of(value) is not None:
             return value
-        return self.builder.emit(
-            relax.op.where(self.is_taken, value, constant_like(value, harmless))
-        )
+        return self.emit(relax.op.where(self.is_taken, value, constant_like(value, harmless)))
 
     def optional(self, position: int) -> relax.Expr | None:
         return self.inputs[position] if position < len(self.inputs) else None
+
+    def padded_inputs(self, count: int) -> list[Any]:
+        if any(value is not None for value in self.inputs[count:]):
+            raise ValueError(f"only its first {count} inputs are supported")
+        return [self.optional(position) for position in range(count)]
+
+    def setting(self, position: int, default: Any = None) -> Any:
+        """An input that decides a shape, as a Python number or list."""
+        if (value := self.optional(position)) is None:
+            return default
+        if (known := constant_of(value)) is None:
+            raise DependsOnData
+        return known.tolist()
+
+    def require_defaults(self, **defaults: Any) -> None:
+        for name, default in defaults.items():
+            if self.attributes.get(name, default) != default:
+                raise ValueError(f"its attribute {name} is not supported")
 
     @property
     def output_count(self) -> int:
@@ -46,6 +91,8 @@ CONVERTERS: dict[str, Converter] = {}
 
 
 def converts(*operators: str) -> Callable[[Converter], Converter]:
+    """A name stands for that operator in any domain, unless it is written ``domain.name``."""
+
     def register(function: Converter) -> Converter:
         CONVERTERS.update(dict.fromkeys(operators, function))
         return function
@@ -68,3 +115,12 @@ def constant(content: Any, dtype: str) -> relax.Expr:
 
 def constant_like(value: relax.Expr, content: Any) -> relax.Expr:
     return constant(content, str(value.ty.dtype))
+
+
+def sliced(value: relax.Expr, axis: int, start: int, stop: int, step: int = 1) -> relax.Expr:
+    return relax.op.strided_slice(value, [axis], [start], [stop], [step])
+
+
+def along(axis: int, rank: int) -> list[int]:
+    """The shape in which a vector broadcasts along one axis."""
+    return [-1] + [1] * (rank - axis % rank - 1)

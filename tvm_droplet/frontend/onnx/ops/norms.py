@@ -76,6 +76,36 @@ def _skip_layer_norm(node: Node) -> relax.Expr:
     return relax.Tuple([*_last_axis_norm(node, total, scale, node.optional(3)).fields, total])
 
 
+@converts("RMSNormalization", "SimplifiedLayerNormalization")
+def _rms_norm(node: Node) -> relax.Expr:
+    data, scale = node.inputs
+    first_axis = node.attributes.get("axis", -1) % data.ty.ndim
+    return node.builder.emit_te(
+        rms_norm, data, scale, first_axis, node.attributes.get("epsilon", 1e-5)
+    )
+
+
+@converts("SkipSimplifiedLayerNormalization")
+def _skip_rms_norm(node: Node) -> relax.Expr:
+    data, skip, scale, bias = node.padded_inputs(4)
+    total = node.emit(functools.reduce(op.add, [x for x in (data, skip, bias) if x is not None]))
+    epsilon = node.attributes.get("epsilon", 1e-12)
+    result = node.builder.emit_te(rms_norm, total, scale, data.ty.ndim - 1, epsilon)
+    squares = op.mean(op.multiply(total, total), -1, keepdims=True)
+    inverse = node.emit(op.rsqrt(op.add(squares, constant_like(data, epsilon))))
+    return relax.Tuple([result, op.zeros_like(inverse), inverse, total])
+
+
+@converts("LpNormalization")
+def _lp_norm(node: Node) -> relax.Expr:
+    x, axis = node.inputs[0], node.attributes.get("axis", -1)
+    if node.attributes.get("p", 2) == 1:
+        norm = op.sum(op.abs(x), axis, keepdims=True)
+    else:
+        norm = op.sqrt(op.sum(op.multiply(x, x), axis, keepdims=True))
+    return op.where(op.equal(norm, zero := constant_like(x, 0)), zero, op.divide(x, norm))
+
+
 @converts("EmbedLayerNormalization")
 def _embed_layer_norm(node: Node) -> relax.Expr:
     ids, segment_ids, words, positions, segments, scale, bias = node.inputs[:7]
@@ -185,3 +215,19 @@ def layer_norm(
         name="normalised",
     )
     return topi.add(topi.multiply(normalised, scale), bias)
+
+
+def rms_norm(x: te.Tensor, scale: te.Tensor, first_axis: int, epsilon: float) -> te.Tensor:
+    rows, extents = x.shape[:first_axis], x.shape[first_axis:]
+    share = tirx.const(1.0 / math.prod(map(int, extents)), x.dtype)
+    axes = [te.reduce_axis((0, extent), name="k") for extent in extents]
+    squares = te.compute(
+        rows, lambda *i: te.sum(x(*i, *axes) * x(*i, *axes), axis=axes), name="squares"
+    )
+    inverse = te.compute(
+        rows,
+        lambda *i: te.rsqrt(squares(*i) * share + tirx.const(epsilon, x.dtype)),
+        name="inverse",
+    )
+    normalised = te.compute(x.shape, lambda *i: x(*i) * inverse(*i[:first_axis]), name="normalised")
+    return topi.multiply(normalised, scale)

@@ -1,11 +1,11 @@
-"""Operators that compute nothing."""
+"""Operators that move values, and compute none."""
 
 import numpy as np
-import tvm
-from tvm import relax, te
+from onnx import helper
+from tvm import relax
 from tvm.relax import op
 
-from .node import Node, constant, constant_of, converts, shape_of
+from .node import DependsOnData, Node, along, constant, constant_of, converts, shape_of
 
 
 @converts("Shape")
@@ -16,15 +16,62 @@ def _shape(node: Node) -> relax.Expr:
 
 @converts("Reshape")
 def _reshape(node: Node) -> relax.Expr:
-    wanted = constant_of(node.optional(1))
-    if wanted is not None and node.attributes.get("allowzero") and 0 in wanted:
-        # There are no elements to move, and TVM would take the 0 to mean "as before".
-        return node.builder.emit_te(
-            lambda x: te.compute(wanted.tolist(), lambda *_: tvm.tirx.const(0, x.dtype)),
-            node.inputs[0],
-            primfunc_name_hint="empty",
-        )
+    if node.optional(1) is not None:
+        node.setting(1)
     return node.stock(node.inputs, node.attributes)
+
+
+@converts("Concat")
+def _concat(node: Node) -> relax.Expr:
+    """A decoder's cache is empty at first."""
+    parts = [part for part in node.inputs if 0 not in shape_of(part)] or node.inputs
+    return parts[0] if len(parts) == 1 else node.stock(parts, node.attributes)
+
+
+@converts("EyeLike")
+def _eye_like(node: Node) -> relax.Expr:
+    x, number = node.inputs[0], node.attributes.get("dtype")
+    rows, columns = shape_of(x)
+    dtype = helper.tensor_dtype_to_np_dtype(number).name if number else str(x.ty.dtype)
+    return constant(np.eye(rows, columns, node.attributes.get("k", 0)), dtype)
+
+
+@converts("SpaceToDepth")
+def _space_to_depth(node: Node) -> relax.Expr:
+    if node.attributes.get("mode") != b"CRD":
+        return node.stock(node.inputs, node.attributes)
+    (batch, channels, height, width), size = shape_of(node.inputs[0]), node.attributes["blocksize"]
+    blocks = op.reshape(
+        node.inputs[0], [batch, channels, height // size, size, width // size, size]
+    )
+    return node.reshape(
+        op.permute_dims(blocks, [0, 1, 3, 5, 2, 4]), [batch, -1, height // size, width // size]
+    )
+
+
+@converts("Pad")
+def _pad(node: Node) -> relax.Expr:
+    """TVM's takes neither axes, nor negative amounts, nor a filler that is not constant."""
+    if node.opset < 11:
+        return node.stock(node.inputs, node.attributes)
+    x, filler, rank = node.inputs[0], node.optional(2), node.inputs[0].ty.ndim
+    pads = np.zeros((2, rank), "int64")
+    pads[:, node.setting(3, slice(None))] = np.reshape(node.setting(1), (2, -1))
+    if (pads < 0).any():
+        starts, cut = np.maximum(-pads, 0)
+        x = node.emit(
+            op.strided_slice(x, list(range(rank)), starts.tolist(), (shape_of(x) - cut).tolist())
+        )
+    pads, mode = np.maximum(pads, 0), node.attributes.get("mode", b"constant").decode()
+    if mode == "constant" and (filler is None or constant_of(filler) is not None):
+        return node.stock([x, constant(pads.ravel(), "int64"), filler], node.attributes)
+    for axis in np.flatnonzero(pads.any(0)).tolist():
+        numbers = np.pad(np.arange(1, shape_of(x)[axis] + 1), pads[:, axis], mode)
+        x = node.emit(op.take(x, constant(numbers - 1, "int64"), axis, mode="clip"))
+        if mode == "constant":
+            is_inside = constant((numbers > 0).reshape(along(axis, rank)), "bool")
+            x = node.emit(op.where(is_inside, x, op.reshape(filler, [])))
+    return x
 
 
 @converts("Dropout")
@@ -38,7 +85,15 @@ def _dropout(node: Node) -> relax.Expr:
     return relax.Tuple([data, node.builder.emit(mask)])
 
 
-@converts("NonMaxSuppression")
-def _non_max_suppression(node: Node) -> relax.Expr:
-    """TVM pads the result to a fixed length, which is not the operator's meaning."""
-    raise ValueError("its output's shape depends on data")
+@converts("Compress")
+def _compress(node: Node) -> relax.Expr:
+    x, axis = node.inputs[0], node.attributes.get("axis")
+    kept = constant(np.flatnonzero(node.setting(1)), "int64")
+    return node.apply(
+        "Gather", node.emit(op.reshape(x, [-1])) if axis is None else x, kept, axis=axis
+    )
+
+
+@converts("NonMaxSuppression", "NonZero", "Unique")
+def _of_unknown_length(node: Node) -> relax.Expr:
+    raise DependsOnData

@@ -1,0 +1,69 @@
+"""Convert one node, with our function for its operator or else with TVM's."""
+
+from dataclasses import replace
+from typing import Any
+
+import onnx
+from onnx import helper
+from tvm import relax
+
+from .ops.node import CONVERTERS, STOCK, Node
+from .values import is_tensor
+
+# Sums of many float16 values stall, so these compute in float32, as ONNX Runtime's do.
+_SUMMING = ("Conv", "Gemm", "MatMul", "Einsum", "Reduce", "Global", "Average", "LRN", "Log")
+_SUMMING_SUFFIXES = ("Normalization", "Softmax", "Attention", "LSTM", "GRU", "RNN", "FT", "Resize")
+# TVM's forms of these have constants of float32.
+_WITH_CONSTANTS = ("Elu", "Selu", "Mish", "Shrink", "Softplus", "Softsign")
+# Their one output is a tuple of tensors.
+_MAKE_SEQUENCES = {
+    *("Optional", "OptionalGetElement", "SequenceConstruct", "SequenceEmpty", "SequenceErase"),
+    *("SequenceInsert", "SplitToSequence", "Identity"),
+}
+
+
+def has_converter(node: onnx.NodeProto) -> bool:
+    names = f"{node.domain}.{node.op_type}", node.op_type
+    return node.op_type in STOCK or any(name in CONVERTERS for name in names)
+
+
+def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
+    """In the form that TVM's converters take."""
+    values = {entry.name: helper.get_attribute_value(entry) for entry in node.attribute}
+    own = {"name": node.name, "num_outputs": len(node.output)}
+    return {k: tuple(v) if isinstance(v, list) else v for k, v in values.items()} | {
+        "tvm_custom": own
+    }
+
+
+def convert(node: Node) -> list[Any]:
+    """One value for each output."""
+    sums = node.operator.startswith(_SUMMING) or node.operator.endswith(_SUMMING_SUFFIXES)
+    if not ((sums or node.operator in _WITH_CONSTANTS) and _has_type(node.inputs[0], "float16")):
+        return _converted(node)
+    wide = [node.apply("Cast", x, to=1) if _has_type(x, "float16") else x for x in node.inputs]
+    results = _converted(replace(node, inputs=wide))
+    statistics = (1, 2) if node.operator.endswith("LayerNormalization") else ()
+    return [
+        node.builder.normalize(x.astype("float16"))
+        if _has_type(x, "float32") and position not in statistics
+        else x
+        for position, x in enumerate(results)
+    ]
+
+
+def _converted(node: Node) -> list[Any]:
+    ours = CONVERTERS.get(f"{node.domain}.{node.operator}", CONVERTERS.get(node.operator))
+    result = ours(node) if ours else node.stock(node.inputs, node.attributes)
+    if not isinstance(result, relax.Expr):
+        return [result]
+    result = node.builder.normalize(result)
+    if node.operator in _MAKE_SEQUENCES or not isinstance(result.ty, relax.TupleType):
+        return [result]
+    if isinstance(result, relax.Tuple):
+        return list(result.fields)
+    return [node.emit(relax.TupleGetItem(result, i)) for i in range(len(result.ty.fields))]
+
+
+def _has_type(value: Any, dtype: str) -> bool:
+    return is_tensor(value) and str(value.ty.dtype) == dtype

@@ -1,0 +1,228 @@
+"""Attention, as the specification and as ONNX Runtime's optimiser write it."""
+
+import functools
+import itertools
+from typing import Any, NamedTuple
+
+import numpy as np
+from tvm import relax
+from tvm.relax import op
+
+from .caches import written_into
+from .indexing import gather
+from .node import Node, constant, constant_like, converts, shape_of, sliced
+from .rotary import rotated
+
+
+class _Stages(NamedTuple):
+    """In the order of the attribute ``qk_matmul_output_mode``."""
+
+    scores: relax.Expr
+    capped: relax.Expr
+    biased: relax.Expr
+    weights: relax.Expr
+    output: relax.Expr
+
+
+@converts("Attention")
+def _attention(node: Node) -> relax.Expr:
+    q, k, v, mask, past_k, past_v, lengths = node.padded_inputs(7)
+    settings, is_flat = node.attributes, q.ty.ndim == 3
+    if is_flat:
+        q = _by_head(node, q, settings["q_num_heads"])
+        k, v = (_by_head(node, x, settings["kv_num_heads"]) for x in (k, v))
+    offset = constant(0 if past_k is None else shape_of(past_k)[2], "int64")
+    k, v = _after(node, past_k, k), _after(node, past_v, v)
+    queries, keys = shape_of(q)[2], shape_of(k)[2]
+    biases = [] if mask is None else [_mask_bias(node, q, mask, keys)]
+    if lengths is not None:
+        lengths = node.emit(node.reshape(lengths, [-1, 1, 1, 1]))
+        biases.append(_bias(node, q, op.less(_steps(keys), lengths)))
+        offset = node.emit(op.subtract(lengths, constant(queries, "int64")))
+    ahead = 0 if settings.get("is_causal") else settings.get("right_window_size", -1)
+    biases += _window(node, q, keys, offset, settings.get("left_window_size", -1), ahead)
+    stages = _attend(node, q, k, v, biases, may_mask_all=mask is not None or lengths is not None)
+    output = _joined(node, stages.output) if is_flat else stages.output
+    return relax.Tuple([output, k, v, stages[settings.get("qk_matmul_output_mode", 0)]])
+
+
+@converts("com.microsoft.Attention")
+def _projecting_attention(node: Node) -> relax.Expr:
+    x, weights, bias, mask, past, added = node.padded_inputs(6)
+    node.require_defaults(do_rotary=0, past_present_share_buffer=0)
+    sizes = node.attributes.get("qkv_hidden_sizes", [shape_of(weights)[1] // 3] * 3)
+    projected = op.matmul(x, weights)
+    projected = projected if bias is None else op.add(projected, bias)
+    q, k, v = (
+        _by_head(node, p, node.attributes["num_heads"]) for p in _split(node, projected, sizes)
+    )
+    if past is not None:
+        k, v = (
+            _after(node, node.apply("Gather", past, constant(i, "int64")), new)
+            for i, new in enumerate((k, v))
+        )
+    output = _with_padding(node, q, k, v, mask, added)
+    if node.output_count == 1:
+        return output
+    return relax.Tuple([output, op.concat([op.expand_dims(k, 0), op.expand_dims(v, 0)])])
+
+
+@converts("MultiHeadAttention")
+def _multi_head_attention(node: Node) -> relax.Expr:
+    *parts, bias, mask, added, past_k, past_v = node.padded_inputs(8)
+    if any(part is None for part in parts):
+        raise ValueError("packed queries, keys and values are not supported")
+    start = 0
+    for i, part in enumerate(parts):
+        if part.ty.ndim == 3:  # keys and values that are split by head have had their bias
+            stop = start + shape_of(part)[2]
+            part = part if bias is None else op.add(part, sliced(bias, 0, start, stop))
+            parts[i], start = _by_head(node, part, node.attributes["num_heads"]), stop
+    k, v = _after(node, past_k, parts[1]), _after(node, past_v, parts[2])
+    return relax.Tuple([_with_padding(node, parts[0], k, v, mask, added), k, v])
+
+
+@converts("GroupQueryAttention")
+def _group_query_attention(node: Node) -> relax.Expr:
+    """Each sequence's new keys follow its own old ones, in a cache that may be longer than both."""
+    q, k, v, past_k, past_v, last, _, cos, sin, positions, added = node.padded_inputs(11)
+    node.require_defaults(causal=1, qk_output=0, sliding_window_cache=0, kv_cache_bit_width=0)
+    settings, total, queries = node.attributes, np.ravel(node.setting(6))[0].item(), shape_of(q)[1]
+    if settings.get("smooth_softmax") == 1:
+        raise ValueError("its attribute smooth_softmax is not supported")
+    heads = [settings["num_heads"], settings["kv_num_heads"], settings["kv_num_heads"]]
+    if k is None:
+        q, k, v = _split(node, q, [n * shape_of(q)[2] // sum(heads) for n in heads])
+    q, k, v = (_by_head(node, x, n) for x, n in zip((q, k, v), heads, strict=True))
+    lengths = node.emit(op.add(op.astype(node.reshape(last, [-1]), "int64"), constant(1, "int64")))
+    starts = node.emit(op.subtract(lengths, constant(queries, "int64")))
+    if queries == total:  # the first prompt, which is padded at its end
+        starts = constant(np.zeros(shape_of(lengths)), "int64")
+    if settings.get("do_rotary"):
+        if positions is None:
+            positions = node.apply(
+                "Add", node.apply("Reshape", starts, constant([-1, 1], "int64")), _steps(queries)
+            )
+        cos, sin = (
+            op.expand_dims(gather(node, table, positions, wraps=False), 1) for table in (cos, sin)
+        )
+        q, k = (rotated(node, x, cos, sin, settings.get("rotary_interleaved")) for x in (q, k))
+    keys = max(total, 0 if past_k is None else shape_of(past_k)[2])
+    k, v = (written_into(node, old, new, starts, keys) for old, new in ((past_k, k), (past_v, v)))
+    offset, window = (
+        node.emit(node.reshape(starts, [-1, 1, 1, 1])),
+        settings.get("local_window_size", -1),
+    )
+    biases = _window(node, q, keys, offset, window - 1, 0)
+    biases.append(_bias(node, q, op.less(_steps(keys), node.reshape(lengths, [-1, 1, 1, 1]))))
+    biases += [] if added is None else [_mask_bias(node, q, added, keys)]
+    return relax.Tuple([_joined(node, _attend(node, q, k, v, biases).output), k, v])
+
+
+def _attend(
+    node: Node,
+    q: relax.Expr,
+    k: relax.Expr,
+    v: relax.Expr,
+    biases: list,
+    *,
+    may_mask_all: bool = False,
+) -> _Stages:
+    """All are (batch, head, position, feature). Heads that share keys are rows of one matmul."""
+    (batch, heads, queries, depth), groups = shape_of(q), shape_of(k)[1]
+
+    def product(a: relax.Expr, b: relax.Expr) -> relax.Expr:
+        if groups == heads:
+            return op.matmul(a, b)
+        rows = node.reshape(a, [batch, groups, heads // groups * queries, -1])
+        return node.reshape(op.matmul(rows, b), [batch, heads, queries, -1])
+
+    scale = constant_like(q, node.attributes.get("scale") or depth**-0.5)
+    capped = scores = node.emit(op.multiply(product(q, op.permute_dims(k, [0, 1, 3, 2])), scale))
+    if (cap := node.attributes.get("softcap", 0)) > 0:
+        limit = constant_like(q, cap)
+        capped = node.emit(op.multiply(op.tanh(op.divide(scores, limit)), limit))
+    bias = node.emit(functools.reduce(op.add, biases)) if biases else None
+    biased = capped if bias is None else node.emit(op.add(capped, bias))
+    weights = node.emit(op.nn.softmax(biased))
+    if may_mask_all:  # such a query gives zeros
+        is_open = op.astype(op.not_equal(bias, constant_like(q, -np.inf)), "int32")
+        has_keys = op.greater(op.sum(is_open, -1, keepdims=True), constant(0, "int32"))
+        weights = node.emit(op.where(has_keys, weights, constant_like(q, 0)))
+    return _Stages(scores, capped, biased, weights, node.emit(product(weights, v)))
+
+
+def _with_padding(
+    node: Node, q: relax.Expr, k: relax.Expr, v: relax.Expr, mask: Any, added: Any
+) -> relax.Expr:
+    """ONNX Runtime's masks: the ends (and then the starts) of the sequences, or ones and zeros."""
+    (batch, _, queries, _), keys = shape_of(q), shape_of(k)[2]
+    biases = [] if added is None else [added]
+    if mask is not None:
+        if mask.ty.ndim == 1:
+            bounds = node.emit(op.astype(node.reshape(mask, [-1, 1, 1, 1]), "int64"))
+            is_open = op.less(_steps(keys), sliced(bounds, 0, 0, batch))
+            if shape_of(mask) == [2 * batch]:
+                has_begun = op.greater_equal(_steps(keys), sliced(bounds, 0, batch, 2 * batch))
+                is_open = op.logical_and(is_open, has_begun)
+        else:
+            is_open = op.greater(
+                node.reshape(mask, [batch, 1, -1, shape_of(mask)[-1]]), constant_like(mask, 0)
+            )
+        biases.append(_bias(node, q, is_open, node.attributes.get("mask_filter_value", -1e4)))
+    if node.attributes.get("unidirectional"):
+        biases += _window(node, q, keys, constant(keys - queries, "int64"), -1, 0)
+    return _joined(node, _attend(node, q, k, v, biases).output)
+
+
+def _window(
+    node: Node, q: relax.Expr, keys: int, offset: relax.Expr, behind: int, ahead: int
+) -> list:
+    """The biases that hide the keys further from a query. A negative bound is none."""
+    if behind < 0 and ahead < 0:
+        return []
+    places = node.apply("Add", constant(np.arange(shape_of(q)[2])[:, None], "int64"), offset)
+    distance = node.apply("Sub", _steps(keys), places)
+    bounds = [("Greater", -behind - 1)] * (behind >= 0) + [("Less", ahead + 1)] * (ahead >= 0)
+    return [_bias(node, q, node.apply(test, distance, constant(n, "int64"))) for test, n in bounds]
+
+
+def _mask_bias(node: Node, q: relax.Expr, mask: relax.Expr, keys: int) -> relax.Expr:
+    bias = (
+        _bias(node, q, mask)
+        if str(mask.ty.dtype) == "bool"
+        else node.emit(op.astype(mask, str(q.ty.dtype)))
+    )
+    *others, covered = shape_of(bias)
+    if covered >= keys:
+        return bias
+    return op.concat([bias, constant_like(q, np.full([*others, keys - covered], -np.inf))], -1)
+
+
+def _bias(node: Node, q: relax.Expr, is_open: relax.Expr, closed: float = -np.inf) -> relax.Expr:
+    return node.apply(
+        "Where", node.builder.normalize(is_open), constant_like(q, 0), constant_like(q, closed)
+    )
+
+
+def _steps(count: int) -> relax.Expr:
+    return constant(np.arange(count), "int64")
+
+
+def _after(node: Node, past: relax.Expr | None, new: relax.Expr) -> relax.Expr:
+    return new if past is None else node.apply("Concat", past, new, axis=2)
+
+
+def _split(node: Node, x: relax.Expr, sizes: list[int]) -> list[relax.Expr]:
+    x, bounds = node.emit(x), itertools.pairwise([0, *itertools.accumulate(sizes)])
+    return [sliced(x, 2, start, stop) for start, stop in bounds]
+
+
+def _by_head(node: Node, x: relax.Expr, heads: int) -> relax.Expr:
+    x = node.emit(x)
+    return node.emit(op.permute_dims(node.reshape(x, [*shape_of(x)[:2], heads, -1]), [0, 2, 1, 3]))
+
+
+def _joined(node: Node, x: relax.Expr) -> relax.Expr:
+    batch, _, length, _ = shape_of(x)
+    return node.emit(node.reshape(op.permute_dims(x, [0, 2, 1, 3]), [batch, length, -1]))

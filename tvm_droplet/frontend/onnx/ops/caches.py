@@ -1,0 +1,68 @@
+"""Moving the parts of sequences by amounts that are known only at the call."""
+
+import numpy as np
+from tvm import relax, te, tirx
+from tvm.relax import op
+
+from .indexing import gather
+from .node import Node, constant, constant_like, converts, shape_of
+
+
+@converts("TensorScatter")
+def _tensor_scatter(node: Node) -> relax.Expr:
+    cache, update, starts = node.padded_inputs(3)
+    axis = node.attributes.get("axis", -2) % cache.ty.ndim
+    length, count = shape_of(cache)[axis], shape_of(update)[axis]
+    if starts is None:
+        starts = constant(np.zeros(shape_of(cache)[0]), "int64")
+    elif node.attributes.get("mode") != b"circular":
+        starts = _at_most(node, starts, length - count)
+
+    def scatter(old: te.Tensor, new: te.Tensor, first: te.Tensor) -> te.Tensor:
+        def element(*i: tirx.Var) -> tirx.Expr:
+            place = tirx.floormod(i[axis] - first[i[0]], length)
+            return tirx.if_then_else(place < count, new(*i[:axis], place, *i[axis + 1 :]), old(*i))
+
+        return te.compute(old.shape, element, name="scatter")
+
+    return node.builder.emit_te(scatter, cache, update, starts)
+
+
+@converts("ReverseSequence")
+def _reverse_sequence(node: Node) -> relax.Expr:
+    (x, lengths), time = node.inputs, node.attributes.get("time_axis", 0)
+
+    def reverse(values: te.Tensor, counts: te.Tensor) -> te.Tensor:
+        def element(*i: tirx.Var) -> tirx.Expr:
+            count = counts[i[1 - time]]
+            place = tirx.Select(i[time] < count, count - 1 - i[time], i[time])
+            return values(*i[:time], place, *i[time + 1 :])
+
+        return te.compute(values.shape, element, name="reverse")
+
+    return node.builder.emit_te(reverse, x, _at_most(node, lengths, shape_of(x)[time]))
+
+
+def written_into(
+    node: Node, past: relax.Expr | None, new: relax.Expr, starts: relax.Expr, length: int
+) -> relax.Expr:
+    """Along axis 2: the past up to each sequence's start, then what is new, and then zeros."""
+    batch, heads, count, depth = shape_of(new)
+    held = 0 if past is None else shape_of(past)[2]
+    starts = _at_most(node, starts, min(held, length - count))
+
+    def cache(old: te.Tensor, added: te.Tensor, first: te.Tensor) -> te.Tensor:
+        def element(b: tirx.Var, h: tirx.Var, t: tirx.Var, d: tirx.Var) -> tirx.Expr:
+            place, zero = t - first[b], tirx.const(0, added.dtype)
+            later = tirx.if_then_else(place < count, added[b, h, place, d], zero)
+            return tirx.if_then_else(place < 0, old[b, h, t, d], later) if held else later
+
+        return te.compute((batch, heads, length, depth), element, name="cache")
+
+    return node.builder.emit_te(cache, past if held else new, new, starts)
+
+
+def _at_most(node: Node, values: relax.Expr, limit: int) -> relax.Expr:
+    """They go through a table of the valid ones, so that any other raises."""
+    valid = constant_like(values, np.arange(limit + 1))
+    return node.emit(op.astype(gather(node, valid, values, wraps=False), "int64"))

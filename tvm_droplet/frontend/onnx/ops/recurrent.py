@@ -1,0 +1,173 @@
+"""RNN, GRU and LSTM. The inputs of all steps go through one matmul, before the first step."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from tvm import relax
+from tvm.relax import op
+
+from .node import Node, constant, constant_like, converts, shape_of, sliced
+from .repetition import Values, repeat, row
+
+_Activation = Callable[[relax.Expr], relax.Expr]
+_DEFAULT_ACTIVATIONS = {
+    "RNN": ["Tanh"],
+    "GRU": ["Sigmoid", "Tanh"],
+    "LSTM": ["Sigmoid", "Tanh", "Tanh"],
+}
+_TAKE_BETA = ("Affine", "HardSigmoid", "ScaledTanh")
+_TAKE_ALPHA = (*_TAKE_BETA, "Elu", "LeakyRelu", "ThresholdedRelu")
+
+
+@dataclass(frozen=True)
+class _Cell:
+    """One step in one direction. Its methods give the next states, the hidden one first."""
+
+    node: Node
+    activations: list[_Activation]
+    weights: Values  # for the hidden state
+    extra: Any  # an LSTM's peepholes, or the bias of a GRU that its reset gate scales
+
+    def rnn(self, x: relax.Expr, h: relax.Expr) -> Values:
+        return [self._gate(0, op.add(x, op.matmul(h, self.weights[0])))]
+
+    def gru(self, x: relax.Expr, h: relax.Expr) -> Values:
+        size = shape_of(h)[1]
+        gates = op.add(sliced(x, 1, 0, 2 * size), op.matmul(h, self.weights[0]))
+        update, reset = self._parts(self._gate(0, gates), 2)
+        if self.node.attributes.get("linear_before_reset"):
+            kept = op.matmul(h, self.weights[1])
+            kept = op.multiply(reset, kept if self.extra is None else op.add(kept, self.extra))
+        else:
+            kept = op.matmul(op.multiply(reset, h), self.weights[1])
+        new = self._gate(1, op.add(sliced(x, 1, 2 * size, 3 * size), kept))
+        rest = op.subtract(constant_like(h, 1), update)
+        return [op.add(op.multiply(rest, new), op.multiply(update, h))]
+
+    def lstm(self, x: relax.Expr, h: relax.Expr, c: relax.Expr) -> Values:
+        *sums, new = self._parts(op.add(op.matmul(h, self.weights[0]), x), 4)
+
+        def gate(number: int, cell: relax.Expr) -> relax.Expr:
+            if self.extra is None:
+                return self._gate(0, sums[number])
+            peephole = self._parts(self.extra, 3)[number]
+            return self._gate(0, op.add(sums[number], op.multiply(peephole, cell)))
+
+        taken, is_coupled = gate(0, c), self.node.attributes.get("input_forget")
+        kept = op.subtract(constant_like(c, 1), taken) if is_coupled else gate(2, c)
+        c = self.node.emit(op.add(op.multiply(kept, c), op.multiply(taken, self._gate(1, new))))
+        return [op.multiply(gate(1, c), self.activations[2](c)), c]
+
+    def _gate(self, activation: int, x: relax.Expr) -> relax.Expr:
+        if (limit := self.node.attributes.get("clip")) is not None:
+            x = op.clip(x, -limit, limit)
+        return self.activations[activation](self.node.emit(x))
+
+    def _parts(self, x: relax.Expr, count: int) -> Values:
+        x = self.node.emit(x)
+        size, axis = shape_of(x)[-1] // count, x.ty.ndim - 1
+        return [sliced(x, axis, i * size, (i + 1) * size) for i in range(count)]
+
+
+@converts("RNN", "GRU", "LSTM")
+def _recurrent(node: Node) -> relax.Expr:
+    node.require_defaults(layout=0)  # ONNX Runtime has no other, and so nothing could be checked
+    direction = node.attributes.get("direction", b"forward")
+    backward = {b"forward": [False], b"reverse": [True], b"bidirectional": [False, True]}[direction]
+    each, activations = len(_DEFAULT_ACTIVATIONS[node.operator]), _activations(node)
+    sides = [
+        _one_direction(node, side, is_backward, activations[side * each :][:each])
+        for side, is_backward in enumerate(backward)
+    ]
+    outputs, *states = zip(*sides, strict=True)
+    return relax.Tuple([_stacked(outputs, 1), *(_stacked(state, 0) for state in states)])
+
+
+def _one_direction(
+    node: Node, side: int, is_backward: bool, activations: list[_Activation]
+) -> Values:
+    """The hidden state of every step, and the last states."""
+    x, w, r, bias, lengths, h, c, peepholes = node.padded_inputs(8)
+    w, r, bias, h, c, peepholes = (
+        value if value is None else node.apply("Gather", value, constant(side, "int64"))
+        for value in (w, r, bias, h, c, peepholes)
+    )
+    (steps, batch, _), size = shape_of(x), shape_of(r)[1]
+    zeros, zero = constant_like(x, np.zeros((batch, size))), constant_like(x, 0)
+    states = [zeros if s is None else s for s in ((h, c) if node.operator == "LSTM" else (h,))]
+    bias, extra = (None, None) if bias is None else _biases(node, bias, size)
+    blocks = (
+        [(0, 2 * size), (2 * size, 3 * size)] if node.operator == "GRU" else [(0, shape_of(r)[0])]
+    )
+    weights = [node.apply("Transpose", _rows(node, r, *block)) for block in blocks]
+
+    def in_order(sequence: relax.Expr) -> relax.Expr:
+        return node.emit(op.flip(sequence, 0) if is_backward else sequence)
+
+    projected = op.matmul(x, node.apply("Transpose", w))
+    projected = in_order(projected if bias is None else op.add(projected, bias))
+    is_inside = None
+    if lengths is not None:
+        times = constant_like(lengths, np.arange(steps).reshape(-1, 1, 1))
+        is_inside = in_order(op.less(times, node.reshape(lengths, [-1, 1])))
+
+    def step(number: relax.Expr, before: Values, given: Values) -> tuple[Values, Values]:
+        inputs, mask, extra, *weights = given
+        advance = getattr(_Cell(node, activations, weights, extra), node.operator.lower())
+        after = list(map(node.emit, advance(node.emit(row(inputs, number)), *before)))
+        if mask is None:
+            return after, after[:1]
+        goes_on = node.emit(row(mask, number))
+        held = [op.where(goes_on, new, old) for new, old in zip(after, before, strict=True)]
+        return held, [op.where(goes_on, after[0], zero)]
+
+    given = [projected, is_inside, extra if peepholes is None else peepholes, *weights]
+    states, (outputs,) = repeat(node.builder, steps, step, states, given)
+    if lengths is not None:  # as in ONNX Runtime, an empty sequence leaves zeros
+        has_steps = op.greater(node.reshape(lengths, [-1, 1]), constant_like(lengths, 0))
+        states = [op.where(has_steps, state, zero) for state in states]
+    return [in_order(outputs), *states]
+
+
+def _biases(node: Node, both: relax.Expr, size: int) -> tuple[relax.Expr, relax.Expr | None]:
+    """What can be added before the first step, and what cannot."""
+    half = shape_of(both)[0] // 2
+    of_input, of_state, late = _rows(node, both, 0, half), _rows(node, both, half, 2 * half), None
+    if node.attributes.get("linear_before_reset"):
+        late = _rows(node, of_state, 2 * size, half)
+        of_state = node.apply("Mul", of_state, constant_like(both, np.arange(half) < 2 * size))
+    return node.apply("Add", of_input, of_state), late
+
+
+def _rows(node: Node, x: relax.Expr, start: int, stop: int) -> relax.Expr:
+    return node.apply("Gather", x, constant(np.arange(start, stop), "int64"))
+
+
+def _activations(node: Node) -> list[_Activation]:
+    """Of both directions. Each takes the next alpha and beta only if it needs them."""
+    given = [name.decode() for name in node.attributes.get("activations", ())]
+    spelling = {name.lower(): name for name in (*_TAKE_ALPHA, "Relu", "Sigmoid", "Tanh")}
+    alphas, betas = (iter(node.attributes.get(f"activation_{n}", ())) for n in ("alpha", "beta"))
+    activations: list[_Activation] = []
+    for text in given or _DEFAULT_ACTIVATIONS[node.operator] * 2:
+        name = spelling.get(text.lower(), text)
+        alpha = next(alphas, None) if name in _TAKE_ALPHA else None
+        beta = next(betas, None) if name in _TAKE_BETA else None
+        activations.append(partial(_activated, node, name, alpha, beta))
+    return activations
+
+
+def _activated(node: Node, name: str, alpha: Any, beta: Any, x: relax.Expr) -> relax.Expr:
+    if name == "Affine":
+        return op.add(op.multiply(x, constant_like(x, alpha)), constant_like(x, beta))
+    if name == "ScaledTanh":
+        return op.multiply(op.tanh(op.multiply(x, constant_like(x, beta))), constant_like(x, alpha))
+    return node.apply(name, x, alpha=alpha, beta=beta)
+
+
+def _stacked(parts: tuple, axis: int) -> relax.Expr:
+    expanded = [op.expand_dims(part, axis) for part in parts]
+    return expanded[0] if len(parts) == 1 else op.concat(expanded, axis)

@@ -1,0 +1,144 @@
+"""Resize, one axis after another, from tables of where each output reads and with what weight."""
+
+import functools
+from typing import Any
+
+import numpy as np
+from tvm import relax
+from tvm.relax import op
+
+from .node import Node, along, constant, constant_like, converts, shape_of
+
+_MOST_UNROLLED_TAPS = 4
+_ROUNDING: dict[bytes, Any] = {
+    b"round_prefer_floor": lambda x: np.ceil(x - 0.5),
+    b"round_prefer_ceil": lambda x: np.floor(x + 0.5),
+    b"floor": np.floor,
+    b"ceil": np.ceil,
+}
+
+
+@converts("Resize")
+def _resize(node: Node) -> relax.Expr:
+    if node.opset < 11:
+        return node.stock(node.inputs, node.attributes)
+    x, rank = node.inputs[0], node.inputs[0].ty.ndim
+    axes = [axis % rank for axis in node.attributes.get("axes", range(rank))]
+    before = np.array(shape_of(x))[axes]
+    after, scales = _sizes(node, before)
+    changed = [i for i in range(len(axes)) if scales[i] != 1 or after[i] != before[i]]
+    if _suits_tvm(
+        node, [axes[i] for i in changed], before[changed], after[changed], scales[changed]
+    ):
+        shape = np.array(shape_of(x))
+        shape[axes] = after
+        return node.stock([x, None, None, constant(shape, "int64")], node.attributes)
+    dtype, outside = str(x.ty.dtype), []
+    is_nearest = node.attributes.get("mode", b"nearest") == b"nearest"
+    x = x if is_nearest or "float" in dtype else node.emit(op.astype(x, "float32"))
+    for i in changed:
+        places = _places(node, before[i], after[i], scales[i], i)
+        if is_nearest:
+            nearest = _ROUNDING[node.attributes.get("nearest_mode", b"round_prefer_floor")](places)
+            x = node.emit(_taken(x, nearest, axes[i]))
+        else:
+            x = node.emit(_filtered(x, axes[i], *_taps(node, places, before[i], scales[i])))
+        outside.append(((places < 0) | (places > before[i] - 1)).reshape(along(axes[i], rank)))
+    if _transformation(node) == b"tf_crop_and_resize" and outside:
+        filler = constant_like(x, node.attributes.get("extrapolation_value", 0))
+        x = op.where(constant(functools.reduce(np.logical_or, outside), "bool"), filler, x)
+    if "float" in dtype or is_nearest:
+        return x
+    return op.astype(op.clip(x, float(np.iinfo(dtype).min), float(np.iinfo(dtype).max)), dtype)
+
+
+def _transformation(node: Node) -> bytes:
+    return node.attributes.get("coordinate_transformation_mode", b"half_pixel")
+
+
+def _sizes(node: Node, before: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The new sizes and the scales. The rounding of float32 decides ties, as in ONNX Runtime."""
+    old = before.astype("float32")
+    if scales := node.setting(2):
+        return (np.float32(scales) * old).astype("int64"), np.array(scales, "float32")
+    after = np.array(node.setting(3))
+    ratios = after.astype("float32") / old
+    policy = node.attributes.get("keep_aspect_ratio_policy", b"stretch")
+    if policy == b"stretch":
+        return after, ratios
+    ratios[:] = ratios.min() if policy == b"not_larger" else ratios.max()
+    return np.floor(ratios * old + 0.5).astype("int64"), ratios
+
+
+def _suits_tvm(node: Node, axes: list[int], before: Any, after: Any, scales: Any) -> bool:
+    """Its operator follows an image's layout, and is right for the usual kinds of enlarging."""
+    x, settings, transformation = node.inputs[0], node.attributes, _transformation(node)
+    if x.ty.ndim != 4 or "float" not in str(x.ty.dtype) or not set(axes) <= {2, 3}:
+        return False
+    if settings.get("antialias") or (after <= before).any() or (scales * before != after).any():
+        return False
+    if settings.get("mode") == b"linear":
+        return transformation in (
+            b"half_pixel",
+            b"pytorch_half_pixel",
+            b"align_corners",
+            b"asymmetric",
+        )
+    rules = settings.get("mode", b"nearest"), transformation, settings.get("nearest_mode")
+    return rules == (b"nearest", b"asymmetric", b"floor") and not (after % before).any()
+
+
+def _places(node: Node, before: int, after: int, scale: Any, position: int) -> np.ndarray:
+    """Of the outputs, on the input's axis."""
+    steps, last = np.arange(after, dtype="float32"), np.float32(before - 1)
+    centred, gaps = (steps + 0.5) / scale - 0.5, np.float32(max(after - 1, 1))
+    if _transformation(node) == b"tf_crop_and_resize":
+        start, end = np.reshape(np.array(node.setting(1), "float32"), (2, -1))[:, position]
+        if after == 1:
+            return np.array([0.5 * (start + end) * last])
+        return start * last + steps * (end - start) * last / gaps
+    return {
+        b"half_pixel": centred,
+        b"half_pixel_symmetric": centred + np.float32(before / 2 * (1 - after / (scale * before))),
+        b"pytorch_half_pixel": centred if after > 1 else steps,
+        b"tf_half_pixel_for_nn": (steps + 0.5) / scale,
+        b"align_corners": steps * last / gaps,
+        b"asymmetric": steps / scale,
+    }[_transformation(node)]
+
+
+def _taps(
+    node: Node, places: np.ndarray, length: int, scale: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each output, the inputs that it reads and their weights."""
+    is_cubic = node.attributes["mode"] == b"cubic"
+    narrowing = min(float(scale), 1) if node.attributes.get("antialias") else 1
+    reach = int(np.ceil((2 if is_cubic else 1) / narrowing))
+    reads = np.floor(places)[:, None] + np.arange(1 - reach, reach + 1)
+    d = np.abs(reads - places[:, None]) * narrowing
+    weights = np.maximum(1 - d, 0)
+    if is_cubic:  # Keys' kernel
+        a = node.attributes.get("cubic_coeff_a", -0.75)
+        near, far = (a + 2) * d**3 - (a + 3) * d**2 + 1, a * (d - 1) * (d - 2) ** 2
+        weights = np.select([d <= 1, d < 2], [near, far])
+    if node.attributes.get("exclude_outside"):
+        weights *= (reads >= 0) & (reads < length)
+    totals = weights.sum(1, keepdims=True)
+    return reads, weights / np.where(totals == 0, 1, totals)
+
+
+def _filtered(x: relax.Expr, axis: int, reads: np.ndarray, weights: np.ndarray) -> relax.Expr:
+    trailing = [1] * (x.ty.ndim - axis - 1)
+    if reads.shape[1] > _MOST_UNROLLED_TAPS:
+        factors = constant_like(x, weights.reshape(*weights.shape, *trailing))
+        return op.sum(op.multiply(_taken(x, reads, axis), factors), axis + 1)
+    terms = [
+        op.multiply(_taken(x, read, axis), constant_like(x, weight.reshape(-1, *trailing)))
+        for read, weight in zip(reads.T, weights.T, strict=True)
+    ]
+    return functools.reduce(op.add, terms)
+
+
+def _taken(x: relax.Expr, reads: np.ndarray, axis: int) -> relax.Expr:
+    """Beyond an edge, the value at the edge."""
+    return op.take(x, constant(reads, "int64"), axis, mode="clip")

@@ -1,0 +1,174 @@
+"""Convert a graph node by node, and go on after a fault to find the others."""
+
+import contextlib
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import onnx
+from onnx import helper
+from tvm import relax
+
+from ...errors import InputError, cause
+from ...runtime.tensors import TensorSpec
+from ..memory import require_memory
+from .alone import definition_of, evaluated, has_definition
+from .converters import attributes_of, convert, has_converter
+from .graphs import describe, needed_for, nodes_in, read_by, subgraphs_of
+from .ops.node import DependsOnData, Node, shape_of
+from .refusal import Fault, Refusal
+from .sessions import opset_of
+from .values import (
+    Stored,
+    Value,
+    expression_of,
+    is_known,
+    is_static,
+    is_tensor,
+    known_if_empty,
+    sample_of,
+)
+from .weights import array_of, folder_of
+
+_RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
+_INDEX_TYPES = ("int32", "int64")
+_MOVE_VALUES = [f"relax.{op}" for op in ("expand_dims", "permute_dims", "reshape", "squeeze")]
+
+
+@dataclass(frozen=True)
+class Walker:
+    builder: relax.BlockBuilder
+    model: onnx.ModelProto
+    #: For each value that indexes tables, the length of the shortest.
+    limits: dict[relax.Expr, int] = field(default_factory=dict)
+    #: Inside a branch, which is computed either way.
+    is_taken: relax.Expr | None = None
+
+    def run(self, graph: onnx.GraphProto, outer: Mapping[str, Value]) -> list[Value]:
+        """The graph's outputs. `outer` has its inputs, and what it takes from around it."""
+        scope = ChainMap({t.name: self._stored(t) for t in graph.initializer}, dict(outer))
+        outputs = [value.name for value in graph.output]
+        faults: list[Fault] = []
+        spoilt: set[str] = set()
+        before: list[str] = []
+        for node in needed_for(outputs, graph):
+            results, its_faults = self._attempt(node, scope)
+            scope.update(zip(node.output, results, strict=False))
+            faults += its_faults
+            if its_faults or (spoilt and spoilt.intersection(read_by(node))):
+                spoilt.update(node.output)
+                before += read_by(node)
+        if faults:
+            sound = [n for n in dict.fromkeys(before + outputs) if not (n in spoilt or n in outer)]
+            raise Refusal(faults, [name for name in sound if not is_known(scope[name])])
+        return [scope[name] for name in outputs]
+
+    def _stored(self, tensor: onnx.TensorProto) -> Stored:
+        return Stored(partial(array_of, tensor, folder_of(self.model)))
+
+    def _attempt(
+        self, node: onnx.NodeProto, scope: Mapping[str, Value]
+    ) -> tuple[Sequence[Value], list[Fault]]:
+        if not all(name in scope for name in read_by(node)):  # after a fault, without shapes
+            inside = [inner for graph in subgraphs_of(node) for inner in nodes_in(graph)]
+            return [], [Fault(n.name, n.op_type) for n in (node, *inside) if not _is_supported(n)]
+        try:
+            return self._results(node, scope), []
+        except Refusal as refusal:
+            return [], refusal.faults
+        except InputError:
+            raise
+        except DependsOnData as error:
+            return [], [Fault(node.name, node.op_type, f"is not supported: {error}")]
+        except Exception as error:
+            reason = f"cannot be imported: {cause(error)}" if _is_supported(node) else ""
+            inputs = [scope[name] for name in node.input if name]
+            if not all(is_static(value.ty) for value in inputs if is_tensor(value)):
+                reason = "is not supported: an If before it has branches of different shapes"
+            return self._stand_ins(node, scope), [Fault(node.name, node.op_type, reason)]
+
+    def _stand_ins(self, node: onnx.NodeProto, scope: Mapping[str, Value]) -> list[Value]:
+        """Values with the shapes of a faulty node's outputs, if those can be found."""
+        with contextlib.suppress(Exception):
+            return [
+                None if a is None else relax.Var("unknown", relax.TensorType(a.shape, a.dtype.name))
+                for a in self._evaluated(node, scope) or ()
+            ]
+        return []
+
+    def _evaluated(self, node: onnx.NodeProto, scope: Mapping[str, Value]) -> list[Any] | None:
+        return evaluated(node, self.model, {name: sample_of(scope[name]) for name in read_by(node)})
+
+    def _results(self, node: onnx.NodeProto, scope: Mapping[str, Value]) -> list[Value]:
+        if node.op_type == "Constant" and node.attribute[0].name == "value":
+            return [self._stored(node.attribute[0].t)]
+        can_fold = not node.op_type.startswith(_RANDOM) and not subgraphs_of(node)
+        if can_fold and all(is_known(scope[name]) for name in read_by(node)):
+            arrays = self._evaluated(node, scope)
+            if arrays is not None:
+                return [None if array is None else Stored.of(array) for array in arrays]
+        if not has_converter(node) and has_definition(node):
+            return self._by_definition(node, scope)
+        results = convert(self._prepared(node, scope))[: len(node.output)]
+        if len(results) < len(node.output) and any(node.output[len(results) :]):
+            raise ValueError(f"only {len(results)} of its outputs can be computed")
+        for result in filter(is_tensor, results):
+            if is_static(result.ty):
+                label, dtype = describe(node.name, node.op_type), str(result.ty.dtype)
+                require_memory([], [TensorSpec(label, tuple(shape_of(result)), dtype)])
+            elif node.op_type != "If":
+                raise DependsOnData
+        return list(map(known_if_empty, results))
+
+    def _by_definition(self, node: onnx.NodeProto, scope: Mapping[str, Value]) -> list[Value]:
+        inputs = {name: expression_of(scope[name]) for name in read_by(node)}
+        specs = [TensorSpec(n, tuple(shape_of(x)), str(x.ty.dtype)) for n, x in inputs.items()]
+        try:
+            results = self.run(definition_of(node, self.model, specs), inputs)
+        except Refusal as refusal:
+            raise ValueError(f"in its definition, {refusal}") from None
+        return [results.pop(0) if name else None for name in node.output]
+
+    def _prepared(self, node: onnx.NodeProto, scope: Mapping[str, Value]) -> Node:
+        def run(graph: onnx.GraphProto, given: Mapping, is_taken: relax.Expr | None) -> list[Any]:
+            return list(map(expression_of, replace(self, is_taken=is_taken).run(graph, given)))
+
+        return Node(
+            node.op_type,
+            node.domain,
+            self.builder,
+            [expression_of(scope[name]) if name else None for name in node.input],
+            attributes_of(node),
+            opset_of(self.model),
+            note_index=self._note_index,
+            is_taken=self.is_taken,
+            apply=self._apply,
+            run=run,
+            captured={n: expression_of(scope[n]) for n in read_by(node) if subgraphs_of(node)},
+        )
+
+    def _apply(self, operator: str, *inputs: relax.Expr | None, **attributes: Any) -> relax.Expr:
+        names = ["" if value is None else f"x{i}" for i, value in enumerate(inputs)]
+        node = helper.make_node(operator, names, ["y"], **attributes)
+        return expression_of(self._results(node, dict(zip(names, inputs, strict=True)))[0])
+
+    def _note_index(self, indices: relax.Expr, length: int) -> None:
+        """Trace them back to an input. In a branch, which may not be taken, they limit nothing."""
+        if isinstance(indices, relax.Call) and _keeps_values(indices):
+            self._note_index(indices.args[0], length)
+        elif isinstance(indices, relax.Var) and self.builder.lookup_binding(indices) is not None:
+            self._note_index(self.builder.lookup_binding(indices), length)
+        elif self.is_taken is None:
+            self.limits[indices] = min(length, self.limits.get(indices, length))
+
+
+def _is_supported(node: onnx.NodeProto) -> bool:
+    return has_converter(node) or has_definition(node)
+
+
+def _keeps_values(call: relax.Call) -> bool:
+    """Those of any valid index. A cast to bool or to a byte makes valid ones of others."""
+    name = getattr(call.op, "name", "")
+    return name in _MOVE_VALUES or (name == "relax.astype" and str(call.ty.dtype) in _INDEX_TYPES)

@@ -1,0 +1,75 @@
+"""Weights in files beside a model. A protobuf holds 2 GB at most, and is copied at every step.
+
+A model in memory names the folder of those files in its metadata.
+"""
+
+import copy
+import math
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+from onnx.external_data_helper import load_external_data_for_tensor, uses_external_data
+
+from ...errors import InputError, cause, writing_to
+
+#: Of elements. Shape inference reads only what is inside the protobuf.
+LARGEST_INSIDE = 1024
+_FOLDER = "tvm_droplet.weights"
+_ALIGNMENT = 4096
+
+
+def is_large(tensor: TensorProto) -> bool:
+    return math.prod(tensor.dims) > LARGEST_INSIDE and tensor.data_type != TensorProto.STRING
+
+
+def folder_of(model: onnx.ModelProto) -> str:
+    return next((entry.value for entry in model.metadata_props if entry.key == _FOLDER), "")
+
+
+def set_folder(model: onnx.ModelProto, folder: Path) -> None:
+    others = {entry.key: entry.value for entry in model.metadata_props}
+    helper.set_model_props(model, {**others, _FOLDER: str(folder.absolute())})
+
+
+def array_of(tensor: TensorProto, folder: str) -> np.ndarray:
+    return numpy_helper.to_array(_read_in(tensor, folder))
+
+
+def embedded(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy that needs no other file."""
+    model = copy.deepcopy(model)
+    onnx.load_external_data_for_model(model, folder_of(model))
+    helper.set_model_props(model, {})
+    return model
+
+
+def written_out(tensors: Iterable[TensorProto], folder: str, path: Path) -> list[TensorProto]:
+    """Copy the tensors' data to `path`, one at a time, and return tensors that refer to it."""
+    references = []
+    with writing_to("the temporary folder"), path.open("wb") as file:
+        for tensor in tensors:
+            data = _read_in(tensor, folder).raw_data
+            data = data or numpy_helper.from_array(array_of(tensor, folder)).raw_data
+            offset = file.seek(-(-file.tell() // _ALIGNMENT) * _ALIGNMENT)
+            place = {"location": path.name, "offset": offset, "length": file.write(data)}
+            reference = TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
+            reference.data_location = TensorProto.EXTERNAL
+            for key, value in place.items():
+                reference.external_data.add(key=key, value=str(value))
+            references.append(reference)
+    return references
+
+
+def _read_in(tensor: TensorProto, folder: str) -> TensorProto:
+    if not uses_external_data(tensor):
+        return tensor
+    tensor = copy.deepcopy(tensor)
+    try:
+        load_external_data_for_tensor(tensor, folder)
+    except (OSError, ValueError, onnx.checker.ValidationError) as error:
+        raise InputError(f"cannot read the model's external data: {cause(error)}") from None
+    tensor.data_location = TensorProto.DEFAULT
+    return tensor
