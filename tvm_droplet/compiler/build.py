@@ -17,6 +17,7 @@ from ..verify.guards import guarded
 from ..verify.nan import keeping_nan
 from .finishing import finished
 from .relax_graph import has_graph, kernels
+from .tied_weights import REPACKER, share_repacked
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +39,11 @@ def apply_schedules(
         else:
             mod[name] = tuned
     if is_model and len(untuned) < len(kernels(mod)):
-        mod = _prepack_weights(mod)
+        before, mod = {name.name_hint for name in kernels(mod)}, _prepack_weights(mod)
+        lookups = {
+            n.name_hint for n, f in kernels(mod).items() if not f.attrs.get("tirx.is_scheduled")
+        }
+        untuned |= lookups - before
     for name, func in kernels(mod).items():
         if name.name_hint in untuned:
             mod[name] = _as_scheduled(func, default_schedule(func, target))
@@ -66,11 +71,12 @@ def _prepack_weights(mod: tvm.IRModule) -> tvm.IRModule:
     for name, func in weightless.items():
         mod[name] = func.with_body(blank)
     mod = relax.transform.SplitLayoutRewritePreproc()(mod)
-    for name, func in kernels(mod).items():
-        if name.name_hint.endswith("_weight_prepack"):
-            mod[name] = _clearing_first(func)
     for name, func in weightless.items():
         mod[name] = func
+    mod = share_repacked(mod)
+    for name, func in kernels(mod).items():
+        if name.name_hint.endswith(REPACKER):
+            mod[name] = _clearing_first(func)
     return relax.transform.DeadCodeElimination()(relax.transform.FoldConstant()(mod))
 
 

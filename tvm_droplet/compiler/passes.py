@@ -19,6 +19,7 @@ from .constants import align_operands, rearrange_weights
 from .legalize import vectorisable_rules
 from .relax_graph import calls_of, operator_of, rewrite_calls
 from .scans import GPU_FORMS
+from .tied_weights import share_transposed
 from .winograd import use_winograd
 
 _CHANNELS_LAST = {
@@ -71,6 +72,7 @@ def graph_passes(mod: tvm.IRModule, target: Target, form: Form) -> tvm.IRModule:
         transform.RewriteDataflowReshape(),
         transform.DeadCodeElimination(),
         _label_kernels,
+        share_transposed,
     ]
     with Target("llvm"):  # constants are folded, and the result is first checked, on this CPU
         for step in steps:
