@@ -1,6 +1,6 @@
 """Export well-known models with both of PyTorch's exporters, for ``verify.py``.
 
-It needs PyTorch, onnxscript, transformers and torchvision. Files that exist are kept.
+It needs PyTorch, onnxscript, transformers, timm and torchvision. Files that exist are kept.
 """
 
 from __future__ import annotations
@@ -31,8 +31,8 @@ class Plain(torch.nn.Module):
         return self.call(self.model, *tensors)
 
 
-def pretrained(kind: str, name: str) -> torch.nn.Module:
-    return getattr(transformers, kind).from_pretrained(name, dtype=torch.float32)
+def pretrained(kind: str, name: str, **settings: Any) -> torch.nn.Module:
+    return getattr(transformers, kind).from_pretrained(name, dtype=torch.float32, **settings)
 
 
 def by_name(model: torch.nn.Module, inputs: dict[str, torch.Tensor], **settings: Any) -> Example:
@@ -90,6 +90,14 @@ def seeded(name: str, **settings: Any) -> Example:
         return result["out"] if isinstance(result, dict) else result
 
     model = torchvision.models.get_model(name, weights=None, **settings)
+    # As they are initialised, these would scale most layers' work down to nothing.
+    for part in model.modules():
+        if isinstance(part, torch.nn.BatchNorm2d):
+            part.momentum = None
+        if hasattr(part, "layer_scale"):
+            torch.nn.init.constant_(part.layer_scale, 0.5)
+    with torch.no_grad():
+        model.train()(torch.randn(8, 3, 224, 224))
     return Plain(model, call), {"image": torch.randn(1, 3, 224, 224)}
 
 
@@ -104,7 +112,7 @@ MODELS: dict[str, Callable[[], Example]] = {
     ),
     "distilgpt2": partial(with_cache, "distilbert/distilgpt2"),
     "t5_small": lambda: by_name(
-        pretrained("AutoModelForSeq2SeqLM", "google-t5/t5-small"),
+        pretrained("AutoModelForSeq2SeqLM", "google-t5/t5-small", attn_implementation="eager"),
         text(64) | {"decoder_input_ids": tokens(16)},
         use_cache=False,
     ),

@@ -71,7 +71,7 @@ def test_a_module_in_a_script_is_not_called_to_read_it(tmp_path, target):
 def test_pytorch_and_not_its_export_is_the_reference(target):
     class TwoFaced(nn.Module):
         def forward(self, x):
-            return x + (1 if torch.compiler.is_exporting() else 2)
+            return x * (1 if torch.compiler.is_exporting() else 2)  # the same on the example
 
     with pytest.raises(InputError, match="differs"):
         read_workload(TwoFaced(), target, inputs=torch.zeros(4))
@@ -92,3 +92,30 @@ def test_what_cannot_be_exported_is_refused_in_a_line(tmp_path, target, capfd):
         with pytest.raises(InputError, match=message) as caught:
             read_workload(source, target, inputs=inputs)
         assert "\n" not in str(caught.value)
+
+
+def test_one_tensor_as_the_example_of_two_inputs(target, tmp_path):
+    class Difference(nn.Module):
+        def forward(self, a, b):
+            return a - 2 * b
+
+    x = torch.ones(3)
+    result = tvm_droplet.tune(
+        Difference(), inputs=(x, x), trials=0, work_dir=tmp_path, progress=False
+    )
+    result.export(tmp_path / "d.so")
+    assert tvm_droplet.load(tmp_path / "d.so")(x.numpy(), 5 * x.numpy()).tolist() == [-9] * 3
+
+
+def test_a_module_with_state_is_refused_and_left_as_it_was(target):
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("calls", torch.zeros(1))
+
+        def forward(self, x):
+            return x + self.calls.add_(1)
+
+    with pytest.raises(InputError, match=r"updates its buffers \(calls\)"):
+        read_workload(module := Counting(), target, inputs=torch.ones(3))
+    assert module.calls.item() == 0

@@ -50,6 +50,11 @@ def read_pytorch(source: Any, shapes: Shapes, inputs: Any, seed: int = 0) -> Mod
     with _step(f"translate {name} to ONNX"):
         translated = torch.onnx.export(program, input_names=list(call.examples), verbose=False)
         translated.save(path, external_data=True)
+    if updated := translated.exported_program.graph_signature.buffers_to_mutate.values():
+        raise InputError(
+            f"{name} updates its buffers ({', '.join(updated)}), and a library keeps no state: "
+            "take them as inputs, and return them"
+        )
     del program, translated
     return read_onnx(path, {**example_shapes, **shapes}, given, seed, judge=call)
 
@@ -88,7 +93,8 @@ def _example(inputs: Any, shapes: Shapes) -> tuple[tuple, dict[str, Any]]:
         )
     if inputs is not None and not isinstance(inputs, Mapping):
         return tuple(map(_tensor, _positional(inputs))), {}
-    blanks = {name: torch.zeros(tuple(shape)) for name, shape in shapes.items()}
+    with _step("make tensors of these shapes"):
+        blanks = {name: torch.zeros(tuple(shape)) for name, shape in shapes.items()}
     return (), blanks | {name: _tensor(value) for name, value in (inputs or {}).items()}
 
 
@@ -104,6 +110,9 @@ def _positional(inputs: Any) -> Sequence[Any]:
 
 
 def _tensor(value: Any) -> Any:
+    """A copy, for the exporter takes one tensor that is given twice for one input."""
+    if isinstance(value, torch.Tensor):
+        return value.detach().clone()
     return torch.tensor(value) if isinstance(value, np.ndarray) else value
 
 

@@ -86,6 +86,7 @@ def resize(to, **attributes):
             time_axis=1,
         ),
         case("LpNormalization", "x", IMAGE, p=1, axis=1),
+        case("ReduceMin", "x axes", {"x": ([9, 2], "bool")}, {"axes": np.array([1])}, "bool"),
         case("Sinh", "x", IMAGE),
         case("Celu", "x", IMAGE, alpha=2.0),
         case(
@@ -109,6 +110,21 @@ def resize(to, **attributes):
 )
 def test_matches_onnx_runtime(graph, options, make_model, compile_and_compare):
     compile_and_compare(make_model(*graph, **options))
+
+
+def test_the_largest_bytes_do_not_saturate(make_model, target, tmp_path):
+    constants = {"w": np.full((64, 16), -128, "int8"), "z": np.uint8(0), "wz": np.int8(0)}
+    nodes = [node("MatMulInteger", ["x", "w", "z", "wz"], ["y"])]
+    model = make_model(nodes, {"x": ([8, 64], "uint8")}, constants, outputs={"y": "int32"})
+    x = np.full((8, 64), 255, "uint8")
+    export(
+        read_workload(model, target, inputs={"x": x}),
+        None,
+        TargetMachine(target),
+        tmp_path / "m.so",
+        {},
+    )
+    assert (load(tmp_path / "m.so")(x) == 64 * 255 * -128).all()
 
 
 def quantised(operator, names, shape, constants=None, **attributes):

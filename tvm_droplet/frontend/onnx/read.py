@@ -1,14 +1,18 @@
 """An ONNX file as a model. ONNX Runtime, on the original graph, is the reference."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import onnx
 
-from ...runtime.tensors import Arrays
+from ...errors import InputError
+from ...runtime.tensors import Arrays, Specs
 from ...verify.agreement import QUANTISED, Tolerance
+from ...verify.inputs import draw_inputs
 from ...verify.probes import PROBES
 from ...verify.reference import Reference, Run, compute_reference, probe_references
 from ..model import Model
@@ -22,6 +26,7 @@ from .inputs import Shapes, dtype_of, input_specs
 from .normalise import normalised
 from .precision import ExactRun
 from .refusal import Refusal
+from .saturation import with_unsigned_weights
 from .sessions import Source, open_reference, reference_outputs, within_reach
 
 _QUANTISING = "Quant", "QLinear", "QGemm"
@@ -75,13 +80,27 @@ def read_onnx(
         branches = switchable(folded, specs, reference, kinds, seed, has_users_inputs=bool(given))
 
     def probes(ordinary: Reference) -> Iterator[Reference]:
-        return probe_references(judge or open_reference(original), specs, ordinary, kinds, seed)
+        if judge and given:
+            yield from _beside_the_example(judge, specs, ordinary, seed)
+        yield from probe_references(judge or open_reference(original), specs, ordinary, kinds, seed)
 
     def nodes(whole: Reference) -> Iterator[Model]:
         with normalised(_open(original, ())[0], declared) as again:
             yield from single_nodes(again, whole)
 
     return Model(name, mod, specs, run, reference, probes, nodes, branches)
+
+
+def _beside_the_example(
+    judge: Run, specs: Specs, ordinary: Reference, seed: int
+) -> list[Reference]:
+    """An export may be right on its example alone. Unlike a probe, this is never excused."""
+    inputs = draw_inputs(specs, {}, seed=seed)
+    with contextlib.suppress(InputError):
+        outputs = judge(inputs)
+        if all(np.isfinite(array).all() for array in outputs):
+            return [replace(ordinary, inputs=inputs, outputs=outputs, run_exactly=None)]
+    return []
 
 
 def _output_names(graph: onnx.GraphProto) -> list[str]:
@@ -94,7 +113,7 @@ def _output_names(graph: onnx.GraphProto) -> list[str]:
 def _open(source: Source, outputs: Sequence[str]) -> tuple[onnx.ModelProto, Source, set[str]]:
     """The model, the same for ONNX Runtime, and the inputs that have been cut off."""
     whole = load_onnx(source) if isinstance(source, Path) else source
-    proto = within_reach(cut(whole, outputs) if outputs else whole)
+    proto = within_reach(with_unsigned_weights(cut(whole, outputs) if outputs else whole))
     ignored = {v.name for v in whole.graph.input} - {v.name for v in proto.graph.input}
     # Reading the file again when needed spares holding a copy of the weights while tuning.
     is_as_in_file = isinstance(source, Path) and proto is whole

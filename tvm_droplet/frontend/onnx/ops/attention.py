@@ -10,7 +10,16 @@ from tvm.relax import op
 
 from .caches import written_into
 from .indexing import gather
-from .node import Node, constant, constant_like, converts, shape_of, sliced
+from .node import (
+    DependsOnData,
+    Node,
+    constant,
+    constant_like,
+    constant_of,
+    converts,
+    shape_of,
+    sliced,
+)
 from .rotary import rotated
 
 
@@ -86,6 +95,8 @@ def _multi_head_attention(node: Node) -> relax.Expr:
 def _group_query_attention(node: Node) -> relax.Expr:
     """Each sequence's new keys follow its own old ones, in a cache that may be longer than both."""
     q, k, v, past_k, past_v, last, _, cos, sin, positions, added = node.padded_inputs(11)
+    if constant_of(node.inputs[6]) is None:
+        raise DependsOnData("its total_sequence_length, and so the size of its cache,")
     node.require_defaults(causal=1, qk_output=0, sliding_window_cache=0, kv_cache_bit_width=0)
     settings, total, queries = node.attributes, np.ravel(node.setting(6))[0].item(), shape_of(q)[1]
     if settings.get("smooth_softmax") == 1:

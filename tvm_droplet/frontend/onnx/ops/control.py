@@ -1,6 +1,5 @@
 """The operators that run a subgraph."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -86,22 +85,24 @@ def _loop(node: Node) -> relax.Expr:
             raise Irregular("it ends early")
         return results[: len(states)], results[len(states) :]
 
+    obstacle = "its count is not given"
     if 1 < count < _MOST_STEPS:
-        # What fails here may work once the step's number is a constant.
-        with contextlib.suppress(Refusal, DependsOnData, Irregular):
+        try:
             last, outputs = repeat(node.builder, count, step, states, _surroundings(node))
             return relax.Tuple([*last, *outputs])
-    return relax.Tuple(_unrolled(node, count, body, states))
+        except (Refusal, DependsOnData, Irregular) as error:
+            obstacle = str(error)  # it may go once the step's number is a constant
+    return relax.Tuple(_unrolled(node, count, body, states, obstacle))
 
 
-def _unrolled(node: Node, count: int, body: Callable, states: Values) -> Values:
+def _unrolled(node: Node, count: int, body: Callable, states: Values, obstacle: str) -> Values:
     if count <= 0 and node.output_count > len(states):
         raise ValueError("it collects the outputs of no steps")
     outputs = []
     for number in range(count):
         if number == _MOST_COPIES:
             raise ValueError(
-                f"it has over {_MOST_COPIES} steps, and they differ in shapes or condition"
+                f"its steps are too many to copy, and cannot share one body: {obstacle}"
             )
         goes_on, results = body(constant(number, "int64"), states, _surroundings(node))
         states = results[: len(states)]

@@ -15,6 +15,10 @@ from .node import Node, constant, constant_like, constant_of, converts, shape_of
 @converts("ReduceMax", "ReduceMin")
 def _extreme(node: Node) -> relax.Expr:
     x, *axes = node.inputs
+    if str(x.ty.dtype) == "bool":
+        return op.astype(
+            node.stock([node.emit(op.astype(x, "uint8")), *axes], node.attributes), "bool"
+        )
     finite = node.builder.emit(node.stock(node.inputs, node.attributes))
     if "float" not in str(x.ty.dtype):
         return finite

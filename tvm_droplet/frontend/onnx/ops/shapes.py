@@ -54,15 +54,24 @@ def _pad(node: Node) -> relax.Expr:
     """TVM's takes neither axes, nor negative amounts, nor a filler that is not constant."""
     if node.opset < 11:
         return node.stock(node.inputs, node.attributes)
-    x, filler, rank = node.inputs[0], node.optional(2), node.inputs[0].ty.ndim
-    pads = np.zeros((2, rank), "int64")
+    x, mode = node.inputs[0], node.attributes.get("mode", b"constant").decode()
+    pads = np.zeros((2, x.ty.ndim), "int64")
     pads[:, node.setting(3, slice(None))] = np.reshape(node.setting(1), (2, -1))
-    if (pads < 0).any():
-        starts, cut = np.maximum(-pads, 0)
-        x = node.emit(
-            op.strided_slice(x, list(range(rank)), starts.tolist(), (shape_of(x) - cut).tolist())
-        )
-    pads, mode = np.maximum(pads, 0), node.attributes.get("mode", b"constant").decode()
+    added, removed = np.maximum(pads, 0), np.maximum(-pads, 0)
+    if mode == "constant":  # what is removed at one end may reach into the other's filling
+        return _cropped(node, _padded(node, x, added, mode), removed)
+    return _padded(node, _cropped(node, x, removed), added, mode)
+
+
+def _cropped(node: Node, x: relax.Expr, amounts: np.ndarray) -> relax.Expr:
+    if not amounts.any():
+        return x
+    starts, stops = amounts[0].tolist(), (shape_of(x) - amounts[1]).tolist()
+    return node.emit(op.strided_slice(x, list(range(x.ty.ndim)), starts, stops))
+
+
+def _padded(node: Node, x: relax.Expr, pads: np.ndarray, mode: str) -> relax.Expr:
+    filler, rank = node.optional(2), x.ty.ndim
     if mode == "constant" and (filler is None or constant_of(filler) is not None):
         return node.stock([x, constant(pads.ravel(), "int64"), filler], node.attributes)
     for axis in np.flatnonzero(pads.any(0)).tolist():
