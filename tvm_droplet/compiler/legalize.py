@@ -8,6 +8,13 @@ from functools import partial
 from tvm import relax, te, tirx, topi
 
 _Rule = Callable[[relax.BlockBuilder, relax.Call], relax.Expr]
+_LOGIC = {
+    "logical_and": topi.bitwise_and,
+    "logical_or": topi.bitwise_or,
+    "logical_xor": topi.bitwise_xor,
+    "equal": topi.equal,
+    "not_equal": topi.not_equal,
+}
 
 
 def vectorisable_rules() -> dict[str, _Rule]:
@@ -15,6 +22,7 @@ def vectorisable_rules() -> dict[str, _Rule]:
     forms = {"erf": topi.fast_erf, "tanh": topi.fast_tanh, "sigmoid": sigmoid}
     forms |= {"nn.gelu": gelu, "nn.gelu_tanh": gelu_tanh, "nn.softmax": softmax}
     rules = {f"relax.{name}": partial(_for_float32, form) for name, form in forms.items()}
+    rules |= {f"relax.{name}": partial(_on_bytes, form) for name, form in _LOGIC.items()}
     return {**rules, "relax.concat": _concat}
 
 
@@ -22,6 +30,17 @@ def _for_float32(form: Callable, builder: relax.BlockBuilder, call: relax.Call) 
     if str(call.args[0].ty.dtype) != "float32":
         return call.op.get_attr("FLegalize")(builder, call)
     return builder.call_te(form, call.args[0], *([call.attrs.axis] if form is softmax else []))
+
+
+def _on_bytes(form: Callable, builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+    """TVM makes invalid LLVM of vectors of truth values that it compares, or holds in scratch."""
+    if not all(isinstance(x.ty, relax.TensorType) and str(x.ty.dtype) == "bool" for x in call.args):
+        return call.op.get_attr("FLegalize")(builder, call)
+
+    def logic(a: te.Tensor, b: te.Tensor) -> te.Tensor:
+        return topi.cast(form(topi.cast(a, "int8"), topi.cast(b, "int8")), "bool")
+
+    return builder.call_te(logic, *call.args)
 
 
 def _concat(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:

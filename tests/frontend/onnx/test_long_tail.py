@@ -197,3 +197,16 @@ def test_quantised_results_are_right_to_a_step(graph, options, make_model, targe
     errors = np.abs(load(tmp_path / "model.so").run(inputs)[0].astype(int) - expected)
     assert len(np.unique(expected)) > 20
     assert errors.max() <= 1 and errors.mean() < 0.02
+
+
+@pytest.mark.parametrize("operator", ["And", "Or", "Xor", "Equal"])
+def test_truth_values_in_vectors(operator, make_model, compile_and_compare):
+    nodes = [
+        node("Reshape", ["a", "shape"], ["columns"]),
+        node(operator, ["rows", "columns"], ["c"]),
+    ]
+    nodes += [node("Where", ["c", "x", "zero"], ["y"])]
+    inputs = {"a": ([128, 1], "bool"), "rows": ([128, 1], "bool"), "x": [128, 1]}
+    compile_and_compare(
+        make_model(nodes, inputs, {"zero": np.float32(0), "shape": np.array([1, 128])})
+    )
