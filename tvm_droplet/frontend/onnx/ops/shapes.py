@@ -1,5 +1,7 @@
 """Operators that move values, and compute none."""
 
+from typing import Any
+
 import numpy as np
 from onnx import helper
 from tvm import relax
@@ -70,7 +72,7 @@ def _cropped(node: Node, x: relax.Expr, amounts: np.ndarray) -> relax.Expr:
     return node.emit(op.strided_slice(x, list(range(x.ty.ndim)), starts, stops))
 
 
-def _padded(node: Node, x: relax.Expr, pads: np.ndarray, mode: str) -> relax.Expr:
+def _padded(node: Node, x: relax.Expr, pads: np.ndarray, mode: Any) -> relax.Expr:
     filler, rank = node.optional(2), x.ty.ndim
     if mode == "constant" and (filler is None or constant_of(filler) is not None):
         return node.stock([x, constant(pads.ravel(), "int64"), filler], node.attributes)
