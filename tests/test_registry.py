@@ -77,7 +77,9 @@ def test_tune_tir_gives_a_correct_kernel(kernel, trials, parts, target, tmp_path
 @pytest.mark.parametrize("strategy", ["droplet", "evolutionary"])
 def test_the_space_brings_plans_to_any_strategy(strategy, target, tmp_path):
     if strategy == "evolutionary":
-        strategy = ms.search_strategy.EvolutionarySearch(population_size=32, init_min_unmeasured=8)
+        # Its first population only, or luck would decide whether a plan outlives the mutants.
+        small = {"population_size": 32, "init_min_unmeasured": 8, "genetic_num_iters": 0}
+        strategy = ms.search_strategy.EvolutionarySearch(**small)
     parts = {"builder": "warm", "runner": "adaptive", "task_scheduler": "dynatune"}
     kernel = "dense:m=12,k=32,n=48"
     database = ms.tune_tir(

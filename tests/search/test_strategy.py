@@ -76,11 +76,11 @@ def test_with_n_the_task_ends_at_the_optimum(target):
 
 def test_by_default_it_restarts_and_explores_again_in_full_batches(target):
     strategy, proposals = watched()
-    batches = drive(make_context(KERNEL, target, strategy), 256, batch=64)
-    assert [len(batch) for batch in batches] == [64] * 4
+    batches = drive(make_context(KERNEL, target, strategy), 384, batch=64)
+    assert [len(batch) for batch in batches] == [64] * 6
     assert "de" in phases(proposals)
     assert {p.point.sketch for p in proposals if p.phase == "descent"} == {0, 1, 2, 3}
-    assert len(set(digests(batches))) == 256
+    assert len(set(digests(batches))) == 384
 
 
 def test_a_huge_budget_does_not_delay_the_descent(target):
