@@ -8,8 +8,8 @@ from tvm import relax
 from tvm.target import Target
 
 from ..errors import InputError, cause
-from ..runtime.library import ModelFunction
 from ..runtime.metadata import Signature
+from ..runtime.on_tvm import model_of
 from ..runtime.tensors import Arrays, TensorSpec
 from ..targets.target import reference_target, threads_of
 from ..verify.agreement import Tolerance
@@ -35,7 +35,7 @@ def read_relax(mod: tvm.IRModule, target: Target, given: Arrays, seed: int = 0) 
         plain = relax.build(keeping_nan(guarded(legal)), target=host).mod
     except Exception as error:
         raise InputError(f"the Relax module does not compile: {cause(error)}") from error
-    run = ModelFunction(plain, Signature("main", "main", specs), tvm.cpu(), threads_of(host)).run
+    run = model_of(plain, Signature("main", "main", specs), tvm.cpu(), threads_of(host)).run
     reference = compute_reference(run, specs, given, (), Tolerance(), seed=seed)
     # Without a second opinion on rounding, only inputs that add none can be judged.
     probes = partial(probe_references, run, specs, probes=[ZEROS_AND_TIES], seed=seed)

@@ -1,5 +1,6 @@
 """An ONNX model in float64, to tell rounding from error. It shares no code with our compiler."""
 
+import gc
 import warnings
 from functools import cached_property
 
@@ -62,6 +63,8 @@ class ExactRun:
                 return [np.asarray(array) for array in ReferenceEvaluator(model).run(None, inputs)]
         except Exception:  # it raises many types
             return None
+        finally:
+            gc.collect()  # the evaluator's cycles hold several times the model's size
 
 
 def _widened(array: np.ndarray) -> np.ndarray:
@@ -82,5 +85,6 @@ def _widen(graph: onnx.GraphProto) -> None:
             node.attribute.append(helper.make_attribute("stash_type", TensorProto.DOUBLE))
     for tensor in (*graph.initializer, *(a.t for a in attributes if a.HasField("t"))):
         if tensor.data_type in _NARROW:
-            wide = numpy_helper.from_array(_widened(numpy_helper.to_array(tensor)), tensor.name)
-            tensor.CopyFrom(wide)
+            tensor.raw_data = numpy_helper.to_array(tensor).astype("<f8").tobytes()
+            tensor.data_type = TensorProto.DOUBLE
+            del tensor.float_data[:], tensor.int32_data[:]
