@@ -15,9 +15,9 @@ from tvm.s_tir import meta_schedule as ms
 from .errors import InputError, TuningError
 from .measure.builder import WarmBuilder
 from .measure.runner import AdaptiveRunner
+from .runtime.cores import usable_cores
 from .scheduler.dynatune import DynaTune
 from .search.strategy import DropletSearch
-from .targets.host import usable_cores
 from .tuner import pipeline
 from .tuner.design_spaces import droplet_space
 

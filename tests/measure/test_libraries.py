@@ -8,7 +8,7 @@ from onnx.helper import make_node as node
 from tvm_droplet.errors import InputError
 from tvm_droplet.frontend.onnx import sessions
 from tvm_droplet.measure.libraries import compare
-from tvm_droplet.runtime import library
+from tvm_droplet.runtime import on_tvm
 from tvm_droplet.runtime.threads import call_on_threads
 from tvm_droplet.targets.machine import TargetMachine
 from tvm_droplet.targets.target import host_target
@@ -36,7 +36,7 @@ def test_both_sides_are_timed_on_the_librarys_threads(
         return call_on_threads(threads, lambda: (ours.add(tvm.runtime.num_threads()), work())[1])
 
     monkeypatch.setattr(sessions, "run_session", noting)
-    monkeypatch.setattr(library, "call_on_threads", on_threads)
+    monkeypatch.setattr(on_tvm, "call_on_threads", on_threads)
     result = compare(library_file, tmp_path / "model.onnx", duration=0.05)
     assert ours == theirs == {result.threads} == {1}
     assert min(result.secs, result.secs_alone, result.onnxruntime_secs_alone) > 0

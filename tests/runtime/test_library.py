@@ -13,7 +13,7 @@ from tvm import te
 from tvm_droplet.compiler.export import write_library
 from tvm_droplet.errors import InputError, TuningError
 from tvm_droplet.runtime import threads as cpu
-from tvm_droplet.runtime.host import allowed_cpus
+from tvm_droplet.runtime.cores import allowed_cpus
 from tvm_droplet.runtime.loading import load
 from tvm_droplet.runtime.metadata import Signature
 from tvm_droplet.runtime.tensors import specs_of

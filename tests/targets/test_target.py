@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tvm_droplet import InputError, host_target
-from tvm_droplet.targets import host as machine
+from tvm_droplet.runtime import cores as machine
 from tvm_droplet.targets.target import resolve_target, target_config
 
 

@@ -35,18 +35,22 @@ def run_and_print(call: Callable[..., Result], args: Namespace, output: str | No
             result = call(time_limit=args.time, rpc=rpc, **options)
     except Interrupted as interrupt:
         if args.json:
-            _print_json(interrupt.result, None)
+            _print_json(interrupt.result, None, [])
         raise
     if not args.json:
         print(result, flush=True)
     if output:
         result.export(output)
+    if output and not args.json:
+        print(f"  verified library in {output}", flush=True)
+    where = getattr(args, "deploy", None)
+    deployed = list(map(str, result.deploy(where, also_for=args.also_for))) if where else []
     if args.json:
-        _print_json(result, output)
-    elif output:
-        print(f"  verified library in {output}")
+        _print_json(result, output, deployed)
+    elif deployed:
+        print(f"  deployed as {', '.join(deployed)}")
 
 
-def _print_json(result: Result, library: str | None) -> None:
+def _print_json(result: Result, library: str | None, deployed: list[str]) -> None:
     figures = {field.name: getattr(result, field.name) for field in fields(Summary)}
-    print(json.dumps({**figures, "library": library}, default=asdict))
+    print(json.dumps({**figures, "library": library, "deployed": deployed}, default=asdict))

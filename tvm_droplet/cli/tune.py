@@ -9,8 +9,12 @@ from pathlib import Path
 import numpy as np
 
 from ..compiler.export import check_exportable
+from ..deployment.files import Files
 from ..errors import InputError, cause
+from ..targets.target import resolve_target
 from ..tuner.api import tune
+from ..tuner.deploying import other_targets
+from .options import path as expanded
 from .options import shape
 from .running import add_run_arguments, run_and_print
 
@@ -21,6 +25,15 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_run_arguments(parser)
     add("--work-dir", metavar="DIR", help="default: tuning_logs/NAME")
     add("-o", "--output", metavar="FILE.so", help="write a verified library; or DIR/")
+    add(
+        "--deploy",
+        type=expanded,
+        metavar="DIR/NAME",
+        help="write a C library, a header and a wheel",
+    )
+    add(
+        "--also-for", action="append", default=[], metavar="CPU", help="a name, or a work directory"
+    )
     add("--shape", type=shape, action="append", default=[], metavar="NAME=1x3x224x224")
     add("--inputs", metavar="FILE.npz", help="arrays to check on, by name")
     add("--outputs", metavar="NAME,...", help="cut an ONNX model after these values")
@@ -35,9 +48,15 @@ def run(args: Namespace) -> None:
     output = args.output and _library_path(args.output, args.workload)
     options = {"target": args.target, "work_dir": args.work_dir, "shapes": dict(args.shape)}
     outputs = None if args.outputs is None else args.outputs.split(",")
-    run_and_print(
-        partial(tune, args.workload, inputs=inputs, outputs=outputs, **options), args, output
-    )
+    if args.also_for and not args.deploy:
+        raise InputError("--also-for goes with --deploy")
+    if args.deploy:  # what is bound to fail does so before the tuning
+        Files.at(args.deploy)
+        other_targets(
+            resolve_target(args.target, args.threads, remote=bool(args.rpc)), args.also_for
+        )
+    call = partial(tune, args.workload, inputs=inputs, outputs=outputs, **options)
+    run_and_print(call, args, output)
 
 
 def _library_path(text: str, workload: str) -> str:
@@ -53,8 +72,8 @@ def _library_path(text: str, workload: str) -> str:
     return path
 
 
-def _read_inputs(path: str) -> dict[str, np.ndarray]:
-    path = os.path.expanduser(path)
+def _read_inputs(text: str) -> dict[str, np.ndarray]:
+    path = os.path.expanduser(text)
     try:
         with open(path, "rb") as file:
             if not zipfile.is_zipfile(file):

@@ -51,11 +51,15 @@ def apply_schedules(
 
 
 def compile_module(mod: tvm.IRModule, target: Target) -> tvm.runtime.Module:
-    mod = finished(guarded(mod, can_raise=target.kind.name == "llvm"), target)
+    mod = ready_to_build(mod, target)
     with pass_context(target):
-        if has_graph(mod):
-            return relax.build(keeping_nan(mod), target).mod
-        return tirx.build(mod, target)
+        return relax.build(mod, target).mod if has_graph(mod) else tirx.build(mod, target)
+
+
+def ready_to_build(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
+    """With all that follows scheduling, and is no part of a record."""
+    mod = finished(guarded(mod, can_raise=target.kind.name == "llvm"), target)
+    return keeping_nan(mod) if has_graph(mod) else mod
 
 
 def as_workload(func: tirx.PrimFunc) -> tvm.IRModule:

@@ -13,6 +13,7 @@ from ..errors import InputError, TuningError, cause
 from ..runtime.library import Library
 from ..runtime.loading import load
 from ..runtime.metadata import Metadata, Signature, as_c_source
+from ..runtime.on_tvm import library_of
 from ..targets.linker import find_linker, link_library
 from ..targets.machine import TargetMachine
 from ..targets.rpc import load_remotely
@@ -60,16 +61,16 @@ def write_library(
         module = compile_module(mod, target)
     except Exception as error:
         raise TuningError(f"compiling the library failed: {cause(error)}") from error
-    with _scratch_beside(path) as folder:
+    with scratch_beside(path) as folder:
         draft, source = folder / "library.so", folder / "metadata.c"
-        _require_room(folder, 2 * constant_bytes(mod) + _CODE_BYTES * len(mod.functions))
+        require_room(folder, mod)
         source.write_text(as_c_source(metadata))
         try:
             link_library(module, draft, linker, [source])
         except (RuntimeError, OSError) as error:
             raise TuningError(f"linking the library failed: {cause(error)}") from error
         try:
-            fault = _fault(_open(draft, metadata, machine), signatures, references)
+            fault = first_fault(_open(draft, metadata, machine), signatures, references)
         except (TuningError, InputError):
             raise
         except Exception as error:  # TVM and its RPC client raise many types
@@ -80,7 +81,7 @@ def write_library(
 
 
 @contextlib.contextmanager
-def _scratch_beside(path: Path) -> Iterator[Path]:
+def scratch_beside(path: Path) -> Iterator[Path]:
     try:
         with tempfile.TemporaryDirectory(dir=path.absolute().parent, prefix=".export-") as folder:
             # Ctrl-C in a long call of LLVM ends this process at once, and so closes the pipe.
@@ -94,8 +95,9 @@ def _scratch_beside(path: Path) -> Iterator[Path]:
         raise TuningError(f"cannot write {path}: {error.strerror or error}") from None
 
 
-def _require_room(folder: Path, size: int) -> None:
+def require_room(folder: Path, mod: tvm.IRModule) -> None:
     """LLVM ends the process when one of its writes fails."""
+    size = 2 * constant_bytes(mod) + _CODE_BYTES * len(mod.functions)
     with tempfile.TemporaryFile(dir=folder) as file:
         for _ in range(0, size, _CODE_BYTES):
             file.write(bytes(_CODE_BYTES))
@@ -105,10 +107,10 @@ def _open(path: Path, metadata: Metadata, machine: TargetMachine) -> Library:
     if machine.tracker is None:
         return load(path)
     session = machine.tracker.wait_for_server(_CHECK_LEASE_SECS)
-    return Library(load_remotely(session, path), metadata, session.device(metadata.device), None)
+    return library_of(load_remotely(session, path), metadata, session.device(metadata.device), None)
 
 
-def _fault(
+def first_fault(
     library: Library, signatures: Sequence[Signature], references: Iterable[Iterable[Reference]]
 ) -> str | None:
     for signature, its_references in zip(signatures, references, strict=True):

@@ -11,8 +11,8 @@ from tvm.target import Target
 
 from ..errors import InputError, cause
 from ..frontend.model import Model
-from ..runtime.library import ModelFunction
 from ..runtime.metadata import Signature
+from ..runtime.on_tvm import model_of
 from ..targets.target import device_kind, host_target, runs_here, threads_of
 from ..verify.agreement import model_tolerance
 from ..verify.reference import Reference
@@ -63,7 +63,7 @@ def check(model: Model, database: ms.Database | None, target: Target) -> None:
     signature, device = Signature("main", "main", model.inputs), tvm.device(device_kind(target))
     try:
         built = compile_module(apply_schedules(model.mod, database, target)[0], target)
-        function = ModelFunction(built, signature, device, threads_of(target))
+        function = model_of(built, signature, device, threads_of(target))
         for reference in model.references():
             if fault := reference.mismatch(function.run(reference.inputs)):
                 break

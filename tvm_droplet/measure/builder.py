@@ -15,7 +15,8 @@ from tvm.s_tir.meta_schedule.builder import BuilderInput, BuilderResult, PyBuild
 from tvm.target import Target
 
 from ..errors import require_count, require_seconds
-from ..targets.host import available_memory, usable_cores
+from ..runtime.cores import usable_cores
+from ..targets.host import available_memory
 from ..targets.linker import find_linker
 from .compiler import Compiler, needs_intrinsics
 from .errors import MeasureError, OutOfTime, WorkerError

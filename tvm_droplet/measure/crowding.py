@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 import psutil
 
-from ..runtime.host import allowed_cpus
+from ..runtime.cores import allowed_cpus
 
 logger = logging.getLogger(__name__)
 

@@ -7,10 +7,9 @@ from pathlib import Path
 from timeit import timeit
 
 from ..errors import InputError
-from ..runtime.loading import load
+from ..runtime.loading import load, threads_for
 from ..runtime.metadata import Signature, read_metadata
 from ..runtime.tensors import Arrays, format_shape, ordered_inputs
-from ..runtime.threads import usable_threads
 from ..verify.inputs import draw_inputs
 from .turns import in_turns
 
@@ -32,7 +31,7 @@ class Comparison:
 def compare(path: Path, onnx_path: Path | None = None, *, duration: float = 6.0) -> Comparison:
     """Time for about ``duration`` seconds. One call of a library runs each function in it once."""
     metadata, library = read_metadata(path), load(path)
-    threads, (first, *others) = usable_threads(metadata.threads), metadata.functions
+    threads, (first, *others) = threads_for(metadata), metadata.functions
     samples = {function.name: draw_inputs(function.inputs, {}) for function in metadata.functions}
 
     def timed(rounds: int, secs: float, *calls: Callable[[], object]) -> list[float]:

@@ -17,7 +17,7 @@ from tvm.s_tir.meta_schedule.database import Database, TuningRecord
 from tvm.s_tir.meta_schedule.runner import PyRunner, RunnerFuture, RunnerInput, RunnerResult
 
 from ..errors import cause, require_count, require_names, require_seconds, writing_to
-from ..targets.host import thread_count
+from ..runtime.cores import thread_count
 from ..targets.linker import find_linker
 from ..targets.rpc import tracker_from
 from ..targets.target import device_kind, reference_target

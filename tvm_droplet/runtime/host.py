@@ -1,7 +1,5 @@
-"""This machine's CPU: its instructions, and the cores that the process may run on."""
+"""The instructions of this machine's CPU."""
 
-import contextlib
-import os
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -48,14 +46,3 @@ def host_features() -> dict[str, bool]:
 def sve_bits() -> int:
     """The length of this machine's SVE vectors, or 0."""
     return 8 * int(_SVE_BYTES.read_text()) if _SVE_BYTES.exists() else 0
-
-
-def allowed_cpus() -> list[int]:
-    if not hasattr(os, "sched_getaffinity"):
-        return list(range(os.cpu_count() or 1))
-    cpus = os.sched_getaffinity(0)
-    # TVM's default pool ties the thread that starts it to half the cores. Others keep them all.
-    for thread in os.listdir("/proc/self/task"):
-        with contextlib.suppress(ProcessLookupError):
-            cpus |= os.sched_getaffinity(int(thread))
-    return sorted(cpus)

@@ -1,18 +1,22 @@
 """The description that a library carries inside its one file."""
 
+import contextlib
 import json
 import mmap
+import os
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from ..errors import InputError
 from .tensors import TensorSpec
 
-FORMAT_VERSION = 2  # it adds inputs that are outputs too; a library without any stays at 1
+# 2 adds inputs that are outputs too, and 3 deployments. A file has the lowest that describes it.
+FORMAT_VERSION = 3
+DEPLOYMENT = "deployment"
 _MARKER = b"tvm_droplet metadata: "
 
 
@@ -36,7 +40,7 @@ class Signature:
 
 @dataclass(frozen=True)
 class Metadata:
-    kind: str  # "model" or "kernels"
+    kind: str  # "model", "kernels" or DEPLOYMENT
     functions: Sequence[Signature]
     threads: int
     architecture: str
@@ -49,26 +53,40 @@ class Metadata:
         return "cuda" if self.gpu else "cpu"
 
 
+def as_bytes(metadata: Metadata) -> bytes:
+    """The C string by which a library describes itself."""
+    updates = any(function.updated for function in metadata.functions)
+    version = 3 if metadata.kind == DEPLOYMENT else 2 if updates else 1
+    return _MARKER + json.dumps({"format": version, **asdict(metadata)}).encode() + b"\0"
+
+
 def as_c_source(metadata: Metadata) -> str:
     """A C file that puts the metadata into whatever library it is linked into."""
-    version = FORMAT_VERSION if any(function.updated for function in metadata.functions) else 1
-    text = _MARKER + json.dumps({"format": version, **asdict(metadata)}).encode()
-    return f"char tvm_droplet_metadata[] = {{{','.join(map(str, text))},0}};\n"
+    return f"char tvm_droplet_metadata[] = {{{','.join(map(str, as_bytes(metadata)))}}};\n"
 
 
 def read_metadata(path: Path) -> Metadata:
-    """Read the metadata from the file's bytes, so that none of its code runs unchecked."""
+    with reading(path) as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        return metadata_in(data, path)
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[BinaryIO]:
     try:
-        with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            cut_short = _is_cut_short(data)
-            start = data.rfind(_MARKER)
-            text = data[start + len(_MARKER) : data.find(b"\0", start)] if start >= 0 else b""
+        with open(path, "rb") as file:
+            if not os.fstat(file.fileno()).st_size:
+                raise InputError(f"{path} is empty")
+            yield file
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except ValueError:
-        raise InputError(f"{path} is empty") from None
-    if cut_short:
+
+
+def metadata_in(data: mmap.mmap, path: Path) -> Metadata:
+    """Read the metadata from a file's bytes, so that none of its code runs unchecked."""
+    if _is_cut_short(data):
         raise InputError(f"{path} is truncated")
+    start = data.rfind(_MARKER)
+    text = data[start + len(_MARKER) : data.find(b"\0", start)] if start >= 0 else b""
     try:
         fields = json.loads(text)
         if (version := fields.pop("format")) in range(1, FORMAT_VERSION + 1):

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
 
-from ..errors import InputError, suggest
+from ..errors import InputError, cause, suggest
 
 Arrays = Mapping[str, np.ndarray]
+_UNREADABLE = (AttributeError, BufferError, OverflowError, RuntimeError, TypeError, ValueError)
 
 
 @dataclass(frozen=True)
@@ -27,23 +28,53 @@ class TensorSpec:
         """ONNX counts a negative index from the end."""
         return None if self.index_limit is None else range(-self.index_limit, self.index_limit)
 
+    @cached_property
+    def numpy_dtype(self) -> np.dtype:
+        return np.dtype(self.dtype)
+
     def checked(self, value: Any) -> np.ndarray:
-        array, label = np.asarray(value, order="C"), f"input {self.name!r}"
-        if array.dtype != self.dtype:
-            raise InputError(f"{label} must be {self.dtype}, not {array.dtype}")
-        if array.shape != self.shape:
-            raise InputError(
-                f"{label} must have the shape {format_shape(self.shape)}, "
-                f"not {format_shape(array.shape)}"
-            )
+        array = np.asarray(value if type(value) is np.ndarray else self._read(value), order="C")
+        if array.dtype != self.numpy_dtype or array.shape != self.shape:
+            raise self._misfit(array, "input")
         if (valid := self.valid_indices) is not None and array.size:
             for index in (int(array.min()), int(array.max())):
                 if index not in valid:
                     raise InputError(
-                        f"{label} holds the index {index}, but its table has only "
+                        f"input {self.name!r} holds the index {index}, but its table has only "
                         f"{valid.stop} entries ({valid.start} to {valid.stop - 1} are in range)"
                     )
         return array
+
+    def destination(self, value: Any) -> np.ndarray:
+        """The memory of a caller's tensor, for this output to be written to."""
+        try:
+            array = value if isinstance(value, np.ndarray) else np.from_dlpack(value)
+        except _UNREADABLE as error:
+            raise InputError(f"output {self.name!r} needs a CPU's array: {cause(error)}") from None
+        if array.dtype != self.numpy_dtype or array.shape != self.shape:
+            raise self._misfit(array, "output")
+        if not (array.flags.writeable and array.flags.c_contiguous):
+            raise InputError(f"output {self.name!r} needs an array that is writable and contiguous")
+        return array
+
+    def _read(self, value: Any) -> np.ndarray:
+        try:
+            if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
+                return np.from_dlpack(value)
+            array = np.asarray(value)
+            if isinstance(value, list) and np.can_cast(array.dtype, self.dtype, "same_kind"):
+                return np.asarray(array.tolist(), self.dtype)  # as a list has no type of its own
+        except _UNREADABLE as error:
+            raise InputError(f"input {self.name!r} cannot be read: {cause(error)}") from None
+        return array
+
+    def _misfit(self, array: np.ndarray, role: str) -> InputError:
+        if array.dtype != self.numpy_dtype:
+            return InputError(f"{role} {self.name!r} must be {self.dtype}, not {array.dtype}")
+        return InputError(
+            f"{role} {self.name!r} must have the shape {format_shape(self.shape)}, "
+            f"not {format_shape(array.shape)}"
+        )
 
 
 Specs = tuple[TensorSpec, ...]
@@ -66,13 +97,22 @@ def require_known_names(given: Iterable[str], names: Sequence[str]) -> None:
 
 def ordered_inputs(specs: Sequence[TensorSpec], arrays: Arrays) -> list[np.ndarray]:
     """Return the arrays in the order of ``specs``, or say which one does not fit."""
+    if type(arrays) is not dict or len(arrays) != len(specs):
+        _require_all(specs, arrays)
+    try:
+        return [spec.checked(arrays[spec.name]) for spec in specs]
+    except KeyError:
+        _require_all(specs, arrays)
+        raise
+
+
+def _require_all(specs: Sequence[TensorSpec], arrays: Arrays) -> None:
     names = [spec.name for spec in specs]
     if not isinstance(arrays, Mapping):
         raise InputError(f"the inputs must be a dict of arrays with the keys {_quoted(names)}")
     require_known_names(arrays, names)
     if missing := [name for name in names if name not in arrays]:
         raise InputError(f"no array was given for the input {_quoted(missing)}")
-    return [spec.checked(arrays[spec.name]) for spec in specs]
 
 
 def _quoted(names: Sequence[str]) -> str:

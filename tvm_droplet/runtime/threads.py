@@ -1,58 +1,94 @@
-"""The threads that a library runs with."""
+"""The threads on which TVM's runtime runs a library.
+
+TVM gives each calling thread a pool of its own, which outlives that thread, cannot grow, and hangs
+after a fork. So calls are handed to a few lasting threads of ours, the lanes.
+"""
 
 import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import TypeVar
+from queue import LifoQueue, SimpleQueue
+from typing import Any, TypeVar
 
 import tvm
 
-from .host import allowed_cpus
+from .cores import allowed_cpus, usable_cores
 
 _Result = TypeVar("_Result")
 _SHARE_ALL_CORES = -3  # TVM's affinity mode kSpecifyThreadShareAllCore
-_this_thread = threading.local()
-_usable_cores = cache(allowed_cpus)
+
+# Read once, for TVM ties a new pool's threads to the machine's first cores until told otherwise.
+_cpus, _cores = cache(allowed_cpus), cache(usable_cores)
+_lanes: dict[int, "LifoQueue[_Lane]"] = {}
 
 
 def usable_threads(wanted: int) -> int:
-    return min(wanted, len(_usable_cores()))
+    return min(wanted, _cores())
 
 
 def call_on_threads(threads: int, work: Callable[[], _Result]) -> _Result:
-    """Call ``work`` with TVM's pool at ``threads``; left alone, TVM takes half the cores."""
-    if _resize_pool(threads):
-        return work()
-
-    def resize_and_work() -> _Result:
-        _resize_pool(threads)
-        return work()
-
-    # A pool belongs to a thread and cannot grow, and other code has started this one too small.
-    return _spare_thread(os.getpid()).submit(resize_and_work).result()
+    """Call ``work`` with TVM's pool at ``threads``. As many calls as cores run side by side."""
+    if (idle := _lanes.get(threads)) is None:
+        # The latest first, whose pool is still spinning, and whose caches are warm.
+        idle = LifoQueue()
+        for _ in range(max(2, _cores())):
+            idle.put(_Lane(usable_threads(threads), idle))
+        idle = _lanes.setdefault(threads, idle)
+    return idle.get().call(work)
 
 
 def use_every_kind_of_core(threads: int) -> None:
     """On a CPU with two kinds of core, TVM's default pool stops at the fast ones."""
-    if tvm.runtime.num_threads() < usable_threads(threads):
-        _resize_pool(threads)
+    if tvm.runtime.num_threads() < (threads := min(threads, len(_cpus()))):
+        _configure_pool(threads, _cpus())
 
 
-def _resize_pool(threads: int) -> bool:
-    # Asking for the size starts the pool, so the first call must configure it unasked.
-    if getattr(_this_thread, "configured", False) and tvm.runtime.num_threads() == threads:
-        return True
-    cores = _usable_cores()
-    threads = min(threads, len(cores))
+class _Lane:
+    def __init__(self, threads: int, idle: "LifoQueue[_Lane]") -> None:
+        self._threads, self._idle, self._cpus = threads, idle, _cpus()
+        self._jobs: SimpleQueue[tuple[Callable[[], Any], SimpleQueue]] = SimpleQueue()
+        # An executor's would refuse the calls of threads that outlive the main one.
+        self._thread = threading.Thread(target=self._serve, name="tvm_droplet", daemon=True)
+
+    def call(self, work: Callable[[], _Result]) -> _Result:
+        reply: SimpleQueue = SimpleQueue()
+        try:
+            if self._thread.ident is None:
+                self._thread.start()
+        except RuntimeError:  # the system allows no more threads
+            self._idle.put(self)
+            raise
+        self._jobs.put((work, reply))
+        outcome = [reply.get()]  # popped, or an error's traceback would keep a cycle
+        if isinstance(outcome[0], BaseException):
+            raise outcome.pop()
+        return outcome.pop()
+
+    def _serve(self) -> None:
+        _configure_pool(self._threads, self._cpus[: self._threads])  # it starts one for each
+        _configure_pool(self._threads, self._cpus)
+        while True:
+            work, reply = self._jobs.get()
+            outcome = []
+            try:
+                outcome.append(work())
+            except BaseException as error:
+                outcome.append(error)
+            del work  # it holds the library
+            self._idle.put(self)
+            reply.put(outcome.pop())
+
+
+def _configure_pool(threads: int, cpus: list[int]) -> None:
     configure = tvm.get_global_func("runtime.config_threadpool")
-    configure(_SHARE_ALL_CORES, threads, [str(core) for core in cores])
-    _this_thread.configured = True
-    return bool(tvm.runtime.num_threads() == threads)
+    configure(_SHARE_ALL_CORES, threads, [str(cpu) for cpu in cpus])
 
 
-@cache
-def _spare_thread(process_id: int) -> ThreadPoolExecutor:
-    """One for each process, since threads do not survive a fork."""
-    return ThreadPoolExecutor(1, thread_name_prefix=f"tvm_droplet-{process_id}")
+def _forget_the_parent() -> None:
+    _lanes.clear()
+    _cpus.cache_clear()
+    _cores.cache_clear()
+
+
+os.register_at_fork(after_in_child=_forget_the_parent)

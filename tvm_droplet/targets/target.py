@@ -10,9 +10,9 @@ from tvm.target import Target, codegen
 
 from ..errors import InputError, require_count
 from ..runtime import cuda
-from ..runtime.host import allowed_cpus, architecture, missing_features
+from ..runtime.cores import allowed_cpus, thread_count, usable_cores
+from ..runtime.host import architecture, missing_features
 from .detection import UNKNOWN_CPU, this_cpu
-from .host import thread_count, usable_cores
 from .text import parse_target, with_gpu_limits
 
 TargetSpec: TypeAlias = Target | Mapping[str, Any] | str

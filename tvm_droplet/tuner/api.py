@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -85,9 +86,10 @@ def tune(
     require_count("seed", seed, minimum=0)
     machine = resolve_machine(target, threads, rpc, cc)
     with _running(progress) as display:
-        read = read_workload(
-            workload, machine.target, shapes=shapes, inputs=inputs, outputs=outputs, seed=seed
+        for_target = partial(
+            read_workload, workload, shapes=shapes, inputs=inputs, outputs=outputs, seed=seed
         )
+        read = replace(for_target(machine.target), for_target=for_target)
         folder = re.sub(r"[^\w=.-]+", "_", read.name).lstrip(".")[:100] or "main"
         path = Path("tuning_logs", folder) if work_dir is None else Path(work_dir).expanduser()
         with open_directory(path, machine.target) as directory:

@@ -18,7 +18,7 @@ from tvm.target import Target
 
 from ..errors import writing_to
 from ..report.progress import redirected
-from ..targets.host import usable_cores
+from ..runtime.cores import usable_cores
 from .design_spaces import space_generator
 from .workload import Task
 

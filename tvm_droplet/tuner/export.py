@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import tvm
 from tvm.s_tir import meta_schedule as ms
+from tvm.target import Target
 
 from ..compiler.build import apply_schedules
 from ..compiler.export import check_exportable, write_library
@@ -21,7 +22,7 @@ from ..targets.machine import TargetMachine
 from ..targets.target import runs_here
 from ..verify.inputs import Given, check_given, draw_inputs
 from ..verify.parameters import parameters_of
-from ..verify.reference import Reference
+from ..verify.reference import Reference, References
 from ..verify.unscheduled import UnscheduledKernel
 from .workload import Workload
 
@@ -35,32 +36,44 @@ def export(
 ) -> None:
     """It is checked on the `given` arrays, and for the other inputs on those of the run."""
     check_exportable(path)
-    references: Iterable[Iterable[Reference]]
+    signatures, references = interface_of(workload, given)
+    mod = scheduled(workload, database, machine.target, path)
+    write_library(mod, signatures, references(), machine, path)
+
+
+def scheduled(
+    workload: Workload, database: ms.Database | None, target: Target, path: Path
+) -> tvm.IRModule:
+    """The module for the library at `path`, with its functions under their symbols."""
+    if model := workload.model:
+        mod, _ = apply_schedules(model.mod, database, target)
+        if model.switchable and runs_here(target):
+            try:
+                check(model.switchable, database, target)
+            except Unsound as fault:
+                raise TuningError(f"{path} was not written, for {fault}") from None
+        return mod
+    symbols = _symbols([task.name for task in workload.tasks])
+    funcs = {symbol: task.func for symbol, task in zip(symbols, workload.tasks, strict=True)}
+    mod, _ = apply_schedules(tvm.IRModule(funcs), database, target)
+    # Only now, for the symbol is part of the key by which a kernel's records are found.
+    return tvm.IRModule({name: mod[name].with_attr("global_symbol", name) for name in funcs})
+
+
+def interface_of(workload: Workload, given: Arrays) -> tuple[list[Signature], References]:
     if model := workload.model:
         check_given(model.inputs, given)
         outputs = specs_of(model.reference.output_names, model.reference.outputs)
-        signatures = [Signature(model.name, "main", model.inputs, outputs)]
-        mod, _ = apply_schedules(model.mod, database, machine.target)
-        references = [_model_references(model, given)]
-        if model.switchable and runs_here(machine.target):
-            try:
-                check(model.switchable, database, machine.target)
-            except Unsound as fault:
-                raise TuningError(f"{path} was not written, for {fault}") from None
-    else:
-        tasks, given = workload.tasks, {**workload.inputs, **given}
-        check_given([p for task in tasks for p in parameters_of(task.func)], given)
-        kernels = {task.name: UnscheduledKernel(task.mod) for task in tasks}
-        signatures = [
-            _signature(name, symbol, kernels[name], given)
-            for name, symbol in zip(kernels, _symbols(kernels), strict=True)
-        ]
-        funcs = {s.symbol: task.func for s, task in zip(signatures, tasks, strict=True)}
-        mod, _ = apply_schedules(tvm.IRModule(funcs), database, machine.target)
-        # Only now, for the symbol is part of the key by which a kernel's records are found.
-        mod = tvm.IRModule({name: mod[name].with_attr("global_symbol", name) for name in funcs})
-        references = ([_kernel_reference(kernels[s.name], s, given)] for s in signatures)
-    write_library(mod, signatures, references, machine, path)
+        signature = Signature(model.name, "main", model.inputs, outputs)
+        return [signature], lambda: [_model_references(model, given)]
+    tasks, given = workload.tasks, {**workload.inputs, **given}
+    check_given([p for task in tasks for p in parameters_of(task.func)], given)
+    kernels = {task.name: UnscheduledKernel(task.mod) for task in tasks}
+    signatures = [
+        _signature(name, symbol, kernels[name], given)
+        for name, symbol in zip(kernels, _symbols(kernels), strict=True)
+    ]
+    return signatures, lambda: ([_kernel_reference(kernels[s.name], s, given)] for s in signatures)
 
 
 def _model_references(model: Model, given: Arrays) -> Iterator[Reference]:

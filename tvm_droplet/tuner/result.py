@@ -1,7 +1,7 @@
 """What `tune()` and `refine()` return."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from ..errors import require_names
 from ..report.summary import Summary, render
 from ..targets.machine import TargetMachine
 from ..workdir.manifest import Manifest
+from .deploying import deploy
 from .export import export
 from .workload import Workload
 
@@ -51,6 +52,29 @@ class Result(Summary):
         require_names("inputs", inputs, "arrays")
         machine = replace(self._machine, cc=cc or self._machine.cc)
         export(self._workload, self.database, machine, Path(path).expanduser(), inputs or {})
+
+    def deploy(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        also_for: Sequence[str | os.PathLike[str]] = (),
+        cc: str | None = None,
+    ) -> list[Path]:
+        """Write a library that needs no TVM, its C header and a wheel, and return their paths.
+
+        Parameters
+        ----------
+        path : path
+            The folder and the name: ``dist/net`` gives ``dist/libnet.so``, ``dist/net.h``, and a
+            wheel that is imported as ``net``. Nothing is written if the check fails.
+        also_for : list, optional
+            More CPUs for the same file. Each is a work directory in which the workload was tuned
+            for that CPU, or a name such as ``"haswell"``, which gets this run's schedules.
+        cc : str, optional
+            The compiler that links it. By default that of the run.
+        """
+        machine = replace(self._machine, cc=cc or self._machine.cc)
+        return deploy(self._workload, self.database, machine, Path(path).expanduser(), also_for)
 
     def plot(self) -> Any:
         """Latency against tuning time, with the phases marked, as a matplotlib figure."""

@@ -15,11 +15,11 @@ from ..measure.errors import MeasureError
 from ..measure.runner import AdaptiveRunner
 from ..report.progress import Progress
 from ..report.summary import TaskTimes, gain_over_untuned, summarise
+from ..runtime.cores import usable_cores
 from ..scheduler.batch_size import BatchSizer
 from ..scheduler.dynatune import FAILURE_LIMIT, DynaTune, SchedulerHooks
 from ..search.batch import DESCENT, Batch
 from ..search.strategy import DropletSearch
-from ..targets.host import usable_cores
 from ..targets.machine import TargetMachine
 from ..targets.target import pass_context, target_config
 from ..workdir.database import best_secs

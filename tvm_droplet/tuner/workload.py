@@ -1,7 +1,7 @@
 """What is to be tuned: the one value that all steps after reading take."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import tvm
@@ -52,6 +52,8 @@ class Workload:
     tasks: list[Task]
     model: Model | None = None  # after the graph passes
     inputs: Given = field(default_factory=dict)  # of kernels; a model has its own
+    #: Reads it anew, since the graph passes depend on the target.
+    for_target: Callable[[Target], "Workload"] | None = None
 
 
 def of_kernels(name: str, functions: Mapping[str, PrimFunc], inputs: Given) -> Workload:

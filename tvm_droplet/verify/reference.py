@@ -16,6 +16,8 @@ from .probes import Probe, inputs_for
 Run = Callable[[Arrays], list[np.ndarray]]
 #: The same in higher precision, if that can be had.
 RunExactly = Callable[[Arrays], list[np.ndarray] | None]
+#: Makes the references of each function in a library. They are too large to keep.
+References = Callable[[], Iterable[Iterable["Reference"]]]
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from ...errors import TuningError, writing_to
-from ...runtime.host import allowed_cpus
+from ...runtime.cores import allowed_cpus
 
 # For a process that forks users of the GPU. Where PyTorch is installed, importing TVM would start
 # CUDA, which no child could then use.

@@ -1,0 +1,48 @@
+/* {{ name }}: a model tuned by tvm_droplet, for Linux on {{ architecture }}{% if glibc %} with glibc {{ glibc }} or later{% endif %}.
+ * Link with -l{{ name }}.
+ */
+#pragma once
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum { {{ name | upper }}_INPUTS = {{ inputs | length }}, {{ name | upper }}_OUTPUTS = {{ outputs | length }} };
+
+typedef struct {{ name }}_model {{ name }}_model;
+
+/* A dense tensor in row-major order. Its dtype is NumPy's name, such as "float32". */
+typedef struct {
+  const char *name, *dtype;
+  int rank;
+  const int64_t *shape;
+  size_t bytes;
+} {{ name }}_tensor;
+
+/* Null beyond the last. */
+const {{ name }}_tensor *{{ name }}_input(int index);
+const {{ name }}_tensor *{{ name }}_output(int index);
+
+/* Each call gets `threads` threads. With 0, it gets those that the model was tuned for, or fewer
+ * if TVM_NUM_THREADS says so. It never gets more than the process has cores. Null on failure. */
+{{ name }}_model *{{ name }}_create(int threads);
+
+/* Takes one buffer for each input and output. Those aligned to 64 bytes are not copied. Any
+ * threads may call it at once, and so may a forked child.
+ * Returns 0; or 2 for a bad input, such as an index outside its table; or 1 for other failures. */
+int {{ name }}_run({{ name }}_model *model, const void *const *inputs, void *const *outputs);
+
+/* The CPU whose code was picked for this machine. */
+const char *{{ name }}_cpu(const {{ name }}_model *model);
+
+/* Why the calling thread's latest call failed. */
+const char *{{ name }}_last_error(void);
+
+/* Ends its threads, and frees its memory. No call may be under way. */
+void {{ name }}_destroy({{ name }}_model *model);
+
+#ifdef __cplusplus
+}
+#endif

@@ -1,0 +1,67 @@
+"""Write a deployment, once the code for each of its CPUs has passed the check."""
+
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..compiler.export import first_fault, scratch_beside
+from ..errors import TuningError, cause
+from ..runtime.deployed import NativeEngine
+from ..runtime.library import Library
+from ..runtime.metadata import Signature
+from ..runtime.snapshot import snapshot_of
+from ..targets.linker import find_linker
+from ..targets.target import host_target, runs_here
+from ..verify.reference import References
+from .files import Files
+from .linking import Build, link
+from .wheel import wheels_in, write_wheel
+
+logger = logging.getLogger(__name__)
+
+
+def write_deployment(
+    builds: Sequence[Build],
+    signature: Signature,
+    references: References,
+    cc: str | None,
+    files: Files,
+) -> list[Path]:
+    """Returns the library, the header and the wheel. The builds come best first."""
+    with scratch_beside(files.library) as folder:
+        draft = files._replace(folder=folder)
+        link(builds, signature, find_linker(cc, builds[0].target), draft)
+        for number, build in enumerate(builds):
+            library, cpu = draft.library, build.cpu
+            if not runs_here(build.target):
+                logger.warning(
+                    "this machine cannot run the code for %s: its schedules are checked as "
+                    "compiled for this CPU",
+                    cpu,
+                )
+                twin, stand_in = (
+                    Files(folder / str(number), files.name),
+                    Build(build.mod, host_target()),
+                )
+                twin.folder.mkdir()
+                link([stand_in], signature, find_linker(), twin)
+                library, cpu = twin.library, stand_in.cpu
+            if fault := _fault(library, cpu, signature, references):
+                raise TuningError(f"{files.library} was not written, for on {build.cpu} {fault}")
+        written, older = [draft.library, draft.header, write_wheel(draft)], wheels_in(files)
+        for path in written:
+            os.replace(path, files.folder / path.name)
+        for path in older:  # pip refuses a folder's wheels if two have one name
+            if path.name != written[-1].name:
+                path.unlink()
+    return [files.folder / path.name for path in written]
+
+
+def _fault(path: Path, cpu: str, signature: Signature, references: References) -> str | None:
+    with snapshot_of(path) as file:
+        library = Library([signature], {signature.name: NativeEngine(file, None, cpu)})
+    try:
+        return first_fault(library, [signature], references())
+    except RuntimeError as error:
+        return f"it does not run: {cause(error)}"

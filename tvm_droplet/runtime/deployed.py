@@ -1,0 +1,86 @@
+"""Call a deployed library through its C interface. This is the `load()` of a wheel."""
+
+import ctypes
+import os
+import platform
+import struct
+import weakref
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..errors import InputError, require_count
+from .cores import thread_count
+from .library import Library, Origin
+from .metadata import DEPLOYMENT
+from .snapshot import Snapshot, close_code, snapshot_of
+
+_BAD_INPUT = 2
+_view: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
+_address, _pack = ctypes.addressof, struct.Struct("P").pack
+
+
+class NativeEngine:
+    """`cpu` names the code to run, in place of the best that the file has for this machine."""
+
+    def __init__(self, file: Snapshot, threads: int | None, cpu: str | None = None) -> None:
+        if file.metadata.architecture != platform.machine():
+            raise InputError(
+                f"{file.path} is for {file.metadata.architecture}, "
+                f"and this machine is {platform.machine()}"
+            )
+        thread_count(threads)  # for its errors; the library applies the limits itself
+        (signature,), code = file.metadata.functions, file.open_code()
+        create, destroy, self._run, self._last_error = (
+            code[f"{signature.symbol}_{name}"]
+            for name in ("create_for", "destroy", "run", "last_error")
+        )
+        create.restype, self._last_error.restype = ctypes.c_void_p, ctypes.c_char_p
+        self._model = model = ctypes.c_void_p(
+            create(min(threads or 0, 1 << 30), cpu and cpu.encode())
+        )
+
+        def release() -> None:
+            destroy(model)
+            close_code(code)
+
+        # At exit, other threads may still be calling it.
+        weakref.finalize(self, release).atexit = False
+        if not model:
+            raise InputError(f"cannot load {file.path}: {self._last_error().decode()}")
+        self._outputs = [(spec.shape, spec.numpy_dtype) for spec in signature.outputs]
+
+    def __call__(self, inputs: list[np.ndarray], out: Mapping[int, np.ndarray]) -> list[np.ndarray]:
+        outputs = [
+            out[at] if at in out else np.empty(*kind) for at, kind in enumerate(self._outputs)
+        ]
+        if status := self._run(self._model, _pointers(inputs), _pointers(outputs)):
+            message = self._last_error().decode(errors="replace")
+            raise (InputError if status == _BAD_INPUT else RuntimeError)(message)
+        return outputs
+
+
+def _pointers(arrays: list[np.ndarray]) -> bytes:
+    pointers = b""
+    for array in arrays:
+        try:
+            pointers += _pack(_address(_view(array)))
+        except (TypeError, ValueError):  # the quick way takes no read-only or empty array
+            pointers += _pack(array.ctypes.data)
+    return pointers
+
+
+def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Library:
+    """Open a deployed library. It is native code: load only files that you trust."""
+    threads = require_count("threads", threads)
+    with snapshot_of(Path(path).expanduser()) as file:
+        if file.metadata.kind != DEPLOYMENT:
+            raise InputError(f"{path} needs TVM: open it with tvm_droplet.load(), or deploy it")
+        return deployed_library(file, Origin(load, file.path.absolute(), file.stamp, threads))
+
+
+def deployed_library(file: Snapshot, origin: Origin) -> Library:
+    (signature,) = file.metadata.functions
+    return Library([signature], {signature.name: NativeEngine(file, origin.threads)}, origin)

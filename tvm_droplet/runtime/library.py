@@ -1,0 +1,173 @@
+"""Compiled code as a Python object that takes and returns NumPy arrays."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..errors import InputError, suggest
+from .metadata import Signature
+from .tensors import TensorSpec, ordered_inputs
+
+logger = logging.getLogger(__name__)
+
+#: From the checked inputs, and the caller's arrays by the output's position, to all outputs.
+Engine = Callable[[list[np.ndarray], Mapping[int, np.ndarray]], list[np.ndarray]]
+
+_ONNX_TYPES = {"float32": "float", "float64": "double"}
+
+
+class Description(NamedTuple):
+    """An input or an output, in ONNX Runtime's words."""
+
+    name: str
+    shape: list[int]
+    type: str
+
+
+class Origin(NamedTuple):
+    """How another process opens the same library."""
+
+    load: Callable[..., "Library"]
+    path: Path
+    stamp: tuple[int, int]
+    threads: int | None
+
+
+class Library:
+    """A loaded library. One of several kernels is indexed by their names."""
+
+    def __init__(
+        self,
+        signatures: Sequence[Signature],
+        engines: dict[str, Engine],
+        origin: Origin | None = None,
+        why_closed: str = "the library is closed",
+    ) -> None:
+        self._signatures, self._engines, self._origin = signatures, engines, origin
+        self._why_closed = why_closed
+        self._warn_once = cache(logger.warning)
+        several = signatures if len(signatures) > 1 else ()
+        self._parts = {s.name: Library([s], engines, origin, why_closed) for s in several}
+
+    def run(
+        self,
+        inputs: Any = None,
+        input_feed: Mapping[str, Any] | None = None,
+        run_options: None = None,
+        *,
+        output_names: Sequence[str] | None = None,
+        out: Mapping[str, Any] | None = None,
+    ) -> list[np.ndarray]:
+        """Compute the outputs from a dict of inputs: ``run(feeds)`` or ``run(names, feeds)``.
+
+        Outputs come in the order of the names, by default all in the model's order. Those that
+        `out` has an array for are written into it.
+        """
+        if input_feed is not None:
+            output_names, inputs = inputs or output_names, input_feed
+        if run_options is not None:
+            raise InputError("run_options are ONNX Runtime's, and must be None here")
+        signature = self._signature()
+        if (engine := self._engines.get(signature.name)) is None:
+            raise InputError(self._why_closed)
+        if signature.updated and isinstance(inputs, Mapping):
+            inputs = {**self._zeros_for_missing(inputs), **inputs}
+        arrays = ordered_inputs(signature.inputs, inputs)
+        wanted = self._positions(output_names) if output_names else None
+        outputs = engine(arrays, {} if out is None else self._destinations(out))
+        return outputs if wanted is None else [outputs[position] for position in wanted]
+
+    def __call__(self, /, *inputs: Any, **named: Any) -> Any:
+        """Take the inputs by position or name. Return the one output, or a tuple of several."""
+        signature, count = self._signature(), len(inputs) + len(named)
+        names = [spec.name for spec in signature.inputs]
+        if count == len(names) - len(updated := signature.updated.difference(named)):
+            names = [name for name in names if name not in updated]
+        if len(inputs) > len(names) or (count != len(names) and not named):
+            raise InputError(
+                f"{signature.name} takes {len(names)} inputs ({', '.join(names)}), not {count}"
+            )
+        if twice := [name for name in names[: len(inputs)] if name in named]:
+            raise InputError(f"the input {twice[0]!r} is given by position and by name")
+        outputs = self.run(dict(zip(names, inputs, strict=False), **named))
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def get_inputs(self) -> list[Description]:
+        return list(map(_description, self._signature().inputs))
+
+    def get_outputs(self) -> list[Description]:
+        return list(map(_description, self._signature().outputs))
+
+    def close(self) -> None:
+        """Free the code and the weights, once the calls that are under way have ended."""
+        self._engines.clear()
+
+    def __enter__(self) -> "Library":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __getitem__(self, name: str) -> "Library":
+        if name not in list(self):
+            raise InputError(f"the library has no {name!r}; it holds {', '.join(self)}")
+        return self._parts.get(name, self)
+
+    def __iter__(self) -> Iterator[str]:
+        return (signature.name for signature in self._signatures)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._origin is None or not self._engines:
+            raise InputError(f"cannot pickle it: {self._why_closed}")
+        return self._reopened, (self._signatures, self._origin)
+
+    @classmethod
+    def _reopened(cls, signatures: Sequence[Signature], origin: Origin) -> "Library":
+        """A fault waits for the first call, since one in unpickling hangs a pool of processes."""
+        try:
+            library = origin.load(origin.path, threads=origin.threads)
+            if library._origin != origin:  # noqa: SLF001
+                raise InputError(f"{origin.path} has changed since it was loaded")
+        except InputError as error:
+            library = cls(signatures, {}, None, f"the library could not be opened again: {error}")
+        return library if len(signatures) > 1 else library[signatures[0].name]
+
+    def _signature(self) -> Signature:
+        if self._parts:
+            raise InputError(
+                f"the library holds {', '.join(self)}; "
+                f"choose one, as in library[{self._signatures[0].name!r}]"
+            )
+        return self._signatures[0]
+
+    def _positions(self, wanted: Sequence[str]) -> list[int]:
+        if isinstance(wanted, str):
+            raise InputError(f"the outputs' names must be a list, as in [{wanted!r}]")
+        names = [spec.name for spec in self._signature().outputs]
+        for name in wanted:
+            if name not in names:
+                raise InputError(f"there is no output {name!r}{suggest(str(name), names)}")
+        return [names.index(name) for name in wanted]
+
+    def _destinations(self, out: Mapping[str, Any]) -> dict[int, np.ndarray]:
+        if not isinstance(out, Mapping):
+            raise InputError("out must be a dict of arrays, by the outputs' names")
+        given = zip(self._positions(list(out)), out.values(), strict=True)
+        return {at: self._signature().outputs[at].destination(value) for at, value in given}
+
+    def _zeros_for_missing(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """Callers of a kernel that adds to its output may count on its starting from zeros."""
+        signature = self._signature()
+        missing = [s for s in signature.inputs if s.name in signature.updated.difference(inputs)]
+        for spec in missing:
+            self._warn_once("%r is updated in place, and starts from zeros unless given", spec.name)
+        return {spec.name: np.zeros(spec.shape, spec.dtype) for spec in missing}
+
+
+def _description(spec: TensorSpec) -> Description:
+    kind = _ONNX_TYPES.get(spec.dtype, spec.dtype.replace("_", ""))
+    return Description(spec.name, list(spec.shape), f"tensor({kind})")

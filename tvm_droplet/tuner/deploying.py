@@ -1,0 +1,84 @@
+"""From a workload and its records, for one CPU or several, to a deployment."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from tvm.s_tir import meta_schedule as ms
+from tvm.target import Target
+
+from ..deployment.files import Files
+from ..deployment.linking import Build
+from ..deployment.writing import write_deployment
+from ..errors import InputError
+from ..schedules.registers import vector_unit_of
+from ..targets.machine import TargetMachine
+from ..targets.target import architecture_of, features, resolve_target, threads_of
+from ..workdir.database import best_secs
+from ..workdir.directory import open_directory
+from ..workdir.manifest import read_manifest
+from .export import interface_of, scheduled
+from .workload import Workload
+
+AlsoFor = Sequence[str | os.PathLike[str]]
+_ARCHITECTURES = ("x86_64", "aarch64")
+
+
+def deploy(
+    workload: Workload,
+    database: ms.Database | None,
+    machine: TargetMachine,
+    path: Path,
+    also_for: AlsoFor = (),
+) -> list[Path]:
+    if not workload.model and len(workload.tasks) > 1:
+        raise InputError(f"a deployment holds one model or kernel, and {workload.name} has several")
+    others, files = other_targets(machine.target, also_for), Files.at(path)
+    own = scheduled(workload, database, machine.target, files.library)
+    builds = [Build(own, machine.target)]
+    for target, folder in others:
+        builds.append(_tuned_in(folder, workload, target) if folder else Build(own, target))
+    builds.sort(key=_merit, reverse=True)
+    (signature,), references = interface_of(workload, {})
+    return write_deployment(builds, signature, references, machine.cc, files)
+
+
+def other_targets(own: Target, also_for: AlsoFor) -> list[tuple[Target, Path | None]]:
+    """Each CPU's target, and its work directory if it has one."""
+    if isinstance(also_for, str | os.PathLike):
+        raise InputError(f"also_for must be a list, as in [{os.fspath(also_for)!r}]")
+    if own.kind.name != "llvm" or architecture_of(own) not in _ARCHITECTURES:
+        raise InputError(f"a deployment is for CPUs of {' or '.join(_ARCHITECTURES)}")
+    others = [_other_target(own, os.fspath(item)) for item in also_for]
+    targets = [own, *(target for target, _ in others)]
+    cpus = [str(target.attrs.get("mcpu", "generic")) for target in targets]
+    for target, cpu in zip(targets, cpus, strict=True):
+        if target.kind.name != "llvm" or architecture_of(target) != architecture_of(own):
+            raise InputError(f"one library cannot hold code for both {cpus[0]} and {cpu}")
+        if cpus.count(cpu) > 1:
+            raise InputError(f"the deployment would have code for {cpu} twice")
+    return others
+
+
+def _other_target(own: Target, text: str) -> tuple[Target, Path | None]:
+    if (folder := Path(text).expanduser()).is_dir() or os.sep in text:
+        if not (folder.is_dir() and (manifest := read_manifest(folder))):
+            raise InputError(f"{folder} is not a work directory of tvm_droplet")
+        return Target(manifest.target), folder
+    triple = {key: str(own.attrs[key]) for key in ["mtriple"] if key in own.attrs}
+    config = {"kind": "llvm", "mcpu": text, **triple}
+    return resolve_target(config, threads_of(own), remote=True), None
+
+
+def _tuned_in(folder: Path, workload: Workload, target: Target) -> Build:
+    if workload.model and workload.for_target:
+        workload = workload.for_target(target)
+    with open_directory(folder, lambda _: target) as directory:
+        if not any(best_secs(directory.database, task.mod) for task in workload.tasks):
+            raise InputError(f"{folder} has no schedule for {workload.name}")
+        return Build(scheduled(workload, directory.database, target, folder), target)
+
+
+def _merit(build: Build) -> tuple[int, int]:
+    unit = vector_unit_of(build.target)
+    return unit.bits if unit else 0, len(features(build.target))
