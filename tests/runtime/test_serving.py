@@ -224,8 +224,8 @@ def test_the_forms_of_an_input(form, library):
     np.testing.assert_array_equal(library(form(X), SHIFT)[1], PRODUCT)
 
 
-def test_an_aligned_input_is_not_copied(library, monkeypatch):
-    monkeypatch.setattr(on_tvm, "tensor", None)
+def test_tvms_runtime_takes_an_aligned_input_uncopied(library, monkeypatch):
+    monkeypatch.setattr(on_tvm, "_aligned_copy", None)
     np.testing.assert_array_equal(library(aligned_like(X), aligned_like(SHIFT))[1], PRODUCT)
 
 

@@ -43,7 +43,7 @@ class _KernelEngine:
     def _work(self, inputs: list[np.ndarray], out: Mapping[int, np.ndarray]) -> list[np.ndarray]:
         updated = self._signature.updated
         arguments = [
-            tensor(array, self._device) if spec.name in updated else self._as_tensor(array)
+            self._as_tensor(array, is_written=spec.name in updated)
             for spec, array in zip(self._signature.inputs, inputs, strict=True)
         ]
         try:
@@ -51,21 +51,29 @@ class _KernelEngine:
         except IndexError:
             entry = self._new_entry()
         try:
-            # A result may be a view of a weight or of an input, so it is copied.
-            outputs = [result.numpy() for result in entry(arguments)]
+            results = list(map(self._as_array, entry(arguments)))
         finally:
             self._idle.append(entry)
+        # A result may be a view of a weight, or of an input that one of `out` is too.
+        outputs = [result.copy() for result in results]
         for position, array in out.items():
             array[...] = outputs[position]
             outputs[position] = array
         return outputs
 
-    def _as_tensor(self, array: np.ndarray) -> Tensor:
-        # DLPack has no names for ml_dtypes' types, and its older versions none for read-only.
-        is_plain = array.dtype.isbuiltin == 1 and array.flags.writeable and array.size
-        if self._shares_memory and is_plain and array.ctypes.data % _ALIGNMENT == 0:
-            return tvm_ffi.from_dlpack(array)
-        return tensor(array, self._device)
+    def _as_tensor(self, array: np.ndarray, *, is_written: bool) -> Tensor:
+        if not (self._shares_memory and array.dtype.isbuiltin == 1 and array.size):
+            return tensor(array, self._device)
+        # Older versions of DLPack cannot say that an array is read-only.
+        if is_written or array.ctypes.data % _ALIGNMENT or not array.flags.writeable:
+            array = _aligned_copy(array)
+        return tvm_ffi.from_dlpack(array)
+
+    def _as_array(self, result: Tensor) -> np.ndarray:
+        if self._shares_memory:
+            with contextlib.suppress(BufferError, RuntimeError):  # for ml_dtypes' types
+                return np.from_dlpack(result)
+        return result.numpy()
 
     def _new_entry(self) -> Callable[[list[Tensor]], list[Tensor]]:
         kernel = self._module[self._signature.symbol]
@@ -99,6 +107,13 @@ def library_of(
 def model_of(module: Module, signature: Signature, device: Device, threads: int) -> Library:
     """Of a model that has no file."""
     return Library([signature], {signature.name: _ModelEngine(module, signature, device, threads)})
+
+
+def _aligned_copy(array: np.ndarray) -> np.ndarray:
+    room = np.empty(array.nbytes + _ALIGNMENT, "uint8")
+    copy = np.ndarray(array.shape, array.dtype, room, -room.ctypes.data % _ALIGNMENT)
+    copy[...] = array
+    return copy
 
 
 def _call_kernel(
