@@ -74,6 +74,11 @@ def test_a_program_that_names_every_argument(model_file):
     assert len(tvm_droplet.refine(work_dir="run", trials=0, **common).database) >= 2
     tuned.export(path="gram.so", inputs={"x": X}, cc="cc")
     np.testing.assert_allclose(tvm_droplet.load(path="gram.so").run(inputs={"x": X})[0], X @ X.T)
+    library, _, _ = tuned.deploy(path="dist/gram", also_for=["generic"], cc="cc")
+    with tvm_droplet.load(path=library, threads=1) as model:
+        y = np.empty(model.get_outputs()[0].shape, "float32")
+        model.run(output_names=["y"], input_feed={"x": X}, run_options=None, out={"y": y})
+    np.testing.assert_allclose(y, X @ X.T)
 
 
 def test_a_script_that_names_every_local_flag(model_file, capsys):
@@ -85,12 +90,12 @@ def test_a_script_that_names_every_local_flag(model_file, capsys):
     common = "--time 1m --threads 1 --seed 1 --cc cc"
     tuned = printed(
         f"tune {model_file} --trials 2 --work-dir run --output gram.so --shape x=2x8 "
-        f"--inputs x.npz --target llvm {common}"
+        f"--inputs x.npz --target llvm --deploy dist/gram --also-for generic {common}"
     )
     for summary in (tuned, printed(f"refine run --trials 0 {common}")):
         assert summary.keys() >= {
             *("workload", "work_dir", "target", "library", "interrupted", "wall_secs"),
-            *("trials", "failed_trials", "latency_secs", "tasks", "gain_over_untuned"),
+            *("trials", "failed_trials", "latency_secs", "tasks", "gain_over_untuned", "deployed"),
         }
         assert summary["tasks"][0].keys() >= {
             *("name", "calls", "trials", "tuning_secs", "secs", "gflops", "speedup"),
@@ -116,6 +121,12 @@ def test_a_model_of_library_format_1_runs():
 def test_a_kernel_of_library_format_2_updates_in_place():
     library = tvm_droplet.load(LIBRARIES_1.with_name("libraries-2") / "update.so")
     np.testing.assert_array_equal(library(X[0], X[1]), 2 * X[0] + X[1])
+
+
+@on_x86
+def test_a_deployment_of_library_format_3_runs():
+    library = tvm_droplet.load(LIBRARIES_1.with_name("libraries-3") / "libaffine.so")
+    assert library(np.float32([[1, 0], [1, -1]])).tolist() == [[2, 2], [-1, -3]]
 
 
 @on_x86

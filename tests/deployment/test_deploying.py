@@ -117,6 +117,7 @@ def test_the_command_and_a_second_deployment(make_model, tmp_path, monkeypatch, 
     [
         ("--deploy dist/my-net", "a name for C and Python"),
         ("--deploy dist/json", "Python has a use for that name"),
+        ("--deploy dist/m", "C has a use for that name"),
         ("--deploy mine", "will not write over mine.h"),
         ("--deploy mine.h/net", "cannot write to mine.h"),
         ("--deploy net --also-for haswel", "unknown CPU 'haswel'"),

@@ -81,12 +81,14 @@ import os, sys, threading, time
 import numpy as np, psutil
 from tvm_droplet import load
 
+vars(os).pop("memfd_create", None)  # as in conda's builds of Python
+
 def busy_threads(library):
     before = {thread.id for thread in psutil.Process().threads()}
     assert library(np.zeros((8, 1024), "f"), np.ones(1024, "f"))[0].min() == 1
     new = {thread.id for thread in psutil.Process().threads()} - before
     helpers = new - {thread.native_id for thread in threading.enumerate()}
-    assert all(os.sched_getaffinity(thread) <= os.sched_getaffinity(0) for thread in new)
+    assert all(os.sched_getaffinity(thread) == os.sched_getaffinity(os.getpid()) for thread in new)
     return 1 + len(helpers)
 
 def in_child(name, prepare):
@@ -99,6 +101,14 @@ def limited(**options):
     os.environ["TVM_NUM_THREADS"] = "1"
     return load(sys.argv[1], **options)
 
+def from_a_pinned_thread():
+    def call():
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        print("pinned", busy_threads(library), flush=True)
+
+    (caller := threading.Thread(target=call)).start()
+    sys.exit(caller.join())
+
 def after_the_main_thread():
     threading.main_thread().join()
     busy_threads(library)
@@ -110,6 +120,7 @@ in_child("forked", lambda: None)
 in_child("closed", lambda: library.close() or load(sys.argv[1]))
 in_child("share", lambda: load(sys.argv[1], threads=1))
 in_child("taskset", lambda: os.sched_setaffinity(0, [max(os.sched_getaffinity(0))]))
+in_child("pinned", from_a_pinned_thread)
 in_child("variable", limited)
 in_child("asked", lambda: limited(threads=2))
 threading.Thread(target=after_the_main_thread).start()
@@ -123,7 +134,7 @@ def test_forks_and_limits(files):
     printed = subprocess.check_output(command, env=environment, text=True, timeout=120)
     assert printed.splitlines() == [
         *("parent 2", "forked 2", "closed 2", "share 1"),
-        *("taskset 1", "variable 1", "asked 2", "late"),
+        *("taskset 1", "pinned 2", "variable 1", "asked 2", "late"),
     ]
 
 

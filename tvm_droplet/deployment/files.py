@@ -11,6 +11,7 @@ from ..compiler.export import check_exportable
 from ..errors import InputError
 
 _NEEDED_BY_THE_WHEEL = ("numpy", "ml_dtypes")
+_USED_BY_LIBC = ("c", "m", "dl", "rt", "pthread", "timer", "stdio", "stdlib", "stddef", "stdint")
 HEADER_MARK = "a model tuned by tvm_droplet"
 
 
@@ -29,6 +30,8 @@ class Files(NamedTuple):
             )
         if keyword.iskeyword(name) or name in (*sys.stdlib_module_names, *_NEEDED_BY_THE_WHEEL):
             raise InputError(f"cannot deploy as {name!r}: Python has a use for that name")
+        if name in _USED_BY_LIBC:
+            raise InputError(f"cannot deploy as {name!r}: C has a use for that name")
         try:
             os.makedirs(files.folder, exist_ok=True)
             if files.header.exists() and HEADER_MARK.encode() not in files.header.read_bytes():

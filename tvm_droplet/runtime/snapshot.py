@@ -16,8 +16,8 @@ from typing import NamedTuple
 from ..errors import InputError, cause
 from .metadata import Metadata, metadata_in, reading
 
-_close = ctypes.CDLL(None).dlclose
-_close.argtypes = [ctypes.c_void_p]
+_libc = ctypes.CDLL(None, use_errno=True)
+_CLOSE_ON_EXEC = 1
 
 
 class Snapshot(NamedTuple):
@@ -36,21 +36,18 @@ class Snapshot(NamedTuple):
 
     def unloadable(self, error: Exception) -> InputError:
         if needed := re.search(r"GLIBC_([\d.]+)' not found", str(error)):
-            return InputError(
-                f"{self.path} needs glibc {needed[1]} or later, and this machine has "
-                f"{os.confstr('CS_GNU_LIBC_VERSION')}: export it here, or with an older --cc"
-            )
+            return _too_old(self.path, needed[1])
         reason = cause(str(error).replace(self.alias, self.path.name))
         return InputError(f"cannot load {self.path}: {reason}")
 
 
 def close_code(code: ctypes.CDLL) -> None:
-    _close(code._handle)  # noqa: SLF001 (public, despite its name)
+    _libc.dlclose(ctypes.c_void_p(code._handle))  # noqa: SLF001 (public, despite its name)
 
 
 @contextlib.contextmanager
 def snapshot_of(path: Path) -> Iterator[Snapshot]:
-    with open(os.memfd_create("library"), "r+b", buffering=0) as copy:
+    with open(_file_in_memory(path), "r+b", buffering=0) as copy:
         with reading(path) as file:
             status = os.fstat(file.fileno())
             while os.sendfile(copy.fileno(), file.fileno(), None, status.st_size - copy.tell()):
@@ -63,3 +60,19 @@ def snapshot_of(path: Path) -> Iterator[Snapshot]:
         with mmap.mmap(copy.fileno(), 0) as data:
             stamp = status.st_size, status.st_mtime_ns
             yield Snapshot(path, stamp, metadata_in(data, path), data, alias)
+
+
+def _file_in_memory(path: Path) -> int:
+    """Many builds of Python, such as conda's, have no ``os.memfd_create``."""
+    if not hasattr(_libc, "memfd_create"):
+        raise _too_old(path, "2.27")
+    if (descriptor := _libc.memfd_create(b"library", _CLOSE_ON_EXEC)) < 0:
+        raise InputError(f"cannot load {path}: {os.strerror(ctypes.get_errno())}")
+    return descriptor
+
+
+def _too_old(path: Path, needed: str) -> InputError:
+    return InputError(
+        f"{path} needs glibc {needed} or later, and this machine has "
+        f"{os.confstr('CS_GNU_LIBC_VERSION')}"
+    )

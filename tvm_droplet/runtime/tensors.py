@@ -54,7 +54,10 @@ class TensorSpec:
         if array.dtype != self.numpy_dtype or array.shape != self.shape:
             raise self._misfit(array, "output")
         if not (array.flags.writeable and array.flags.c_contiguous):
-            raise InputError(f"output {self.name!r} needs an array that is writable and contiguous")
+            hint = "" if array is value else "; before NumPy 2.3, pass the tensor's own NumPy view"
+            raise InputError(
+                f"output {self.name!r} needs an array that is writable and contiguous{hint}"
+            )
         return array
 
     def _read(self, value: Any) -> np.ndarray:

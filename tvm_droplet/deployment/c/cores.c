@@ -1,6 +1,5 @@
 /* The cores in the affinity mask, cut down to the container's CPU limit. */
 #include <limits.h>
-#include <sched.h>
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
@@ -30,9 +29,12 @@ static long within_limit(long cores, const char *group) {
   return is_set && quota > 0 && period > 0 && quota / period < cores ? quota / period : cores;
 }
 
+/* The main thread's, for a caller may be tied to one core, and the workers serve all callers. */
+int read_mask(cpu_set_t *mask) { return !sched_getaffinity(getpid(), sizeof *mask, mask); }
+
 int usable_cores(void) {
   cpu_set_t mask;
-  int has_mask = !sched_getaffinity(0, sizeof mask, &mask);
+  int has_mask = read_mask(&mask);
   long cores = within_limit(has_mask ? CPU_COUNT(&mask) : sysconf(_SC_NPROCESSORS_ONLN), "");
   FILE *membership = fopen("/proc/self/cgroup", "re");
   for (char line[PATH_MAX]; membership && fgets(line, sizeof line, membership);) {

@@ -27,31 +27,31 @@ static void lock(void) { pthread_mutex_lock(&idle_lock); }
 static void unlock(void) { pthread_mutex_unlock(&idle_lock); }
 __attribute__((constructor)) static void watch_forks(void) { pthread_atfork(lock, unlock, unlock); }
 
-static void call_destroy(Call *call) {
-  if (call->team) team_destroy(call->team);
+static void destroy_call(Call *call) {
+  if (call->team) destroy_team(call->team);
   for (int i = 0; i < TENSORS; i++) free(call->stand_ins[i]);
   free(call->arena);
   free(call);
 }
 
-static Call *call_begin(PUBLIC(model) *model) {
+static Call *begin_call(PUBLIC(model) *model) {
   lock();
   Call *call = model->idle;
   if (call) model->idle = call->next, model->room++;
   unlock();
   if (call || !(call = allocate(sizeof(Call)))) return call;
-  *call = (Call){.team = team_create(model->threads), .arena = allocate(model->variant->arena_bytes)};
+  *call = (Call){.team = create_team(model->threads), .arena = allocate(model->variant->arena_bytes)};
   if (call->team && call->arena) return call;
-  call_destroy(call);
+  destroy_call(call);
   return NULL;
 }
 
-static void call_end(PUBLIC(model) *model, Call *call) {
+static void end_call(PUBLIC(model) *model, Call *call) {
   lock();
   int is_kept = model->room > 0;
   if (is_kept) call->next = model->idle, model->idle = call, model->room--;
   unlock();
-  if (!is_kept) call_destroy(call);
+  if (!is_kept) destroy_call(call);
 }
 
 /* Kernels count on aligned tensors, and on outputs that share memory with nothing else. */
@@ -62,7 +62,7 @@ static int is_usable(char *const *given, int i) {
   return start && start % ALIGNMENT == 0;
 }
 
-static int call_run(Call *call, const Variant *variant, char *const *given) {
+static int run_call(Call *call, const Variant *variant, char *const *given) {
   for (int i = 0; i < TENSORS; i++) {
     call->io[i] = given[i];
     if (is_usable(given, i)) continue;
@@ -70,7 +70,7 @@ static int call_run(Call *call, const Variant *variant, char *const *given) {
     call->io[i] = call->stand_ins[i];
     if (i < INPUTS && given[i]) memcpy(call->io[i], given[i], tensors[i].bytes);
   }
-  int status = team_run(call->team, variant, call->io, call->arena);
+  int status = run_team(call->team, variant, call->io, call->arena);
   for (int i = INPUTS; i < TENSORS && !status; i++)
     if (given[i] && call->io[i] != given[i]) memcpy(given[i], call->io[i], tensors[i].bytes);
   return status;
@@ -84,10 +84,10 @@ int PUBLIC(run)(PUBLIC(model) *model, const void *const *inputs, void *const *ou
     if (!given[i] && tensors[i].bytes)
       return fail(BAD_INPUT, "the buffer for '%s' is null", tensors[i].name);
   }
-  Call *call = call_begin(model);
+  Call *call = begin_call(model);
   if (!call) return FAILED;
-  int status = call_run(call, model->variant, given);
-  call_end(model, call);
+  int status = run_call(call, model->variant, given);
+  end_call(model, call);
   return status;
 }
 
@@ -125,7 +125,7 @@ PUBLIC(model) *PUBLIC(create_for)(int threads, const char *cpu) {
 PUBLIC(model) *PUBLIC(create)(int threads) { return PUBLIC(create_for)(threads, NULL); }
 
 void PUBLIC(destroy)(PUBLIC(model) *model) {
-  for (Call *call; model && (call = model->idle); call_destroy(call)) model->idle = call->next;
+  for (Call *call; model && (call = model->idle); destroy_call(call)) model->idle = call->next;
   free(model);
 }
 

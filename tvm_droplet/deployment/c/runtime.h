@@ -1,5 +1,6 @@
 /* What the parts of a deployed library know of each other. None of it is exported. */
 #pragma once
+#include <sched.h>
 #include <stddef.h>
 #include <stdint.h>
 #include <tvm/ffi/c_api.h>
@@ -28,14 +29,15 @@ int fail(int status, const char *format, ...) __attribute__((format(printf, 2, 3
 void *allocate(size_t bytes);
 
 /* cores.c and cpu.c */
+int read_mask(cpu_set_t *mask);
 int usable_cores(void);
 const char *missing_feature(const char *const *features);
 
 /* team.c: the threads and the workspaces of one call at a time. */
 typedef struct Team Team;
-Team *team_create(int threads);
-int team_run(Team *team, const Variant *variant, char *const *io, char *arena);
-void team_destroy(Team *team);
+Team *create_team(int threads);
+int run_team(Team *team, const Variant *variant, char *const *io, char *arena);
+void destroy_team(Team *team);
 
 /* workspace.c: a thread's blocks, which it keeps from kernel to kernel. */
 typedef struct Block Block;

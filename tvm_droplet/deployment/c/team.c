@@ -101,7 +101,8 @@ static void *work(void *own_seat) {
 
 /* With as many workers as the limits allow now, and as the system grants. */
 static void start(Team *team) {
-  int cores = usable_cores();
+  cpu_set_t mask;
+  int has_mask = read_mask(&mask), cores = usable_cores();
   sigset_t all, before;
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &before); /* signals are for the program's own threads */
@@ -110,6 +111,7 @@ static void start(Team *team) {
     seat->state = IDLE;
     blocks_free(&seat->blocks);
     if (pthread_create(&seat->thread, NULL, work, seat)) break;
+    if (has_mask) pthread_setaffinity_np(seat->thread, sizeof mask, &mask);
   }
   pthread_sigmask(SIG_SETMASK, &before, NULL);
   team->generation = generation;
@@ -141,7 +143,7 @@ static int run_in_parallel(Task task, void *closure, int tasks) {
 
 void *__TVMBackendParallelLaunch = run_in_parallel;
 
-Team *team_create(int threads) {
+Team *create_team(int threads) {
   Team *team = allocate(sizeof(Team) + threads * sizeof(Seat));
   if (!team) return NULL;
   *team = (Team){.size = threads};
@@ -149,7 +151,7 @@ Team *team_create(int threads) {
   return team;
 }
 
-int team_run(Team *team, const Variant *variant, char *const *io, char *arena) {
+int run_team(Team *team, const Variant *variant, char *const *io, char *arena) {
   own_team = team, own_blocks = &team->seats[0].blocks, team->has_failed = 0;
   if (!variant->run(io, arena)) return 0;
   /* A kernel that fails does not give its blocks back. */
@@ -157,7 +159,7 @@ int team_run(Team *team, const Variant *variant, char *const *io, char *arena) {
   return last_error.status ? last_error.status : fail(FAILED, "a kernel failed");
 }
 
-void team_destroy(Team *team) {
+void destroy_team(Team *team) {
   for (int i = 1; i < team->started && team->generation == generation; i++) {
     post(&team->seats[i], DISMISSED);
     pthread_join(team->seats[i].thread, NULL);
