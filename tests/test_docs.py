@@ -37,15 +37,17 @@ def test_the_examples_for_a_library(tmp_path, monkeypatch):
         "model (float[1, 3, 224, 224] input) => (float[1, 3, 224, 224] scores)"
         "{ scores = Exp(input) }"
     )
-    tvm_droplet.tune(source, trials=2).export("model.so")
+    result = tvm_droplet.tune(source, trials=2)
+    result.export("model.so")
+    result.deploy("dist/net")
     names = {}
-    for example in examples("models.md"):
+    for example in examples("models.md") + examples("deployment.md"):
         exec(example, names)
         assert (names.pop("scores") == 1).all()
 
 
 def test_every_documented_command_line_parses():
-    pages = [ROOT / "README.rst", *(ROOT / "docs").glob("*.md")]
+    pages = [ROOT / "README.rst", *(ROOT / "docs").glob("*.md"), *ROOT.glob("tutorials/*.md")]
     text = "\n".join(page.read_text() for page in pages).replace("\\\n", "")
     lines = re.findall(r"^ *(?:tvm-droplet|ci/droplet) (.*)", text, re.MULTILINE)
     assert len(lines) >= 5
