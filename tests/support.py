@@ -44,6 +44,14 @@ def gather(rows=16, columns=8, count=4, dtype="int32"):
     return te.create_prim_func([table, index, out])
 
 
+@T.prim_func(s_tir=True)
+def update(y: T.Buffer((4,), "float32"), x: T.Buffer((4,), "float32")):
+    for i in range(4):
+        with T.sblock("update"):
+            v = T.axis.spatial(4, i)
+            y[v] = y[v] * 2 + x[v]
+
+
 def doubling(trouble=lambda: 0, factor=2.0):
     """B = 2 A, after a call of a C function."""
 

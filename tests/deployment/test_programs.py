@@ -12,9 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from model_fixtures import branch
 from onnx.helper import make_node as node
-from support import SMALL_MATMUL, gather
+from support import SMALL_MATMUL, gather, update
 from tvm import relax
-from tvm.script import tirx as T
 from tvm_ffi import libinfo
 
 from tvm_droplet import InputError, load
@@ -108,17 +107,10 @@ def test_a_bad_index_is_an_error_and_the_next_call_works(deployed):
 
 
 def test_a_kernel_that_updates_in_place(deployed):
-    @T.prim_func(s_tir=True)
-    def update(y: T.Buffer((2,), "float32"), x: T.Buffer((2,), "float32")):
-        for i in range(2):
-            with T.sblock("update"):
-                v = T.axis.spatial(2, i)
-                y[v] = y[v] * 2 + x[v]
-
-    library, y, x = deployed(update), np.float32([1, 2]), np.float32([10, 20])
-    assert library(y, x).tolist() == [12, 24] and y.tolist() == [1, 2]
+    library, y, x = deployed(update), np.float32([1, 2, 3, 4]), np.full(4, 10, "float32")
+    assert library(y, x).tolist() == [12, 14, 16, 18] and y.tolist() == [1, 2, 3, 4]
     library.run({"y": y, "x": x}, out={"y": y})
-    assert y.tolist() == [12, 24]
+    assert y.tolist() == [12, 14, 16, 18]
 
 
 def test_several_kernels_are_refused(deployed):

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import tvm
+from support import update
 from tvm import relax, te
 from tvm.script import tirx as T
 
@@ -21,14 +22,6 @@ def library_of(target, tmp_path):
         return tvm_droplet.load(tmp_path / "library.so")
 
     return make
-
-
-@T.prim_func(s_tir=True)
-def update(y: T.Buffer((4,), "float32"), x: T.Buffer((4,), "float32")):
-    for i in range(4):
-        with T.sblock("update"):
-            v = T.axis.spatial(4, i)
-            y[v] = y[v] * 2 + x[v]
 
 
 @T.prim_func(s_tir=True)
