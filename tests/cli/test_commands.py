@@ -101,7 +101,7 @@ def test_the_result_has_the_figures_that_json_prints(tmp_path, capsys, monkeypat
     assert main(["tune", SMALL_MATMUL, "--trials", "3", "--work-dir", str(tmp_path), "--json"]) == 0
     printed, (result,) = json.loads(capsys.readouterr().out), results
     (row,), (task,) = printed.pop("tasks"), result.tasks
-    assert printed.pop("library") is None
+    assert (printed.pop("library"), printed.pop("deployed")) == (None, [])
     assert printed == {key: getattr(result, key) for key in printed}
     assert row == {key: getattr(task, key) for key in row}
     assert result.trials == task.trials == 3 and result.latency_secs == task.secs > 0
