@@ -9,11 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from ..compiler.export import check_exportable
-from ..deployment.files import Files
 from ..errors import InputError, cause
 from ..targets.target import resolve_target
 from ..tuner.api import tune
-from ..tuner.deploying import other_targets
 from .options import path as expanded
 from .options import shape
 from .running import add_run_arguments, run_and_print
@@ -50,13 +48,19 @@ def run(args: Namespace) -> None:
     outputs = None if args.outputs is None else args.outputs.split(",")
     if args.also_for and not args.deploy:
         raise InputError("--also-for goes with --deploy")
-    if args.deploy:  # what is bound to fail does so before the tuning
-        Files.at(args.deploy)
-        other_targets(
-            resolve_target(args.target, args.threads, remote=bool(args.rpc)), args.also_for
-        )
+    if args.deploy:
+        _check_deployable(args)
     call = partial(tune, args.workload, inputs=inputs, outputs=outputs, **options)
     run_and_print(call, args, output)
+
+
+def _check_deployable(args: Namespace) -> None:
+    """What is bound to fail does so before the tuning."""
+    from ..deployment.files import Files
+    from ..tuner.deploying import other_targets
+
+    Files.at(args.deploy)
+    other_targets(resolve_target(args.target, args.threads, remote=bool(args.rpc)), args.also_for)
 
 
 def _library_path(text: str, workload: str) -> str:

@@ -17,7 +17,7 @@ from ..runtime.on_tvm import library_of
 from ..targets.linker import find_linker, link_library
 from ..targets.machine import TargetMachine
 from ..targets.rpc import load_remotely
-from ..targets.target import architecture_of, cpu_of, device_kind, required_features, threads_of
+from ..targets.target import architecture_of, cpu_name, device_kind, required_features, threads_of
 from ..verify.reference import Reference
 from .build import compile_module
 from .relax_graph import constant_bytes, has_graph
@@ -53,7 +53,7 @@ def write_library(
         signatures,
         threads_of(target) if on_cpu else 1,
         architecture_of(target),
-        str(cpu_of(target).attrs.get("mcpu", "generic")),
+        cpu_name(target),
         required_features(target),
         gpu=None if on_cpu else str(target.attrs["arch"]),
     )

@@ -17,7 +17,7 @@ from ..compiler.build import ready_to_build
 from ..compiler.export import require_room
 from ..errors import InputError, TuningError, cause
 from ..runtime.metadata import DEPLOYMENT, Metadata, Signature, as_bytes
-from ..targets.target import architecture_of, pass_context, required_features, threads_of
+from ..targets.target import architecture_of, cpu_name, pass_context, required_features, threads_of
 from .files import Files
 from .program import Program, program_of
 from .source import Variant, graph_source, kernel_symbols, render
@@ -35,7 +35,7 @@ class Build(NamedTuple):
 
     @property
     def cpu(self) -> str:
-        return str(self.target.attrs.get("mcpu", "generic"))
+        return cpu_name(self.target)
 
 
 def link(

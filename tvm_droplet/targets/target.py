@@ -128,6 +128,10 @@ def cpu_of(target: Target) -> Target:
     return target if target.kind.name == "llvm" else target.host or Target("llvm")
 
 
+def cpu_name(target: Target) -> str:
+    return str(cpu_of(target).attrs.get("mcpu", "generic"))
+
+
 def architecture_of(target: Target) -> str:
     return architecture(cpu_of(target).attrs.get("mtriple"))
 

@@ -13,7 +13,7 @@ from ..deployment.writing import write_deployment
 from ..errors import InputError
 from ..schedules.registers import vector_unit_of
 from ..targets.machine import TargetMachine
-from ..targets.target import architecture_of, features, resolve_target, threads_of
+from ..targets.target import architecture_of, cpu_name, features, resolve_target, threads_of
 from ..workdir.database import best_secs
 from ..workdir.directory import open_directory
 from ..workdir.manifest import read_manifest
@@ -51,7 +51,7 @@ def other_targets(own: Target, also_for: AlsoFor) -> list[tuple[Target, Path | N
         raise InputError(f"a deployment is for CPUs of {' or '.join(_ARCHITECTURES)}")
     others = [_other_target(own, os.fspath(item)) for item in also_for]
     targets = [own, *(target for target, _ in others)]
-    cpus = [str(target.attrs.get("mcpu", "generic")) for target in targets]
+    cpus = list(map(cpu_name, targets))
     for target, cpu in zip(targets, cpus, strict=True):
         if target.kind.name != "llvm" or architecture_of(target) != architecture_of(own):
             raise InputError(f"one library cannot hold code for both {cpus[0]} and {cpu}")

@@ -13,7 +13,6 @@ from ..errors import require_names
 from ..report.summary import Summary, render
 from ..targets.machine import TargetMachine
 from ..workdir.manifest import Manifest
-from .deploying import deploy
 from .export import export
 from .workload import Workload
 
@@ -73,6 +72,8 @@ class Result(Summary):
         cc : str, optional
             The compiler that links it. By default that of the run.
         """
+        from .deploying import deploy  # or every worker would import its templates' engine
+
         machine = replace(self._machine, cc=cc or self._machine.cc)
         return deploy(self._workload, self.database, machine, Path(path).expanduser(), also_for)
 
