@@ -13,11 +13,18 @@ from ..report.summary import ADVICE, describe_machine
 from ..schedules.registers import vector_unit_of
 from ..targets.target import host_target, target_config
 from ..tuner.result import Interrupted
-from . import bench, listing, refine, report, tune
+from . import bench, listing, profile, refine, report, tune
 from .interruption import EXIT_STATUS, prompt_exit
 
 DONE, FAILED, BAD_INPUT = 0, 1, 2
-_COMMANDS = {"tune": tune, "refine": refine, "report": report, "bench": bench, "list": listing}
+_COMMANDS = {
+    "tune": tune,
+    "refine": refine,
+    "report": report,
+    "bench": bench,
+    "profile": profile,
+    "list": listing,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

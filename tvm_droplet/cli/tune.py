@@ -21,6 +21,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("workload", help="an .onnx or .pt2 file, file.py:name, or a name from 'list'")
     add_run_arguments(parser)
+    add("--keep-going", action="store_true", help="use all of --time, even if it does not help")
     add("--work-dir", metavar="DIR", help="default: tuning_logs/NAME")
     add("-o", "--output", metavar="FILE.so", help="write a verified library; or DIR/")
     add(
@@ -50,7 +51,9 @@ def run(args: Namespace) -> None:
         raise InputError("--also-for goes with --deploy")
     if args.deploy:
         _check_deployable(args)
-    call = partial(tune, args.workload, inputs=inputs, outputs=outputs, **options)
+    call = partial(
+        tune, args.workload, inputs=inputs, outputs=outputs, keep_going=args.keep_going, **options
+    )
     run_and_print(call, args, output)
 
 

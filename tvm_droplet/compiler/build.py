@@ -1,6 +1,9 @@
 """From a module of kernels, with or without a graph, to machine code."""
 
+import hashlib
 import logging
+import statistics
+from typing import Any
 
 import tvm
 import tvm_ffi
@@ -12,28 +15,34 @@ from tvm.target import Target
 from ..errors import cause
 from ..schedules.default import default_schedule
 from ..schedules.loop_nest import is_scheduled, nodes_of, opaque_block
+from ..schedules.templates.catalogue import written_out
 from ..targets.target import pass_context
 from ..verify.guards import guarded
 from ..verify.nan import keeping_nan
+from .choices import Choices
 from .finishing import finished
-from .relax_graph import has_graph, kernels
+from .relax_graph import has_graph, kernel_origins, kernels
 from .tied_weights import REPACKER, share_repacked
 
 logger = logging.getLogger(__name__)
 
+_LEADERS, _CLOSE = 2, 1.05
+
 
 def apply_schedules(
-    mod: tvm.IRModule, database: ms.Database | None, target: Target
+    mod: tvm.IRModule, database: ms.Database | None, target: Target, choices: Choices | None = None
 ) -> tuple[tvm.IRModule, set[str]]:
     """Schedule every kernel and prepack a model's weights.
 
     Returns the new module, and the names of the kernels that got the default schedule.
     """
     mod, is_model, untuned = mod.clone(), has_graph(mod), set()
+    origins = kernel_origins(mod) if choices and database is not None else {}
     for name, func in kernels(mod).items():
         if func.attrs.get("tirx.is_scheduled") or (is_scheduled(func) and not is_model):
             continue
-        tuned = None if database is None else _replay_best(name.name_hint, func, database, target)
+        record = _chosen_record(func, database, choices, origins.get(name.name_hint, []))
+        tuned = None if record is None else _replayed(name.name_hint, func, record, target)
         if tuned is None:
             untuned.add(name.name_hint)
         else:
@@ -57,9 +66,19 @@ def compile_module(mod: tvm.IRModule, target: Target) -> tvm.runtime.Module:
 
 
 def ready_to_build(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
+    mod, is_model = mod.clone(), has_graph(mod)
+    for name, func in kernels(mod).items():
+        mod[name] = ready_kernel(name.name_hint, func, target, is_of_model=is_model)
+    return mod
+
+
+def ready_kernel(
+    name: str, func: tirx.PrimFunc, target: Target, *, is_of_model: bool
+) -> tirx.PrimFunc:
     """With all that follows scheduling, and is no part of a record."""
-    mod = finished(guarded(mod, can_raise=target.kind.name == "llvm"), target)
-    return keeping_nan(mod) if has_graph(mod) else mod
+    mod = guarded(tvm.IRModule({name: written_out(func)}), can_raise=target.kind.name == "llvm")
+    mod = finished(mod, target)
+    return (keeping_nan(mod) if is_of_model else mod)[name]
 
 
 def as_workload(func: tirx.PrimFunc) -> tvm.IRModule:
@@ -96,13 +115,28 @@ def _clearing_first(repacker: tirx.PrimFunc) -> tirx.PrimFunc:
     return repacker.with_body(opaque_block("root", tirx.SeqStmt([*steps, repacker.body])))
 
 
-def _replay_best(
-    name: str, func: tirx.PrimFunc, database: ms.Database, target: Target
-) -> tirx.PrimFunc | None:
+def _chosen_record(
+    func: tirx.PrimFunc, database: ms.Database | None, choices: Choices | None, origins: list[str]
+) -> Any:
+    """The best, unless one that is nearly as fast alone has proved faster inside the model."""
     workload = as_workload(func)
-    record = database.query_tuning_record(workload, target, name)
-    if record is None:
+    if database is None or not database.has_workload(workload):
         return None
+    records = database.get_top_k(database.commit_workload(workload), _LEADERS)
+    secs = [statistics.fmean(map(float, record.run_secs)) for record in records]
+    close = (r for r, own in zip(records, secs, strict=True) if own <= _CLOSE * secs[0])
+    named = {hashlib.sha256(str(record.trace).encode()).hexdigest()[:8]: record for record in close}
+    chosen = next(iter(named), "")
+    for origin in origins if choices and named else ():
+        assert choices is not None
+        # With the best in the site's name, the choice lapses when there is a new best.
+        subject = f"{tvm_ffi.structural_hash(workload):x} beside {next(iter(named))}"
+        chosen = choices.choose("schedule", subject, list(named), origin)
+    return named.get(chosen)
+
+
+def _replayed(name: str, func: tirx.PrimFunc, record: Any, target: Target) -> tirx.PrimFunc | None:
+    workload = as_workload(func)
     # Equal workloads may name their blocks differently, and a trace finds blocks by name.
     recorded = record.workload.mod
     schedule = Schedule(recorded if tvm_ffi.structural_equal(recorded, workload) else workload)

@@ -24,17 +24,17 @@ def rearrange_weights(
     builder: relax.BlockBuilder, call: relax.Call, result: relax.TensorType
 ) -> relax.Expr:
     """Transpose and reshape constants in NumPy. ``FoldConstant`` compiles a kernel for each."""
-    if operator_of(call) not in ("permute_dims", "reshape"):
+    if operator_of(call) not in ("permute_dims", "reshape", "expand_dims"):
         return call
     source = call.args[0]
     source = builder.lookup_binding(source) if isinstance(source, relax.Var) else source
     if not isinstance(source, tvm.ir.GenericConst):
         return call
     array = source.value.numpy()
-    if operator_of(call) == "reshape":
-        return _constant(array.reshape([int(size) for size in result.shape]))
+    if operator_of(call) != "permute_dims":
+        return constant(array.reshape([int(size) for size in result.shape]))
     axes = call.attrs.axes
-    return _constant(array.transpose(None if axes is None else [int(axis) for axis in axes]))
+    return constant(array.transpose(None if axes is None else [int(axis) for axis in axes]))
 
 
 def _aligned(operand: relax.Expr, result: relax.TensorType) -> relax.Expr:
@@ -44,9 +44,9 @@ def _aligned(operand: relax.Expr, result: relax.TensorType) -> relax.Expr:
         isinstance(operand, tvm.ir.GenericConst)
         and 0 < operand.ty.ndim < result.ndim == _IMAGE_RANK
     ):
-        return _constant(np.array(operand.value.numpy(), ndmin=_IMAGE_RANK))
+        return constant(np.array(operand.value.numpy(), ndmin=_IMAGE_RANK))
     return operand
 
 
-def _constant(array: np.ndarray) -> relax.Expr:
+def constant(array: np.ndarray) -> relax.Expr:
     return relax.const(np.asarray(array, order="C"), array.dtype.name)

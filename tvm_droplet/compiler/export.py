@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import tvm
+from tvm.target import Target
 
 from ..errors import InputError, TuningError, cause
 from ..runtime.library import Library
@@ -20,7 +21,10 @@ from ..targets.rpc import load_remotely
 from ..targets.target import architecture_of, cpu_name, device_kind, required_features, threads_of
 from ..verify.reference import Reference
 from .build import compile_module
+from .native.linking import Build
+from .native.models import link_model, metadata_for
 from .relax_graph import constant_bytes, has_graph
+from .variants import Scheduled
 
 _CHECK_LEASE_SECS = 1800.0
 _CODE_BYTES = 1 << 17  # enough for a kernel, in its object file and in the library
@@ -39,14 +43,14 @@ def check_exportable(path: Path) -> None:
 
 
 def write_library(
-    mod: tvm.IRModule,
+    scheduled: Scheduled,
     signatures: Sequence[Signature],
     references: Iterable[Iterable[Reference]],
     machine: TargetMachine,
     path: Path,
 ) -> None:
     """Build, link and check a scheduled module beside `path`, and only then replace that."""
-    target = machine.target
+    (mod, program, _), target = scheduled, machine.target
     linker, on_cpu = find_linker(machine.cc, target), device_kind(target) == "cpu"
     metadata = Metadata(
         "model" if has_graph(mod) else "kernels",
@@ -57,18 +61,14 @@ def write_library(
         required_features(target),
         gpu=None if on_cpu else str(target.attrs["arch"]),
     )
-    try:
-        module = compile_module(mod, target)
-    except Exception as error:
-        raise TuningError(f"compiling the library failed: {cause(error)}") from error
     with scratch_beside(path) as folder:
-        draft, source = folder / "library.so", folder / "metadata.c"
-        require_room(folder, mod)
-        source.write_text(as_c_source(metadata))
-        try:
-            link_library(module, draft, linker, [source])
-        except (RuntimeError, OSError) as error:
-            raise TuningError(f"linking the library failed: {cause(error)}") from error
+        draft = folder / "library.so"
+        if program:
+            metadata = metadata_for(signatures[0], target)
+            _require_room(folder, 2 * _CODE_BYTES)
+            link_model(Build(program, target), mod["main"], metadata, linker, draft)
+        else:
+            _link_for_tvm(mod, target, metadata, linker, draft)
         try:
             fault = first_fault(_open(draft, metadata, machine), signatures, references)
         except (TuningError, InputError):
@@ -78,6 +78,22 @@ def write_library(
         if fault:
             raise TuningError(f"{path} was not written, for {fault}")
         os.replace(draft, path)
+
+
+def _link_for_tvm(
+    mod: tvm.IRModule, target: Target, metadata: Metadata, linker: list[str], library: Path
+) -> None:
+    try:
+        module = compile_module(mod, target)
+    except Exception as error:
+        raise TuningError(f"compiling the library failed: {cause(error)}") from error
+    _require_room(library.parent, 2 * constant_bytes(mod) + _CODE_BYTES * len(mod.functions))
+    source = library.with_name("metadata.c")
+    source.write_text(as_c_source(metadata))
+    try:
+        link_library(module, library, linker, [source])
+    except (RuntimeError, OSError) as error:
+        raise TuningError(f"linking the library failed: {cause(error)}") from error
 
 
 @contextlib.contextmanager
@@ -95,9 +111,8 @@ def scratch_beside(path: Path) -> Iterator[Path]:
         raise TuningError(f"cannot write {path}: {error.strerror or error}") from None
 
 
-def require_room(folder: Path, mod: tvm.IRModule) -> None:
+def _require_room(folder: Path, size: int) -> None:
     """LLVM ends the process when one of its writes fails."""
-    size = 2 * constant_bytes(mod) + _CODE_BYTES * len(mod.functions)
     with tempfile.TemporaryFile(dir=folder) as file:
         for _ in range(0, size, _CODE_BYTES):
             file.write(bytes(_CODE_BYTES))

@@ -9,7 +9,8 @@ from tvm.target import Target
 
 from ..schedules.loop_nest import fits_32_bits, has_wide_loops, nodes_of
 from ..schedules.plans.loops import PARTITION
-from .vector_math import with_vector_math
+from ..schedules.templates.catalogue import written_out
+from ..schedules.vector_math import with_vector_math
 
 
 def finished(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
@@ -18,7 +19,7 @@ def finished(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     mod = mod.clone()
     for name, func in mod.functions_items():
         if isinstance(func, tirx.PrimFunc):
-            mod[name] = with_vector_math(_partitionable(func))
+            mod[name] = with_vector_math(_partitionable(written_out(func)))
     return mod
 
 

@@ -19,7 +19,7 @@ _LOGIC = {
 
 def vectorisable_rules() -> dict[str, _Rule]:
     """Rules for ``LegalizeOps``. Polynomials stand in for calls of the C library, in float32."""
-    forms = {"erf": topi.fast_erf, "tanh": topi.fast_tanh, "sigmoid": sigmoid}
+    forms = {"erf": topi.fast_erf, "tanh": topi.fast_tanh}
     forms |= {"nn.gelu": gelu, "nn.gelu_tanh": gelu_tanh, "nn.softmax": softmax}
     rules = {f"relax.{name}": partial(_for_float32, form) for name, form in forms.items()}
     rules |= {f"relax.{name}": partial(_on_bytes, form) for name, form in _LOGIC.items()}
@@ -75,11 +75,6 @@ def concat(parts: list[te.Tensor], axis: int) -> te.Tensor:
 
 def softmax(x: te.Tensor, axis: int) -> te.Tensor:
     return topi.nn.fast_softmax(x, axis)
-
-
-def sigmoid(x: te.Tensor) -> te.Tensor:
-    decay = topi.fast_exp(topi.negative(x))
-    return te.compute(x.shape, lambda *i: 1.0 / (1.0 + decay(*i)), name="sigmoid")
 
 
 def gelu(x: te.Tensor) -> te.Tensor:

@@ -11,14 +11,21 @@ from tvm.target import Target
 
 from ..errors import InputError, cause
 from ..frontend.model import Model
+from ..frontend.origins import ancestry_of
+from ..runtime.library import Library
 from ..runtime.metadata import Signature
 from ..runtime.on_tvm import model_of
+from ..runtime.tensors import specs_of
 from ..targets.target import device_kind, host_target, runs_here, threads_of
 from ..verify.agreement import model_tolerance
 from ..verify.reference import Reference
-from .build import apply_schedules, compile_module
-from .passes import Form, forms_for, graph_passes
+from .build import compile_module
+from .choices import Choices
+from .native.models import in_memory, tensors_in
+from .native.program import Program
+from .passes import Form, forms_for, prepared
 from .relax_graph import kernels
+from .variants import Lowerings, Scheduled, schedule
 
 logger = logging.getLogger(__name__)
 
@@ -60,10 +67,8 @@ def lower(model: Model, target: Target) -> Model:
 def check(model: Model, database: ms.Database | None, target: Target) -> None:
     """Build a lowered model, and raise `Unsound` unless it passes all its references."""
     reference = model.reference
-    signature, device = Signature("main", "main", model.inputs), tvm.device(device_kind(target))
     try:
-        built = compile_module(apply_schedules(model.mod, database, target)[0], target)
-        function = model_of(built, signature, device, threads_of(target))
+        function = _runnable(model, database, target)
         for reference in model.references():
             if fault := reference.mismatch(function.run(reference.inputs)):
                 break
@@ -71,6 +76,33 @@ def check(model: Model, database: ms.Database | None, target: Target) -> None:
         raise Unsound(f"it does not compile and run: {cause(error)}", reference) from error
     if fault:
         raise Unsound(fault, reference)
+
+
+def signature_of(model: Model) -> Signature:
+    outputs = specs_of(model.reference.output_names, model.reference.outputs)
+    return Signature(model.name, "main", model.inputs, outputs)
+
+
+def _program_for(scheduled: Scheduled, model: Model) -> Program | None:
+    """Unless its results have other types than the reference's, which the check then names."""
+    kinds = (
+        [(tuple(map(int, x.shape)), str(x.dtype)) for x in tensors_in(scheduled.mod["main"].ret_ty)]
+        if scheduled.program
+        else []
+    )
+    return (
+        scheduled.program
+        if kinds == [(x.shape, x.dtype) for x in signature_of(model).outputs]
+        else None
+    )
+
+
+def _runnable(model: Model, database: ms.Database | None, target: Target) -> Library:
+    scheduled, signature = schedule(model, database, target), signature_of(model)
+    if program := _program_for(scheduled, model):
+        return Library([signature], {signature.name: in_memory(program, signature, target)})
+    device = tvm.device(device_kind(target))
+    return model_of(compile_module(scheduled.mod, target), signature, device, threads_of(target))
 
 
 def _fastest_sound_form(model: Model, target: Target) -> Model:
@@ -91,14 +123,16 @@ def _fastest_sound_form(model: Model, target: Target) -> Model:
 def _checked(model: Model, target: Target, form: Form) -> Model:
     reference = model.reference
     try:
-        mod = graph_passes(model.mod, target, form)
+        lowerings = Lowerings(prepared(model.mod, form), target, form)
+        mod = lowerings(Choices())
     except Exception as error:
         raise Unsound(f"it does not compile and run: {cause(error)}", reference) from error
     passed = [p for func in kernels(mod).values() for p in func.params if tvm.tirx.is_buffer_var(p)]
     tolerance = model_tolerance(str(tensor.dtype) for tensor in (*passed, *reference.outputs))
     reference = replace(reference, tolerance=max(reference.tolerance, tolerance))
     lowered = replace(model, mod=mod, reference=reference, nodes=lambda _: ())
-    if form.winograd and any("winograd" in name.name_hint for name in kernels(mod)):
+    lowered = replace(lowered, lowerings=lowerings, ancestry=ancestry_of(model.mod))
+    if any("winograd" in name.name_hint for name in kernels(mod)):
         lowered = replace(lowered, probes=partial(_loosened, model.probes))
     check(lowered, None, target if runs_here(target) else host_target())
     return replace(

@@ -4,8 +4,8 @@ Records are found by a kernel's structure. When a pass changes that, the tiles o
 seed the new kernels: see `tuner.carry_over`.
 """
 
-import re
 from collections import Counter
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
@@ -15,12 +15,19 @@ from tvm.relax import transform
 from tvm.target import Target
 
 from ..schedules.loop_nest import nests_of
+from ..schedules.registers import vector_unit_of
+from ..schedules.templates.catalogue import has_template
+from . import algebra
+from .choices import Choices
 from .constants import align_operands, rearrange_weights
+from .fusion import fuse_operators, fuse_producers, stem_of
+from .layers.attention import fuse_attention
+from .layers.rules import Layers, Packings
 from .legalize import vectorisable_rules
+from .patterns import rewritten
 from .relax_graph import calls_of, operator_of, rewrite_calls
 from .scans import GPU_FORMS
 from .tied_weights import share_transposed
-from .winograd import use_winograd
 
 _CHANNELS_LAST = {
     "relax.nn.conv2d": ["NHWC", "HWIO"],
@@ -31,20 +38,25 @@ _CHANNELS_LAST = {
 
 class Form(NamedTuple):
     channels_last: bool = False
-    winograd: bool = False
+    templates: bool = False
+    transforms: bool = False  # Winograd's and Strassen's
     fallback: str = ""  # what a model keeps if this form fails its check
 
 
 def forms_for(mod: tvm.IRModule, target: Target) -> list[Form]:
     """The fastest first. Winograd's spreads a rounding error over a tile, which may not do."""
-    winograd = Form(True, True, "its slower convolutions; with Winograd's")
-    channels_last = Form(True, False, "its own, slower layout; with channels last")
-    faster = [winograd, channels_last] if target.kind.name == "llvm" else [channels_last]
-    return [*faster, Form()] if calls_of(mod, "nn.conv2d") else [Form()]
+    has_images = bool(calls_of(mod, "nn.conv2d") or calls_of(mod, "nn.conv1d"))
+    forms = [Form(True, fallback="its own, slower layout; with channels last")] * has_images
+    if target.kind.name == "llvm":
+        fastest = Form(has_images, True, True, "its slower convolutions; with Winograd's")
+        direct = Form(has_images, True, False, "its layers as TVM writes them; with templates")
+        forms = [fastest, *[direct] * has_images, *forms]
+    return [*forms, Form()]
 
 
-def graph_passes(mod: tvm.IRModule, target: Target, form: Form) -> tvm.IRModule:
-    """Lower a Relax module to fused kernels whose constant weights may be repacked."""
+def prepared(mod: tvm.IRModule, form: Form) -> tvm.IRModule:
+    """The passes that have no choices, and so are run once."""
+    tidying = [transform.CanonicalizeBindings(), transform.DeadCodeElimination()]
     steps = [
         transform.InlinePrivateFunctions(),
         transform.ConvertToDataflow(min_size=1),
@@ -52,28 +64,56 @@ def graph_passes(mod: tvm.IRModule, target: Target, form: Form) -> tvm.IRModule:
         transform.FoldBatchnormToConv2D(),
         transform.DecomposeOpsForInference(),
         transform.CanonicalizeBindings(),
+        *[lambda mod: rewritten(mod, algebra.conv1d_as_conv2d)] * form.templates,
         partial(rewrite_calls, rule=align_operands),
         transform.DeadCodeElimination(),
-        *([transform.ConvertLayout(_CHANNELS_LAST)] if form.channels_last else []),
+        *[transform.ConvertLayout(_CHANNELS_LAST)] * form.channels_last,
         # A value that several operators read would be transposed once for each.
         transform.EliminateCommonSubexpr(call_only=True),
         partial(rewrite_calls, rule=rearrange_weights),
-        transform.CanonicalizeBindings(),
-        transform.DeadCodeElimination(),
-        *([partial(use_winograd, target=target)] if form.winograd else []),
-        *([] if target.kind.name == "llvm" else [_scans_for_gpus]),
+        *tidying,
+    ]
+    mod = _run(steps, mod)
+    if not form.templates:
+        return mod
+    mod = rewritten(mod, algebra.cancel_moves, algebra.postpone_moves)
+    mod = rewritten(mod, algebra.cancel_moves, algebra.fold_scales, algebra.pool_before_convolving)
+    if calls_of(mod, "nn.softmax"):
+        mod = rewritten(rewritten(mod, fuse_attention), algebra.cancel_moves)
+    return mod
+
+
+def as_kernels(
+    mod: tvm.IRModule, target: Target, form: Form, choices: Choices, earlier: Packings
+) -> tuple[tvm.IRModule, Packings]:
+    """Lower a prepared module to fused kernels, whose weights are packed or may be."""
+    packings = Packings()
+    if (unit := vector_unit_of(target)) and form.templates:
+        layers = Layers(unit.lanes(), choices, earlier, may_transform=form.transforms)
+        mod, packings = layers.apply(mod), layers.packings
+    steps = [
+        *[_scans_for_gpus] * (unit is None),
         relax.backend.DispatchSortScan(),
         transform.LegalizeOps(vectorisable_rules()),
         transform.FoldConstant(),
         transform.AnnotateTIROpPattern(),
-        transform.FuseOps(),
-        transform.FuseTIR(),
+        fuse_operators,
         # A reshape on its own becomes a view.
         transform.RewriteDataflowReshape(),
         transform.DeadCodeElimination(),
+        *[partial(fuse_producers, choices=choices)] * form.templates,
         _label_kernels,
         share_transposed,
     ]
+    return _run(steps, mod), packings
+
+
+def graph_passes(mod: tvm.IRModule, target: Target, form: Form) -> tvm.IRModule:
+    """With every choice made by rule."""
+    return as_kernels(prepared(mod, form), target, form, Choices(), {})[0]
+
+
+def _run(steps: Iterable[Callable], mod: tvm.IRModule) -> tvm.IRModule:
     with Target("llvm"):  # constants are folded, and the result is first checked, on this CPU
         for step in steps:
             mod = step(mod)
@@ -100,9 +140,10 @@ def _label_kernels(mod: tvm.IRModule) -> tvm.IRModule:
             return call
         func, arguments = mod[call.args[0]], call.args[1].fields
         constants = [i for i, arg in enumerate(arguments) if isinstance(arg, tvm.ir.GenericConst)]
+        constants = [] if has_template(func) else constants
         weights = [i for i in constants if _is_packable(func, func.params[i])]
         func = func.with_attr("layout_free_buffers", weights).without_attr("global_symbol")
-        stem = re.sub(r"^fused_|(?<=[a-z])\d+(?=_|$)", "", call.args[0].name_hint)
+        stem = stem_of(call)
         name = f"{stem}_{counts[stem] + 1}"
         new = builder.add_func(func, name)  # or an equal kernel that it already has
         counts[stem] += new.name_hint == name

@@ -8,6 +8,8 @@ from typing import Any
 import tvm
 from tvm import relax, tirx
 
+from ..frontend.origins import bindings_of, graphs_of, origins_in
+
 #: From a call, whose arguments are rewritten already, and the type of its result.
 Rule = Callable[[relax.BlockBuilder, relax.Call, Any], relax.Expr]
 
@@ -20,7 +22,7 @@ def has_graph(mod: tvm.IRModule) -> bool:
     return any(isinstance(func, relax.Function) for func in mod.functions.values())
 
 
-def operator_of(call: relax.Call) -> str:
+def operator_of(call: Any) -> str:
     return call.op.name.removeprefix("relax.") if isinstance(call.op, tvm.ir.Op) else ""
 
 
@@ -41,6 +43,25 @@ def call_counts(mod: tvm.IRModule, callers: tuple[str, ...] = ("main",)) -> Coun
         elif name not in callers:
             counts.update({k: n * times for k, n in call_counts(mod, (*callers, name)).items()})
     return counts
+
+
+def kernel_origins(mod: tvm.IRModule) -> dict[str, list[str]]:
+    """The nodes that the calls of each kernel end with."""
+    origins, found = origins_in(mod), dict[str, list[str]]()
+    for binding in (binding for _, func in graphs_of(mod) for binding in bindings_of(func)):
+        if isinstance(call := binding.value, relax.Call) and operator_of(call) == "call_tir":
+            found.setdefault(call.args[0].name_hint, []).append(origins[binding.var])
+    return found
+
+
+def constant_positions(mod: tvm.IRModule) -> dict[str, frozenset[int]]:
+    """Where each kernel takes weights."""
+    return {
+        call.args[0].name_hint: frozenset(
+            at for at, x in enumerate(call.args[1].fields) if isinstance(x, tvm.ir.GenericConst)
+        )
+        for call in calls_of(mod, "call_tir")
+    }
 
 
 def constant_bytes(mod: tvm.IRModule) -> int:

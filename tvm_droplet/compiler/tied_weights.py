@@ -8,14 +8,22 @@ from typing import Any
 
 import numpy as np
 import tvm
-import tvm_ffi
 from tvm import relax, tirx
 
 from ..schedules.loop_nest import nodes_of
+from .layouts import with_layout
 from .relax_graph import calls_of, operator_of, rewrite_calls
 
 REPACKER = "_weight_prepack"  # as TVM ends their names
 _LEAST_SHARED = 1 << 16  # of elements
+
+
+def lookup_shapes(mod: tvm.IRModule) -> set[tuple[int, ...]]:
+    """Those of the tables that could be shared."""
+    tables = [table for call in calls_of(mod, "call_tir") for _, table in _tables(mod, call)]
+    tables += [call.args[0] for call in calls_of(mod, "take")]
+    shapes = (tuple(x.value.shape) for x in tables if isinstance(x, tvm.ir.GenericConst))
+    return {shape for shape in shapes if np.prod(shape) >= _LEAST_SHARED}
 
 
 def share_transposed(mod: tvm.IRModule) -> tvm.IRModule:
@@ -89,32 +97,18 @@ def _reading(
 ) -> relax.Expr:
     func = mod[call.args[0]]
     old = func.params[position]
-    new = tirx.decl_buffer(list(table.ty.shape), old.dtype, old.name)
 
-    def moved(load: Any) -> Any:
-        if not load.source.same_as(old):
-            return load
+    def place(indices: Any) -> Any:
         # An index beyond the table must not land in the last panel's spare room.
         places = [
             tirx.Select(i < size, i, tirx.const(-1, str(i.ty)))
             if nodes_of(i, tvm.ir.TensorLoad)
             else i
-            for i, size in zip(load.indices, old.shape, strict=True)
+            for i, size in zip(indices, old.shape, strict=True)
         ]
-        return new[tuple(layout.map_indices([place.astype("int64") for place in places]))]
+        return layout.map_indices([place.astype("int64") for place in places])
 
-    def whole(region: Any) -> Any:
-        return (
-            new[tuple(slice(0, size) for size in new.shape)]
-            if region.source.same_as(old)
-            else region
-        )
-
-    body = tvm_ffi.structural_map(
-        func.body, [(tvm.ir.TensorLoad, moved), (tvm.ir.TensorRegion, whole)]
-    )
-    parameters = [new if p.same_as(old) else p for p in func.params]
-    changed = tirx.PrimFunc(parameters, body, func.ret_type, func.attrs)
+    changed = with_layout(func, position, list(table.ty.shape), place)
     arguments = [table if i == position else x for i, x in enumerate(call.args[1].fields)]
     kernel = builder.add_func(changed, call.args[0].name_hint)
     return relax.Call(call.op, [kernel, relax.Tuple(arguments)], call.attrs, call.ty_args)

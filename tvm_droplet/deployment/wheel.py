@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
+from ..compiler.native.linking import glibc_of
+from ..compiler.native.source import render
 from ..runtime.metadata import read_metadata
 from .files import Files
-from .linking import glibc_of
-from .source import render
 
 _PACKAGE = Path(__file__).parents[1]
 _RUNTIME = ("__init__", "cores", "deployed", "library", "metadata", "snapshot", "tensors")

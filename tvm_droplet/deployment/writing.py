@@ -3,19 +3,20 @@
 import logging
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from ..compiler.export import first_fault, scratch_beside
+from ..compiler.native.linking import Build, glibc_of, link, rendered
 from ..errors import TuningError, cause
 from ..runtime.deployed import NativeEngine
 from ..runtime.library import Library
-from ..runtime.metadata import Signature
+from ..runtime.metadata import DEPLOYMENT, Metadata, Signature
 from ..runtime.snapshot import snapshot_of
 from ..targets.linker import find_linker
-from ..targets.target import host_target, runs_here
+from ..targets.target import architecture_of, host_target, required_features, runs_here, threads_of
 from ..verify.reference import References
 from .files import Files
-from .linking import Build, link
 from .wheel import wheels_in, write_wheel
 
 logger = logging.getLogger(__name__)
@@ -31,7 +32,7 @@ def write_deployment(
     """Returns the library, the header and the wheel. The builds come best first."""
     with scratch_beside(files.library) as folder:
         draft = files._replace(folder=folder)
-        link(builds, signature, find_linker(cc, builds[0].target), draft)
+        _link(builds, signature, find_linker(cc, builds[0].target), draft)
         for number, build in enumerate(builds):
             library, cpu = draft.library, build.cpu
             if not runs_here(build.target):
@@ -42,10 +43,10 @@ def write_deployment(
                 )
                 twin, stand_in = (
                     Files(folder / str(number), files.name),
-                    Build(build.mod, host_target()),
+                    Build(build.program, host_target()),
                 )
                 twin.folder.mkdir()
-                link([stand_in], signature, find_linker(), twin)
+                _link([stand_in], signature, find_linker(), twin)
                 library, cpu = twin.library, stand_in.cpu
             if fault := _fault(library, cpu, signature, references):
                 raise TuningError(f"{files.library} was not written, for on {build.cpu} {fault}")
@@ -56,6 +57,14 @@ def write_deployment(
             if path.name != written[-1].name:
                 path.unlink()
     return [files.folder / path.name for path in written]
+
+
+def _link(builds: Sequence[Build], signature: Signature, linker: list[str], files: Files) -> None:
+    last, threads = builds[-1], max(threads_of(build.target) for build in builds)
+    machine = architecture_of(last.target), last.cpu, required_features(last.target)
+    metadata = Metadata(DEPLOYMENT, [replace(signature, symbol=files.name)], threads, *machine)
+    link(builds, metadata, linker, files.library)
+    files.header.write_text(rendered("public.h", metadata, glibc=glibc_of(files.library)))
 
 
 def _fault(path: Path, cpu: str, signature: Signature, references: References) -> str | None:

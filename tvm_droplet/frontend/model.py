@@ -1,12 +1,14 @@
 """A model as every step after the front end takes it."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import tvm
 
 from ..runtime.tensors import TensorSpec
 from ..verify.reference import Reference, Run
+from .origins import Ancestry
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -26,6 +28,12 @@ class Model:
     switchable: "Model | None" = None
     #: The probes that this model magnifies rounding on, although each of its nodes passes them.
     excused: frozenset[str] = field(default_factory=frozenset)
+    #: ONNX Runtime at its fastest, on a number of threads.
+    open_peer: Callable[[int], Run] | None = None
+    ancestry: Ancestry = field(default_factory=dict)
+    #: Once it is lowered: `mod` under the compiler's `Choices`, and the ones that it has now.
+    lowerings: Callable[[Any], tvm.IRModule] | None = None
+    chosen: Mapping[str, str] = field(default_factory=dict)
 
     def references(self) -> Iterator[Reference]:
         yield self.reference

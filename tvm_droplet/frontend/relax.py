@@ -20,6 +20,7 @@ from ..verify.probes import ZEROS_AND_TIES
 from ..verify.reference import compute_reference, probe_references
 from .memory import require_memory
 from .model import Model
+from .origins import bindings_of, graphs_of, with_origins
 
 
 def read_relax(mod: tvm.IRModule, target: Target, given: Arrays, seed: int = 0) -> Model:
@@ -39,7 +40,8 @@ def read_relax(mod: tvm.IRModule, target: Target, given: Arrays, seed: int = 0) 
     reference = compute_reference(run, specs, given, (), Tolerance(), seed=seed)
     # Without a second opinion on rounding, only inputs that add none can be judged.
     probes = partial(probe_references, run, specs, probes=[ZEROS_AND_TIES], seed=seed)
-    return Model("main", mod, specs, run, reference, probes)
+    names = {b.var: b.var.name for _, func in graphs_of(mod) for b in bindings_of(func)}
+    return Model("main", with_origins(mod, names), specs, run, reference, probes)
 
 
 def _tensors_in(func: relax.Function) -> list[TensorSpec]:

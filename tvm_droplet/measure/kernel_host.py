@@ -19,6 +19,7 @@ from ..verify.inputs import Given, draw_inputs
 from ..verify.reference import Reference
 from ..verify.unscheduled import UnscheduledKernel
 from . import repacking
+from .in_model import InModelTimer, Setting, Stage
 from .timing import DeviceTimer, Timer
 
 
@@ -28,14 +29,19 @@ class Kernel:
     tensors: tuple[TensorSpec, ...]
     device: str
     reference: Path | None  # what `make_reference` has stored, if the task is known
+    setting: Setting | None = None  # for a model's task
 
 
-def built_kernel(path: str, args_info: Any, device: str, reference: Path | None) -> Kernel:
+def built_kernel(
+    path: str, args_info: Any, device: str, reference: Path | None, setting: Setting | None = None
+) -> Kernel:
     tensors = (
         TensorSpec(f"#{position}", tuple(map(int, info.shape)), str(info.dtype))
         for position, info in enumerate(args_info)
     )
-    return Kernel(str(path), tuple(tensors), "cpu" if device == "llvm" else str(device), reference)
+    return Kernel(
+        str(path), tuple(tensors), "cpu" if device == "llvm" else str(device), reference, setting
+    )
 
 
 class KernelHost:
@@ -46,6 +52,7 @@ class KernelHost:
         self._loading_secs = 0.0
         self._reference: Reference | None = None
         self._may_repack = False
+        self._stage: Stage | None = None
         self._tensors: list[Any] = []
         self._loaded: dict[Kernel, Timer] = {}
 
@@ -87,7 +94,7 @@ class KernelHost:
         for position, (name, array) in enumerate(reference.inputs.items()):
             repacker = (repackers or {}).get(position)
             tensors[name].copyfrom(repacking.apply(repacker, array) if repacker else array)
-        loaded.call()
+        loaded.call_as_given()
         return True, reference.mismatch([tensors[n].numpy() for n in reference.output_names])
 
     def keep_only(self, kept: Kernel | None) -> None:
@@ -108,6 +115,9 @@ class KernelHost:
         return self._loaded[kernel]
 
     def _timer(self, kernel: Kernel, arguments: list[Any], device: Any) -> Timer:
+        if setting := kernel.setting:
+            self._stage = self._stage or Stage(setting, int(os.environ["TVM_NUM_THREADS"]))
+            return InModelTimer(kernel.path, arguments, setting, self._stage)
         kind = Timer if kernel.device == "cpu" else DeviceTimer
         return kind(tvm.runtime.load_module(kernel.path), arguments, device)
 

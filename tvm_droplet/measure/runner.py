@@ -5,7 +5,7 @@ import functools
 import logging
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, cast
@@ -28,6 +28,7 @@ from . import repacking
 from .compiler import Compiler
 from .contest import Contest, Outcome
 from .errors import BadKernel, MeasureError, OutOfTime, WrongOutput
+from .in_model import Setting
 from .kernel_host import Kernel, built_kernel
 from .local import LocalMeasurer, RunSettings
 from .process.workers import WorkerPool
@@ -49,6 +50,7 @@ class _TaskState:
     error: MeasureError | None = None  # why no candidate of this task can be checked
     outcomes: dict[str, Outcome] = field(default_factory=dict)  # of its last batch, by artifact
     warned_wrong: bool = False
+    setting: Setting | None = None
 
 
 class _AdaptiveRunner(PyRunner):
@@ -75,6 +77,7 @@ class _AdaptiveRunner(PyRunner):
         self._cc: str | None = None  # for rebuilding a stored best, as the builder would
         self._finishing = False
         self._warn_once = functools.cache(logger.warning)
+        self.setting_of: Callable[[TuneContext], Setting | None] = lambda _: None
         self.busy_secs = 0.0  # that the caller has waited
         self.wrong_records: list[TuningRecord] = []
 
@@ -94,6 +97,7 @@ class _AdaptiveRunner(PyRunner):
         if key not in self._tasks or isinstance(self._tasks[key].error, OutOfTime):
             self._tasks[key] = _TaskState(str(context.task_name), self._new_contest(), context)
         self._task = self._tasks[key]
+        self._task.setting = self._task.setting or self.setting_of(context)
 
     def end_run(self) -> None:
         """The next run's scheduler may not say what it times."""
@@ -106,7 +110,9 @@ class _AdaptiveRunner(PyRunner):
         with self._working():
             self._prepare(task)
             kernels = [
-                built_kernel(job.artifact_path, job.args_info, job.device_type, task.reference)
+                built_kernel(
+                    job.artifact_path, job.args_info, job.device_type, task.reference, task.setting
+                )
                 for job in runner_inputs
             ]
             former_best = task.contest.best
@@ -267,7 +273,9 @@ class _AdaptiveRunner(PyRunner):
             path = worker.call("build", *job, timeout=_BUILD_TIMEOUT_SECS, deadline=deadline)
         finally:
             worker.stop()
-        return built_kernel(path, candidate.args_info, device_kind(context.target), task.reference)
+        return built_kernel(
+            path, candidate.args_info, device_kind(context.target), task.reference, task.setting
+        )
 
 
 def _key(context: TuneContext) -> tuple[int, str]:

@@ -23,6 +23,10 @@ class Timer:
         self._device.sync()
         return time.perf_counter() - start
 
+    def call_as_given(self) -> None:
+        """On `arguments`, for a check."""
+        self.call()
+
     def probe(self, first_secs: float | None = None) -> float:
         """The quickest usable time, which is one call of a long kernel. It sizes the samples."""
         first_secs = first_secs or self.call()

@@ -1,5 +1,6 @@
 """A run's outcome, as the fields of ``--json`` and as text."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ from ..workdir.trial_log import DEFAULT_SCHEDULE, TaskLog
 from . import units
 
 ADVICE = "interrupted: run the same again to go on, or with 0 trials to export what is stored"
+_SETTLED = "stopped early: more time is not expected to help (--keep-going uses all of it)"
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,17 @@ class TaskSummary:
     gain_over_untuned: float | None
 
 
+@dataclass(frozen=True)
+class ModelSummary:
+    """Whole calls, timed in turns."""
+
+    secs: float
+    untuned_secs: float
+    onnxruntime_secs: float | None
+    steps: int
+    descent_gain: float
+
+
 @dataclass(eq=False)
 class Summary:
     workload: str
@@ -37,6 +50,8 @@ class Summary:
     latency_secs: float | None
     tasks: list[TaskSummary]
     gain_over_untuned: float | None
+    model: ModelSummary | None
+    settled: bool  # it ended early, since more time was not expected to help
 
 
 @dataclass
@@ -87,16 +102,36 @@ def render(summary: Summary) -> str:
     effort += f", {summary.failed_trials} failed" * bool(summary.failed_trials)
     tuned = [task for task in summary.tasks if task.secs]
     lines = [f"{summary.workload} on {describe_machine(summary.target)}: {effort}"]
+    lines += _whole_model(summary.model) if summary.model else []
     if len(summary.tasks) == 1 and tuned:
         lines += _one_kernel(tuned[0])
     elif tuned:
         lines += _table(tuned)
     if untuned := [task.name for task in summary.tasks if not task.secs]:
         lines.append(f"  untuned, with a default schedule: {', '.join(untuned)}")
+    if summary.settled:
+        lines.append(f"  {_SETTLED}")
     lines.append(f"  records in {summary.work_dir}")
     if summary.interrupted:
         lines.append(f"  {ADVICE}")
     return "\n".join(lines)
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """A table, with a name and then numbers in each row."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(["", row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])])
+        for row in rows
+    ]
+
+
+def _whole_model(model: ModelSummary) -> list[str]:
+    line = f"  latency   {units.latency(model.secs)}; untuned {units.latency(model.untuned_secs)}"
+    if theirs := model.onnxruntime_secs:
+        line += f"; ONNX Runtime {units.latency(theirs)} ({model.secs / theirs:.2f} of its time)"
+    steps = f"  model     {model.descent_gain:.2f}x from {model.steps} step(s) of its own descent"
+    return [line, *[steps] * bool(model.steps)]
 
 
 def _one_kernel(task: TaskSummary) -> list[str]:
@@ -124,11 +159,7 @@ def _table(tasks: list[TaskSummary]) -> list[str]:
         )
         for task in sorted(tasks, key=lambda task: -costs[task.name])
     ]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [
-        "  ".join(["", row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])])
-        for row in rows
-    ]
+    lines = aligned(rows)
     lines.append(f"  estimated latency of these tasks: {units.latency(latency)}")
     if gain := gain_over_untuned(tasks):
         lines.append(f"  in them, tuning gains {gain:.2f}x over the untuned library")

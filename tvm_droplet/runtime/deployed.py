@@ -1,6 +1,7 @@
 """Call a deployed library through its C interface. This is the `load()` of a wheel."""
 
 import ctypes
+import json
 import os
 import platform
 import struct
@@ -23,9 +24,14 @@ _address, _pack = ctypes.addressof, struct.Struct("P").pack
 
 
 class NativeEngine:
-    """`cpu` names the code to run, in place of the best that the file has for this machine."""
+    """`cpu` names the code to run, in place of the best that the file has for this machine.
 
-    def __init__(self, file: Snapshot, threads: int | None, cpu: str | None = None) -> None:
+    What the code `needs` is kept for as long as it is loaded.
+    """
+
+    def __init__(
+        self, file: Snapshot, threads: int | None, cpu: str | None = None, needs: object = None
+    ) -> None:
         if file.metadata.architecture != platform.machine():
             raise InputError(
                 f"{file.path} is for {file.metadata.architecture}, "
@@ -33,10 +39,11 @@ class NativeEngine:
             )
         thread_count(threads)  # for its errors; the library applies the limits itself
         (signature,), code = file.metadata.functions, file.open_code()
+        prefix = file.metadata.prefix
         create, destroy, self._run, self._last_error = (
-            code[f"{signature.symbol}_{name}"]
-            for name in ("create_for", "destroy", "run", "last_error")
+            code[f"{prefix}_{name}"] for name in ("create_for", "destroy", "run", "last_error")
         )
+        self._code, self._prefix, self._needs = code, prefix, needs
         create.restype, self._last_error.restype = ctypes.c_void_p, ctypes.c_char_p
         self._model = model = ctypes.c_void_p(
             create(min(threads or 0, 1 << 30), cpu and cpu.encode())
@@ -57,9 +64,26 @@ class NativeEngine:
             out[at] if at in out else np.empty(*kind) for at, kind in enumerate(self._outputs)
         ]
         if status := self._run(self._model, _pointers(inputs), _pointers(outputs)):
-            message = self._last_error().decode(errors="replace")
-            raise (InputError if status == _BAD_INPUT else RuntimeError)(message)
+            raise self._error(status)
         return outputs
+
+    def kernels(self) -> list[dict[str, Any]] | None:
+        """What each entry of a profile stands for. An earlier release's library has none."""
+        if (describe := getattr(self._code, f"{self._prefix}_kernels", None)) is None:
+            return None
+        describe.restype = ctypes.c_char_p
+        return list(json.loads(describe(self._model)))
+
+    def profile(self, inputs: list[np.ndarray], secs: np.ndarray) -> None:
+        """Call it, and add each kernel's time to its entry."""
+        outputs = [np.empty(*kind) for kind in self._outputs]
+        arguments = _pointers(inputs), _pointers(outputs), ctypes.c_void_p(secs.ctypes.data)
+        if status := getattr(self._code, f"{self._prefix}_profile")(self._model, *arguments):
+            raise self._error(status)
+
+    def _error(self, status: int) -> Exception:
+        message = self._last_error().decode(errors="replace")
+        return (InputError if status == _BAD_INPUT else RuntimeError)(message)
 
 
 def _pointers(arrays: list[np.ndarray]) -> bytes:

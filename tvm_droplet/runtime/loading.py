@@ -38,9 +38,10 @@ def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Library
             logger.warning(
                 "%s was tuned for %d threads, and gets only %d here", path, metadata.threads, share
             )
-        if metadata.kind == DEPLOYMENT:
+        if metadata.kind != DEPLOYMENT:
+            _require_its_machine(file.path, metadata)
+        if metadata.prefix:
             return deployed_library(file, origin)
-        _require_its_machine(file.path, metadata)
         is_parallel = file.data.find(b"TVMBackendParallelLaunch\0") >= 0
         module = _module_in(file)
     device = tvm.device(metadata.device)

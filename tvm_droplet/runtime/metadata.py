@@ -14,8 +14,9 @@ from typing import Any, BinaryIO
 from ..errors import InputError
 from .tensors import TensorSpec
 
-# 2 adds inputs that are outputs too, and 3 deployments. A file has the lowest that describes it.
-FORMAT_VERSION = 3
+# 2 adds inputs that are outputs too, 3 deployments, and 4 exported models that have a deployment's
+# runtime. A file has the lowest that describes it.
+FORMAT_VERSION = 4
 DEPLOYMENT = "deployment"
 _MARKER = b"tvm_droplet metadata: "
 
@@ -47,6 +48,12 @@ class Metadata:
     cpu: str
     cpu_features: Sequence[str]
     gpu: str | None = None  # a CUDA architecture
+    c_prefix: str | None = None  # of an exported model's C functions
+
+    @property
+    def prefix(self) -> str | None:
+        """Of the C functions, in any library that has them."""
+        return self.functions[0].symbol if self.kind == DEPLOYMENT else self.c_prefix
 
     @property
     def device(self) -> str:
@@ -57,7 +64,10 @@ def as_bytes(metadata: Metadata) -> bytes:
     """The C string by which a library describes itself."""
     updates = any(function.updated for function in metadata.functions)
     version = 3 if metadata.kind == DEPLOYMENT else 2 if updates else 1
-    return _MARKER + json.dumps({"format": version, **asdict(metadata)}).encode() + b"\0"
+    fields = {"format": 4 if metadata.c_prefix else version, **asdict(metadata)}
+    if not metadata.c_prefix:
+        del fields["c_prefix"]
+    return _MARKER + json.dumps(fields).encode() + b"\0"
 
 
 def as_c_source(metadata: Metadata) -> str:

@@ -66,12 +66,16 @@ class Bandit:
         self.arms[task].slots += 1
         return task
 
+    def bid(self, task: int) -> float | None:
+        """Its expected gain for each second, without sampling. `None` while some have had no turn."""
+        if self.uncovered():
+            return None
+        arm = self.arms[task]
+        self._peak = max(other.flop / other.call_secs for other in self.arms)
+        return arm.cost * min(self._jumps(task), self._gap(task)) / self.slot_secs
+
     def expected(self, task: int) -> float:
-        arm, gap = self.arms[task], self._gap(task)
-        # A flat curve promises nothing, and yet most gains are jumps from one. They are taken to
-        # close the gap at a rate that falls with the time spent, and with the stretch's length.
-        jumps = gap * math.log1p(self.slot_secs / max(arm.secs, 1e-3))
-        jumps /= 1 + arm.trials_without_gain / _HALVING_TRIALS
+        arm, gap, jumps = self.arms[task], self._gap(task), self._jumps(task)
         return arm.cost * (gap if jumps >= gap else min(jumps + self._improvement(task), gap))
 
     def at_most(self, task: int) -> float:
@@ -80,6 +84,13 @@ class Bandit:
             if self._is_sampled(task)
             else self.arms[task].cost * self._gap(task)
         )
+
+    def _jumps(self, task: int) -> float:
+        # A flat curve promises nothing, and yet most gains are jumps from one. They are taken to
+        # close the gap at a rate that falls with the time spent, and with the stretch's length.
+        arm = self.arms[task]
+        jumps = self._gap(task) * math.log1p(self.slot_secs / max(arm.secs, 1e-3))
+        return jumps / (1 + arm.trials_without_gain / _HALVING_TRIALS)
 
     def _improvement(self, task: int) -> float:
         if not self._is_sampled(task):

@@ -34,6 +34,13 @@ class SchedulerHooks:
     sizer: BatchSizer
     deadline: float
     log_of: Callable[[tvm.IRModule], TaskLog]
+    persist: bool = True  # go on with the heaviest tasks when none is expected to gain
+    flop_of: Callable[[tvm.IRModule], float] | None = None
+    #: Given the best task's expected gain for each second, or `None` while some have had no turn:
+    #: whether the time is better spent otherwise, so that the loop is to end.
+    is_outbid: Callable[[float | None], bool] = lambda _: False
+    #: Given a batch's seconds, and the seconds that it has taken off the latency.
+    on_gain: Callable[[float, float], None] = lambda *_: None
 
 
 class _DynaTune(PyTaskScheduler):
@@ -76,6 +83,8 @@ class _DynaTune(PyTaskScheduler):
                 return -1
             has_room = len(self._in_flight) < _MOST_IN_FLIGHT
             if has_room and (chosen := bandit.choose(self._in_flight)) is not None:
+                if self.hooks and self.hooks.is_outbid(bandit.bid(chosen)):
+                    return -1
                 return self._launch(bandit, chosen)
             if not self._in_flight:
                 return -1
@@ -108,14 +117,16 @@ class _DynaTune(PyTaskScheduler):
             self._rule,
             slot_secs=self._slot_secs,
             patience=self._patience,
-            persist=self.hooks is not None,
+            persist=self.hooks is not None and self.hooks.persist,
             seed=self._seed,
         )
         return self._bandit
 
     def _arm_of(self, record: Any) -> Arm:
         """With what earlier runs have spent and found."""
-        arm = Arm(float(record.task_weight), float(record.flop))
+        flop_of = self.hooks and self.hooks.flop_of
+        flop = max(flop_of(record.ctx.mod), 1) if flop_of else float(record.flop)
+        arm = Arm(float(record.task_weight), flop)
         log = self.hooks.log_of(record.ctx.mod) if self.hooks else TaskLog()
         for batch in (list(trials) for _, trials in groupby(log.trials, lambda trial: trial.time)):
             secs = TaskLog(batch).tuning_secs
@@ -146,12 +157,16 @@ class _DynaTune(PyTaskScheduler):
         arm, start = bandit.arms[task], self._in_flight.pop(task)
         results = self._outer().join_running_task(task)
         latency = min((mean_secs(r) for r in results if r.error_msg is None), default=math.inf)
+        former_cost = arm.cost
         # An empty batch counts as a trial without gain, or such a task would never leave.
         arm.record(self._clock() - start, len(results) or 1, latency)
         self._trials_done += len(results)
         self._has_succeeded |= latency < math.inf
         if self.hooks:
             arm.quickest_secs = self.hooks.log_of(self._outer().tasks_[task].ctx.mod).quickest_secs
+            # By the clock: stored times also fall with every win that was only noise.
+            saved = former_cost - arm.cost if former_cost < math.inf else 0.0
+            self.hooks.on_gain(self._clock() - start, saved)
         arm.closed = not arm.is_covered and arm.trials >= min(FAILURE_LIMIT, self._patience)
 
     def _name_the_untuned(self) -> None:

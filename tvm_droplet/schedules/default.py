@@ -14,7 +14,7 @@ from tvm.target import Target
 from .inlining import inline_cheap_blocks
 from .loop_nest import LoopNest, is_plain_nest, leaf_blocks, nodes_of, opaque_block
 from .registers import LEAST_LANES, RegisterTile, VectorUnit, vector_unit_of
-from .winograd import scheduled_transform
+from .templates.catalogue import note_settings, template_of
 
 # Waking the other threads costs about as much as this many iterations.
 _LEAST_PARALLEL_WORK = 8192
@@ -33,7 +33,9 @@ def default_schedule(func: tirx.PrimFunc, target: Target) -> Schedule:
     """
     schedule = Schedule(tvm.IRModule({"main": func}), error_render_level="none")
     if unit := vector_unit_of(target):
-        return scheduled_transform(schedule, unit) or _block_by_block(schedule, unit)
+        if template := template_of(func, unit):
+            return note_settings(schedule, template, template.default)
+        return _block_by_block(schedule, unit)
     if not leaf_blocks(schedule):
         return Schedule(tvm.IRModule({"main": _on_one_thread(func)}), error_render_level="none")
     inline_cheap_blocks(schedule)

@@ -65,7 +65,9 @@ class Batch:
             self.repeated += 1
             return False
         phase, move = (
-            (DESCENT, self._space.describe(centre, point)) if centre else (EXPLORATION, "")
+            (DESCENT, self._space.describe(centre, point))
+            if centre
+            else (EXPLORATION, self._space.describe_start(point))
         )
         self.proposals.append(Proposal(point, as_candidate(schedule), phase, move))
         return True

@@ -9,6 +9,8 @@ from tvm.s_tir.meta_schedule import TuneContext
 from ..schedules.loop_nest import can_partition
 from ..schedules.plans.stages import stages_of
 from ..schedules.registers import vector_unit_of
+from ..schedules.templates.catalogue import template_of
+from ..schedules.templates.template import DEFAULT_SCHEDULE
 from .code_size import unrolled_size
 from .core.axes import Values
 from .core.sketch import signature_of
@@ -18,6 +20,7 @@ from .starts.cpu import CpuSubspace
 from .starts.gpu import GpuSubspace
 from .starts.thread_tile import gpu_of
 from .subspace import Subspace
+from .templates import TemplateSketch, TemplateSubspace, settings_of
 from .tiled_sketch import TiledSketch
 
 
@@ -34,11 +37,11 @@ class Space:
         self._mod, self._finishing = context.mod, finishing
         self._unit, self._gpu = vector_unit_of(context.target), gpu_of(context.target)
         self._postprocs = list(context.space_generator.postprocs or ())
-        self._sketches: list[TiledSketch | PlanSketch] = []
+        self._sketches: list[TiledSketch | PlanSketch | TemplateSketch] = []
         self._by_signature: dict[Hashable, int] = {}
         self._subspaces: list[Subspace] = []  # by sketch
         self._locations: dict[Point, dict[int, tuple[int, ...]]] = {}
-        self.plans: int | None = None  # the sketch that stands for all plans
+        self.plans: int | None = None  # the sketch that stands for all plans, or all settings
         traces = [schedule.trace.simplified(remove_postproc=True) for schedule in design_spaces]
         for trace in traces:
             self._sketch_of(trace)
@@ -77,7 +80,8 @@ class Space:
         if not self._may_plan or self._open_plans() in (None, point.sketch):
             return []
         sketch, plans = self._sketches[point.sketch], self._subspaces[self.plans or 0]
-        assert isinstance(sketch, TiledSketch) and isinstance(plans, PlanSubspace)
+        if not (isinstance(sketch, TiledSketch) and isinstance(plans, PlanSubspace)):
+            return [Point(plans.sketches[0], plans.example)]
         similar = [plans.with_tile(tile) for tile in sketch.register_tiles(point.values)]
         return [Point(plans.sketches[0], plan) for plan in [*similar[:1], *plans.favourites]]
 
@@ -111,22 +115,34 @@ class Space:
         switch = [f"design space: {old.sketch} to {new.sketch}"] * (old.sketch != new.sketch)
         return ", ".join(switch + self.subspace(old.sketch).describe(old.values, new.values))
 
+    def describe_start(self, point: Point) -> str:
+        subspace = self.subspace(point.sketch)
+        is_default = isinstance(subspace, TemplateSubspace) and point.values == subspace.example
+        return DEFAULT_SCHEDULE * is_default
+
     def combined(self, base: Point, first: Point, second: Point) -> Point:
         """`second`, with the move from `base` to `first` too."""
         values = self.subspace(base.sketch).combined(base.values, first.values, second.values)
         return Point(second.sketch if first.sketch == base.sketch else first.sketch, values)
 
     def _open_plans(self) -> int | None:
-        if self.plans is None and self._unit and (stages := stages_of(self._mod)):
+        if self.plans is not None or self._unit is None:
+            return self.plans
+        if self._finishing and (template := template_of(self._mod["main"], self._unit)):
+            self._sketches.append(TemplateSketch(self._mod, template))
+            self._subspaces.append(TemplateSubspace(template))
+        elif stages := stages_of(self._mod):
             is_free = can_partition(self._mod["main"], narrowing=self._finishing)
-            self.plans = len(self._sketches)
             self._sketches.append(PlanSketch(self._mod, stages, self._unit))
             self._subspaces.append(PlanSubspace(stages, self._unit, is_free))
-            self._subspaces[-1].sketches.append(self.plans)
+        else:
+            return None
+        self.plans = len(self._sketches) - 1
+        self._subspaces[-1].sketches.append(self.plans)
         return self.plans
 
     def _sketch_of(self, trace: Trace) -> int:
-        if plan_of(trace) and (plans := self._open_plans()) is not None:
+        if (plan_of(trace) or settings_of(trace)) and (plans := self._open_plans()) is not None:
             return plans
         signature = signature_of(trace)
         if signature not in self._by_signature:
@@ -137,7 +153,7 @@ class Space:
             elif self._gpu:
                 subspace = GpuSubspace(sketch, self._gpu)
             for other in self._subspaces:
-                is_tiled = not isinstance(other, PlanSubspace)
+                is_tiled = not isinstance(other, PlanSubspace | TemplateSubspace)
                 if is_tiled and (other.axes, other.extents) == (subspace.axes, subspace.extents):
                     subspace = other
             subspace.sketches.append(len(self._sketches))

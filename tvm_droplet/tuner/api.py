@@ -20,6 +20,7 @@ from ..workdir.directory import WorkDirectory, open_directory
 from ..workdir.records import require_records
 from .budget import Budget
 from .contexts import sparing_tvms_logging
+from .model_run import ModelRun
 from .reading import read_workload
 from .result import Interrupted, Result
 from .run import Run
@@ -40,6 +41,7 @@ def tune(
     outputs: Sequence[str] | None = None,
     rpc: Any = None,
     cc: str | None = None,
+    keep_going: bool = False,
     progress: bool = True,
 ) -> Result:
     """Tune a kernel or a model. The same call resumes, with a new budget.
@@ -72,6 +74,8 @@ def tune(
         Measure on all free servers with that key at an RPC tracker. It needs a `target`.
     cc : str, optional
         The C compiler that links kernels: a cross-compiler, for another architecture.
+    keep_going : bool
+        Use all of `time_limit` on a model, even when more time is not expected to help.
     progress : bool
         Whether to show progress and notices on stderr.
 
@@ -93,7 +97,9 @@ def tune(
         folder = re.sub(r"[^\w=.-]+", "_", read.name).lstrip(".")[:100] or "main"
         path = Path("tuning_logs", folder) if work_dir is None else Path(work_dir).expanduser()
         with open_directory(path, machine.target) as directory:
-            return Run(read, machine, directory, budget, seed, display).finish()
+            parts = read, machine, directory, budget, seed, display
+            is_here = read.model is not None and machine.tracker is None
+            return (ModelRun(*parts, keep_going=keep_going) if is_here else Run(*parts)).finish()
 
 
 def refine(

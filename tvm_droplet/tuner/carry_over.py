@@ -18,6 +18,7 @@ from tvm.s_tir import meta_schedule as ms
 from ..schedules.default import default_schedule
 from ..schedules.loop_nest import nests_of
 from ..schedules.plans.stages import stages_of
+from ..schedules.templates.catalogue import has_template
 from ..search.batch import as_candidate
 from ..search.core.axes import Tile, Values
 from ..search.core.sketch import tiles_of
@@ -56,6 +57,8 @@ def carry_over(recorder: Recorder, contexts: Mapping[int, ms.TuneContext]) -> No
 
 
 def _seeds(context: ms.TuneContext, records: list[Any]) -> Iterator[Schedule]:
+    if has_template(context.mod["main"]):  # its default is of its own making
+        return
     space = Space(context, context.generate_design_space(), finishing=True)
     for sketch in space.design_sketches:
         subspace = space.subspace(sketch)

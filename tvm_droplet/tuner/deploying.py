@@ -7,10 +7,13 @@ from pathlib import Path
 from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
+from ..compiler.native.linking import Build
+from ..compiler.native.models import ARCHITECTURES
+from ..compiler.native.program import Program, program_of
 from ..deployment.files import Files
-from ..deployment.linking import Build
 from ..deployment.writing import write_deployment
 from ..errors import InputError
+from ..runtime.metadata import Signature
 from ..schedules.registers import vector_unit_of
 from ..targets.machine import TargetMachine
 from ..targets.target import architecture_of, cpu_name, features, resolve_target, threads_of
@@ -18,10 +21,10 @@ from ..workdir.database import best_secs
 from ..workdir.directory import open_directory
 from ..workdir.manifest import read_manifest
 from .export import interface_of, scheduled
+from .resuming import as_stored
 from .workload import Workload
 
 AlsoFor = Sequence[str | os.PathLike[str]]
-_ARCHITECTURES = ("x86_64", "aarch64")
 
 
 def deploy(
@@ -34,12 +37,14 @@ def deploy(
     if not workload.model and len(workload.tasks) > 1:
         raise InputError(f"a deployment holds one model or kernel, and {workload.name} has several")
     others, files = other_targets(machine.target, also_for), Files.at(path)
-    own = scheduled(workload, database, machine.target, files.library)
+    (signature,), references = interface_of(workload, {})
+    own = _program(workload, database, machine.target, signature, files.library)
     builds = [Build(own, machine.target)]
     for target, folder in others:
-        builds.append(_tuned_in(folder, workload, target) if folder else Build(own, target))
+        builds.append(
+            Build(_tuned_in(folder, workload, target, signature) if folder else own, target)
+        )
     builds.sort(key=_merit, reverse=True)
-    (signature,), references = interface_of(workload, {})
     return write_deployment(builds, signature, references, machine.cc, files)
 
 
@@ -47,8 +52,8 @@ def other_targets(own: Target, also_for: AlsoFor) -> list[tuple[Target, Path | N
     """Each CPU's target, and its work directory if it has one."""
     if isinstance(also_for, str | os.PathLike):
         raise InputError(f"also_for must be a list, as in [{os.fspath(also_for)!r}]")
-    if own.kind.name != "llvm" or architecture_of(own) not in _ARCHITECTURES:
-        raise InputError(f"a deployment is for CPUs of {' or '.join(_ARCHITECTURES)}")
+    if own.kind.name != "llvm" or architecture_of(own) not in ARCHITECTURES:
+        raise InputError(f"a deployment is for CPUs of {' or '.join(ARCHITECTURES)}")
     others = [_other_target(own, os.fspath(item)) for item in also_for]
     targets = [own, *(target for target, _ in others)]
     cpus = list(map(cpu_name, targets))
@@ -70,13 +75,25 @@ def _other_target(own: Target, text: str) -> tuple[Target, Path | None]:
     return resolve_target(config, threads_of(own), remote=True), None
 
 
-def _tuned_in(folder: Path, workload: Workload, target: Target) -> Build:
+def _tuned_in(folder: Path, workload: Workload, target: Target, signature: Signature) -> Program:
     if workload.model and workload.for_target:
         workload = workload.for_target(target)
     with open_directory(folder, lambda _: target) as directory:
+        workload = as_stored(workload, directory, target)
         if not any(best_secs(directory.database, task.mod) for task in workload.tasks):
             raise InputError(f"{folder} has no schedule for {workload.name}")
-        return Build(scheduled(workload, directory.database, target, folder), target)
+        return _program(workload, directory.database, target, signature, folder)
+
+
+def _program(
+    workload: Workload,
+    database: ms.Database | None,
+    target: Target,
+    signature: Signature,
+    path: Path,
+) -> Program:
+    mod, program, choices = scheduled(workload, database, target, path)
+    return program or program_of(mod, signature, choices, {})
 
 
 def _merit(build: Build) -> tuple[int, int]:

@@ -16,6 +16,7 @@ from ..schedules.loop_nest import tensor_dtypes
 from ..schedules.plans.apply import apply_plan
 from ..schedules.plans.stages import stages_of
 from ..schedules.registers import VectorUnit, vector_unit_of
+from ..schedules.templates.catalogue import has_template, note_settings, template_of
 from ..search.core.sketch import REFUSALS
 from ..search.plans.sketch import PlanSketch
 from ..search.plans.subspace import PlanSubspace
@@ -30,6 +31,7 @@ class _FittedPlans(ms.space_generator.PySpaceGenerator):
 
     def __init__(self, count: int, unit: VectorUnit | None = None) -> None:
         self._count, self._unit = count, unit
+        self._mod, self._made = None, list[Schedule]()
         self.sch_rules = self.postprocs = self.mutator_probs = "from-target"  # the union's count
 
     def _initialize_with_tune_context(self, context: ms.TuneContext) -> None:
@@ -37,7 +39,16 @@ class _FittedPlans(ms.space_generator.PySpaceGenerator):
         self._unit = vector_unit_of(context.target)
 
     def generate_design_space(self, mod: tvm.IRModule) -> list[Schedule]:
-        if not ((unit := self._unit) and (stages := stages_of(mod))):
+        if not mod.same_as(self._mod):  # a model's tasks are asked again after each of its steps
+            self._mod, self._made = mod, self._fitted(mod) if self._unit else []
+        return [schedule.copy() for schedule in self._made]
+
+    def _fitted(self, mod: tvm.IRModule) -> list[Schedule]:
+        unit = self._unit
+        assert unit is not None
+        if self._count == 1 and (template := template_of(mod["main"], unit)):
+            return [note_settings(Schedule(mod), template, template.default)]
+        if not (stages := stages_of(mod)):
             return []
         sketch, subspace = PlanSketch(mod, stages, unit), PlanSubspace(stages, unit, False)
         rng, drawn, schedules = np.random.default_rng(0), set(), list[Schedule]()
@@ -61,13 +72,16 @@ def droplet_space() -> ms.SpaceGenerator:
 
 def space_generator(func: PrimFunc, target: Target) -> ms.SpaceGenerator:
     """The same for `tune()`, without a slow import of tensor intrinsics if none would apply."""
-    if _needs_intrinsics(func, target, on_cpu=vector_unit_of(target) is not None):
+    if not has_template(func) and _needs_intrinsics(
+        func, target, on_cpu=vector_unit_of(target) is not None
+    ):
         importlib.import_module("tvm.s_tir.tensor_intrin")
         return droplet_space()
     kind = target.kind.name  # its rules use no tensor intrinsics
     parts = {"postprocs": ms.Postproc.create(kind), "mutator_probs": ms.Mutator.create(kind)}
     stock = ms.space_generator.PostOrderApply(sch_rules=ms.ScheduleRule.create(kind), **parts)
-    return ms.space_generator.SpaceGeneratorUnion([stock, _FittedPlans(1)], sch_rules=[], **parts)
+    spaces = [_FittedPlans(1)] if has_template(func) else [stock, _FittedPlans(1)]
+    return ms.space_generator.SpaceGeneratorUnion(spaces, sch_rules=[], **parts)
 
 
 def _needs_intrinsics(func: PrimFunc, target: Target, *, on_cpu: bool) -> bool:

@@ -12,12 +12,14 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
 from ..compiler.build import apply_schedules
+from ..compiler.choices import Choices
 from ..compiler.export import check_exportable, write_library
-from ..compiler.lowering import Unsound, check
+from ..compiler.lowering import Unsound, check, signature_of
+from ..compiler.variants import Scheduled, schedule
 from ..errors import TuningError
 from ..frontend.model import Model
 from ..runtime.metadata import Signature
-from ..runtime.tensors import Arrays, TensorSpec, specs_of
+from ..runtime.tensors import Arrays, TensorSpec
 from ..targets.machine import TargetMachine
 from ..targets.target import runs_here
 from ..verify.inputs import Given, check_given, draw_inputs
@@ -43,29 +45,27 @@ def export(
 
 def scheduled(
     workload: Workload, database: ms.Database | None, target: Target, path: Path
-) -> tvm.IRModule:
+) -> Scheduled:
     """The module for the library at `path`, with its functions under their symbols."""
     if model := workload.model:
-        mod, _ = apply_schedules(model.mod, database, target)
         if model.switchable and runs_here(target):
             try:
                 check(model.switchable, database, target)
             except Unsound as fault:
                 raise TuningError(f"{path} was not written, for {fault}") from None
-        return mod
+        return schedule(model, database, target)
     symbols = _symbols([task.name for task in workload.tasks])
     funcs = {symbol: task.func for symbol, task in zip(symbols, workload.tasks, strict=True)}
     mod, _ = apply_schedules(tvm.IRModule(funcs), database, target)
     # Only now, for the symbol is part of the key by which a kernel's records are found.
-    return tvm.IRModule({name: mod[name].with_attr("global_symbol", name) for name in funcs})
+    mod = tvm.IRModule({name: mod[name].with_attr("global_symbol", name) for name in funcs})
+    return Scheduled(mod, None, Choices())
 
 
 def interface_of(workload: Workload, given: Arrays) -> tuple[list[Signature], References]:
     if model := workload.model:
         check_given(model.inputs, given)
-        outputs = specs_of(model.reference.output_names, model.reference.outputs)
-        signature = Signature(model.name, "main", model.inputs, outputs)
-        return [signature], lambda: [_model_references(model, given)]
+        return [signature_of(model)], lambda: [_model_references(model, given)]
     tasks, given = workload.tasks, {**workload.inputs, **given}
     check_given([p for task in tasks for p in parameters_of(task.func)], given)
     kernels = {task.name: UnscheduledKernel(task.mod) for task in tasks}

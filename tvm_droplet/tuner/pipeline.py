@@ -4,8 +4,8 @@ from typing import Any
 
 import tvm
 
-from ..compiler.build import apply_schedules
 from ..compiler.finishing import finished
+from ..compiler.variants import schedule
 from ..errors import InputError
 from ..targets.target import resolve_target
 from .api import tune
@@ -25,7 +25,9 @@ def droplet_tuning(**options: Any) -> tvm.transform.Pass:
         workload = read_workload(mod, target, **reading)
         if workload.model is None:
             raise InputError(f"{NAME} needs a module with a Relax function")
-        database = tune(workload, **options | {"target": target}).database
-        return finished(apply_schedules(workload.model.mod, database, target)[0], target)
+        result = tune(workload, **options | {"target": target})
+        model = result._workload.model  # noqa: SLF001 (with the choices of the run)
+        assert model is not None
+        return finished(schedule(model, result.database, target).mod, target)
 
     return tune_and_apply

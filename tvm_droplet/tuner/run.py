@@ -5,6 +5,7 @@ import math
 import time
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 from tvm.s_tir import meta_schedule as ms
@@ -18,6 +19,7 @@ from ..report.summary import TaskTimes, gain_over_untuned, summarise
 from ..runtime.cores import usable_cores
 from ..scheduler.batch_size import BatchSizer
 from ..scheduler.dynatune import FAILURE_LIMIT, DynaTune, SchedulerHooks
+from ..schedules.templates.catalogue import has_template
 from ..search.batch import DESCENT, Batch
 from ..search.strategy import DropletSearch
 from ..targets.machine import TargetMachine
@@ -32,6 +34,7 @@ from .carry_over import carry_over
 from .contexts import make_context, tvm_log_in
 from .recorder import Recorder
 from .result import Interrupted, Result
+from .resuming import as_stored
 from .workload import Task, Workload
 
 logger = logging.getLogger(__name__)
@@ -72,25 +75,32 @@ class Run:
         self._rejected, self._search_start = 0, 0.0
         self._preparing_secs = time.monotonic() - self.budget.start
         self._kept_back_secs = _FINAL_SECS
-        # By the workload's line: functions that are equal are tuned as one.
-        self._tasks: dict[int, Task] = {}
+        self._times: dict[int, TaskTimes] = {}
+        self._known_contexts: dict[int, ms.TuneContext] = {}
+        self._adopt(as_stored(self.workload, directory, target))
         for task in self.workload.tasks:
             if obstacle := task.obstacle:
                 logger.warning("%s is left untuned: %s", task.name, obstacle)
-                continue
+
+    def _adopt(self, workload: Workload) -> None:
+        # By the workload's line: functions that are equal are tuned as one.
+        self.workload, self._tasks, directory = workload, dict[int, Task](), self.directory
+        for task in (task for task in workload.tasks if not task.obstacle):
             twin = self._tasks.get(line := directory.line_of(task.mod))
             self._tasks[line] = replace(twin, calls=twin.calls + task.calls) if twin else task
-        self._times = {
-            line: TaskTimes(directory.log_of(task.mod), best_secs(directory.database, task.mod))
-            for line, task in self._tasks.items()
-        }
+            if line not in self._times:
+                stored = best_secs(directory.database, task.mod)
+                self._times[line] = TaskTimes(directory.log_of(task.mod), stored)
+
+    def _describe(self) -> None:
+        entries = [TaskEntry(t.name, line, t.calls, t.flop) for line, t in self._tasks.items()]
+        self.directory.describe(self.workload.name, self.machine.target, entries)
 
     def finish(self) -> Result:
         directory, target, budget = self.directory, self.machine.target, self.budget
         tuned, former = len(self._tuned()), directory.manifest
         was_here = tuned > 0 or (former is not None and former.workload == self.workload.name)
-        entries = [TaskEntry(t.name, line, t.calls, t.flop) for line, t in self._tasks.items()]
-        directory.describe(self.workload.name, target, entries)
+        self._describe()
         if records := len(directory.database):
             logger.info(
                 "resuming in %s: %d records, with schedules for %d of %d task(s)",
@@ -100,15 +110,15 @@ class Run:
             with self._builder, self._runner, tvm_log_in(directory.path), target:  # noqa: SIM117
                 with pass_context(target):
                     has_budget = budget.trials != 0 and time.monotonic() < budget.deadline
-                    contexts = self._contexts() if has_budget or was_here else {}
+                    self._prepare(has_budget=has_budget)
                     self._runner.begin_run(directory.database, self._builder)
                     self._set_deadline(budget.deadline + _GRACE_SECS)
                     if self.workload.model and was_here:
-                        carry_over(self._recorder, contexts)
-                    if has_budget and contexts:
+                        carry_over(self._recorder, self._contexts())
+                    if has_budget and self._tasks:
                         with self.progress.bar(budget.deadline, budget.trials):
-                            self._search(contexts)
-                    self._verify(contexts)
+                            self._search(self._contexts())
+                    self._verify()
         except KeyboardInterrupt:
             raise Interrupted(self._result(interrupted=True)) from None
         self._require_a_result()
@@ -117,17 +127,23 @@ class Run:
     def _contexts(self) -> dict[int, ms.TuneContext]:
         # A resumed run must not draw the starts again that the first one has measured.
         rng = np.random.default_rng([self.seed, len(self.directory.trials)])
-        contexts = {}
+        contexts = self._known_contexts
         for line, task in self._tasks.items():
+            if line in contexts:
+                continue
             k = self.budget.explore_trials(len(self._tasks), usable_cores(), self._sizer.full_batch)
             has_descended = any(trial.phase == DESCENT for trial in self._times[line].log.entries)
-            strategy = DropletSearch(explore_trials=0 if self.refining or has_descended else k)
+            has_start = self.refining or has_descended or has_template(task.func)
+            strategy = DropletSearch(explore_trials=0 if has_start else k)
             strategy.hooks.finishing = self._builder.finishing
             strategy.hooks.batch_size = partial(self._begin_batch, line)
             strategy.hooks.on_batch = partial(self._note_batch, line)
             seed = int(rng.integers(1, 2**31 - 1))
             contexts[line] = make_context(task, self.machine.target, strategy, seed)
-        return contexts
+        return {line: contexts[line] for line in self._tasks}
+
+    def _prepare(self, *, has_budget: bool) -> None:
+        """For what a model's run does before its tasks have contexts."""
 
     def _search(self, contexts: dict[int, ms.TuneContext]) -> None:
         budget = self.budget
@@ -139,29 +155,36 @@ class Run:
         has_final = len(contexts) == 1
         verifying = 0 if self.workload.model else _VERIFY_SECS * len(contexts)
         deadline = budget.deadline - min(has_final * _FINAL_SECS + verifying, budget.secs / 10)
-        deadline -= min(_BASELINE_SECS * len(contexts), budget.secs / 5)
+        plain = sum(not has_template(task.func) for task in self._tasks.values())
+        deadline -= min(_BASELINE_SECS * plain, budget.secs / 5)
         self._kept_back_secs = max(budget.deadline - deadline, _FINAL_SECS)
-        calls, trials = [task.calls for task in self._tasks.values()], budget.trials or _UNLIMITED
         self._builder.is_impatient = not self.refining  # another tuner's winners may be large
+        self._spend(deadline)
+        self._builder.is_impatient = False
+        for line in self._tuned() if has_final and len(self._tasks) == 1 else ():
+            self._times[line].descent_gain = playoff.final(self._recorder, self._contexts()[line])
+
+    def _spend(self, deadline: float) -> None:
+        """Run MetaSchedule's loop, on what is left of the trials."""
+        calls = [task.calls for task in self._tasks.values()]
+        trials = (self.budget.trials or _UNLIMITED) - len(self._trials)
         self._scheduler(deadline).tune(
-            *(list(contexts.values()), calls, trials, trials, self._sizer.full_batch),
+            *(list(self._contexts().values()), calls, trials, trials, self._sizer.full_batch),
             *(self._builder, self._runner, [self._recorder], self.directory.database, None),
         )
-        self._builder.is_impatient = False
-        for line in self._tuned() if has_final else ():
-            self._times[line].descent_gain = playoff.final(self._recorder, contexts[line])
 
     def _scheduler(self, deadline: float) -> ms.TaskScheduler:
         scheduler = DynaTune(seed=self.seed)
         scheduler.hooks = SchedulerHooks(self._sizer, deadline, self.directory.log_of)
         return scheduler
 
-    def _verify(self, contexts: dict[int, ms.TuneContext]) -> None:
+    def _verify(self) -> None:
         """Check and re-time the winners. A model is checked whole, when it is exported."""
         self._set_deadline(math.inf)
         # A task that had no turn would need its reference computed, beyond the time limit.
         active = {trial.workload for trial in self._trials}
         due = [line for line in self._tuned() if line in active or self.budget.trials == 0]
+        contexts = self._contexts() if due else {}
         baseline.challenge(self._recorder, [contexts[line] for line in due])
         for line in () if self.workload.model else due:
             times, context = self._times[line], contexts[line]
@@ -215,12 +238,16 @@ class Run:
             latency_secs=sum(row.calls * row.secs for row in rows if row.secs) or None,
             tasks=rows,
             gain_over_untuned=gain_over_untuned(rows),
+            **self._of_the_model(),
             database=directory.database,
             _workload=self.workload,
             _machine=self.machine,
             _folder=directory.path.absolute(),
             _manifest=directory.manifest,
         )
+
+    def _of_the_model(self) -> dict[str, Any]:
+        return {"model": None, "settled": False}
 
     def _tuned(self) -> list[int]:
         database = self.directory.database
@@ -242,7 +269,7 @@ class Run:
         costs = [
             self._tasks[line].calls * secs
             for line, times in self._times.items()
-            if (secs := times.log.quickest_secs or times.earlier_secs)
+            if line in self._tasks and (secs := times.log.quickest_secs or times.earlier_secs)
         ]
         self.progress.advance(
             len(trials), trials[-1].phase, sum(costs), len(costs), len(self._tasks)

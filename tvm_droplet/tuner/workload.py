@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import tvm
 from tvm.s_tir import meta_schedule as ms
@@ -11,10 +11,12 @@ from tvm.target import Target
 from tvm.tirx import IntImm, PrimFunc
 
 from ..compiler.build import as_workload
-from ..compiler.relax_graph import call_counts
+from ..compiler.native.work import flop_of
+from ..compiler.relax_graph import call_counts, constant_positions
 from ..errors import InputError
 from ..frontend.model import Model
 from ..schedules.loop_nest import is_scheduled, nests_of, untunable_loop
+from ..schedules.templates.catalogue import has_template
 from ..targets.host import available_memory
 from ..verify.inputs import Given, check_given
 from ..verify.parameters import parameters_of
@@ -27,6 +29,7 @@ class Task:
     name: str
     mod: tvm.IRModule
     calls: float = 1.0
+    weights: frozenset[int] = frozenset()  # the positions of a model's constants
 
     @property
     def func(self) -> PrimFunc:
@@ -34,7 +37,9 @@ class Task:
 
     @property
     def flop(self) -> float:
-        return float(estimate_tir_flops(self.mod))
+        return (
+            flop_of(self.func) if has_template(self.func) else float(estimate_tir_flops(self.mod))
+        )
 
     @property
     def obstacle(self) -> str | None:
@@ -54,6 +59,17 @@ class Workload:
     inputs: Given = field(default_factory=dict)  # of kernels; a model has its own
     #: Reads it anew, since the graph passes depend on the target.
     for_target: Callable[[Target], "Workload"] | None = None
+    #: A model's other kernels. Each becomes a task if it turns out to matter.
+    minor: list[Task] = field(default_factory=list)
+
+    def with_model(self, model: Model, target: Target) -> "Workload":
+        """The same model under other choices."""
+        return replace(of_model(self.name, model, target), for_target=self.for_target)
+
+    def promoting(self, matters: Callable[[Task], bool]) -> "Workload":
+        new = [task for task in self.minor if not task.obstacle and matters(task)]
+        rest = [task for task in self.minor if task not in new]
+        return replace(self, tasks=self.tasks + new, minor=rest)
 
 
 def of_kernels(name: str, functions: Mapping[str, PrimFunc], inputs: Given) -> Workload:
@@ -71,21 +87,24 @@ def of_kernels(name: str, functions: Mapping[str, PrimFunc], inputs: Given) -> W
 def of_model(name: str, model: Model, target: Target) -> Workload:
     """The tasks are the kernels worth tuning, in the order in which the model first calls them.
 
-    On a CPU these are the convolutions and matmuls, if there are any. MetaSchedule tiles no
-    other kernel, and so would leave pooling and row sums scalar, unlike the default schedule.
+    On a CPU these are at first the convolutions and matmuls, if there are any.
     """
-    counts = call_counts(model.mod)
+    counts, weights = call_counts(model.mod), constant_positions(model.mod)
     order = list(counts)
     tasks = [
         Task(
-            str(task.task_name), task.dispatched[0], float(max(task.weight, counts[task.task_name]))
+            str(task.task_name),
+            task.dispatched[0],
+            float(max(task.weight, counts[task.task_name])),
+            weights.get(task.task_name, frozenset()),
         )
         for task in ms.relax_integration.extract_tasks(model.mod, target)
         if task.task_name in counts and not task.mod["main"].attrs.get("tirx.is_scheduled")
     ]
     tasks.sort(key=lambda task: order.index(task.name))
     products = [task for task in tasks if any(nest.factors for nest in nests_of(task.func))]
-    return Workload(name, products if products and target.kind.name == "llvm" else tasks, model)
+    first = products if products and target.kind.name == "llvm" else tasks
+    return Workload(name, first, model, minor=[task for task in tasks if task not in first])
 
 
 def _check_parameters(name: str, func: PrimFunc) -> None:

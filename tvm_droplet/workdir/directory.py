@@ -21,6 +21,8 @@ from . import manifest, trial_log
 from .database import SAME_SECS
 from .json_lines import append_lines, rewrite
 from .manifest import Manifest, TaskEntry, read_manifest
+from .models import FILE_NAME as MODELS
+from .models import read_models, write_models
 from .records import RECORDS, WORKLOADS, RecordFiles, does_not_replay
 from .trial_log import TaskLog, Trial
 
@@ -38,7 +40,7 @@ class WorkDirectory:
         self.path = path
         try:
             self.manifest = read_manifest(path)
-            files = RecordFiles(path)
+            models, files = read_models(path), RecordFiles(path)
         except OSError as error:
             raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
         self.target = self._agreed_target(
@@ -50,12 +52,14 @@ class WorkDirectory:
             files.set_aside(lambda _, record: not same_machine(record[2] or own, own))
         self.workloads, self._lines = files.workloads, files.lines
         self.trials: list[Trial] = []
+        self.models = models or {}
         self._logs: defaultdict[int, TaskLog] = defaultdict(TaskLog)
         with writing_to(self.path):
             self._add_trials(self._mend_trial_log())
-            if self.manifest is None and (path / manifest.FILE_NAME).exists():
-                self._set_aside(manifest.FILE_NAME, [(path / manifest.FILE_NAME).read_bytes()])
-                (path / manifest.FILE_NAME).unlink()
+            for name, content in (manifest.FILE_NAME, self.manifest), (MODELS, models):
+                if content is None and (path / name).exists():
+                    self._set_aside(name, [(path / name).read_bytes()])
+                    (path / name).unlink()
             self.database = self._open_database(files)
 
     def line_of(self, mod: tvm.IRModule) -> int:
@@ -83,6 +87,10 @@ class WorkDirectory:
         with writing_to(self.path):
             trial_log.append_trials(self.path, trials)
         self._add_trials(trials)
+
+    def store_models(self) -> None:
+        with writing_to(self.path):
+            write_models(self.path, self.models)
 
     def withdraw(self, records: Sequence[TuningRecord]) -> None:
         """Set records aside, which would otherwise lead the database for ever."""

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import msgspec
 
+from ..schedules.templates.template import DEFAULT_SCHEDULE
 from .database import SAME_SECS
 from .json_lines import append_lines, read_lines
 
 FILE_NAME = "droplet_trials.jsonl"
 RETIMING = "retiming"  # the phase of a schedule that was timed outside the search: no trial
-DEFAULT_SCHEDULE = "default schedule"  # the move of its entry in that phase
 GIVEN_UP = "given up: many times slower than the best"  # the format's one error that is no failure
 
 

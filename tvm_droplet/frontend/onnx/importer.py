@@ -12,6 +12,7 @@ from tvm.relax import _ffi_api
 
 from ...errors import InputError, cause
 from ...runtime.tensors import Specs
+from ..origins import with_origins
 from .graphs import nodes_in
 from .ops.node import shape_of
 from .values import expression_of, is_known, is_tensor, known_if_empty
@@ -34,6 +35,7 @@ def import_model(model: onnx.ModelProto, inputs: Specs) -> tuple[tvm.IRModule, S
                 raise
             raise InputError(f"the model cannot be imported: {cause(error)}") from error
     limits = zip(inputs, map(walker.limits.get, mod["main"].params), strict=True)
+    mod = with_origins(mod, walker.origins)
     return mod, tuple(replace(s, index_limit=n) if "int" in s.dtype else s for s, n in limits)
 
 

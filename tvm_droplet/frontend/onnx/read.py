@@ -27,7 +27,14 @@ from .normalise import normalised
 from .precision import ExactRun
 from .refusal import Refusal
 from .saturation import with_unsigned_weights
-from .sessions import Source, open_reference, reference_outputs, within_reach
+from .sessions import (
+    Source,
+    open_reference,
+    open_session,
+    reference_outputs,
+    run_session,
+    within_reach,
+)
 
 _QUANTISING = "Quant", "QLinear", "QGemm"
 # Elsewhere -inf is no valid input: how far its NaN spreads depends on the algorithm.
@@ -88,7 +95,10 @@ def read_onnx(
         with normalised(_open(original, ())[0], declared) as again:
             yield from single_nodes(again, whole)
 
-    return Model(name, mod, specs, run, reference, probes, nodes, branches)
+    def open_peer(threads: int) -> Run:
+        return partial(run_session, open_session(original, threads))
+
+    return Model(name, mod, specs, run, reference, probes, nodes, branches, open_peer=open_peer)
 
 
 def _beside_the_example(

@@ -43,6 +43,8 @@ class Walker:
     model: onnx.ModelProto
     #: For each value that indexes tables, the length of the shortest.
     limits: dict[relax.Expr, int] = field(default_factory=dict)
+    #: The name of the node that gives each value.
+    origins: dict[relax.Expr, str] = field(default_factory=dict)
     #: Inside a branch, which is computed either way.
     is_taken: relax.Expr | None = None
 
@@ -56,6 +58,7 @@ class Walker:
         for node in needed_for(outputs, graph):
             results, its_faults = self._attempt(node, scope)
             scope.update(zip(node.output, results, strict=False))
+            self.origins.update(dict.fromkeys(filter(is_tensor, results), node.name))
             faults += its_faults
             if its_faults or (spoilt and spoilt.intersection(read_by(node))):
                 spoilt.update(node.output)

@@ -1,0 +1,162 @@
+"""Rules that take work out of a graph."""
+
+import numpy as np
+from tvm import relax
+from tvm.relax import op
+
+from .constants import constant
+from .patterns import Graph, array_of, sizes_of, whole_numbers
+from .relax_graph import operator_of
+
+_ELEMENTWISE = {
+    *("add", "subtract", "multiply", "divide", "erf", "sigmoid", "tanh"),
+    *("nn.gelu", "nn.gelu_tanh", "nn.relu", "nn.silu"),
+}
+
+
+def conv1d_as_conv2d(graph: Graph, call: relax.Call) -> relax.Expr | None:
+    """So that it gets its channels last, and a template."""
+    if operator_of(call) != "nn.conv1d" or array_of(call.args[1]) is None or not sizes_of(call):
+        return None
+    attrs = call.attrs
+    if (attrs.data_layout, attrs.kernel_layout, attrs.out_layout) != ("NCW", "OIW", "NCW"):
+        return None
+    (batch, channels, length), weights = whole_numbers(call.args[0].ty.shape), call.args[1]
+    before, after = whole_numbers(attrs.padding)
+    image = op.reshape(op.permute_dims(call.args[0], [0, 2, 1]), [batch, 1, length, channels])
+    settings = [1, *attrs.strides], [0, before, 0, after], [1, *attrs.dilation], attrs.groups
+    result = op.nn.conv2d(
+        op.permute_dims(image, [0, 3, 1, 2]), op.expand_dims(weights, 2), *settings
+    )
+    _, filters, length = whole_numbers(call.ty.shape)
+    result = op.reshape(op.permute_dims(result, [0, 2, 3, 1]), [batch, length, filters])
+    return op.permute_dims(result, [0, 2, 1])
+
+
+def cancel_moves(graph: Graph, call: relax.Call) -> relax.Expr | None:
+    """Join a transposition or a reshape with the one before, and drop one that changes nothing."""
+    name, source = operator_of(call), call.args[0] if call.args else None
+    if name == "reshape" and (shape := sizes_of(call)):
+        earlier = graph.producer(source, "reshape", readers=np.inf)
+        source = earlier.args[0] if earlier else source
+        return source if sizes_of(source) == shape else op.reshape(source, shape)
+    if name != "permute_dims" or call.ty.ndim < 0:
+        return None
+    axes = axes_of(call)
+    if earlier := graph.producer(source, "permute_dims", readers=np.inf):
+        source, axes = earlier.args[0], [axes_of(earlier)[axis] for axis in axes]
+    return source if axes == sorted(axes) else op.permute_dims(source, axes)
+
+
+def postpone_moves(graph: Graph, call: relax.Call) -> relax.Expr | None:
+    """Do element-wise work before a move, where it fuses with a layer, and moves may cancel."""
+    if operator_of(call) not in _ELEMENTWISE or not (shape := sizes_of(call)):
+        return None
+    moves = [graph.producer(x, "permute_dims", "reshape") for x in call.args]
+    move = next((m for m in moves if m and sizes_of(m) == shape), None)
+    if move is None or not (before := sizes_of(move.args[0])):
+        return None
+    is_reshape = operator_of(move) == "reshape"
+    if is_reshape and [n for n in before if n > 1] != [n for n in shape if n > 1]:
+        return None
+
+    def unmoved(value: relax.Expr) -> relax.Expr | None:
+        if (array := array_of(value)) is not None:
+            array = np.array(array, ndmin=len(shape))
+            if not is_reshape:
+                return constant(array.transpose(np.argsort(axes_of(move))))
+            long = (n for n, size in zip(array.shape, shape, strict=True) if size > 1)
+            return constant(array.reshape([next(long) if size > 1 else 1 for size in before]))
+        own = graph.producer(value, operator_of(move), readers=np.inf)
+        is_alike = own and sizes_of(own) == shape and sizes_of(own.args[0]) == before
+        return (
+            own.args[0]
+            if own and is_alike and (is_reshape or axes_of(own) == axes_of(move))
+            else None
+        )
+
+    operands = list(map(unmoved, call.args))
+    if any(operand is None for operand in operands):
+        return None
+    result = graph.emit(relax.Call(call.op, operands, call.attrs))
+    earlier = postpone_moves(graph, graph.builder.lookup_binding(result))
+    result = result if earlier is None else graph.emit(earlier)
+    return relax.Call(move.op, [result, *move.args[1:]], move.attrs)
+
+
+def axes_of(transposition: relax.Call) -> list[int]:
+    rank, axes = transposition.args[0].ty.ndim, transposition.attrs.axes
+    return list(range(rank))[::-1] if axes is None else [int(axis) % rank for axis in axes]
+
+
+def fold_scales(graph: Graph, call: relax.Call) -> relax.Expr | None:
+    """Move a constant factor or term for each channel into the weights and the bias before it."""
+    if not (parts := _with_constant(call)):
+        return None
+    source, array = parts
+    if operator_of(call) != "add":
+        with np.errstate(all="ignore"):
+            factor = 1 / array if operator_of(call) == "divide" else array
+        return _scaled(graph, source, factor) if np.isfinite(factor).all() else None
+    earlier = graph.producer(source, "add")
+    if earlier and (inner := _with_constant(earlier)) and _takes_scales(graph, inner[0]):
+        return op.add(inner[0], constant(inner[1] + array))
+    return None
+
+
+def pool_before_convolving(graph: Graph, call: relax.Call) -> relax.Expr | None:
+    """A mean of pixels commutes with a 1x1 convolution, which then has fewer of them."""
+    if operator_of(call) != "nn.avg_pool2d" or any(whole_numbers(call.attrs.padding)):
+        return None
+    conv = graph.producer(call.args[0], "nn.conv2d")
+    if not conv or call.attrs.ceil_mode or not sizes_of(call) or not is_pointwise(conv):
+        return None
+    pooled = graph.emit(relax.Call(call.op, [conv.args[0]], call.attrs))
+    return relax.Call(conv.op, [pooled, conv.args[1]], conv.attrs)
+
+
+def has_channels_last(conv: relax.Call) -> bool:
+    attrs = conv.attrs
+    return (attrs.data_layout, attrs.kernel_layout, attrs.out_layout) == ("NHWC", "HWIO", "NHWC")
+
+
+def is_pointwise(conv: relax.Call) -> bool:
+    attrs, window = conv.attrs, (sizes_of(conv.args[1]) or [0, 0])[:2]
+    steps = whole_numbers([*attrs.strides, attrs.groups, *window])
+    return has_channels_last(conv) and set(steps) == {1} and not any(whole_numbers(attrs.padding))
+
+
+def _with_constant(call: relax.Call) -> tuple[relax.Expr, np.ndarray] | None:
+    """The operands of arithmetic with a finite constant that varies along the last axis alone."""
+    if operator_of(call) not in ("add", "multiply", "divide") or not (shape := sizes_of(call)):
+        return None
+    for value, other in [call.args, list(call.args)[::-1]][: 2 - (operator_of(call) == "divide")]:
+        array = array_of(other)
+        if array is not None and sizes_of(value) == shape and set(array.shape[:-1]) <= {1}:
+            return (value, array.reshape(-1)) if np.isfinite(array).all() else None
+    return None
+
+
+def _takes_scales(graph: Graph, value: relax.Expr) -> bool:
+    if call := graph.producer(value, "multiply"):
+        return _with_constant(call) is not None
+    if not (call := graph.producer(value, "matmul", "nn.conv2d")):
+        return False
+    weights = array_of(call.args[1])
+    is_plain = operator_of(call) == "matmul" or has_channels_last(call)
+    return is_plain and weights is not None and weights.ndim >= 2
+
+
+def _scaled(graph: Graph, value: relax.Expr, factor: np.ndarray) -> relax.Expr | None:
+    if (call := graph.producer(value, "add")) and (parts := _with_constant(call)):
+        inner = _scaled(graph, parts[0], factor)
+        return None if inner is None else op.add(inner, constant(parts[1] * factor))
+    if not _takes_scales(graph, value):
+        return None
+    call = graph.producer(value, "multiply", "matmul", "nn.conv2d")
+    assert call is not None
+    source, array = _with_constant(call) or (call.args[0], array_of(call.args[1]))
+    with np.errstate(all="ignore"):
+        scaled = array * factor
+    is_safe = np.isfinite(scaled).all()
+    return relax.Call(call.op, [source, constant(scaled)], call.attrs) if is_safe else None

@@ -1,0 +1,168 @@
+"""Fuse operators into kernels: by TVM's rules, and then a layer with the kernel before it."""
+
+import math
+import re
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import relax, tirx
+from tvm.relax import transform
+
+from ..frontend.origins import bindings_of, graphs_of, origins_in, with_origins
+from ..runtime.tensors import format_shape
+from ..schedules.loop_nest import nests_of, nodes_of, tensor_dtypes
+from ..schedules.plans.stages import stages_of
+from ..schedules.templates.catalogue import has_template
+from ..schedules.templates.code import shape_of
+from ..schedules.templates.formulas import Formulas, written
+from .choices import Choices
+from .patterns import Graph, rewritten
+from .relax_graph import operator_of
+
+_ELEMENTWISE, _BROADCAST = 0, 1  # values of TVM's OpPatternKind
+FUSED, APART = "fused", "apart"
+_LEAST_FUSED_ROWS = 512  # with fewer, the cores share the columns, and each would need all rows
+
+
+def fuse_operators(mod: tvm.IRModule) -> tvm.IRModule:
+    """TVM's pass forgets the variables' names, so they are found again by what they compute."""
+    mod, numbers = _without_growing_epilogues(mod), _Numbering()
+    by_variable, known = origins_in(mod), numbers.of(mod)
+    origins = {number: by_variable.get(variable, "") for variable, number in known.items()}
+    mod = transform.FuseOps()(mod)
+    mod = with_origins(mod, {x: origins.get(number, "") for x, number in numbers.of(mod).items()})
+    return transform.FuseTIR()(mod)
+
+
+def fuse_producers(mod: tvm.IRModule, choices: Choices) -> tvm.IRModule:
+    """The consumer then makes a part of its operand at a time, which stays in the cache."""
+
+    def rule(graph: Graph, call: relax.Call) -> relax.Expr | None:
+        if operator_of(call) != "call_tir" or not call.args[1].fields:
+            return None
+        consumer, arguments = mod[call.args[0]], call.args[1].fields
+        formulas = Formulas(consumer)
+        for position in _operands(consumer, formulas):
+            if not (earlier := graph.producer(arguments[position], "call_tir")):
+                continue
+            name = earlier.args[0].name_hint
+            if name not in mod or not (options := _options(mod[name], formulas)):
+                continue
+            shapes = (format_shape(shape_of(f.params[-1])) for f in (mod[name], consumer))
+            subject = "{} {} and {} {}".format(
+                stem_of(earlier), next(shapes), stem_of(call), *shapes
+            )
+            if choices.choose("fusion", subject, options, graph.origin) == FUSED:
+                return _joined(graph.builder, earlier, call, position)
+        return None
+
+    return transform.DeadCodeElimination()(transform.FuseTIR()(rewritten(mod, rule)))
+
+
+def stem_of(call: relax.Call) -> str:
+    """A kernel's name without TVM's marks and numbers."""
+    return re.sub(r"^(fused_)+|(?<=[a-z])\d+(?=_|$)", "", call.args[0].name_hint)
+
+
+def _without_growing_epilogues(mod: tvm.IRModule) -> tvm.IRModule:
+    """TVM would fuse a layer with a product that broadcasts it, as in squeeze-and-excite."""
+    mod, after_layer = mod.clone(), set()
+    for binding in (binding for _, func in graphs_of(mod) for binding in bindings_of(func)):
+        if not isinstance(call := binding.value, relax.Call) or operator_of(call) != "call_tir":
+            continue
+        func = mod[call.args[0]]
+        sources = [x for x in call.args[1].fields if x in after_layer]
+        if has_template(func):
+            after_layer.add(binding.var)
+        elif sources and func.attrs.get("op_pattern") == _ELEMENTWISE:
+            if all(tvm_ffi.structural_equal(x.ty.shape, call.ty.shape) for x in sources):
+                after_layer.add(binding.var)
+            else:
+                mod[call.args[0]] = func.with_attr("op_pattern", _BROADCAST)
+    return mod
+
+
+def _operands(func: tirx.PrimFunc, formulas: Formulas) -> list[int]:
+    """The parameters that it could make itself."""
+    roles = formulas.roles
+    if "strassen" in roles or "product" in roles:
+        reader = roles.get("gathered") or roles["product"]
+        source, rows = reader.block.reads[0].source, shape_of(func.params[-1])[:-1]
+        is_pointwise = len(reader.reduced) <= 1 and shape_of(source)[:-1] == rows
+    elif "window" in roles:
+        reader = roles["window"]
+        source = reader.block.reads[0].source
+        is_pointwise = math.prod(shape_of(source)) >= reader.iterations
+    else:  # a norm, which reads its rows several times
+        is_norm = not roles and any(nest.name == "squares" for nest in formulas.nests.values())
+        return [0] * is_norm
+    readers = [n for n in nests_of(func) if any(r.source.same_as(source) for r in n.block.reads)]
+    positions = [i for i, parameter in enumerate(func.params) if parameter.same_as(source)]
+    return positions if is_pointwise and len(readers) == 1 else []
+
+
+def _options(producer: tirx.PrimFunc, consumer: Formulas) -> list[str]:
+    formulas = Formulas(producer)
+    loads = nodes_of(producer.body, tvm.ir.TensorLoad)
+    if tensor_dtypes(producer) != {"float32"} or any(nodes_of(x.indices, type(x)) for x in loads):
+        return []
+    nests = list(formulas.nests.values())
+    if sum(any(map(written(nest).same_as, producer.params)) for nest in nests) != 1:
+        return []
+    if set(formulas.roles) == {"window"} and "product" in consumer.roles:
+        is_large = math.prod(shape_of(formulas.output)[:-1]) >= _LEAST_FUSED_ROWS
+        return [FUSED, APART] if is_large else [APART, FUSED]
+    is_plain = not any(nest.reduced or nest.branches for nest in nests)
+    return [FUSED, APART] if is_plain and stages_of(tvm.IRModule({"main": producer})) else []
+
+
+def _joined(builder: relax.BlockBuilder, first: Any, second: Any, position: int) -> relax.Expr:
+    later = list(second.args[1].fields)
+    arguments = [*first.args[1].fields, *later[:position], *later[position + 1 :]]
+    parameters = [relax.Var(f"x{i}", value.ty) for i, value in enumerate(arguments)]
+    own, rest = parameters[: len(first.args[1])], parameters[len(first.args[1]) :]
+    inner = relax.BlockBuilder()
+    with inner.function("joined", parameters, {"Primitive": True}, private=True):
+        with inner.dataflow():
+            rest.insert(position, inner.emit(relax.call_tir(first.args[0], own, first.ty)))
+            result = inner.emit_output(relax.call_tir(second.args[0], rest, second.ty))
+        inner.emit_func_output(result)
+    name = f"{stem_of(first)}_{stem_of(second)}"
+    return relax.Call(builder.add_func(inner.get()["joined"], name), arguments)
+
+
+class _Numbering:
+    """Equal numbers for the values that the same calls make, inside fused functions or not."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[Any, int] = {}
+
+    def of(self, mod: tvm.IRModule) -> dict[Any, Any]:
+        values: dict[Any, Any] = {}
+        for name, func in graphs_of(mod):
+            values |= {x: (name.name_hint, i) for i, x in enumerate(func.params)}
+            self._run(mod, func, values)
+        return values
+
+    def _run(self, mod: tvm.IRModule, func: relax.Function, values: dict[Any, Any]) -> Any:
+        for binding in bindings_of(func):
+            values[binding.var] = self._number(mod, binding.value, values)
+        return self._number(mod, func.body.body, values)
+
+    def _number(self, mod: tvm.IRModule, node: Any, values: dict[Any, Any]) -> Any:
+        if isinstance(node, tvm.ir.GlobalVar):
+            return node.name_hint
+        if isinstance(node, relax.Var):
+            return values.get(node)
+        if isinstance(node, relax.Tuple):
+            return tuple(self._number(mod, item, values) for item in node.fields)
+        if isinstance(node, relax.TupleGetItem):
+            return self._number(mod, node.tuple_value, values), node.index
+        if not isinstance(node, relax.Call):
+            return hash(node)
+        arguments = tuple(self._number(mod, item, values) for item in node.args)
+        callee = mod[node.op] if isinstance(node.op, tvm.ir.GlobalVar) else None
+        if isinstance(callee, relax.Function) and callee.attrs.get("Primitive"):
+            return self._run(mod, callee, dict(zip(callee.params, arguments, strict=True)))
+        return self._numbers.setdefault((operator_of(node), arguments), len(self._numbers))

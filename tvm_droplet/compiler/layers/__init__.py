@@ -1,0 +1,1 @@
+"""A model's layers on a CPU, as kernels for the templates."""

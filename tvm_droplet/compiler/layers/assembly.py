@@ -1,0 +1,81 @@
+"""Concatenation and padding, as kernels that a library can leave out.
+
+Their parts' producers then write straight into the whole: see `native.views`.
+"""
+
+import json
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from tvm import relax, tirx
+
+from ...schedules.loop_nest import opaque_block
+from ...schedules.templates.code import Code, index, unravelled
+from .kernels import OPAQUE
+
+_KEY = "droplet.assembly"
+_LEAST_PARALLEL = 1 << 14  # elements
+
+
+class Part(NamedTuple):
+    shape: Sequence[int]
+    start: Sequence[int]
+
+
+class Assembly(NamedTuple):
+    shape: Sequence[int]
+    parts: Sequence[Part]
+    lanes: int
+    fill: float | None = None  # around the one part of a padded tensor
+
+    def kernel(self, copied: Sequence[int] | None = None) -> tirx.PrimFunc:
+        """It takes the parts that are to be `copied`, by default all, and then the whole."""
+        parts = self.parts if copied is None else [self.parts[number] for number in copied]
+        tensors = [_tensor(part.shape, "part") for part in parts]
+        whole, code = _tensor(self.shape, "whole"), Code(self.lanes)
+        for part, tensor in zip(parts, tensors, strict=True):
+            for at in _elements(code, part.shape):
+                code.store(whole, _moved(at, part.start), tensor[tuple(at)])
+        for border in self._borders():
+            for at in _elements(code, border.shape):
+                code.store(whole, _moved(at, border.start), tirx.const(self.fill, "float32"))
+        func = tirx.PrimFunc([*tensors, whole], opaque_block("root", code.finish()))
+        notes = {"op_pattern": OPAQUE, "tirx.is_scheduled": True, "tirx.noalias": True}
+        return func.with_attr(notes | {"s_tir": True, _KEY: json.dumps(self)})
+
+    def call(self, builder: relax.BlockBuilder, name: str, parts: Sequence[Any]) -> relax.Expr:
+        kernel = builder.add_func(self.kernel(), name)
+        return relax.call_tir(kernel, list(parts), relax.TensorType(self.shape, "float32"))
+
+    def _borders(self) -> list[Part]:
+        borders, (inside, first) = [], self.parts[0]
+        for axis, size in enumerate(self.shape if self.fill is not None else ()):
+            end = first[axis] + inside[axis]
+            for start, length in (0, first[axis]), (end, size - end):
+                shape = [*inside[:axis], length, *self.shape[axis + 1 :]]
+                corner = [*first[:axis], start, *[0] * (len(shape) - axis - 1)]
+                borders += [Part(shape, corner)] * (length > 0)
+        return borders
+
+
+def assembly_of(func: tirx.PrimFunc) -> Assembly | None:
+    if (text := func.attrs.get(_KEY)) is None:
+        return None
+    shape, parts, *rest = json.loads(str(text))
+    return Assembly(shape, [Part(*part) for part in parts], *rest)
+
+
+def _tensor(shape: Sequence[int], name: str) -> Any:
+    return tirx.decl_buffer(list(map(index, shape)), "float32", name)
+
+
+def _moved(at: Sequence[Any], start: Sequence[int]) -> list[Any]:
+    return [i + offset for i, offset in zip(at, start, strict=True)]
+
+
+def _elements(code: Code, shape: Sequence[int]) -> Any:
+    rows = math.prod(shape[:-1])
+    with code.jobs(rows) if math.prod(shape) >= _LEAST_PARALLEL else code.loops([rows]) as (row,):
+        for column in code.in_lanes(shape[-1]):
+            yield [*unravelled(row, shape[:-1]), column]

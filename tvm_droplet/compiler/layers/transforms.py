@@ -1,0 +1,104 @@
+"""Winograd's convolution (Lavin and Gray, 2016) and Strassen's matmul in TE, and their weights."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from tvm import te, tirx
+
+from ...schedules.templates.algorithms import STRASSEN, WINDOW, weighted_sum, winograd
+from ...schedules.templates.code import shape_of, unravelled
+from ...schedules.templates.formulas import role
+from .kernels import in_strips
+
+
+def squares(shape: Sequence[int], side: int) -> list[int]:
+    """How many cover an image with its channels last, along each axis."""
+    return [shape[0], *(math.ceil(size / side) for size in shape[1:3])]
+
+
+def winograd_weights(weights: np.ndarray, side: int, lanes: int) -> np.ndarray:
+    matrix = winograd(side).weights
+    both_sides = np.kron(matrix, matrix).astype(weights.dtype)
+    planes = np.tensordot(both_sides, weights.reshape(WINDOW**2, *weights.shape[2:]), 1)
+    return in_strips(planes, lanes, planes=1)
+
+
+def winograd_convolution(
+    shape: Sequence[int], side: int, image: te.Tensor, strips: te.Tensor
+) -> te.Tensor:
+    span, grid, matrices = side + WINDOW - 1, squares(shape, side), winograd(side)
+    count, channels = math.prod(grid), image.shape[-1]
+
+    def down_the_columns(square: Any, j: Any, a: Any, c: Any) -> Any:
+        n, y, x = unravelled(square, grid)
+        return _row_times(matrices.image, a, lambda i: image(n, y * side + i, x * side + j, c))
+
+    half = te.compute((count, span, span, channels), down_the_columns, **role("gathered"))
+    operand = te.compute(
+        (span * span, count, channels),
+        lambda e, t, c: _row_times(matrices.image, e % span, lambda j: half(t, j, e // span, c)),
+        name="transformed",
+    )
+    sums = _planes(operand, strips)
+    back = te.compute(
+        (*grid, span, side, shape[-1]),
+        lambda n, y, x, b, i, f: _row_times(
+            matrices.output, i, lambda a: sums(a * span + b, (n * grid[1] + y) * grid[2] + x, f)
+        ),
+        name="half_restored",
+    )
+    return te.compute(
+        shape,
+        lambda n, y, x, f: _row_times(
+            matrices.output, x % side, lambda b: back(n, y // side, x // side, b, y % side, f)
+        ),
+        **role("winograd"),
+    )
+
+
+def strassen_weights(weights: np.ndarray, lanes: int) -> np.ndarray:
+    halves = (np.hsplit(half, 2) for half in np.vsplit(weights, 2))
+    quarters = np.stack([in_strips(quarter, lanes) for half in halves for quarter in half])
+    return np.tensordot(STRASSEN.weights.astype(weights.dtype), quarters, 1)
+
+
+def strassen_matmul(x: te.Tensor, strips: te.Tensor) -> te.Tensor:
+    *rows, depth = shape_of(x)
+    count = math.prod(rows)
+
+    def combined(e: Any, pair: Any, k: Any) -> Any:
+        def quarter(number: int) -> Any:
+            row = tirx.min(2 * pair + number // 2, count - 1)
+            return x(*unravelled(row, rows), number % 2 * (depth // 2) + k)
+
+        return _row_times(STRASSEN.image, e, quarter)
+
+    shape = len(STRASSEN.image), math.ceil(count / 2), depth // 2
+    sums = _planes(te.compute(shape, combined, **role("gathered")), strips)
+    half = int(sums.shape[-1])
+
+    def element(*i: Any) -> Any:
+        row = sum(step * math.prod(rows[axis + 1 :]) for axis, step in enumerate(i[:-1]))
+        number = row % 2 * 2 + i[-1] // half
+        return _row_times(STRASSEN.output, number, lambda e: sums(e, row // 2, i[-1] % half))
+
+    return te.compute([*rows, 2 * half], element, **role("strassen"))
+
+
+def _planes(operand: te.Tensor, strips: te.Tensor) -> te.Tensor:
+    k, (_, count, _, lanes) = te.reduce_axis((0, operand.shape[-1]), "k"), shape_of(strips)
+    return te.compute(
+        (*operand.shape[:-1], count * lanes),
+        lambda e, row, f: te.sum(operand(e, row, k) * strips(e, f // lanes, k, f % lanes), k),
+        **role("planes"),
+    )
+
+
+def _row_times(matrix: np.ndarray, row: Any, entry: Callable[[int], Any]) -> Any:
+    vector = [entry(column) for column in range(matrix.shape[1])]
+    value, *others = (weighted_sum(factors, vector) for factors in matrix)
+    for number, other in enumerate(others, start=1):
+        value = tirx.Select(row == number, other, value)
+    return value

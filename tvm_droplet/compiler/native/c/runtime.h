@@ -1,0 +1,61 @@
+/* What the parts of a deployed library know of each other. None of it is exported. */
+#pragma once
+#include <sched.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <tvm/ffi/c_api.h>
+
+enum { ALIGNMENT = 64, FAILED = 1, BAD_INPUT = 2 };
+
+/* The model's code for one CPU. `io` has the inputs and then the outputs. */
+typedef struct {
+  const char *cpu;
+  const char *const *features; /* in LLVM's names, up to a null pointer */
+  int (*run)(char *const *io, char *arena);
+  size_t arena_bytes;
+  const char *kernels; /* as JSON: what each launch does */
+} Variant;
+
+/* Generated. The variants come best first, up to one without a name. */
+extern const Variant variants[];
+extern const int tuned_threads;
+
+/* errors.c: each thread's latest. `fail` returns the status. */
+typedef struct {
+  int status;
+  char message[1024];
+} Error;
+extern _Thread_local Error last_error;
+int fail(int status, const char *format, ...) __attribute__((format(printf, 2, 3)));
+void tell_tvm(const char *kind);
+void *allocate(size_t bytes);
+
+/* cores.c and cpu.c */
+int read_mask(cpu_set_t *mask);
+int usable_cores(void);
+const char *missing_feature(const char *const *features);
+
+/* team.c: the threads and the workspaces of one call at a time. */
+typedef struct Team Team;
+typedef struct {
+  void *barrier;
+  int32_t tasks;
+} Group;
+typedef int (*Task)(int number, Group *group, void *closure);
+Team *create_team(int threads);
+void lead_team(Team *team); /* the calling thread's parallel loops then run on it */
+int run_in_parallel(Task task, void *closure, int tasks);
+int run_team(Team *team, const Variant *variant, char *const *io, char *arena);
+void destroy_team(Team *team);
+
+/* workspace.c: a thread's blocks, which it keeps from kernel to kernel. */
+typedef struct Block Block;
+extern _Thread_local Block **own_blocks;
+void blocks_free(Block **blocks);
+
+/* launch.c: call a kernel on tensors of these types, which lie at these addresses.
+ * Where the thread has `launch_secs`, the time is added to the entry with the launch's number. */
+extern _Thread_local double *launch_secs;
+double now(void);
+int launch(int number, TVMFFISafeCallType kernel, int count, const DLTensor *const *types,
+           char *const *addresses);

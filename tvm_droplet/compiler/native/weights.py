@@ -1,0 +1,44 @@
+"""Where a library finds its weights."""
+
+import hashlib
+from typing import Any, BinaryIO, Protocol
+
+import numpy as np
+
+from .steps import ALIGNMENT
+
+
+class Weights(Protocol):
+    def address_of(self, tensor: Any) -> str:
+        """As an expression in C."""
+
+
+class StoredWeights:
+    """In the library's file. Equal tensors are stored once, whichever CPUs read them."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._offsets: dict[bytes, int] = {}
+
+    def address_of(self, tensor: Any) -> str:
+        data = _bytes_of(tensor)
+        if (digest := hashlib.sha256(data).digest()) not in self._offsets:
+            self._offsets[digest] = self._file.tell()
+            self._file.write(data)
+            self._file.write(bytes(-data.size % ALIGNMENT))
+        return f"weights + {self._offsets[digest]}u"
+
+
+class HeldWeights:
+    """In this process, for a library that is never saved. They last as long as this object."""
+
+    def __init__(self) -> None:
+        self._held: list[Any] = []
+
+    def address_of(self, tensor: Any) -> str:
+        self._held.append(tensor)
+        return f"(char *){tensor.data_ptr()}u"
+
+
+def _bytes_of(tensor: Any) -> np.ndarray:
+    return tensor.numpy().reshape(-1).view("uint8")

@@ -1,0 +1,48 @@
+"""What each step of a program computes and moves, for its profile."""
+
+import tvm
+from tvm import tirx
+from tvm.s_tir.analysis import estimate_tir_flops
+
+from ...frontend.origins import nodes_in_origin
+from ...schedules.loop_nest import nests_of, nodes_of
+from ...schedules.templates.formulas import Formulas
+from .program import Program
+from .steps import bytes_of
+
+
+def flop_of(func: tirx.PrimFunc) -> float:
+    """Of a template, its sums alone: its transforms are written with a branch for every row."""
+    if roles := Formulas(func).roles:
+        sums = [nest for nest in roles.values() if nest.reduced]
+        return float(sum(nest.iterations * (2 if nest.factors else 1) for nest in sums))
+    return float(estimate_tir_flops(func.body)) if nests_of(func) else 0.0
+
+
+def described(program: Program) -> list[dict[str, object]]:
+    """A kernel has the nodes that lead to its result, and that no earlier one has."""
+    ancestry, counts = program.ancestry, program.calls()
+    order, claims, taken = {name: at for at, name in enumerate(ancestry)}, {}, {""}
+    entries: list[dict[str, object]] = []
+    for step, calls in zip(program.launches, counts, strict=True):
+        if step.origin not in claims:
+            own, waiting = [], nodes_in_origin(step.origin)
+            while waiting:
+                if (name := waiting.pop()) not in taken and name in ancestry:
+                    taken.add(name)
+                    own.append(name)
+                    waiting += ancestry[name]
+            claims[step.origin] = sorted(own, key=order.__getitem__)
+        assert step.kernel is not None
+        func = step.kernel.func
+        sizes = [bytes_of([int(n) for n in x.shape], str(x.dtype)) for x in func.params]
+        is_weight = [value.buffer.weight is not None for value in step.values]
+        weights = sum(size for size, flag in zip(sizes, is_weight, strict=True) if flag)
+        others = sum(sizes) - weights
+        if any(nodes_of(x.indices, type(x)) for x in nodes_of(func.body, tvm.ir.TensorLoad)):
+            weights = min(weights, sizes[-1])  # it looks up a few rows
+        entries.append(
+            {"name": step.kernel.name, "nodes": claims[step.origin], "flop": flop_of(func)}
+            | {"weight_bytes": weights, "other_bytes": others, "calls": calls}
+        )
+    return entries

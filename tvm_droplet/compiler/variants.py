@@ -1,0 +1,62 @@
+"""One model, lowered and scheduled under any choices."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import tvm
+from tvm.s_tir import meta_schedule as ms
+from tvm.target import Target
+
+from ..frontend.model import Model
+from .build import apply_schedules
+from .choices import Choices
+from .layers.rules import Packings
+from .native.models import native_program
+from .native.program import Program
+from .passes import Form, as_kernels
+
+_KEPT = 2  # the centre of a descent, and its latest neighbour
+
+
+class _Lowering(NamedTuple):
+    choices: Choices
+    mod: tvm.IRModule
+    packings: Packings
+
+
+class Lowerings:
+    """Call it with choices, for the prepared graph as kernels."""
+
+    def __init__(self, prepared: tvm.IRModule, target: Target, form: Form) -> None:
+        self._prepared, self._target, self._form = prepared, target, form
+        self._kept: list[_Lowering] = []
+
+    def __call__(self, choices: Choices) -> tvm.IRModule:
+        found = next((x for x in self._kept if choices.agrees_with(x.choices)), None)
+        if found is None:
+            own = Choices(choices.chosen)
+            earlier = {key: x for lowering in self._kept for key, x in lowering.packings.items()}
+            found = _Lowering(
+                own, *as_kernels(self._prepared, self._target, self._form, own, earlier)
+            )
+        self._kept = [found, *(x for x in self._kept if x is not found)][:_KEPT]
+        choices.sites |= found.choices.sites
+        return found.mod
+
+
+class Scheduled(NamedTuple):
+    mod: tvm.IRModule
+    program: Program | None  # unless it needs TVM's virtual machine
+    choices: Choices
+
+
+def with_choices(model: Model, chosen: dict[str, str]) -> Model:
+    mod = model.lowerings(Choices(chosen)) if model.lowerings else model.mod
+    return replace(model, mod=mod, chosen=dict(chosen))
+
+
+def schedule(model: Model, database: ms.Database | None, target: Target) -> Scheduled:
+    choices = Choices(model.chosen)
+    mod = model.lowerings(choices) if model.lowerings else model.mod
+    mod, _ = apply_schedules(mod, database, target, choices)
+    return Scheduled(mod, native_program(mod, target, choices, model.ancestry), choices)

@@ -1,0 +1,94 @@
+"""What this machine can do at best: its arithmetic, and its reading of memory."""
+
+import functools
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import tirx
+
+from ..runtime.threads import call_on_threads
+from ..schedules.loop_nest import opaque_block
+from ..schedules.registers import vector_unit_of
+from ..schedules.templates.code import Code, index
+from ..targets.target import host_target
+from ..workdir.profile import Limits
+
+_CHAINS, _STEPS = 12, 200_000  # enough sums to hide their latency, for about half a millisecond
+_STREAMS = 4
+_NEAR_BYTES, _MOST_BYTES = 192 << 10, 256 << 20  # in one core's second cache; in no cache
+_SECS = 0.1
+
+
+def limits_for(weight_bytes: float, threads: int) -> Limits:
+    """Weights are read at the speed of the cache that holds all of them, if one does."""
+    near = _NEAR_BYTES * threads
+    far = int(min(max(weight_bytes, near), _MOST_BYTES))
+    return Limits(peak_flops(threads), _bandwidth(far, threads), _bandwidth(near, threads))
+
+
+@functools.cache
+def peak_flops(threads: int) -> float:
+    def write(code: Code, data: Any, job: Any, sums: Any) -> None:
+        factor = code.let(data[job, 0, code.vector(0)])
+        with code.loop(_STEPS):
+            for chain in range(_CHAINS):
+                at = chain, code.vector(0)
+                code.store(sums, at, sums[at] * factor + factor)
+
+    return 2 * _STEPS * _CHAINS * _lanes() * threads / _secs(write, _CHAINS, _lanes(), threads)
+
+
+@functools.cache
+def _bandwidth(size: int, threads: int) -> float:
+    steps = size // (4 * _lanes() * _STREAMS * threads)
+    repeats = max((4 << 20) // size, 1)
+
+    def write(code: Code, data: Any, job: Any, sums: Any) -> None:
+        with code.loops((repeats, steps // 2)) as (_, step):
+            for chain in range(2 * _STREAMS):
+                value = data[job, chain // 2, code.vector((2 * step + chain % 2) * code.lanes)]
+                code.store(sums, (chain, code.vector(0)), sums[chain, code.vector(0)] + value)
+
+    return repeats * size / _secs(write, _CHAINS, steps * _lanes(), threads)
+
+
+def _secs(write: Callable[..., None], rows: int, length: int, threads: int) -> float:
+    """The quickest call of a kernel in which each thread has sums, and `rows` to read."""
+    rows = rows if length == _lanes() else _STREAMS
+    code, shape = Code(_lanes()), (threads, rows, length)
+    data = tirx.decl_buffer(list(map(index, shape)), "float32", "data")
+    result = tirx.decl_buffer(list(map(index, (threads, _CHAINS, code.lanes))), "float32", "result")
+    with code.jobs(threads) as (job,):
+        sums = code.scratch((_CHAINS, code.lanes))
+        for chain in range(_CHAINS):
+            code.store(sums, (chain, code.vector(0)), result[job, chain, code.vector(0)])
+        write(code, data, job, sums)
+        for chain in range(_CHAINS):
+            code.store(result, (job, chain, code.vector(0)), sums[chain, code.vector(0)])
+    func = tirx.PrimFunc([data, result], opaque_block("root", code.finish()))
+    kernel = tirx.build(
+        func.with_attr({"global_symbol": "main", "tirx.noalias": True}), host_target()
+    )
+    tensors = [
+        tvm.runtime.tensor(np.full(list(map(int, x.shape)), 0.5, "float32")) for x in func.params
+    ]
+
+    def quickest() -> float:
+        readings, end = list[float](), time.perf_counter() + _SECS
+        while time.perf_counter() < end or len(readings) < 4:
+            start = time.perf_counter()
+            kernel(*tensors)
+            readings.append(time.perf_counter() - start)
+        return min(readings)
+
+    return call_on_threads(threads, quickest)
+
+
+@functools.cache
+def _lanes() -> int:
+    unit = vector_unit_of(host_target())
+    assert unit is not None
+    return unit.lanes()

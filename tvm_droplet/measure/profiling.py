@@ -1,0 +1,97 @@
+"""Time the kernels of a model inside whole calls."""
+
+import itertools
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..errors import InputError
+from ..runtime.deployed import NativeEngine
+from ..runtime.loading import threads_for
+from ..runtime.snapshot import snapshot_of
+from ..verify.inputs import draw_inputs
+from ..workdir.profile import KernelProfile, Profile
+from .limits import limits_for
+
+_BLOCK_SECS = 0.02
+_ASLEEP_SECS = 0.003  # after which another library's threads have stopped spinning
+
+
+class Timing(NamedTuple):
+    """A row for each round."""
+
+    calls: np.ndarray
+    kernels: np.ndarray
+
+
+class ModelClock:
+    def __init__(self, engine: NativeEngine, inputs: list[np.ndarray]) -> None:
+        self.engine, self.inputs, self.kernels = engine, inputs, engine.kernels() or []
+        self._secs = self._call()[0]
+
+    def block(self) -> tuple[float, np.ndarray]:
+        """The medians of a few calls. A short call is repeated, since the first finds cold caches."""
+        time.sleep(_ASLEEP_SECS)
+        readings, end = [self._call()], time.perf_counter() + _BLOCK_SECS
+        while self._secs < 2 * _BLOCK_SECS and (len(readings) < 2 or time.perf_counter() < end):
+            readings.append(self._call())
+        calls, kernels = zip(*(readings[1:] or readings), strict=True)
+        self._secs = float(np.median(calls))
+        return self._secs, np.median(kernels, axis=0)
+
+    def _call(self) -> tuple[float, np.ndarray]:
+        secs = np.zeros(len(self.kernels))
+        start = time.perf_counter()
+        self.engine.profile(self.inputs, secs)
+        return time.perf_counter() - start, secs
+
+
+def in_rounds(clocks: Sequence[ModelClock], least: int, secs: float) -> list[Timing]:
+    blocks: list[list[Any]] = [[] for _ in clocks]
+    end = time.perf_counter() + secs
+    for number in itertools.count():
+        if number >= least and time.perf_counter() >= end:
+            break
+        for clock, own in list(zip(clocks, blocks, strict=True))[:: -1 if number % 2 else 1]:
+            own.append(clock.block())
+    return [Timing(*map(np.array, zip(*own, strict=True))) for own in blocks]
+
+
+def profile_of(clock: ModelClock, timing: Timing, threads: int) -> Profile:
+    """Of the round with the median time, so that the parts add up."""
+    middle = np.argsort(timing.calls)[len(timing.calls) // 2]
+    typical = np.median(timing.kernels, axis=0)
+    typical *= timing.kernels[middle].sum() / (typical.sum() or 1)
+    by_name: dict[str, list[dict[str, Any]]] = {}
+    for kernel, secs in zip(clock.kernels, typical, strict=True):
+        by_name.setdefault(kernel["name"], []).extend([kernel | {"secs": secs}] * bool(secs))
+    kernels = [_total(name, launches) for name, launches in by_name.items() if launches]
+    limits = limits_for(sum(kernel.weight_bytes for kernel in kernels), threads)
+    return Profile(
+        float(timing.calls[middle]), threads, limits, sorted(kernels, key=lambda k: -k.secs)
+    )
+
+
+def profile_library(path: Path, *, duration: float = 3.0) -> Profile:
+    with snapshot_of(path) as file:
+        metadata, threads = file.metadata, threads_for(file.metadata)
+        engine = NativeEngine(file, threads) if metadata.prefix else None
+    if engine is None or engine.kernels() is None:
+        raise InputError(
+            f"{path} cannot be profiled: that needs a model for a CPU, as this release exports it"
+        )
+    clock = ModelClock(engine, list(draw_inputs(metadata.functions[0].inputs, {}).values()))
+    return profile_of(clock, in_rounds([clock], 5, duration)[0], threads)
+
+
+def _total(name: str, launches: list[dict[str, Any]]) -> KernelProfile:
+    calls = sum(launch["calls"] for launch in launches)
+    nodes = list(dict.fromkeys(node for launch in launches for node in launch["nodes"]))
+    amounts = (
+        float(sum(launch[key] * launch["calls"] for launch in launches))
+        for key in ("flop", "weight_bytes", "other_bytes")
+    )
+    return KernelProfile(name, calls, float(sum(x["secs"] for x in launches)), nodes, *amounts)

@@ -1,0 +1,194 @@
+"""Attention, a block of queries at a time. Only that block's scores are ever stored."""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import reduce
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+from ..loop_nest import LoopNest
+from ..registers import VectorUnit
+from ..vector_math import decay
+from .code import Code, Expr, Kind, index, shape_of, unravelled
+from .formulas import Evaluation, Formulas, written
+from .template import Settings, Template, nearest
+from .tiles import Tile, cycles, multiply, panels, row_tiles, spaced, tiles_for
+
+_SCORES_BYTES = 160 << 10  # of a block, so that they stay in the second cache
+_CHAINS = 4  # of a row's maximum, to hide the latency of each
+
+
+class Attention(Template):
+    """Each job packs one head's keys and values, and then takes a part of its queries."""
+
+    def __init__(self, formulas: Formulas, unit: VectorUnit, anchor: LoopNest) -> None:
+        super().__init__(formulas, unit, anchor)
+        self._tensors = {name: written(nest) for name, nest in formulas.roles.items()}
+        *self._heads, self._queries, self._depth = shape_of(self._tensors["queries"])
+        self._keys, self._width = shape_of(self._tensors["values"])[-2:]
+
+    @property
+    def options(self) -> Mapping[str, Sequence[Any]]:
+        sizes = {math.ceil(self._queries / math.ceil(self._queries / n)) for n in (12, 24, 48, 96)}
+        return {
+            "tile of scores": tiles_for(self.unit, self._queries, self._keys),
+            "tile of results": tiles_for(self.unit, self._queries, self._width),
+            "queries": sorted(sizes),
+            "parts": [n for n in (1, 2, 3, 4, 6, 8, 12, 16) if n == 1 or 24 * n <= self._queries],
+            "unroll": [1, 2, 4],
+        }
+
+    @property
+    def default(self) -> Settings:
+        options, heads = self.options, math.prod(self._heads)
+        block = nearest(options["queries"], min(_SCORES_BYTES / 4 / self._keys, 24))
+
+        def best(name: str, columns: int) -> Tile:
+            vectors = math.ceil(columns / self.lanes)
+            return min(options[name], key=lambda tile: cycles(tile, block, vectors))
+
+        def cost(parts: int) -> float:
+            packing = 16  # in queries
+            return math.ceil(heads * parts / self.unit.cores) * (self._queries / parts + packing)
+
+        return {
+            "tile of scores": best("tile of scores", self._keys),
+            "tile of results": best("tile of results", self._width),
+            "queries": block,
+            "parts": min(options["parts"], key=cost),
+            "unroll": 2,
+        }
+
+    def write(self, code: Code, settings: Settings) -> None:
+        parts = settings["parts"]
+        blocks = math.ceil(self._queries / settings["queries"] / parts)
+        height = math.ceil(self._queries / blocks / parts)
+        with code.jobs(math.prod(self._heads), parts) as (number, part):
+            head = unravelled(number, self._heads)
+            keys, values = self._packed(code, head)
+            scores = code.scratch((height, spaced(self._padded(self._keys))))
+            factors = code.scratch((height,))
+            with code.loop(blocks) as block:
+                first = (part * blocks + block) * height
+                with code.when(first < self._queries):
+                    # The last block may overlap the one before, and stores the same values again.
+                    first = tirx.min(first, index(self._queries - height))
+                    self._score(code, settings, head, first, keys, scores)
+                    with code.loop(height) as row:
+                        self._weigh(code, scores, row, factors)
+                    self._mix(code, settings, head, first, scores, factors, values)
+
+    def _packed(self, code: Code, head: list[Expr]) -> tuple[Any, Any]:
+        """Both in strips as wide as a vector. Spare lanes are zeros, which multiply quickly."""
+        lanes, zeros = self.lanes, code.spread(tirx.const(0, "float32"))
+        keys = code.scratch((self._padded(self._keys) // lanes, self._depth, lanes))
+        values = code.scratch((self._padded(self._width) // lanes, self._keys, lanes))
+        for tensor, length in (keys, self._keys), (values, self._width):
+            if length % lanes:
+                with code.loop(int(tensor.shape[1])) as step:
+                    code.store(tensor, (length // lanes, step, code.vector(0)), zeros)
+        with code.loop(self._keys) as key:
+            with code.loop(self._depth) as step:
+                value = self._value(code, "keys", [*head, key, step])
+                code.store(keys, (key // lanes, step, key % lanes), value)
+            for column in code.in_lanes(self._width):
+                value = self._value(code, "values", [*head, key, column])
+                code.store(values, (column // lanes, key, column % lanes), value)
+        return keys, values
+
+    def _score(
+        self, code: Code, settings: Settings, head: list[Expr], first: Expr, keys: Any, scores: Any
+    ) -> None:
+        tile, height = Tile(*settings["tile of scores"]), int(scores.shape[0])
+        queries = code.scratch((height, self._depth))
+        with code.loop(height) as row:
+            for step in code.in_lanes(self._depth):
+                value = self._value(code, "queries", [*head, first + row, step])
+                code.store(queries, (row, step), value)
+            if self._keys % self.lanes:
+                last = code.vector(self._keys // self.lanes * self.lanes)
+                code.store(scores, (row, last), code.spread(tirx.const(-math.inf, "float32")))
+        for row, key, total in self._products(code, settings, tile, queries, keys, self._keys):
+            evaluation = Evaluation(self.formulas, code, {self._tensors["scores"]: total})
+            value = evaluation.value(self._tensors["logits"], [*head, first + row, key])
+            code.store(scores, (row, key), value)
+
+    def _weigh(self, code: Code, scores: Any, row: Expr, factors: Any) -> None:
+        """Turn a row of scores into weights, and leave their division to the results."""
+        lanes, count = self.lanes, self._padded(self._keys) // self.lanes
+        peaks = code.scratch((_CHAINS, lanes))
+        for chain in range(_CHAINS):
+            code.store(peaks, (chain, code.vector(0)), code.spread(tirx.min_value("float32")))
+        with code.loop(math.ceil(count / _CHAINS)) as step:
+            for chain in range(_CHAINS):
+                at = (chain, code.vector(0))
+                vector = tirx.min(step * _CHAINS + chain, index(count - 1))
+                code.store(peaks, at, tirx.Max(peaks[at], scores[row, code.vector(vector * lanes)]))
+        highest = reduce(tirx.Max, (peaks[chain, code.vector(0)] for chain in range(_CHAINS)))
+        peak, totals = self._across(code, tirx.Max, highest), code.scratch((lanes,))
+        code.store(totals, [code.vector(0)], code.spread(tirx.const(0, "float32")))
+        with code.loop(count) as step, code.loop(lanes, Kind.VECTORIZED) as lane:
+            weight = code.let(decay(scores[row, step * lanes + lane] - peak))
+            code.store(scores, (row, step * lanes + lane), weight)
+            code.store(totals, [lane], totals[lane] + weight)
+        total = self._across(code, tirx.Add, totals[code.vector(0)])
+        evaluation = Evaluation(self.formulas, code, {self._tensors["total"]: total})
+        anywhere = [0] * (len(self._heads) + 1)
+        code.store(factors, [row], evaluation.value(self._tensors["factor"], anywhere))
+
+    def _mix(
+        self,
+        code: Code,
+        settings: Settings,
+        head: list[Expr],
+        first: Expr,
+        weights: Any,
+        factors: Any,
+        values: Any,
+    ) -> None:
+        tile, tensors = Tile(*settings["tile of results"]), self._tensors
+        for row, column, total in self._products(
+            code, settings, tile, weights, values, self._width
+        ):
+            known = {tensors["mixed"]: total, tensors["factor"]: factors[row]}
+            at = [*head[:-1], first + row, head[-1], column]
+            value = Evaluation(self.formulas, code, known).value(self.formulas.output, at)
+            code.store(self.formulas.output, at, value)
+
+    def _products(
+        self, code: Code, settings: Settings, tile: Tile, rows: Any, strips: Any, columns: int
+    ) -> Any:
+        """The row, the column and the value of each element of a product, in vectors."""
+        with code.loop(math.ceil(columns / tile.vectors / self.lanes)) as panel:
+            for width in panels(code, panel, columns, tile):
+                for _, start, height in row_tiles(code, int(rows.shape[0]), tile.rows):
+                    sums = multiply(
+                        code,
+                        Tile(height, math.ceil(width / self.lanes)),
+                        [int(strips.shape[1])],
+                        settings["unroll"],
+                        lambda row, steps, start=start: rows[start + row, steps[0]],  # type: ignore[misc]
+                        lambda v, steps: strips[panel * tile.vectors + v, steps[0], code.vector(0)],
+                    )
+                    with code.loop(height, Kind.UNROLLED) as row:
+                        for lane in range(0, width, self.lanes):
+                            with code.loop(min(self.lanes, width - lane), Kind.VECTORIZED) as step:
+                                column = panel * tile.vectors * self.lanes + lane + step
+                                yield start + row, column, sums[row, lane + step]
+
+    def _across(self, code: Code, combine: Any, vector: Expr) -> Expr:
+        """Combine the lanes of a vector, by halves."""
+        lanes, kept = self.lanes, code.scratch((self.lanes,))
+        code.store(kept, [code.vector(0)], vector)
+        while (lanes := lanes // 2) > 1:
+            low, high = (tirx.Ramp(index(start), index(1), lanes) for start in (0, lanes))
+            code.store(kept, [low], combine(kept[low], kept[high]))
+        return code.let(combine(kept[0], kept[1]))
+
+    def _value(self, code: Code, name: str, at: Sequence[Expr]) -> tvm.ir.Expr:
+        return Evaluation(self.formulas, code).value(self._tensors[name], at)
+
+    def _padded(self, length: int) -> int:
+        return math.ceil(length / self.lanes) * self.lanes

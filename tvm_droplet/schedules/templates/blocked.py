@@ -1,0 +1,163 @@
+"""The outer loops of a product with constant weights: blocks of rows, by panels of columns."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from tvm import tirx
+
+from ..loop_nest import LoopNest
+from .code import Code, Expr, index
+from .template import Settings, Template, nearest
+from .tiles import Tile, cycles, panels, spaced, tiles_for
+
+_NEAR_BYTES, _FAR_BYTES = 24 << 10, 256 << 10  # what a core can count on in its first two caches
+_REUSE = 64  # rows for each weight, from which on its fetching is hidden
+_LEAST_PARALLEL_WORK = 1 << 16
+
+
+class Blocked(Template):
+    """`planes` products of `rows` by `depth` and `depth` by `columns`.
+
+    The cores share either the rows or the columns. An operand that must be prepared is made for
+    each block in the first case, and beforehand in the second.
+    """
+
+    sums: LoopNest
+    planes = 1
+    row_group = 1  # the rows that are prepared together
+
+    @cached_property
+    def rows(self) -> int:
+        return self.sums.outputs // self.columns // self.planes
+
+    @cached_property
+    def columns(self) -> int:
+        return self.sums.extents[self.sums.spatial[-1]]
+
+    @cached_property
+    def depth(self) -> int:
+        return self.sums.terms
+
+    @cached_property
+    def weights(self) -> Any:
+        """In strips as wide as a vector, each with all its steps."""
+        return self.sums.factors[1]
+
+    @property
+    def options(self) -> Mapping[str, Sequence[Any]]:
+        return {
+            "tile": tiles_for(self.unit, self.rows, self.columns),
+            "blocks": self._block_counts,
+            "shared": ["rows", "columns"],
+            "unroll": [n for n in (1, 2, 4) if self.sums.extents[-1] % n == 0],
+            "prefetch": [False, True],
+        }
+
+    @property
+    def default(self) -> Settings:
+        row_bytes, cores = 4 * self.planes * self.depth, self.unit.cores
+        weight_bytes, counts = row_bytes * self.columns, self._block_counts
+        are_near = weight_bytes <= _FAR_BYTES
+        by_rows = are_near or self.rows >= cores * _REUSE or self.columns < 4 * cores * self.lanes
+        if are_near:
+            block = max(_NEAR_BYTES / row_bytes, 24)
+        else:
+            block = max(_FAR_BYTES / row_bytes, 1.5 * _REUSE)
+        even = [n for n in counts if n % cores == 0 or n >= 4 * cores]
+        if even and by_rows:
+            shared, blocks = "rows", nearest(even, self.rows / block)
+        else:
+            shared, blocks = "columns", nearest(counts, self.rows / block / 2)
+        height, vectors = self._block_rows(blocks), math.ceil(self.columns / self.lanes)
+        return {
+            "tile": min(self.options["tile"], key=lambda tile: cycles(tile, height, vectors)),
+            "blocks": blocks,
+            "shared": shared,
+            "unroll": nearest(self.options["unroll"], 2),
+            "prefetch": not are_near and self.rows > 1,
+        }
+
+    def write(self, code: Code, settings: Settings) -> None:
+        tile, blocks = Tile(*settings["tile"]), settings["blocks"]
+        height, count = (
+            self._block_rows(blocks),
+            math.ceil(self.columns / tile.vectors / self.lanes),
+        )
+        is_small = self.sums.iterations < _LEAST_PARALLEL_WORK
+        jobs = (lambda *extents: code.loops(extents)) if is_small else code.jobs
+
+        def first_row(block: Expr) -> Expr:
+            """The last block may overlap the one before, and stores the same values again."""
+            fits = blocks * height == self.rows
+            return block * height if fits else tirx.min(block * height, index(self.rows - height))
+
+        def write_panel(operand: Any, offset: Expr, first: Expr, panel: Expr) -> None:
+            for width in panels(code, panel, self.columns, tile):
+                column = panel * tile.vectors * self.lanes
+                self.write_panel(code, settings, operand, offset, first, height, column, width)
+
+        if settings["shared"] == "rows" and self.prepares(settings):
+            with jobs(blocks) as (block,):
+                operand, first = self._operand(code, height), first_row(block)
+                with code.loop(height // self.row_group) as group:
+                    row = group * self.row_group
+                    self.prepare(code, settings, first + row, operand, row)
+                with code.loop(count) as panel:
+                    write_panel(operand, index(0), first, panel)
+            return
+        operand = None
+        if self.prepares(settings):
+            operand = self._operand(code, self.rows)
+            with jobs(self.rows // self.row_group) as (group,):
+                row = group * self.row_group
+                self.prepare(code, settings, row, operand, row)
+        parts = min(self.unit.cores, count) if settings["shared"] == "columns" else 1
+        each = math.ceil(count / parts)
+        with jobs(parts, blocks, each) as (part, block, step):
+            panel = part * each + step
+            with code.when(parts * each == count or panel < count):
+                write_panel(operand, first_row(block), first_row(block), panel)
+
+    @abstractmethod
+    def prepares(self, settings: Settings) -> bool: ...
+
+    @abstractmethod
+    def prepare(self, code: Code, settings: Settings, row: Expr, operand: Any, place: Expr) -> None:
+        """Make a group of rows, and store it at a place in the operand."""
+
+    @abstractmethod
+    def write_panel(
+        self,
+        code: Code,
+        settings: Settings,
+        operand: Any,
+        offset: Expr,
+        first: Expr,
+        height: int,
+        column: Expr,
+        width: int,
+    ) -> None:
+        """The results of a block from its `first` row, which is at an `offset` in the operand."""
+
+    def _operand(self, code: Code, rows: int) -> Any:
+        length = spaced(self.depth)
+        is_aliased = self.planes > 1 and rows * length % 256 == 0
+        return code.scratch((self.planes, rows + is_aliased, length))
+
+    def _block_rows(self, blocks: int) -> int:
+        return math.ceil(self.rows // self.row_group / blocks) * self.row_group
+
+    @cached_property
+    def _block_counts(self) -> list[int]:
+        """Each about half as many again as the last, of those that repeat hardly a row."""
+        cores, counts = self.unit.cores, [1]
+        for count in range(2, min(self.rows // self.row_group, self.rows // 4) + 1):
+            is_even = count % cores == 0 or count < cores or count >= 4 * cores
+            excess = self._block_rows(count) * count - self.rows
+            is_tight = excess <= 0.025 * self.rows and excess < self._block_rows(count)
+            if is_even and is_tight and count >= 1.4 * counts[-1]:
+                counts.append(count)
+        return counts

@@ -1,0 +1,102 @@
+"""Convolutions and matmuls with constant weights, and the layer before them if it is fused."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..loop_nest import LoopNest
+from ..registers import VectorUnit
+from .blocked import Blocked
+from .code import Code, Expr, Kind, shape_of, unravelled
+from .formulas import Evaluation, Formulas, written
+from .template import Settings
+from .tiles import Ahead, Tile, multiply, row_tiles
+from .window import Window
+
+_LIGHT = 8  # instructions of an epilogue that is written out for every row of a tile
+
+
+class Product(Blocked):
+    def __init__(self, formulas: Formulas, unit: VectorUnit, anchor: LoopNest) -> None:
+        super().__init__(formulas, unit, anchor)
+        self.sums, self._source = anchor, anchor.factors[0]
+        self._row_shape = shape_of(written(anchor))[:-1]
+        self._extents = [anchor.extents[axis] for axis in anchor.reduced]
+        self._reads_rows = shape_of(self._source) == [*self._row_shape, self.depth]
+        self._reads_rows &= len(self._extents) == 1
+        self._window = None
+        if "window" in formulas.roles:
+            self._window = Window(formulas, unit, formulas.roles["window"])
+            self.row_group = self._row_shape[-1]
+
+    @property
+    def options(self) -> Mapping[str, Sequence[Any]]:
+        may_copy = self._reads_rows and self._source not in self.formulas.nests
+        return {
+            **super().options,
+            "copy": [False, True][: 1 + may_copy],
+            "unroll stores": [False, True],
+            **(self._window.options if self._window else {}),
+        }
+
+    @property
+    def default(self) -> Settings:
+        return {
+            **super().default,
+            "copy": False,
+            "unroll stores": self.formulas.size_after(written(self.anchor)) <= _LIGHT,
+            **(self._window.default if self._window else {}),
+        }
+
+    def prepares(self, settings: Settings) -> bool:
+        return bool(settings["copy"]) or self._source in self.formulas.nests
+
+    def prepare(self, code: Code, settings: Settings, row: Expr, operand: Any, place: Expr) -> None:
+        if (window := self._window) is None:
+            at = unravelled(row, self._row_shape)
+            for channel in code.in_lanes(self.depth):
+                value = Evaluation(self.formulas, code).value(self._source, [*at, channel])
+                code.store(operand, (0, place, channel), value)
+            return
+
+        def keep(at: Sequence[Expr], result: Expr) -> None:
+            evaluation = Evaluation(self.formulas, code, {written(window.anchor): result})
+            code.store(operand, (0, place + at[2], at[3]), evaluation.value(self._source, at))
+
+        window.write_row(code, row // self.row_group, settings, keep)
+
+    def write_panel(
+        self,
+        code: Code,
+        settings: Settings,
+        operand: Any,
+        offset: Expr,
+        first: Expr,
+        height: int,
+        column: Expr,
+        width: int,
+    ) -> None:
+        tallest, vectors = settings["tile"][0], math.ceil(width / self.lanes)
+        size = vectors * self.lanes * self.depth
+        share, load = math.ceil(size / math.ceil(height / tallest)), self.sums.block.body.value.b.a
+
+        def right(vector: int, steps: list[Expr]) -> Expr:
+            return self.weights[(column // self.lanes + vector, *steps, code.vector(0))]
+
+        for number, start, rows in row_tiles(code, height, tallest):
+
+            def left(row: int, steps: list[Expr], start: Expr = start) -> Expr:
+                if operand is not None:
+                    return operand[0, offset + start + row, steps[0]]
+                at = [*unravelled(first + start + row, self._row_shape), 0, *steps]
+                return Evaluation(self.formulas, code).of(self.sums, load, at)
+
+            ahead = Ahead(self.weights, column * self.depth + size + number * share, share)
+            shape = Tile(rows, vectors), self._extents, settings["unroll"]
+            sums = multiply(code, *shape, left, right, ahead if settings["prefetch"] else None)
+            kind = Kind.UNROLLED if settings["unroll stores"] else Kind.SERIAL
+            with code.loop(rows, kind) as row:
+                at = unravelled(first + start + row, self._row_shape)
+                for lane in range(0, width, self.lanes):
+                    with code.loop(min(self.lanes, width - lane), Kind.VECTORIZED) as step:
+                        self.put(code, [*at, column + lane + step], sums[row, lane + step])

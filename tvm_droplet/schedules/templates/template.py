@@ -1,0 +1,43 @@
+"""What all templates have."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from ..loop_nest import LoopNest
+from ..registers import VectorUnit
+from .code import Code, Expr
+from .formulas import Evaluation, Formulas, written
+
+DEFAULT_SCHEDULE = "default schedule"  # as the trial log names it
+Settings = Mapping[str, Any]
+#: Takes the indices of an element and its value.
+Sink = Callable[[Sequence[Expr], Expr], None]
+
+
+class Template(ABC):
+    def __init__(self, formulas: Formulas, unit: VectorUnit, anchor: LoopNest) -> None:
+        self.formulas, self.unit, self.lanes = formulas, unit, unit.lanes()
+        self.anchor = anchor  # only element-wise blocks follow it
+
+    @property
+    @abstractmethod
+    def options(self) -> Mapping[str, Sequence[Any]]:
+        """The values of each setting, with similar ones side by side."""
+
+    @property
+    @abstractmethod
+    def default(self) -> Settings:
+        """Chosen by rule."""
+
+    @abstractmethod
+    def write(self, code: Code, settings: Settings) -> None: ...
+
+    def put(self, code: Code, at: Sequence[Expr], value: Expr) -> None:
+        """Finish one of the anchor's elements, and store it."""
+        evaluation = Evaluation(self.formulas, code, {written(self.anchor): value})
+        code.store(self.formulas.output, at, evaluation.value(self.formulas.output, at))
+
+
+def nearest(options: Sequence[int], wanted: float) -> int:
+    return min(options, key=lambda option: max(option / wanted, wanted / option))

@@ -1,0 +1,131 @@
+"""The innermost loop of every product: a tile of sums in registers."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from tvm import tirx
+
+from ..plans.plan import inner_steps
+from ..registers import VectorUnit
+from .code import Code, Expr, Kind, index
+
+LINE = 64  # bytes in a line of the cache
+_TALLEST, _WIDEST = 8, 8  # each row and each vector of a tile needs a pointer
+_SHORT = 12  # a loop of up to so many steps is written out
+
+
+class Tile(NamedTuple):
+    rows: int
+    vectors: int
+
+
+class Ahead(NamedTuple):
+    """The weights that come next. Each of some tiles fetches its share while it multiplies."""
+
+    tensor: Any
+    start: Expr
+    share: int  # in elements
+
+
+def tiles_for(unit: VectorUnit, rows: int, columns: int) -> list[Tile]:
+    """Those that fit the registers and are nearly the fastest, the best first."""
+    widths = range(1, min(_WIDEST, math.ceil(columns / unit.lanes())) + 1)
+    # Beside the sums: one row of vectors or one column of values, and one of the other.
+    fitting = [
+        Tile(height, width)
+        for width in widths
+        for height in range(1, min(rows, _TALLEST) + 1)
+        if height * width + (width + 1 if height > 1 else 2) <= unit.registers
+    ]
+    costs = {tile: cycles(tile, rows, math.ceil(columns / unit.lanes())) for tile in fitting}
+    distinct = {(heights(rows, tile.rows)[0][1], tile.vectors) for tile in fitting}
+    ranked = sorted(distinct.intersection(fitting), key=lambda tile: (costs[Tile(*tile)], tile))
+    return [Tile(*tile) for tile in ranked if costs[Tile(*tile)] <= 1.3 * min(costs.values())]
+
+
+def cycles(tile: Tile, rows: int, vectors: int) -> float:
+    """For one step of a whole product, on two units with a latency of four."""
+
+    def each(height: int, width: int) -> float:
+        return max(height * width / 2, (height + width) / 2, 4) + 0.15 * (height + width)
+
+    whole, rest = divmod(vectors, tile.vectors)
+    return sum(
+        count * (whole * each(height, tile.vectors) + bool(rest) * each(height, rest))
+        for count, height in heights(rows, tile.rows)
+    )
+
+
+def heights(rows: int, tallest: int) -> list[tuple[int, int]]:
+    """How many tiles of which height. They differ by one row at most, so that none is slow."""
+    count = math.ceil(rows / tallest)
+    height, taller = divmod(rows, count)
+    return [pair for pair in ((taller, height + 1), (count - taller, height)) if pair[0]]
+
+
+def row_tiles(code: Code, rows: int, tallest: int) -> Iterator[tuple[Expr, Expr, int]]:
+    """Each tile's number, first row and height."""
+    number = first = 0
+    for count, height in heights(rows, tallest):
+        with code.loop(count) as step:
+            yield number + step, first + step * height, height
+        number, first = number + count, first + count * height
+
+
+def panels(code: Code, panel: Expr, columns: int, tile: Tile) -> Iterator[int]:
+    """The width of one of the panels into which tiles cut the columns."""
+    whole, rest = divmod(columns, tile.vectors * code.lanes)
+    if whole:
+        with code.when(panel < whole if rest else True):
+            yield tile.vectors * code.lanes
+    if rest:
+        with code.when(tirx.EQ(panel, index(whole)) if whole else True):
+            yield rest
+
+
+def multiply(
+    code: Code,
+    tile: Tile,
+    extents: Sequence[int],
+    unroll: int,
+    left: Callable[[int, list[Expr]], Expr],
+    right: Callable[[int, list[Expr]], Expr],
+    ahead: Ahead | None = None,
+) -> Any:
+    """The sums of `left`, a value for each row, times `right`, a vector for each column.
+
+    Both are given the steps of loops with these `extents`.
+    """
+    sums = code.scratch((tile.rows, tile.vectors * code.lanes))
+    lanes = [code.vector(vector * code.lanes) for vector in range(tile.vectors)]
+    for row in range(tile.rows):
+        for at in lanes:
+            code.store(sums, (row, at), code.spread(tirx.const(0, "float32")))
+    inner = inner_steps(extents, _SHORT if extents[-1] < 4 else unroll)
+    outer = [extent // size for extent, size in zip(extents, inner, strict=True)]
+    with code.loops(outer) as starts:
+        if ahead:
+            _fetch(code, ahead, starts, outer)
+        with code.loops(inner, Kind.UNROLLED) as offsets:
+            steps = [a * size + b for a, size, b in zip(starts, inner, offsets, strict=True)]
+            vectors = [code.let(right(vector, steps)) for vector in range(tile.vectors)]
+            for row in range(tile.rows):
+                value = code.let(code.spread(left(row, steps)))
+                for at, vector in zip(lanes, vectors, strict=True):
+                    code.store(sums, (row, at), value * vector + sums[row, at])
+    return sums
+
+
+def _fetch(code: Code, ahead: Ahead, steps: Sequence[Expr], extents: Sequence[int]) -> None:
+    number = index(0)
+    for step, extent in zip(steps, extents, strict=True):
+        number = number * extent + step
+    each = math.ceil(ahead.share / math.prod(extents))
+    for line in range(0, each, LINE // ahead.tensor.dtype.itemsize):
+        code.prefetch(ahead.tensor, ahead.start + number * each + line)
+
+
+def spaced(length: int) -> int:
+    """A length for rows of floats that keeps them from competing for the same lines of a cache."""
+    return length + LINE // 4 * (length % 256 == 0)

@@ -1,0 +1,78 @@
+"""Depthwise convolutions and pooling, in vectors of channels."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+from ..loop_nest import LoopNest, nodes_of, uses
+from ..registers import VectorUnit
+from .code import Code, Expr, shape_of, unravelled
+from .formulas import Evaluation, Formulas, substituted, written
+from .template import Settings, Sink, Template, nearest
+from .tiles import row_tiles
+
+_LEAST_PARALLEL_WORK = 1 << 15
+_SMALL = 9  # a window of up to so many pixels is written out whole
+
+
+class Window(Template):
+    """Its anchor has the axes (batch, y, x, channel), and sums over (y, x) in the window."""
+
+    def __init__(self, formulas: Formulas, unit: VectorUnit, anchor: LoopNest) -> None:
+        super().__init__(formulas, unit, anchor)
+        self.shape = shape_of(written(anchor))
+        self._window = [anchor.extents[axis] for axis in anchor.reduced]
+        self._formula = anchor.block.body.value
+        column = anchor.block.iter_vars[2].var
+        loads = nodes_of(self._formula.b, tvm.ir.TensorLoad)
+        self._column = next((x.indices[2] for x in loads if uses(x.indices, column)), None)
+
+    @property
+    def options(self) -> Mapping[str, Sequence[Any]]:
+        most = min(self.shape[2], self.unit.registers - 2, 14)
+        counts = {-(-self.shape[2] // pixels) for pixels in range(min(most, 2), most + 1)}
+        return {"pixels": sorted({-(-self.shape[2] // count) for count in counts})}
+
+    @property
+    def default(self) -> Settings:
+        return {"pixels": nearest(self.options["pixels"], 7)}
+
+    def write(self, code: Code, settings: Settings) -> None:
+        rows = self.shape[0] * self.shape[1]
+        is_small = self.anchor.iterations < _LEAST_PARALLEL_WORK
+        with code.loops([rows]) if is_small else code.jobs(rows) as (row,):
+            self.write_row(code, row, settings, lambda at, value: self.put(code, at, value))
+
+    def write_row(self, code: Code, row: Expr, settings: Settings, sink: Sink) -> None:
+        """One of the rows of all images."""
+        image_row = unravelled(row, self.shape[:2])
+        for _, first, count in row_tiles(code, self.shape[2], settings["pixels"]):
+            for channel in code.in_lanes(self.shape[3]):
+                places = [[*image_row, first + pixel, channel] for pixel in range(count)]
+                for at, value in zip(places, self._results(code, places), strict=True):
+                    sink(at, value)
+
+    def _results(self, code: Code, places: list[list[Expr]]) -> list[Expr]:
+        results = code.vectors(len(places))
+        for pixel in range(len(places)):
+            code.store(results, (pixel, code.lane), self.anchor.block.init.value)
+        height, width = self._window
+        steps = sorted(itertools.product(range(len(places)), range(width)), key=self._read_column)
+        is_small = height * width <= _SMALL
+        with code.loop(height, tirx.ForKind.UNROLLED if is_small else tirx.ForKind.SERIAL) as y:
+            evaluation = Evaluation(self.formulas, code)
+            for pixel, x in steps:
+                term = evaluation.of(self.anchor, self._formula.b, [*places[pixel], y, x])
+                total = type(self._formula)(results[pixel, code.lane], term)
+                code.store(results, (pixel, code.lane), total)
+        return [results[pixel, code.lane] for pixel in range(len(places))]
+
+    def _read_column(self, step: tuple[int, int]) -> int:
+        """The steps that read one pixel follow each other, so that it needs a register briefly."""
+        if self._column is None:
+            return step[1]
+        column = substituted(self.anchor, self._column, [0, 0, step[0], 0, 0, step[1]])
+        return int(tvm.sym.Analyzer().simplify(column))

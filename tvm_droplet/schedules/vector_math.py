@@ -1,0 +1,214 @@
+"""``exp``, ``log``, ``tanh`` and ``erf`` in float32 as plain arithmetic, which vectorises.
+
+LLVM turns each of them into one call of the C library for every lane. These are within 4 ulp of
+the true value for every input, and agree with it at zeros, infinities and NaN.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tvm
+import tvm_ffi
+from tvm import tirx
+
+from .loop_nest import nodes_of
+
+Expr = Any
+
+# ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
+_LN2_HIGH = 355 / 512
+_LN2_LOW = math.log(2) - _LN2_HIGH
+_ROUNDER = 1.5 * 2**23  # adding it leaves a whole number in the lowest bits
+_MANTISSA, _BIAS = 23, 127
+_INFINITY, _MAGNITUDE = 0x7F800000, 0x7FFFFFFF
+
+
+def with_vector_math(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    def expand(call: tvm.ir.Call) -> Expr:
+        form = _FORMS.get(getattr(call.op, "name", ""))
+        return _let(call.args[0], form) if form and str(call.ty) == "float32" else call
+
+    return func.with_body(tvm_ffi.structural_map(func.body, (tvm.ir.Call, expand)))
+
+
+def has_vector_math(value: Expr) -> bool:
+    return any(getattr(call.op, "name", "") in _FORMS for call in nodes_of(value, tvm.ir.Call))
+
+
+def _exp(x: Expr) -> Expr:
+    # Underflow takes some CPUs a hundred cycles, and a masked softmax is full of it.
+    vanishes = x < _float(-104)
+    limited = tirx.Select(vanishes, _float(0), _at_most(89, x))
+    return tirx.Select(vanishes, _float(0), _let(limited, _exp_in_range))
+
+
+def _exp_in_range(x: Expr) -> Expr:
+    """2^n e^r, with the power in two factors, since 2^n alone may not be a normal number."""
+
+    def scaled(rounded: Expr) -> Expr:
+        n, power = rounded - _float(_ROUNDER), _bits(rounded) - _bits_of(_ROUNDER)
+        rest = _let(n * _float(-_LN2_LOW) + (n * _float(-_LN2_HIGH) + x), near_one)
+        return rest * _power_of_two(power >> 1) * _power_of_two(power - (power >> 1))
+
+    def near_one(r: Expr) -> Expr:
+        return (_polynomial(_exp_terms(), r) * r + _float(1)) * r + _float(1)
+
+    return _let(x * _float(1 / math.log(2)) + _float(_ROUNDER), scaled)
+
+
+def _log(x: Expr) -> Expr:
+    """n ln 2 + log(1 + f), with 1 + f between the roots of a half and of two."""
+    is_tiny = _bits(x) < (1 << _MANTISSA)
+    normal = _bits(tirx.Select(is_tiny, x * _float(2**_MANTISSA), x)) - _bits_of(math.sqrt(0.5))
+
+    def from_parts(shifted: Expr) -> Expr:
+        n = ((shifted >> _MANTISSA) - tirx.Select(is_tiny, _int(_MANTISSA), _int(0))).astype(
+            "float32"
+        )
+        fraction = _from_bits((shifted & ((1 << _MANTISSA) - 1)) + _bits_of(math.sqrt(0.5)))
+
+        def total(f: Expr) -> Expr:
+            small = (_polynomial(_log_terms(), f) * f + _float(-0.5)) * (f * f)
+            return n * _float(_LN2_HIGH) + (n * _float(_LN2_LOW) + small + f)
+
+        return _let(fraction - _float(1), total)
+
+    # By their bits, since TVM lets LLVM assume that no comparison meets a NaN.
+    undefined = tirx.Select(
+        (_bits(x) & _MAGNITUDE) > 0, _int(_MAGNITUDE), _int(_bits_of(-math.inf))
+    )
+    special = tirx.Select(_bits(x) >= _INFINITY, x, _from_bits(undefined))
+    is_ordinary = tirx.all(_bits(x) > 0, _bits(x) < _INFINITY)
+    return tirx.Select(is_ordinary, _let(normal, from_parts), special)
+
+
+def _tanh(x: Expr) -> Expr:
+    def far(size: Expr) -> Expr:
+        return _float(1) - _float(2) / (_let(_float(2) * size, _exp_in_range) + _float(1))
+
+    return _odd(x, 0.625, _odd_terms(math.tanh, 0.625, 1.0), 10, far)
+
+
+def _erf(x: Expr) -> Expr:
+    def far(size: Expr) -> Expr:
+        return _float(1) - _let(_polynomial(_log_erfc_terms(), size), _exp_in_range)
+
+    return _odd(x, 1.0, _odd_terms(math.erf, 1.0, 2 / math.sqrt(math.pi)), 4, far)
+
+
+def _sigmoid(x: Expr) -> Expr:
+    return _float(1) / (_float(1) + _let(_at_most(89, -x), decay))
+
+
+def decay(x: Expr) -> Expr:
+    """A cheaper ``exp`` for sums, right to 4e-6: 0 from -88 down, and infinite from 88.4 to 89."""
+
+    def scaled(x: Expr, rounded: Expr) -> Expr:
+        rest = _let((rounded - _float(_ROUNDER)) * _float(-math.log(2)) + x, _exp_near_zero)
+        return rest * _from_bits((_bits(rounded) << _MANTISSA) + (_BIAS << _MANTISSA))
+
+    def of_limited(x: Expr) -> Expr:
+        return _let(x * _float(1 / math.log(2)) + _float(_ROUNDER), lambda n: scaled(x, n))
+
+    return _let(tirx.Max(_float(-88), x), of_limited)
+
+
+def _exp_near_zero(r: Expr) -> Expr:
+    return _polynomial(_quick_exp_terms(), r) * r + _float(1)
+
+
+def _odd(
+    x: Expr, border: float, terms: tuple[float, ...], flat: float, far: Callable[[Expr], Expr]
+) -> Expr:
+    """A series up to `border`, and beyond it `far`, which is 1 from `flat` on."""
+
+    def of_size(size: Expr) -> Expr:
+        near = _let(size * size, lambda square: _polynomial(terms, square)) * size + size
+        return tirx.Select(size < _float(border), near, far(size))
+
+    size = _at_most(flat, _from_bits(_bits(x) & _MAGNITUDE))
+    return _from_bits(_bits(_let(size, of_size)) | (_bits(x) & ~_MAGNITUDE))
+
+
+_FORMS = {f"tirx.{form.__name__[1:]}": form for form in (_exp, _log, _tanh, _erf, _sigmoid)}
+
+
+@functools.cache
+def _exp_terms() -> tuple[float, ...]:
+    return _fitted(lambda r: (math.expm1(r) - r) / r**2, -0.35, 0.35, 4, lambda r: r**2)
+
+
+@functools.cache
+def _quick_exp_terms() -> tuple[float, ...]:
+    return _fitted(lambda r: math.expm1(r) / r, -0.35, 0.35, 4, abs)
+
+
+@functools.cache
+def _log_terms() -> tuple[float, ...]:
+    return _fitted(lambda f: (math.log1p(f) - f + f**2 / 2) / f**3, -0.3, 0.42, 7, lambda f: f**2)
+
+
+@functools.cache
+def _log_erfc_terms() -> tuple[float, ...]:
+    return _fitted(lambda x: math.log(math.erfc(x)), 1, 4, 6, math.erfc)
+
+
+@functools.cache
+def _odd_terms(function: Callable[[float], float], end: float, slope: float) -> tuple[float, ...]:
+    """Of f(x) / x - 1, as a polynomial in x squared that is exact at 0."""
+    rest = _fitted(lambda s: (function(s**0.5) / s**0.5 - slope) / s, 0, end**2, 5, lambda s: s)
+    return (slope - 1, *rest)
+
+
+def _fitted(
+    function: Callable[[float], float],
+    low: float,
+    high: float,
+    degree: int,
+    weight: Callable[[float], float],
+) -> tuple[float, ...]:
+    """Least squares on Chebyshev's nodes, which is close to the least largest error."""
+    nodes = (low + high + (high - low) * np.polynomial.chebyshev.chebpts1(64)) / 2
+    values, weights = ([f(x) for x in nodes] for f in (function, weight))
+    return tuple(np.polynomial.Polynomial.fit(nodes, values, degree, w=weights).convert().coef)
+
+
+def _polynomial(terms: tuple[float, ...], x: Expr) -> Expr:
+    return functools.reduce(lambda total, term: total * x + term, map(_float, reversed(terms)))
+
+
+def _let(value: Expr, body: Callable[[Expr], Expr]) -> Expr:
+    """A name keeps the code small, and keeps TVM from cancelling ``(x + c) - c``."""
+    name = tvm.ir.Var("value", str(value.ty))
+    return tirx.Let(name, value, body(name))
+
+
+def _at_most(limit: float, x: Expr) -> Expr:
+    return tirx.Min(_float(limit), x)  # with the limit first, a NaN passes
+
+
+def _power_of_two(n: Expr) -> Expr:
+    return _from_bits((n + _BIAS) << _MANTISSA)
+
+
+def _float(value: float) -> Expr:
+    return tirx.const(float(value), "float32")
+
+
+def _int(value: int) -> Expr:
+    return tirx.const(value, "int32")
+
+
+def _bits(x: Expr) -> Expr:
+    return tirx.reinterpret("int32", x)
+
+
+def _from_bits(bits: Expr) -> Expr:
+    return tirx.reinterpret("float32", bits)
+
+
+def _bits_of(value: float) -> int:
+    return int(np.float32(value).view(np.int32))
