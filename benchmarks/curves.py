@@ -20,10 +20,10 @@ from tvm_droplet import WarmBuilder
 from tvm_droplet.measure.kernel_host import KernelHost, built_kernel
 from tvm_droplet.workdir.manifest import read_manifest
 from tvm_droplet.workdir.records import RecordFiles
-from tvm_droplet.workdir.trial_log import DEFAULT_SCHEDULE, read_trials
+from tvm_droplet.workdir.trial_log import RETIMING, read_trials
 
-TRIALS = 128  # about what a task of these models gets in ten minutes
-_PASSES, _ROUNDS = 4, 6
+TRIALS = 40  # about what a task of these models gets in five minutes
+_PASSES, _ROUNDS = 3, 3
 
 
 def recorded(model: str) -> list[Curve]:
@@ -36,7 +36,7 @@ def recorded(model: str) -> list[Curve]:
 
 def _retimed(folder: Path) -> list[Curve]:
     # The default schedules are timed after the search, and so end both files.
-    trials = [trial for _, trial in read_trials(folder) if trial.move != DEFAULT_SCHEDULE]
+    trials = [trial for _, trial in read_trials(folder) if trial.phase != RETIMING]
     files = RecordFiles(folder)
     records = list(files.records())[: len(trials)]
     winners: dict[int, object] = {}  # by the trial's number
@@ -60,6 +60,7 @@ def _quickest(records: dict[int, object], tasks: dict[int, int]) -> dict[int, fl
     candidates = {number: record.as_measure_candidate() for number, record in records.items()}
     secs, host = dict.fromkeys(records, math.inf), KernelHost()
     with WarmBuilder(timeout_sec=120) as builder:
+        builder.finishing = True
         built = builder.build(
             [ms.builder.BuilderInput(c.sch.mod, TARGET) for c in candidates.values()]
         )

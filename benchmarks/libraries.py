@@ -30,6 +30,10 @@ def model_file(model: str) -> Path:
         from huggingface_hub import hf_hub_download
 
         return Path(hf_hub_download(*_MINILM, local_dir=FOLDER / model))
+    if model not in MODELS:
+        if not (path := HERE / "runs" / "exports" / f"{model},dynamo" / "model.onnx").exists():
+            raise SystemExit(f"first run benchmarks/real_models/export.py --models {model}")
+        return path
     path = FOLDER / model / f"{model}.onnx"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -43,6 +47,7 @@ class Tuned(KeptRun):
     model: str
     label: str
     watches_memory: bool = False  # which would disturb the timing of trials
+    script: str = ""  # that stands in for the command
 
     @property
     def folder(self) -> Path:
@@ -54,16 +59,11 @@ class Tuned(KeptRun):
 
     @property
     def tasks(self) -> list[str]:
-        return [task["name"] for task in self._summary()["tasks"]]
+        return [task["name"] for task in self.summary["tasks"]]
 
     @property
     def tuned_tasks(self) -> int:
-        return sum(bool(task["secs"]) for task in self._summary()["tasks"])
-
-    @property
-    def task_secs(self) -> float:
-        """The sum over the tasks' calls, as the tuner timed them."""
-        return self._summary()["latency_secs"]
+        return sum(bool(task["secs"]) for task in self.summary["tasks"])
 
     @property
     def trials(self) -> int:
@@ -85,12 +85,13 @@ class Tuned(KeptRun):
             self._begin()
             script, file = HERE / "model_tuners.py", model_file(self.model)
             expense = self._run("tuner.log", script, file, self.folder, *arguments)
-            self._command("--trials", 0)
+            self._run("summary.json", script, file, self.folder, "--export")
             self._end(expense)
         return self
 
     def _command(self, *budget: object) -> dict[str, float]:
-        command = ["-m", "tvm_droplet", "tune", model_file(self.model), *budget, "--json"]
+        program = [HERE / self.script] if self.script else ["-m", "tvm_droplet"]
+        command = [*program, "tune", model_file(self.model), *budget, "--json"]
         command += ["--work-dir", self.folder, "-o", self.library, *_SHAPES.get(self.model, ())]
         return self._run("summary.json", *command)
 
@@ -110,7 +111,8 @@ class Tuned(KeptRun):
             raise subprocess.SubprocessError(f"the run failed: see {self.folder / 'errors.log'}")
         return {"wall_secs": time.monotonic() - start, "peak_bytes": peak}
 
-    def _summary(self) -> Any:
+    @property
+    def summary(self) -> Any:
         return json.loads((self.folder / "summary.json").read_text())
 
 

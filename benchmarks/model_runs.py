@@ -74,12 +74,8 @@ class _UnderStock(Run):
     def _scheduler(self, deadline: float) -> ms.TaskScheduler:
         return ms.TaskScheduler.create(self._scheduler_name)
 
-    def _contexts(self) -> dict[int, ms.TuneContext]:
-        self._by_line = super()._contexts()
-        return self._by_line
-
     def _begin_batch(self, line: int) -> int:
-        self._runner.begin_task(self._by_line[line])
+        self._runner.begin_task(self._known_contexts[line])
         super()._begin_batch(line)
         return self._sizer.full_batch * (time.monotonic() < self.budget.deadline)
 

@@ -6,15 +6,17 @@ Usage: python benchmarks/model_tuners.py FILE DIRECTORY (--stock SECONDS | --str
 from __future__ import annotations
 
 import argparse
+import json
 import time
+from dataclasses import asdict
 from typing import Any
 
 import psutil
+from plain_layers import without_templates
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
 import tvm_droplet
-from tvm_droplet.tuner.reading import read_workload
 
 _UNLIMITED = 1 << 30
 
@@ -39,7 +41,7 @@ def _tune(file: str, folder: str, strategy: Any, per_task: int, **parts: Any) ->
     target = tvm_droplet.host_target()
     extracted = [
         ms.ExtractedTask(task.name, task.mod, target, [task.mod], int(task.calls))
-        for task in read_workload(file, target).tasks
+        for task in without_templates(file).tasks
     ]
     tasks, weights = ms.relax_integration.extracted_tasks_to_tune_contexts(
         extracted, folder, strategy=strategy, seed=1
@@ -74,6 +76,12 @@ def with_strategy(file: str, folder: str, name: str, per_task: int) -> None:
     _tune(file, folder, strategy, per_task, num_trials_per_iter=per_task, **parts)
 
 
+def export(file: str, folder: str) -> None:
+    result = tvm_droplet.tune(without_templates(file), work_dir=folder, trials=0)
+    result.export(f"{folder}/model.so")
+    print(json.dumps({"tasks": list(map(asdict, result.tasks))}))
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file")
@@ -81,8 +89,11 @@ if __name__ == "__main__":
     tuner = parser.add_mutually_exclusive_group(required=True)
     tuner.add_argument("--stock", type=float, metavar="SECONDS")
     tuner.add_argument("--strategy", nargs=2, metavar=("NAME", "TRIALS"))
+    tuner.add_argument("--export", action="store_true")
     options = parser.parse_args()
-    if options.stock:
+    if options.export:
+        export(options.file, options.directory)
+    elif options.stock:
         all_stock(options.file, options.directory, options.stock)
     else:
         name, trials = options.strategy

@@ -1,4 +1,4 @@
-"""Whole models against ONNX Runtime and MetaSchedule. docs/benchmarks.md has the method.
+"""Whole models against MetaSchedule. docs/benchmarks.md has the method.
 
 Runs that are done are kept in benchmarks/runs/, so the same command resumes.
 """
@@ -6,10 +6,8 @@ Runs that are done are kept in benchmarks/runs/, so the same command resumes.
 from __future__ import annotations
 
 import argparse
-import statistics
 
 from libraries import FOLDER, Tuned, model_file
-from profiles import kernel_times
 from retiming import libraries_in_turns
 from runs import forget
 from tables import header, row
@@ -18,14 +16,6 @@ from tvm_droplet.measure.libraries import Comparison, compare
 from tvm_droplet.zoo.built import BUILDERS
 from tvm_droplet.zoo.models import MODELS
 
-MINUTES = {
-    "resnet18": 10,
-    "resnet50": 10,
-    "squeezenet": 10,
-    "mobilenetv2": 10,
-    "minilm": 10,
-    "densenet121": 20,
-}
 PAPER_MODELS = ("alexnet", "resnet18", "densenet121")
 SHIPPED = [name for name in MODELS if name not in BUILDERS]
 SHORT_TRIALS = 16
@@ -56,19 +46,6 @@ def _latency_row(label: str, run: Tuned) -> float:
         f"{timed.ratio:.2f}",
     )
     return timed.ratio
-
-
-def latency(options: argparse.Namespace) -> None:
-    runs = [_for_minutes(name, MINUTES[name]) for name in options.models or MINUTES]
-    header("model", *LATENCY_COLUMNS)
-    ratios = [_latency_row(f"{run.model}, {MINUTES[run.model]} min", run) for run in runs]
-    row("geometric mean", "", "", "", "", f"{statistics.geometric_mean(ratios):.2f}")
-
-
-def soon(_: argparse.Namespace) -> None:
-    run = _for_minutes("resnet18", 2)
-    header("model", *LATENCY_COLUMNS)
-    _latency_row("resnet18, 2 min", run)
 
 
 def stock(_: argparse.Namespace) -> None:
@@ -105,29 +82,8 @@ def graphs(options: argparse.Namespace) -> None:
         row(model, len(run.tasks), run.tuned_tasks)
 
 
-def cost(_: argparse.Namespace) -> None:
-    """All but the tuning, with the records of the full run."""
-    records = _for_minutes("resnet50", MINUTES["resnet50"])
-    run = Tuned("resnet50", "droplet,trials=0", watches_memory=True)
-    run.by_command("--trials", 0, after=records)
-    header("import, checks, compile and export", "time", "peak memory")
-    row(run.model, f"{run.wall_secs:.0f} s", f"{run.facts['peak_bytes'] / 1e9:.1f} GB")
-
-
-def profile(options: argparse.Namespace) -> None:
-    header("model", "tasks", "the same, timed alone", "the other kernels")
-    for model in options.models or MINUTES:
-        run = _for_minutes(model, MINUTES[model])
-        times = kernel_times(run)
-        others = ", ".join(f"{kind} {1000 * secs:.1f}" for kind, secs in times.others[:3])
-        row(
-            *(model, f"{1000 * times.tasks:.1f} ms", f"{1000 * run.task_secs:.1f} ms"),
-            f"{1000 * sum(secs for _, secs in times.others):.1f} ms ({others})",
-        )
-
-
 def main() -> None:
-    figures = {f.__name__: f for f in (latency, soon, stock, profile, paper, graphs, cost)}
+    figures = {f.__name__: f for f in (stock, paper, graphs)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--figures", nargs="+", choices=figures, default=list(figures))
     parser.add_argument(

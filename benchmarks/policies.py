@@ -14,7 +14,7 @@ from tvm_droplet.scheduler.bandit import Bandit
 from tvm_droplet.scheduler.batch_size import BatchSizer
 from tvm_droplet.scheduler.selection import RULES
 
-MARGIN = 1.05
+MARGIN = 1.03
 BUILDERS = 2
 BATCH = BatchSizer(
     BUILDERS

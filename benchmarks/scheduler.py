@@ -47,7 +47,7 @@ def replay() -> None:
     }
     curves = [recorded(model) for model in MODELS]
     header(
-        "seconds to come within 5%",
+        "seconds to come within 3%",
         *(f"{m} ({len(c)} tasks)" for m, c in zip(MODELS, curves, strict=True)),
     )
     medians = {"oracle": np.array([policies.oracle_secs(of_model) for of_model in curves])}

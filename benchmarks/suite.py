@@ -18,7 +18,7 @@ DEVELOPMENT: _Suite = {
     "resnet_3x3_stride": partial(layers.conv, 64, 128, 56, 3, stride=2),
     "resnet_1x1_residual": partial(layers.conv, 64, 256, 56, 1, then=layers.RESIDUAL),
     "resnet_1x1_deep": partial(layers.conv, 1024, 256, 14, 1),
-    "resnet_winograd": partial(layers.conv, 128, 128, 28, 3),
+    "resnet_winograd": partial(layers.winograd_product, 50, 128),
     "resnet_3x3_nhwc": partial(make_kernel, "conv2d_nhwc:channels=512,size=7,filters=512"),
     "resnet_3x3_nchw": partial(make_kernel, "conv2d_relu:channels=128,size=28,filters=128"),
     "mobilenet_depthwise": partial(layers.conv, 144, 144, 56, 3, groups=144),

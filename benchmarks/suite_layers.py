@@ -1,4 +1,4 @@
-"""Layers of real models, each as the kernel that our compiler makes of it."""
+"""Layers of real models, each as the kernel that our compiler makes of it without templates."""
 
 from __future__ import annotations
 
@@ -6,12 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 import onnx
+from plain_layers import without_templates
 from tvm.tirx import PrimFunc
 
-import tvm_droplet
 from tvm_droplet.compiler.relax_graph import kernels
 from tvm_droplet.schedules.loop_nest import nests_of
-from tvm_droplet.tuner.reading import read_workload
 
 # From `y` to `z`.
 NOTHING = "z = Identity(y)"
@@ -53,6 +52,11 @@ def transposed_conv(channels: int, filters: int, size: int) -> PrimFunc:
         {"x": (1, channels, size, size)},
         {"w": (channels, filters, 2, 2), "b": (filters,)},
     )
+
+
+def winograd_product(tiles: int, channels: int) -> PrimFunc:
+    shapes = {"x": (36, tiles, channels)}, {"w": (36, channels, channels)}
+    return _kernel("out = MatMul(x, w)", *shapes)
 
 
 def linear(rows: int, depth: int, columns: int, then: str = NOTHING) -> PrimFunc:
@@ -108,8 +112,6 @@ def _kernel(
     for name, shape in weights.items():
         values = rng.normal(0, 0.05, shape).astype("float32")
         model.graph.initializer.append(onnx.numpy_helper.from_array(values, name))
-    mod = read_workload(
-        onnx.shape_inference.infer_shapes(model), tvm_droplet.host_target()
-    ).model.mod
+    mod = without_templates(onnx.shape_inference.infer_shapes(model)).model.mod
     found = [func for name, func in kernels(mod).items() if named in name.name_hint]
     return max(found, key=lambda func: max(nest.iterations for nest in nests_of(func)))

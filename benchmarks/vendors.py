@@ -13,11 +13,11 @@ from timeit import timeit
 import numpy as np
 import onnx
 from kernels import sampler
-from limits import peak_gflops
 from runs import THREADS, TuningRun
 from tables import header, row
 
 from tvm_droplet.frontend.onnx.sessions import open_session
+from tvm_droplet.measure.limits import peak_flops
 from tvm_droplet.measure.turns import in_turns
 
 _SLOWING_OPENBLAS = {"OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"}
@@ -33,7 +33,7 @@ def blas() -> None:
     for name, times in _timed({"tune(), 60 s": sampler(run), "OpenBLAS": theirs}).items():
         row(name, *(f"{2 * m * k * n / secs / 1e9:.0f}" for secs in times))
     time.sleep(1)
-    row("the peak of multiply-adds", "", f"{peak_gflops():.0f}")
+    row("the peak of multiply-adds", "", f"{peak_flops(THREADS) / 1e9:.0f}")
 
 
 def softmax() -> None:

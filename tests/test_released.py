@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import onnx.parser
 import pytest
+import tvm.relax
 
 import tvm_droplet
 from tvm_droplet.cli import main
@@ -65,6 +66,7 @@ def test_a_program_that_names_every_argument(model_file):
         trials=2,
         shapes={"x": (2, 8)},
         inputs={"x": X},
+        keep_going=True,
         **common,
     )
     assert (tuned.workload, tuned.work_dir, tuned.target["kind"]) == ("gram", "run", "llvm")
@@ -90,12 +92,13 @@ def test_a_script_that_names_every_local_flag(model_file, capsys):
     common = "--time 1m --threads 1 --seed 1 --cc cc"
     tuned = printed(
         f"tune {model_file} --trials 2 --work-dir run --output gram.so --shape x=2x8 "
-        f"--inputs x.npz --target llvm --deploy dist/gram --also-for generic {common}"
+        f"--inputs x.npz --keep-going --target llvm --deploy dist/gram --also-for generic {common}"
     )
     for summary in (tuned, printed(f"refine run --trials 0 {common}")):
         assert summary.keys() >= {
             *("workload", "work_dir", "target", "library", "interrupted", "wall_secs"),
             *("trials", "failed_trials", "latency_secs", "tasks", "gain_over_untuned", "deployed"),
+            *("model", "settled"),
         }
         assert summary["tasks"][0].keys() >= {
             *("name", "calls", "trials", "tuning_secs", "secs", "gflops", "speedup"),
@@ -104,6 +107,20 @@ def test_a_script_that_names_every_local_flag(model_file, capsys):
     assert printed(f"bench gram.so --against {model_file}").keys() >= {
         *("threads", "secs", "secs_alone", "ratio"),
         *("onnxruntime_secs", "onnxruntime_secs_alone"),
+        *("openvino_secs", "openvino_secs_alone", "openvino_ratio"),
+    }
+    assert tuned["model"].keys() >= {
+        "secs",
+        "untuned_secs",
+        "onnxruntime_secs",
+        "steps",
+        "descent_gain",
+    }
+    profile = printed("profile gram.so")
+    assert profile.keys() >= {"secs", "threads", "limits", "kernels"}
+    assert profile["kernels"][0].keys() >= {
+        *("name", "calls", "secs", "nodes", "flop", "weight_bytes", "other_bytes"),
+        *("limited_by", "limit_secs"),
     }
 
 
@@ -135,3 +152,13 @@ def test_kernels_of_library_format_1_run():
     assert sorted(library) == ["tall", "wide"]
     np.testing.assert_array_equal(library["wide"](a, b), a @ b)
     np.testing.assert_array_equal(library["tall"](b.T, a.T), b.T @ a.T)
+
+
+@on_x86
+def test_a_model_of_library_format_4_runs_here_and_in_stock_tvm():
+    path, x = LIBRARIES_1.with_name("libraries-4") / "model.so", np.resize(X - 3, (96, 96))
+    np.testing.assert_array_equal(tvm_droplet.load(path)(x), x[:, ::-1].clip(0))
+    machine = tvm.relax.VirtualMachine(tvm.runtime.load_module(str(path)), tvm.cpu())
+    np.testing.assert_array_equal(
+        machine["main"](tvm.runtime.tensor(x)).numpy(), x[:, ::-1].clip(0)
+    )

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tvm
 from onnx import helper, numpy_helper
+from plain_layers import without_templates
 from tvm import relax
 from tvm.s_tir import Schedule
 from tvm.s_tir import meta_schedule as ms
@@ -18,13 +19,18 @@ from tvm_droplet.runtime.loading import load
 from tvm_droplet.schedules.loop_nest import LoopNest, leaf_blocks
 from tvm_droplet.targets.machine import TargetMachine
 from tvm_droplet.tuner.export import export
-from tvm_droplet.tuner.reading import read_workload
 
 
 @pytest.fixture(scope="module")
-def database(residual, target):
+def plain(residual_model):
+    """Its weights are packed as each record says, like those of a grouped convolution."""
+    return without_templates(residual_model)
+
+
+@pytest.fixture(scope="module")
+def database(plain, target):
     """A record for the second convolution, which repacks its weights in panels of 4 channels."""
-    workload = residual.tasks[1].mod
+    workload = plain.tasks[1].mod
     schedule = Schedule(workload)
     found = next(b for b in leaf_blocks(schedule) if LoopNest(schedule.get(b)).factors)
     name = schedule.get(found).name_hint
@@ -48,17 +54,17 @@ def untuned_tasks(workload, database, target):
 
 
 def test_records_apply_and_the_other_tasks_get_default_schedules(
-    residual_model, residual, database, target, tmp_path, assert_agrees
+    residual_model, plain, database, target, tmp_path, assert_agrees
 ):
-    assert untuned_tasks(residual, database, target) == ["conv2d_add_relu_1", "matmul_1"]
-    export(residual, database, TargetMachine(target), tmp_path / "model.so", {})
-    assert_agrees(load(tmp_path / "model.so"), residual_model, residual)
+    assert untuned_tasks(plain, database, target) == ["conv2d_add_relu_1", "matmul_1"]
+    export(plain, database, TargetMachine(target), tmp_path / "model.so", {})
+    assert_agrees(load(tmp_path / "model.so"), residual_model, plain)
     assert [path.name for path in tmp_path.iterdir()] == ["model.so"]
 
 
-def test_weights_are_repacked_at_compile_time(residual, database, target):
-    mod, _ = apply_schedules(residual.model.mod, database, target)
-    assert len(call_counts(mod)) == len(call_counts(residual.model.mod))
+def test_weights_are_repacked_at_compile_time(plain, database, target):
+    mod, _ = apply_schedules(plain.model.mod, database, target)
+    assert len(call_counts(mod)) == len(call_counts(plain.model.mod))
     assert tuple(mod["conv2d_add_add_relu_1_prepacked"].params[1].shape) == (4, 3, 3, 16, 4)
 
 
@@ -69,7 +75,7 @@ def test_records_apply_beside_a_kernel_without_blocks(
     model.graph.initializer.append(numpy_helper.from_array(np.array(1), "axis"))
     model.graph.node.append(helper.make_node("CumSum", ["y", "axis"], ["running"]))
     model.graph.output[0].name = "running"
-    workload = read_workload(model, target)
+    workload = without_templates(model)
     assert untuned_tasks(workload, database, target) == ["conv2d_add_relu_1", "matmul_1"]
     export(workload, database, TargetMachine(target), tmp_path / "model.so", {})
     assert_agrees(load(tmp_path / "model.so"), model, workload)
@@ -81,6 +87,17 @@ def test_stock_tvm_runs_the_file(residual, target, tmp_path):
     reference = residual.model.reference
     output = machine["main"](tvm.runtime.tensor(reference.inputs["image"]))
     np.testing.assert_allclose(output.numpy(), reference.outputs[0], rtol=1e-3)
+
+
+def test_stock_tvm_gets_several_outputs_and_our_errors(make_model, compile_and_compare, tmp_path):
+    nodes = [helper.make_node("Div", ["a", "b"], ["y"]), helper.make_node("Neg", ["a"], ["z"])]
+    inputs = dict.fromkeys("ab", ([4], "int32"))
+    compile_and_compare(make_model(nodes, inputs, outputs=dict.fromkeys("yz", "int32")))
+    machine = relax.VirtualMachine(tvm.runtime.load_module(str(tmp_path / "model.so")), tvm.cpu())
+    sixes, twos, zeros = (tvm.runtime.tensor(np.full(4, n, "int32")) for n in (6, 2, 0))
+    assert [x.numpy()[0] for x in machine["main"](sixes, twos)] == [3, -6]
+    with pytest.raises(InputError, match="divided by 0"):
+        machine["main"](sixes, zeros)
 
 
 def test_a_disagreement_on_the_users_inputs_keeps_the_old_file(residual, target, tmp_path):

@@ -29,12 +29,13 @@ def relax_module(shape, body, *, dataflow=True):
 
 def test_bias_norm_shortcut_and_activation_join_their_convolution(residual):
     assert list(call_counts(residual.model.mod)) == [
-        "transpose_1",
+        "pad_1",
         "conv2d_add_relu_1",
+        "pad_2",
         "conv2d_add_add_relu_1",
+        "pad_3",
         "max_pool2d_1",
         "mean_1",
-        "transpose_reshape_1",
         "matmul_1",
     ]
 
@@ -47,8 +48,8 @@ def test_tasks_are_the_contractions_in_call_order(residual, target):
         "matmul_1",
     ]
     first = tasks[0].mod["main"]
-    assert [tuple(param.shape) for param in first.params[:2]] == [(1, 12, 12, 3), (3, 3, 3, 16)]
-    assert list(first.attrs["layout_free_buffers"]) == [1]
+    image, weights = (tuple(param.shape) for param in first.params[:2])
+    assert image == (1, 3, 14, 14) and weights[1:4] == (3, 3, 3) and weights[0] * weights[4] == 16
 
 
 def test_the_layout_changes_only_at_the_ends(make_model, target):

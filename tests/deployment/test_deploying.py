@@ -18,7 +18,7 @@ from support import SMALL_MATMUL
 import tvm_droplet
 from tvm_droplet import InputError, TuningError, load
 from tvm_droplet.cli import main
-from tvm_droplet.deployment import linking
+from tvm_droplet.compiler.native.weights import StoredWeights
 from tvm_droplet.runtime.host import host_features
 from tvm_droplet.targets.machine import TargetMachine
 from tvm_droplet.targets.target import resolve_target
@@ -134,8 +134,8 @@ def test_what_is_refused_before_any_tuning(flags, reason, tmp_path, monkeypatch,
 
 
 def test_a_wrong_library_is_not_written(residual, target, tmp_path, monkeypatch):
-    offset_of = linking._Weights.offset_of
-    monkeypatch.setattr(linking._Weights, "offset_of", lambda *a: 0 * offset_of(*a))
+    address_of = StoredWeights.address_of
+    monkeypatch.setattr(StoredWeights, "address_of", lambda *a: address_of(*a) + " * 0")
     with pytest.raises(TuningError, match=r"was not written, for on \S+ small is wrong"):
         deploy(residual, None, TargetMachine(target), tmp_path / "net")
     assert not list(tmp_path.iterdir())

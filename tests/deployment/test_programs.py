@@ -14,11 +14,11 @@ from model_fixtures import branch
 from onnx.helper import make_node as node
 from support import SMALL_MATMUL, gather, update
 from tvm import relax
-from tvm_droplet.deployment.linking import RUNTIME
-from tvm_droplet.deployment.steps import Buffer, Step, Value, lay_out
 from tvm_ffi import libinfo
 
 from tvm_droplet import InputError, load
+from tvm_droplet.compiler.native.linking import RUNTIME
+from tvm_droplet.compiler.native.steps import Buffer, Step, Value, lay_out
 from tvm_droplet.runtime.host import host_features
 from tvm_droplet.targets.machine import TargetMachine
 from tvm_droplet.tuner.deploying import deploy

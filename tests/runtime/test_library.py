@@ -10,7 +10,9 @@ import pytest
 import tvm
 from tvm import te
 
+from tvm_droplet.compiler.choices import Choices
 from tvm_droplet.compiler.export import write_library
+from tvm_droplet.compiler.variants import Scheduled
 from tvm_droplet.errors import InputError, TuningError
 from tvm_droplet.runtime import threads as cpu
 from tvm_droplet.runtime.cores import allowed_cpus
@@ -88,7 +90,11 @@ def test_a_failed_check_leaves_no_file(target, tmp_path):
     products = UnscheduledKernel(tvm.IRModule({"main": MULTIPLY})).reference({})
     with pytest.raises(TuningError, match="was not written, for main is wrong"):
         write_library(
-            *(tvm.IRModule({"main": SUBTRACT}), [signature], [[products]]),
+            *(
+                Scheduled(tvm.IRModule({"main": SUBTRACT}), None, Choices()),
+                [signature],
+                [[products]],
+            ),
             *(TargetMachine(target), tmp_path / "kernel.so"),
         )
     assert not list(tmp_path.iterdir())

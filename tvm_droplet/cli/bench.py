@@ -1,4 +1,4 @@
-"""Time a library, and ONNX Runtime beside it."""
+"""Time a library, and ONNX Runtime and OpenVINO beside it."""
 
 import json
 from argparse import ArgumentParser, Namespace
@@ -23,8 +23,12 @@ def run(args: Namespace) -> None:
     sides = [(args.library, timed.secs, timed.secs_alone)]
     if timed.onnxruntime_secs and timed.onnxruntime_secs_alone:
         sides.append(("ONNX Runtime", timed.onnxruntime_secs, timed.onnxruntime_secs_alone))
+    if timed.openvino_secs and timed.openvino_secs_alone:
+        sides.append(("OpenVINO", timed.openvino_secs, timed.openvino_secs_alone))
     for name, secs, alone in sides:
         apart = f" ({latency(alone)} alone)" * (len(sides) > 1)
         print(f"{name}: {latency(secs)}{apart} on {timed.threads} thread(s)")
     if timed.ratio:
         print(f"latency over ONNX Runtime's: {timed.ratio:.2f}")
+    if timed.openvino_ratio:
+        print(f"latency over OpenVINO's: {timed.openvino_ratio:.2f}")

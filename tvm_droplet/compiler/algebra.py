@@ -4,6 +4,7 @@ import numpy as np
 from tvm import relax
 from tvm.relax import op
 
+from ..frontend.origins import name_for
 from .constants import constant
 from .patterns import Graph, array_of, sizes_of, whole_numbers
 from .relax_graph import operator_of
@@ -45,7 +46,15 @@ def cancel_moves(graph: Graph, call: relax.Call) -> relax.Expr | None:
     axes = axes_of(call)
     if earlier := graph.producer(source, "permute_dims", readers=np.inf):
         source, axes = earlier.args[0], [axes_of(earlier)[axis] for axis in axes]
-    return source if axes == sorted(axes) else op.permute_dims(source, axes)
+    if axes == sorted(axes):
+        return source
+    shape, before = sizes_of(call), sizes_of(source)
+    long = [axis for axis in axes if not before or before[axis] > 1]
+    return (
+        op.reshape(source, shape)
+        if shape and long == sorted(long)
+        else op.permute_dims(source, axes)
+    )
 
 
 def postpone_moves(graph: Graph, call: relax.Call) -> relax.Expr | None:
@@ -78,7 +87,7 @@ def postpone_moves(graph: Graph, call: relax.Call) -> relax.Expr | None:
     operands = list(map(unmoved, call.args))
     if any(operand is None for operand in operands):
         return None
-    result = graph.emit(relax.Call(call.op, operands, call.attrs))
+    result = graph.builder.emit(relax.Call(call.op, operands, call.attrs), name_for([graph.origin]))
     earlier = postpone_moves(graph, graph.builder.lookup_binding(result))
     result = result if earlier is None else graph.emit(earlier)
     return relax.Call(move.op, [result, *move.args[1:]], move.attrs)

@@ -27,7 +27,9 @@ class Choices:
         key = f"{kind} of {subject}"
         value = self._answer(key, options)
         if len(options) > 1:
-            self.sites.setdefault(key, Site(kind, list(options), value)).origins.update(nodes_in_origin(origin))
+            self.sites.setdefault(key, Site(kind, list(options), value)).origins.update(
+                nodes_in_origin(origin)
+            )
         return value
 
     def agrees_with(self, other: "Choices") -> bool:

@@ -1,7 +1,7 @@
 """Run the graph passes, and check their result before any time goes into tuning."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -15,17 +15,16 @@ from ..frontend.origins import ancestry_of
 from ..runtime.library import Library
 from ..runtime.metadata import Signature
 from ..runtime.on_tvm import model_of
-from ..runtime.tensors import specs_of
+from ..runtime.tensors import TensorSpec, specs_of
 from ..targets.target import device_kind, host_target, runs_here, threads_of
 from ..verify.agreement import model_tolerance
 from ..verify.reference import Reference
 from .build import compile_module
 from .choices import Choices
 from .native.models import in_memory, tensors_in
-from .native.program import Program
 from .passes import Form, forms_for, prepared
 from .relax_graph import kernels
-from .variants import Lowerings, Scheduled, schedule
+from .variants import Lowerings, schedule
 
 logger = logging.getLogger(__name__)
 
@@ -46,17 +45,10 @@ def lower(model: Model, target: Target) -> Model:
     try:
         return _fastest_sound_form(model, target)
     except Unsound as failure:
-        sound_nodes, case, faults = 0, failure.reference.case, []
-        for node in model.nodes(failure.reference):
-            try:
-                _fastest_sound_form(node, target)
-            except Unsound as fault:
-                faults.append(f"{node.name} is not supported: {fault}")
-            else:
-                sound_nodes += 1
-        if faults:
+        case, verdicts = failure.reference.case, list(_verdicts(model, failure.reference, target))
+        if faults := list(filter(None, verdicts)):
             raise InputError("; ".join(faults)) from failure
-        if not sound_nodes or case == model.reference.case:
+        if not verdicts or case == model.reference.case:
             raise InputError(f"the model is not supported: {failure}") from failure
         # A comparison or a rounding step can turn the last bit of a sum into any difference.
         reason = "every node alone is right, so the model magnifies rounding or makes a NaN there"
@@ -83,26 +75,27 @@ def signature_of(model: Model) -> Signature:
     return Signature(model.name, "main", model.inputs, outputs)
 
 
-def _program_for(scheduled: Scheduled, model: Model) -> Program | None:
-    """Unless its results have other types than the reference's, which the check then names."""
-    kinds = (
-        [(tuple(map(int, x.shape)), str(x.dtype)) for x in tensors_in(scheduled.mod["main"].ret_ty)]
-        if scheduled.program
-        else []
-    )
-    return (
-        scheduled.program
-        if kinds == [(x.shape, x.dtype) for x in signature_of(model).outputs]
-        else None
-    )
+def _verdicts(model: Model, reference: Reference, target: Target) -> Iterator[str]:
+    """For each part of the model its fault, or "" if it has none."""
+    for part in model.nodes(reference):
+        try:
+            _fastest_sound_form(part, target)
+            yield ""
+        except Unsound as fault:
+            inner = list(_verdicts(part, part.reference, target))
+            yield from inner or [f"{part.name} is not supported: {fault}"]
 
 
 def _runnable(model: Model, database: ms.Database | None, target: Target) -> Library:
-    scheduled, signature = schedule(model, database, target), signature_of(model)
-    if program := _program_for(scheduled, model):
+    (mod, program, _), signature = schedule(model, database, target), signature_of(model)
+    if program:
+        # As the graph has them, so that the check can tell if they are not the reference's.
+        kinds = enumerate(tensors_in(mod["main"].ret_ty))
+        outputs = (TensorSpec(str(i), tuple(map(int, x.shape)), str(x.dtype)) for i, x in kinds)
+        signature = replace(signature, outputs=tuple(outputs))
         return Library([signature], {signature.name: in_memory(program, signature, target)})
     device = tvm.device(device_kind(target))
-    return model_of(compile_module(scheduled.mod, target), signature, device, threads_of(target))
+    return model_of(compile_module(mod, target), signature, device, threads_of(target))
 
 
 def _fastest_sound_form(model: Model, target: Target) -> Model:
@@ -112,7 +105,9 @@ def _fastest_sound_form(model: Model, target: Target) -> Model:
             lowered = _checked(model, target, form)
             break
         except Unsound as failure:
-            if form is forms[-1]:
+            # No layout is wrong on some values alone.
+            is_by_values = failure.reference.case != model.reference.case
+            if form is forms[-1] or (is_by_values and not form.templates):
                 raise
             setback = f"the model keeps {form.fallback}, {failure}"
     if setback:
@@ -124,14 +119,16 @@ def _checked(model: Model, target: Target, form: Form) -> Model:
     reference = model.reference
     try:
         lowerings = Lowerings(prepared(model.mod, form), target, form)
-        mod = lowerings(Choices())
+        mod = lowerings(choices := Choices())
     except Exception as error:
         raise Unsound(f"it does not compile and run: {cause(error)}", reference) from error
     passed = [p for func in kernels(mod).values() for p in func.params if tvm.tirx.is_buffer_var(p)]
     tolerance = model_tolerance(str(tensor.dtype) for tensor in (*passed, *reference.outputs))
     reference = replace(reference, tolerance=max(reference.tolerance, tolerance))
     lowered = replace(model, mod=mod, reference=reference, nodes=lambda _: ())
-    lowered = replace(lowered, lowerings=lowerings, ancestry=ancestry_of(model.mod))
+    lowered = replace(
+        lowered, lowerings=lowerings, sites=choices.sites, ancestry=ancestry_of(model.mod)
+    )
     if any("winograd" in name.name_hint for name in kernels(mod)):
         lowered = replace(lowered, probes=partial(_loosened, model.probes))
     check(lowered, None, target if runs_here(target) else host_target())

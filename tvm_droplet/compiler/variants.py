@@ -51,12 +51,13 @@ class Scheduled(NamedTuple):
 
 
 def with_choices(model: Model, chosen: dict[str, str]) -> Model:
-    mod = model.lowerings(Choices(chosen)) if model.lowerings else model.mod
-    return replace(model, mod=mod, chosen=dict(chosen))
+    choices = Choices(chosen)
+    mod = model.lowerings(choices) if model.lowerings else model.mod
+    return replace(model, mod=mod, chosen=choices.chosen, sites=choices.sites)
 
 
 def schedule(model: Model, database: ms.Database | None, target: Target) -> Scheduled:
     choices = Choices(model.chosen)
-    mod = model.lowerings(choices) if model.lowerings else model.mod
-    mod, _ = apply_schedules(mod, database, target, choices)
+    choices.sites |= model.sites
+    mod, _ = apply_schedules(model.mod, database, target, choices)
     return Scheduled(mod, native_program(mod, target, choices, model.ancestry), choices)

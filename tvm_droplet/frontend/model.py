@@ -34,6 +34,7 @@ class Model:
     #: Once it is lowered: `mod` under the compiler's `Choices`, and the ones that it has now.
     lowerings: Callable[[Any], tvm.IRModule] | None = None
     chosen: Mapping[str, str] = field(default_factory=dict)
+    sites: Mapping[str, Any] = field(default_factory=dict)  # at which `mod` has made a choice
 
     def references(self) -> Iterator[Reference]:
         yield self.reference

@@ -1,5 +1,6 @@
 """Which node of the user's model a value comes from. It is carried in the variable's name."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -9,18 +10,20 @@ from tvm import relax
 
 from ..schedules.loop_nest import nodes_of
 
-_MARK, _AND = "@", "\x1f"
+# A variable's name reaches generated code, so the user's text is in hexadecimal.
+_MARK, _AND = "node_", "\x1f"
 #: The nodes that each node reads, in the model's order.
 Ancestry = Mapping[str, list[str]]
 
 
 def origin_of(variable: relax.Var) -> str:
-    return variable.name[len(_MARK) :] if variable.name.startswith(_MARK) else ""
+    found = re.fullmatch(rf"{_MARK}((?:[0-9a-f]{{2}})*)", variable.name)
+    return bytes.fromhex(found[1]).decode(errors="replace") if found else ""
 
 
 def name_for(origins: Iterable[str]) -> str:
     """Of a variable that stands for the results of several nodes."""
-    return _MARK + _AND.join(origins)
+    return _MARK + _AND.join(map(str, origins)).encode().hex()
 
 
 def nodes_in_origin(origin: str) -> list[str]:
@@ -43,7 +46,7 @@ def with_origins(mod: tvm.IRModule, origins: Mapping[Any, str]) -> tvm.IRModule:
     mod = mod.clone()
     for name, func in list(graphs_of(mod)):
         renamed = {
-            b.var: type(b.var)(_MARK + origin, b.var.ty)
+            b.var: type(b.var)(name_for([origin]), b.var.ty)
             for b in bindings_of(func)
             if (origin := origins.get(b.var) or origins.get(b.value))
         }

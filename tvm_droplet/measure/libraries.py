@@ -1,4 +1,4 @@
-"""Time a library, alone and in turns with ONNX Runtime."""
+"""Time a library, alone and in turns with ONNX Runtime and OpenVINO."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from ..runtime.loading import load, threads_for
 from ..runtime.metadata import Signature, read_metadata
 from ..runtime.tensors import Arrays, format_shape, ordered_inputs
 from ..verify.inputs import draw_inputs
+from .openvino import openvino_call
 from .turns import in_turns
 
 _ROUNDS = 8
@@ -26,6 +27,9 @@ class Comparison:
     onnxruntime_secs: float | None = None
     onnxruntime_secs_alone: float | None = None
     ratio: float | None = None  # below 1, the library is faster
+    openvino_secs: float | None = None
+    openvino_secs_alone: float | None = None
+    openvino_ratio: float | None = None
 
 
 def compare(path: Path, onnx_path: Path | None = None, *, duration: float = 6.0) -> Comparison:
@@ -48,15 +52,21 @@ def compare(path: Path, onnx_path: Path | None = None, *, duration: float = 6.0)
         return Comparison(threads, alone, alone)
     if others:
         raise InputError(f"{path} holds several kernels, so no one model compares with it")
-    theirs = _onnxruntime_call(onnx_path, first, samples[first.name], threads)
-    secs, their_secs = timed(_ROUNDS, duration * 2 / 3, ours, theirs)
-    alone, their_alone = timed(1, duration / 3, ours, theirs)
-    return Comparison(threads, secs, alone, their_secs, their_alone, secs / their_secs)
+    theirs, is_cut = _onnxruntime_call(onnx_path, first, samples[first.name], threads)
+    third = None if is_cut else openvino_call(onnx_path, samples[first.name], threads)
+    calls = [ours, theirs, *filter(None, [third])]
+    secs, *peers = timed(_ROUNDS, duration * 2 / 3, *calls)
+    alone, *peers_alone = timed(1, duration / 3, *calls)
+    figures = [
+        x for own, apart in zip(peers, peers_alone, strict=True) for x in (own, apart, secs / own)
+    ]
+    return Comparison(threads, secs, alone, *figures)
 
 
 def _onnxruntime_call(
     path: Path, signature: Signature, sample: Arrays, threads: int
-) -> Callable[[], object]:
+) -> tuple[Callable[[], object], bool]:
+    """With whether the model has been cut."""
     from ..frontend.onnx.cutting import cut
     from ..frontend.onnx.file import load_onnx
     from ..frontend.onnx.inputs import input_specs
@@ -76,4 +86,4 @@ def _onnxruntime_call(
     ours = ", ".join(format_shape(spec.shape) for spec in signature.outputs)
     if ours != theirs:
         raise InputError(f"{path} is another model: it returns {theirs}, and the library {ours}")
-    return call
+    return call, is_cut

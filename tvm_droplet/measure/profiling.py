@@ -33,7 +33,7 @@ class ModelClock:
         self._secs = self._call()[0]
 
     def block(self) -> tuple[float, np.ndarray]:
-        """The medians of a few calls. A short call is repeated, since the first finds cold caches."""
+        """The medians of a few calls. A short one is repeated, for the first finds cold caches."""
         time.sleep(_ASLEEP_SECS)
         readings, end = [self._call()], time.perf_counter() + _BLOCK_SECS
         while self._secs < 2 * _BLOCK_SECS and (len(readings) < 2 or time.perf_counter() < end):

@@ -1,4 +1,4 @@
-"""Latency against tuning time."""
+"""Latency against tuning time, and a model's profile."""
 
 import io
 from itertools import groupby
@@ -8,11 +8,13 @@ from matplotlib import ticker
 from matplotlib.figure import Figure
 
 from ..search.batch import DESCENT, EXPLORATION
+from ..workdir.profile import Profile
 from ..workdir.trial_log import Trial
 from . import units
 from .history import RunHistory
 
 _COLOURS = {EXPLORATION: "#e69f00", DESCENT: "#0072b2"}
+_MOST_BARS = 24
 _OTHER = "#777777"
 _SLOWEST_SHOWN = 5  # times the best
 
@@ -52,6 +54,24 @@ def latency_figure(history: RunHistory) -> Figure:
     axes.yaxis.set_major_formatter(
         ticker.FuncFormatter(lambda y, _: units.latency(y) if y else "0")
     )
+    figure.legend(loc="outside upper center", ncols=3, frameon=False)
+    return figure
+
+
+def profile_figure(profile: Profile) -> Figure:
+    kernels = profile.kernels[:_MOST_BARS][::-1]
+    figure = _NotebookFigure(figsize=(8, 1.1 + 0.26 * len(kernels)), layout="constrained")
+    axes, rows = figure.add_subplot(), range(len(kernels))
+    axes.barh(rows, [kernel.secs for kernel in kernels], color="#cccccc", label="measured")
+    bounds = [kernel.bound(profile.limits) for kernel in kernels]
+    for kind, colour in zip(("bandwidth", "arithmetic"), _COLOURS.values(), strict=True):
+        least = [secs * (own == kind) for own, secs in bounds]
+        axes.barh(rows, least, 0.45, color=colour, label=f"at the limit of {kind}")
+    axes.set_yticks(rows, [kernel.name[-48:] for kernel in kernels], fontsize=8, parse_math=False)
+    axes.xaxis.set_major_formatter(
+        ticker.FuncFormatter(lambda x, _: units.latency(x) if x else "0")
+    )
+    axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper center", ncols=3, frameon=False)
     return figure
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from ..search.batch import DESCENT
 from ..workdir.manifest import TaskEntry
+from ..workdir.models import ModelRecord
 from ..workdir.trial_log import TaskLog, Trial
 
 
@@ -45,6 +46,7 @@ class RunHistory:
     trials: list[Trial]  # in order; without a log, `time` is the record's number
     is_timed: bool
     others: list[TaskHistory]  # the directory's kernels that are not among the tasks
+    model: ModelRecord | None = None
 
     def latency_curve(self) -> dict[float, float]:
         """The latency after each batch, from when every task that gets a schedule has one."""

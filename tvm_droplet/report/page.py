@@ -5,13 +5,14 @@ import io
 import re
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 import jinja2
 
 from ..errors import InputError, cause
 from ..workdir.json_lines import replace_file
 from . import units
-from .charts import latency_figure
+from .charts import latency_figure, profile_figure
 from .history import RunHistory
 from .reading import read_history
 
@@ -30,21 +31,28 @@ def write_report(folder: Path) -> Path:
 def _render(history: RunHistory) -> str:
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
     environment.filters.update(latency=units.latency, duration=units.duration)
-    image = io.BytesIO()
-    latency_figure(history).savefig(image, format="svg", dpi=150)
+    profile = history.model and history.model.profile
     errors = [str(trial.error) for trial in history.trials if trial.has_failed]
     examples = {_kind_of(error): error for error in reversed(errors)}
     counts = Counter(map(_kind_of, errors)).most_common()
     return environment.get_template("page.html").render(
         run=history,
         trials=sum(len(task.log.trials) for task in history.tasks),
-        plot=base64.b64encode(image.getvalue()).decode(),
+        plot=_as_text(latency_figure(history)),
+        profile=profile,
+        profile_plot=profile and _as_text(profile_figure(profile)),
         latency=sum(task.cost for task in history.tasks),
         tuning_secs=sum(task.log.tuning_secs for task in history.tasks),
         stages=_stages(history),
         given_up=sum(trial.error is not None for trial in history.trials) - len(errors),
         failures=[(count, examples[kind]) for kind, count in counts],
     )
+
+
+def _as_text(figure: Any) -> str:
+    image = io.BytesIO()
+    figure.savefig(image, format="svg", dpi=150)
+    return base64.b64encode(image.getvalue()).decode()
 
 
 def _kind_of(error: str) -> str:

@@ -13,6 +13,7 @@ from ..errors import cause
 from ..search.history import samples_of
 from ..targets.target import describe_target
 from ..workdir.manifest import Manifest, TaskEntry, read_manifest
+from ..workdir.models import read_models
 from ..workdir.records import RecordFiles, require_records
 from ..workdir.trial_log import Trial, read_trials
 from .history import RunHistory, TaskHistory
@@ -57,6 +58,7 @@ def read_history(folder: Path, manifest: Manifest | None = None) -> RunHistory:
         sorted((trial for task in tasks for trial in task.log.entries), key=lambda t: t.time),
         is_timed=bool(own),
         others=[task for line, task in kernels.items() if line not in lines and task.log.entries],
+        model=(read_models(folder) or {}).get(manifest.workload) if manifest else None,
     )
 
 

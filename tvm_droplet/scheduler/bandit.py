@@ -67,7 +67,7 @@ class Bandit:
         return task
 
     def bid(self, task: int) -> float | None:
-        """Its expected gain for each second, without sampling. `None` while some have had no turn."""
+        """Its expected gain for each second. `None` while some have had no turn."""
         if self.uncovered():
             return None
         arm = self.arms[task]

@@ -8,6 +8,7 @@ timed and stored beside the default schedule, so a poor fit does no harm.
 import logging
 import math
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,9 @@ from tvm.s_tir import meta_schedule as ms
 from ..schedules.default import default_schedule
 from ..schedules.loop_nest import nests_of
 from ..schedules.plans.stages import stages_of
-from ..schedules.templates.catalogue import has_template
+from ..schedules.registers import vector_unit_of
+from ..schedules.templates.catalogue import note_settings, template_of
+from ..schedules.templates.template import Settings, Template
 from ..search.batch import as_candidate
 from ..search.core.axes import Tile, Values
 from ..search.core.sketch import tiles_of
@@ -26,6 +29,7 @@ from ..search.plans.sketch import plan_of
 from ..search.plans.subspace import PlanSubspace
 from ..search.space import Point, Space
 from ..search.subspace import Subspace
+from ..search.templates import settings_of
 from ..search.tiled_sketch import TiledSketch
 from ..workdir.database import best_secs, ranked_records
 from .recorder import Recorder
@@ -57,7 +61,11 @@ def carry_over(recorder: Recorder, contexts: Mapping[int, ms.TuneContext]) -> No
 
 
 def _seeds(context: ms.TuneContext, records: list[Any]) -> Iterator[Schedule]:
-    if has_template(context.mod["main"]):  # its default is of its own making
+    unit = vector_unit_of(context.target)
+    if unit and (template := template_of(context.mod["main"], unit)):
+        nearest = min(records, key=partial(_gap, context.mod))
+        settings = _settings_like(template, nearest)
+        yield note_settings(Schedule(context.mod), template, settings)
         return
     space = Space(context, context.generate_design_space(), finishing=True)
     for sketch in space.design_sketches:
@@ -70,15 +78,31 @@ def _seeds(context: ms.TuneContext, records: list[Any]) -> Iterator[Schedule]:
             yield replayed[1]
 
 
-def _plan_like_theirs(subspace: PlanSubspace, mod: tvm.IRModule, records: list[Any]) -> Values:
+def _gap(mod: tvm.IRModule, record: Any) -> float:
     def lengths(kernel: tvm.IRModule) -> list[int]:
         nest = max(nests_of(kernel["main"]), key=lambda nest: nest.iterations)
         return [nest.terms, nest.outputs, nest.extents[nest.spatial[-1]] if nest.spatial else 1]
 
-    def gap(record: Any) -> float:
-        return float(np.abs(np.log(lengths(mod)) - np.log(lengths(record.workload.mod))).sum())
+    return float(np.abs(np.log(lengths(mod)) - np.log(lengths(record.workload.mod))).sum())
 
-    nearest = min((record for record in records if plan_of(record.trace)), key=gap, default=None)
+
+def _settings_like(template: Template, record: Any) -> Settings:
+    """Another template's settings where they fit, or a schedule's innermost tile."""
+    theirs, options = dict(settings_of(record.trace) or {}), template.options
+    if plan := plan_of(record.trace):
+        sizes = list(max((tiling.tile for tiling in plan), key=math.prod))
+        sizes = [size for size in sizes if size > 1]
+    else:  # of MetaSchedule's tiles, the spatial ones have four levels
+        sizes = [tile[-1] for tile in tiles_of(record.trace) if len(tile) == 4]
+    if sizes and "tile" in options:
+        wanted = np.log([math.prod(sizes[:-1]), sizes[-1] / template.lanes])
+        theirs["tile"] = min(options["tile"], key=lambda x: np.abs(np.log(x) - wanted).sum())
+    return {**template.default, **{k: x for k, x in theirs.items() if x in options.get(k, ())}}
+
+
+def _plan_like_theirs(subspace: PlanSubspace, mod: tvm.IRModule, records: list[Any]) -> Values:
+    planned = (record for record in records if plan_of(record.trace))
+    nearest = min(planned, key=partial(_gap, mod), default=None)
     if nearest is None or not (plan := plan_of(nearest.trace)):
         return subspace.favourite
     stages = stages_of(nearest.workload.mod)

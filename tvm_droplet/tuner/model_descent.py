@@ -28,6 +28,7 @@ from ..workdir.models import Latencies, ModelRecord, ModelStep
 _PROMISE = {"algorithm": 0.08, "fusion": 0.05, "threads": 0.05, "layout": 0.01, "schedule": 0.01}
 _BEFORE_TASKS = ("algorithm", "fusion")  # these replace tasks, whose trials would be wasted
 _NEGLIGIBLE = 0.002  # a saving, as a share of the model's latency
+_SHORTEST_SECS = 2e-6
 _PVALUE = 0.05
 _PROBE, _CONFIRMATION = (5, 0.6), (6, 1.0)  # the fewest rounds and seconds
 _Point = frozenset[tuple[str, str]]
@@ -72,10 +73,10 @@ class ModelDescent:
         return 2 * (self._build_secs + max(12 * self.secs, 1))
 
     def shares(self) -> Counter[str]:
-        """Of a call's time, by the kernels' names."""
+        """Of a call's time, by the kernels' names, for those that are long enough to be timed."""
         shares: Counter[str] = Counter()
         for kernel, secs in zip(self._centre.clock.kernels, self._kernel_secs, strict=True):
-            shares[kernel["name"]] += secs / self.secs
+            shares[kernel["name"]] += secs / self.secs * (secs > _SHORTEST_SECS * kernel["calls"])
         return shares
 
     def bid(self, *, has_tasks_tuned: bool) -> float:

@@ -49,7 +49,7 @@ class _Operand:
 
 
 def fuse_attention(graph: Graph, call: relax.Call) -> relax.Expr | None:
-    if operator_of(call) != "matmul" or len(shape := sizes_of(call.args[0]) or ()) != 4:
+    if operator_of(call) != "matmul" or len(shape := sizes_of(call.args[0]) or []) != 4:
         return None
     weights, mends_rows = _without_mending(graph, call.args[0])
     # The mending reads them twice.

@@ -90,7 +90,7 @@ class Layers:
         )
         if attrs.groups == source[-1] == shape[-1] and sliding.window[1] <= _WIDEST_WINDOW:
             padded = self._padded(graph, image, corner, sliding.reach(), 0.0)
-            packed = self._packed(key, "depthwise", lambda: weights[:, :, 0])
+            packed = self._packed(key, "depthwise", partial(np.squeeze, weights, 2))
             kernel = partial(kernels.depthwise, sliding)
             return graph.builder.call_te(kernel, padded, packed, **named("depthwise"))
         if attrs.groups != 1:

@@ -20,7 +20,8 @@ from ...targets.target import pass_context
 from ..build import ready_kernel
 from ..layouts import with_layout
 
-T, R = TypeVar("T"), TypeVar("R")
+T = TypeVar("T")
+R = TypeVar("R")
 _KEPT = 1024  # kernels, whose code a later library of this process may need again
 
 

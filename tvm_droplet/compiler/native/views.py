@@ -1,4 +1,4 @@
-"""Where tensors lie: inside the concatenation or the padding that needs them, and in which layout."""
+"""Where tensors lie: inside the concatenation or padding that needs them, and in which layout."""
 
 import functools
 import operator
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ...runtime.tensors import format_shape
-from ...schedules.templates.catalogue import has_template
+from ...schedules.templates.catalogue import noted_in
 from ..choices import Choices
 from ..layers.assembly import Assembly, assembly_of
 from ..layouts import reads_by_element
@@ -15,7 +15,6 @@ from .kernels import Kernel, Place
 from .steps import Buffer, Step, Value
 
 CHANNELS_LAST, BLOCKS = "channels last", "blocks of channels"
-_BLOCK = 16  # a line of the cache
 
 
 def placed(steps: Sequence[Step], choices: Choices) -> list[Step]:
@@ -37,7 +36,7 @@ def with_lasting_borders(steps: Sequence[Step]) -> list[Step]:
         twins = (other.values[0].buffer for other in opening if other.kernel == step.kernel)
         shared[buffer] = next((twin for twin in twins if last[twin] < first[buffer]), buffer)
         last[shared[buffer]], shared[buffer].is_lasting = last[buffer], True
-        opening += [step] * (shared[buffer] is buffer)
+        opening += [step._replace(origin="")] * (shared[buffer] is buffer)
     if not fills:
         return list(steps)
     rest = [
@@ -58,8 +57,9 @@ class _Views:
             for value in step.values:
                 self._uses[value.buffer].append((step, value))
         self._inside: dict[Buffer, tuple[Value, tuple[int, ...]]] = {}
-        self._blocked: set[Buffer] = set()
+        self._blocks: dict[Buffer, int] = {}
         self._is_flexible = functools.cache(_is_flexible)
+        self._lanes = functools.cache(_lanes)
 
     def without_copies(self, step: Step) -> list[Step]:
         """The later steps come first, so that a concatenation has its place before its parts."""
@@ -89,23 +89,20 @@ class _Views:
                 users[self._where(value)[0]].append((step, value))
         for root, uses in users.items():
             shape, kernels = root.shape, [step.kernel for step, _ in uses]
-            is_image = len(shape) == 4 and min(shape[1:3]) > 1 and root.dtype == "float32"
-            if not (is_image and shape[3] > _BLOCK and shape[3] % _BLOCK == 0):
+            if len(shape) != 4 or min(shape[1:3]) == 1 or not self._may_move(root):
                 continue
-            if self._may_move(root) and all(k and _is_ours(k) for k in kernels):
+            # Only the vectors of a template are sure to lie within one block.
+            lanes, *others = {self._lanes(kernel) for kernel in kernels}
+            if lanes and not others and shape[3] > lanes and shape[3] % lanes == 0:
                 for step, _ in uses:
-                    options = [CHANNELS_LAST, BLOCKS]
-                    if (
-                        choices.choose("layout", format_shape(shape), options, step.origin)
-                        == BLOCKS
-                    ):
-                        self._blocked.add(root.buffer)
+                    site = "layout", format_shape(shape), [CHANNELS_LAST, BLOCKS], step.origin
+                    self._blocks[root.buffer] = lanes * (choices.choose(*site) == BLOCKS)
 
     def applied(self, step: Step) -> Step:
         values, places = [], []
         for value in step.values:
             root, start = self._where(value)
-            place = Place(root.shape, start, _BLOCK * (root.buffer in self._blocked))
+            place = Place(root.shape, start, self._blocks.get(root.buffer, 0))
             is_moved = root.buffer is not value.buffer or place.block
             values.append(root._replace(shape=place.shape) if is_moved else value)
             places.append(place if is_moved else None)
@@ -142,6 +139,8 @@ def _is_flexible(kernel: Kernel) -> bool:
     return reads_by_element(kernel.func)
 
 
-def _is_ours(kernel: Kernel) -> bool:
-    """Their vectors never straddle two blocks."""
-    return has_template(kernel.func) or assembly_of(kernel.func) is not None
+def _lanes(kernel: Kernel) -> int:
+    if assembly := assembly_of(kernel.func):
+        return assembly.lanes
+    noted = noted_in(kernel.func)
+    return noted[0].lanes() if noted else 0

@@ -3,8 +3,6 @@
 import hashlib
 from typing import Any, BinaryIO, Protocol
 
-import numpy as np
-
 from .steps import ALIGNMENT
 
 
@@ -40,5 +38,5 @@ class HeldWeights:
         return f"(char *){tensor.data_ptr()}u"
 
 
-def _bytes_of(tensor: Any) -> np.ndarray:
+def _bytes_of(tensor: Any) -> Any:
     return tensor.numpy().reshape(-1).view("uint8")

@@ -4,7 +4,7 @@ import tvm
 from tvm import tirx
 from tvm.s_tir.analysis import estimate_tir_flops
 
-from ...frontend.origins import nodes_in_origin
+from ...frontend.origins import Ancestry, nodes_in_origin
 from ...schedules.loop_nest import nests_of, nodes_of
 from ...schedules.templates.formulas import Formulas
 from .program import Program
@@ -21,28 +21,31 @@ def flop_of(func: tirx.PrimFunc) -> float:
 
 def described(program: Program) -> list[dict[str, object]]:
     """A kernel has the nodes that lead to its result, and that no earlier one has."""
-    ancestry, counts = program.ancestry, program.calls()
-    order, claims, taken = {name: at for at, name in enumerate(ancestry)}, {}, {""}
+    taken: set[str] = set()
     entries: list[dict[str, object]] = []
-    for step, calls in zip(program.launches, counts, strict=True):
-        if step.origin not in claims:
-            own, waiting = [], nodes_in_origin(step.origin)
-            while waiting:
-                if (name := waiting.pop()) not in taken and name in ancestry:
-                    taken.add(name)
-                    own.append(name)
-                    waiting += ancestry[name]
-            claims[step.origin] = sorted(own, key=order.__getitem__)
+    for step, calls in zip(program.launches, program.calls(), strict=True):
         assert step.kernel is not None
-        func = step.kernel.func
+        func, nodes = step.kernel.func, _nodes(step.origin, program.ancestry, taken)
         sizes = [bytes_of([int(n) for n in x.shape], str(x.dtype)) for x in func.params]
         is_weight = [value.buffer.weight is not None for value in step.values]
         weights = sum(size for size, flag in zip(sizes, is_weight, strict=True) if flag)
         others = sum(sizes) - weights
         if any(nodes_of(x.indices, type(x)) for x in nodes_of(func.body, tvm.ir.TensorLoad)):
             weights = min(weights, sizes[-1])  # it looks up a few rows
+        if (flop := flop_of(func)) or weights:  # a mere move may be a part of the next one's node
+            taken.update(nodes)
         entries.append(
-            {"name": step.kernel.name, "nodes": claims[step.origin], "flop": flop_of(func)}
+            {"name": step.kernel.name, "nodes": nodes, "flop": flop}
             | {"weight_bytes": weights, "other_bytes": others, "calls": calls}
         )
     return entries
+
+
+def _nodes(origin: str, ancestry: Ancestry, taken: set[str]) -> list[str]:
+    waiting = nodes_in_origin(origin)
+    found = set(waiting)
+    while waiting:
+        earlier = set(ancestry.get(waiting.pop(), ())) - found - taken
+        found |= earlier
+        waiting += earlier
+    return [name for name in ancestry if name and name in found]

@@ -15,13 +15,13 @@ from .sessions import reference_outputs
 
 
 def model_of(
-    node: onnx.NodeProto,
+    nodes: Sequence[onnx.NodeProto],
     whole: onnx.ModelProto,
     inputs: Sequence[TensorSpec],
     constants: Sequence[onnx.TensorProto] = (),
 ) -> onnx.ModelProto:
-    outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
-    graph = helper.make_graph([node], "node", list(map(value_info, inputs)), outputs, constants)
+    outputs = [helper.make_empty_tensor_value_info(x) for n in nodes for x in n.output if x]
+    graph = helper.make_graph(nodes, "node", list(map(value_info, inputs)), outputs, constants)
     return with_graph(whole, graph)
 
 
@@ -31,7 +31,7 @@ def evaluated(
     """By ONNX Runtime, one for each of the node's outputs. None unless all are numeric tensors."""
     constants = [numpy_helper.from_array(array, name) for name, array in arrays.items()]
     try:
-        results = reference_outputs(model_of(node, whole, [], constants), {})
+        results = reference_outputs(model_of([node], whole, [], constants), {})
     except InputError:
         return None
     if not all(isinstance(array, np.ndarray) and array.dtype != object for array in results):
@@ -50,7 +50,7 @@ def has_definition(node: onnx.NodeProto) -> bool:
 def definition_of(
     node: onnx.NodeProto, whole: onnx.ModelProto, inputs: Sequence[TensorSpec]
 ) -> onnx.GraphProto:
-    alone, operator = model_of(node, whole, inputs), (node.domain, node.op_type)
+    alone, operator = model_of([node], whole, inputs), (node.domain, node.op_type)
     graph = inliner.inline_selected_functions(alone, [operator], inline_schema_functions=True).graph
     if any((inner.domain, inner.op_type) == operator for inner in graph.node):
         raise ValueError("the specification does not define it for these inputs")

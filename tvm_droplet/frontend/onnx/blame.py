@@ -1,6 +1,6 @@
 """A model's nodes one at a time, to find the one that makes it fail its check."""
 
-import contextlib
+import copy
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -10,7 +10,7 @@ import onnx
 from onnx import helper
 
 from ...errors import InputError
-from ...runtime.tensors import specs_of
+from ...runtime.tensors import Arrays, specs_of
 from ...verify.reference import Reference
 from ..model import Model
 from .alone import model_of
@@ -19,9 +19,14 @@ from .importer import import_model
 from .precision import ExactRun
 from .sessions import reference_outputs
 
+_GROUP, _AS_INPUT = 64, " (as an input)"
+
 
 def single_nodes(model: onnx.ModelProto, whole: Reference) -> Iterator[Model]:
-    """Each with the values that reach it in ONNX Runtime. None if some cannot stand alone."""
+    """Each with the values that reach it in ONNX Runtime. None if some cannot stand alone.
+
+    Many stand side by side in one model, whose own `nodes` give them one at a time.
+    """
     if len(list(graphs_in(model.graph))) > 1:
         return
     names = [name for node in model.graph.node for name in node.output if name]
@@ -35,22 +40,41 @@ def single_nodes(model: onnx.ModelProto, whole: Reference) -> Iterator[Model]:
         return
     values = {**whole.inputs, **dict(zip(names, computed, strict=True))}
     is_given_nan = any(np.isnan(array).any() for array in whole.inputs.values())
-    constants = {tensor.name: tensor for tensor in model.graph.initializer}
-    for node in model.graph.node:
-        fed = {name: values[name] for name in node.input if name in values}
-        outputs = {name: values[name] for name in node.output if name}
-        plain = all(isinstance(value, np.ndarray) for value in (fed | outputs).values())
-        if not plain:
-            continue
-        if not is_given_nan and any(np.isnan(array).any() for array in fed.values()):
-            continue  # whether a maximum keeps a NaN that the model has made is not defined
-        specs = specs_of(fed, fed.values())
-        weights = [constants[name] for name in dict.fromkeys(node.input) if name in constants]
-        alone = model_of(node, model, specs, weights)
-        reference = Reference(
-            fed, list(outputs.values()), list(outputs), whole.tolerance, whole.case
-        )
-        reference = replace(reference, run_exactly=ExactRun(alone, reference))
-        name, run = describe(node.name, node.op_type), partial(reference_outputs, alone)
-        with contextlib.suppress(InputError):  # it may need to know one of its inputs
-            yield Model(name, *import_model(alone, specs), run, reference)
+
+    def can_stand_alone(node: onnx.NodeProto) -> bool:
+        arrays = [values[name] for name in (*node.input, *node.output) if name in values]
+        if not all(isinstance(array, np.ndarray) for array in arrays):
+            return False
+        # Whether a maximum keeps a NaN that the model has made is not defined.
+        fed = (values[name] for name in node.input if name in values)
+        return is_given_nan or not any(np.isnan(array).any() for array in fed)
+
+    nodes = list(filter(can_stand_alone, model.graph.node))
+    for start in range(0, len(nodes), _GROUP):
+        yield from _side_by_side(nodes[start : start + _GROUP], model, values, whole)
+
+
+def _side_by_side(
+    nodes: list[onnx.NodeProto], model: onnx.ModelProto, values: Arrays, whole: Reference
+) -> Iterator[Model]:
+    def singly(_: Reference) -> Iterator[Model]:
+        for node in nodes if nodes[1:] else ():
+            yield from _side_by_side([node], model, values, whole)
+
+    read, apart = {name for node in nodes for name in node.input}, copy.deepcopy(nodes)
+    for node in apart:
+        node.input[:] = [name + _AS_INPUT * (name in values) for name in node.input]
+    fed = {name + _AS_INPUT: array for name, array in values.items() if name in read}
+    outputs = {name: values[name] for node in nodes for name in node.output if name}
+    weights = [tensor for tensor in model.graph.initializer if tensor.name in read]
+    specs = specs_of(fed, fed.values())
+    alone = model_of(apart, model, specs, weights)
+    reference = Reference(fed, list(outputs.values()), list(outputs), whole.tolerance, whole.case)
+    reference = replace(reference, run_exactly=ExactRun(alone, reference))
+    try:
+        imported = import_model(alone, specs)
+    except InputError:  # a node may need to know one of its inputs
+        yield from singly(whole)
+        return
+    name, run = describe(nodes[0].name, nodes[0].op_type), partial(reference_outputs, alone)
+    yield Model(name, *imported, run, reference, nodes=singly)

@@ -173,10 +173,9 @@ class Attention(Template):
                         lambda v, steps: strips[panel * tile.vectors + v, steps[0], code.vector(0)],
                     )
                     with code.loop(height, Kind.UNROLLED) as row:
-                        for lane in range(0, width, self.lanes):
-                            with code.loop(min(self.lanes, width - lane), Kind.VECTORIZED) as step:
-                                column = panel * tile.vectors * self.lanes + lane + step
-                                yield start + row, column, sums[row, lane + step]
+                        for lane in code.in_tile(width):
+                            column = panel * tile.vectors * self.lanes + lane
+                            yield start + row, column, sums[row, lane]
 
     def _across(self, code: Code, combine: Any, vector: Expr) -> Expr:
         """Combine the lanes of a vector, by halves."""

@@ -27,6 +27,7 @@ class Blocked(Template):
 
     sums: LoopNest
     planes = 1
+    least_block = 96  # rows, where the weights come from afar
     row_group = 1  # the rows that are prepared together
 
     @cached_property
@@ -61,19 +62,28 @@ class Blocked(Template):
         row_bytes, cores = 4 * self.planes * self.depth, self.unit.cores
         weight_bytes, counts = row_bytes * self.columns, self._block_counts
         are_near = weight_bytes <= _FAR_BYTES
-        by_rows = are_near or self.rows >= cores * _REUSE or self.columns < 4 * cores * self.lanes
+        least = _REUSE // 2 if self.planes > 1 else _REUSE  # a transform is dear to share
+        by_rows = are_near or self.rows >= cores * least or self.columns < 4 * cores * self.lanes
         if are_near:
             block = max(_NEAR_BYTES / row_bytes, 24)
         else:
-            block = max(_FAR_BYTES / row_bytes, 1.5 * _REUSE)
-        even = [n for n in counts if n % cores == 0 or n >= 4 * cores]
+            block = max(_FAR_BYTES / row_bytes, self.least_block)
+        even = [n for n in counts if self._is_even(n)]
         if even and by_rows:
             shared, blocks = "rows", nearest(even, self.rows / block)
         else:
             shared, blocks = "columns", nearest(counts, self.rows / block / 2)
-        height, vectors = self._block_rows(blocks), math.ceil(self.columns / self.lanes)
+        vectors, parts = math.ceil(self.columns / self.lanes), cores if shared == "columns" else 1
+
+        def cost(tile: Tile) -> float:
+            share = math.ceil(math.ceil(vectors / tile.vectors) / parts) * tile.vectors
+            spills = 4 * self.depth * tile.vectors * self.lanes > _FAR_BYTES
+            return cycles(tile, self._block_rows(blocks), min(share, vectors)) * (
+                1 + 0.02 * tile.vectors * spills
+            )
+
         return {
-            "tile": min(self.options["tile"], key=lambda tile: cycles(tile, height, vectors)),
+            "tile": min(self.options["tile"], key=cost),
             "blocks": blocks,
             "shared": shared,
             "unroll": nearest(self.options["unroll"], 2),
@@ -147,6 +157,9 @@ class Blocked(Template):
         is_aliased = self.planes > 1 and rows * length % 256 == 0
         return code.scratch((self.planes, rows + is_aliased, length))
 
+    def _is_even(self, blocks: int) -> bool:
+        return self.unit.balance(blocks) > 0.97
+
     def _block_rows(self, blocks: int) -> int:
         return math.ceil(self.rows // self.row_group / blocks) * self.row_group
 
@@ -155,7 +168,7 @@ class Blocked(Template):
         """Each about half as many again as the last, of those that repeat hardly a row."""
         cores, counts = self.unit.cores, [1]
         for count in range(2, min(self.rows // self.row_group, self.rows // 4) + 1):
-            is_even = count % cores == 0 or count < cores or count >= 4 * cores
+            is_even = count < cores or self._is_even(count)
             excess = self._block_rows(count) * count - self.rows
             is_tight = excess <= 0.025 * self.rows and excess < self._block_rows(count)
             if is_even and is_tight and count >= 1.4 * counts[-1]:

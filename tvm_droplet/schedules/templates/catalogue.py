@@ -1,6 +1,7 @@
 """Find a kernel's template, note its settings in a schedule, and write its loops."""
 
 import json
+from dataclasses import replace
 from typing import Any
 
 from tvm import tirx
@@ -36,6 +37,9 @@ def template_of(func: tirx.PrimFunc, unit: VectorUnit) -> Template | None:
         return None
     formulas = Formulas(func)
     name = next(name for name in _BY_ANCHOR if name in formulas.roles)
+    if sums := formulas.roles.get("planes") or formulas.roles.get("product"):
+        # The weights may be packed for another CPU, whose code is being checked on this one.
+        unit = replace(unit, bits=32 * int(sums.factors[1].shape[-1]))
     return _BY_ANCHOR[name](formulas, unit, formulas.roles[name])
 
 
@@ -54,13 +58,16 @@ def settings_in(text: Any) -> tuple[VectorUnit, Settings]:
     }
 
 
+def noted_in(func: tirx.PrimFunc) -> tuple[VectorUnit, Settings] | None:
+    notes = (block.annotations.get(SETTINGS) for block in nodes_of(func.body, SBlock))
+    return next((settings_in(text) for text in notes if text is not None), None)
+
+
 def written_out(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """With the template's loops, if its settings are noted."""
-    for block in nodes_of(func.body, SBlock):
-        if SETTINGS in block.annotations:
-            unit, settings = settings_in(block.annotations[SETTINGS])
-            template, code = template_of(func, unit), Code(unit.lanes())
-            assert template is not None
-            template.write(code, settings)
-            return func.with_body(opaque_block("root", code.finish()))
-    return func
+    if (noted := noted_in(func)) is None:
+        return func
+    template, code = template_of(func, noted[0]), Code(noted[0].lanes())
+    assert template is not None
+    template.write(code, noted[1])
+    return func.with_body(opaque_block("root", code.finish()))

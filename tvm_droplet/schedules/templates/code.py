@@ -117,6 +117,12 @@ class Code:
                     with self.loop(width, Kind.VECTORIZED) as self.lane:
                         yield (first + vector) * self.lanes + self.lane
 
+    def in_tile(self, extent: int) -> Iterator[Expr]:
+        """The same for a row in registers, whose vectors are all written out."""
+        for first in range(0, extent, self.lanes):
+            with self.loop(min(self.lanes, extent - first), Kind.VECTORIZED) as lane:
+                yield first + lane
+
     def _close(self) -> tirx.Stmt:
         statements = self._scopes.pop()
         return statements[0] if len(statements) == 1 else tirx.SeqStmt(statements)

@@ -37,10 +37,10 @@ class Formulas:
         found: dict[Any, LoopNest] = {}
         waiting = [tensor]
         while waiting:
-            if (next_one := waiting.pop()) in self.nests and next_one not in found:
-                if until is None or not next_one.same_as(until):
-                    found[next_one] = self.nests[next_one]
-                    waiting += [read.source for read in found[next_one].block.reads]
+            made = waiting.pop()
+            if made in self.nests and made not in found and not made.same_as(until):
+                found[made] = self.nests[made]
+                waiting += [read.source for read in found[made].block.reads]
         return list(found.values())
 
     def size_after(self, tensor: Any) -> int:

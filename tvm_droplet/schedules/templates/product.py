@@ -97,6 +97,5 @@ class Product(Blocked):
             kind = Kind.UNROLLED if settings["unroll stores"] else Kind.SERIAL
             with code.loop(rows, kind) as row:
                 at = unravelled(first + start + row, self._row_shape)
-                for lane in range(0, width, self.lanes):
-                    with code.loop(min(self.lanes, width - lane), Kind.VECTORIZED) as step:
-                        self.put(code, [*at, column + lane + step], sums[row, lane + step])
+                for lane in code.in_tile(width):
+                    self.put(code, [*at, column + lane], sums[row, lane])

@@ -114,17 +114,20 @@ class Winograd(_Transformed):
     def backward(self, code: Code, sums: Sequence[Expr], row: Expr, column: Expr) -> None:
         side, (image, down, across) = self._side, unravelled(row, self._grid)
         results = self.results(code, list(_both_sides(code, winograd(side).output, sums)))
-        with code.loop(side, self.storing) as i:
-            y = down * side + i
-            with code.when(self.shape[1] % side == 0 or y < self.shape[1]):
-                with code.loop(side, self.storing) as j:
-                    x = across * side + j
-                    with code.when(self.shape[2] % side == 0 or x < self.shape[2]):
-                        self.put(code, (image, y, x, column), results[i * side + j, code.lane])
+        (_, height, width, _), top, left = self.shape, down * side, across * side
+        with (
+            code.loop(side, self.storing) as i,
+            code.when(height % side == 0 or top + i < height),
+            code.loop(side, self.storing) as j,
+            code.when(width % side == 0 or left + j < width),
+        ):
+            self.put(code, (image, top + i, left + j, column), results[i * side + j, code.lane])
 
 
 class Strassen(_Transformed):
     """A row is two of the matmul's, and a column is one from each half of its columns."""
+
+    least_block = 192
 
     def forward(self, code: Code, row: Expr, step: Expr) -> Iterator[tuple[int, Expr]]:
         evaluation, last = Evaluation(self.formulas, code), math.prod(self.shape[:-1]) - 1

@@ -1,0 +1,135 @@
+"""The descent on a whole model: its steps, what it stores, and when it stops."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from onnx.helper import make_node as node
+
+import tvm_droplet
+from tvm_droplet.cli import main
+from tvm_droplet.compiler.layers import rules
+from tvm_droplet.report.page import write_report
+from tvm_droplet.runtime.host import architecture
+from tvm_droplet.scheduler import plateau
+from tvm_droplet.tuner import model_descent
+from tvm_droplet.tuner.model_descent import ModelDescent
+from tvm_droplet.tuner.reading import read_workload
+from tvm_droplet.workdir.directory import SET_ASIDE, open_directory
+from tvm_droplet.workdir.models import FILE_NAME, ModelRecord, read_models
+
+pytestmark = pytest.mark.usefixtures("warm_workers")
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "models-1"
+
+
+@pytest.fixture(scope="module")
+def model(make_model):
+    nodes = [
+        node("Conv", ["x", "w"], ["a"], name="<b>conv", pads=[1] * 4),
+        node("Tanh", ["a"], ["b"], name="tanh"),
+        node("Softmax", ["b"], ["y"], name="softmax", axis=1),
+    ]
+    weights = np.random.default_rng(0).normal(0, 1e-3, (96, 96, 3, 3)).astype("float32")
+    return make_model(nodes, {"x": [1, 96, 24, 24]}, {"w": weights})
+
+
+@pytest.fixture
+def timid_rule(monkeypatch):
+    """It leaves a convolution direct that is about three times as fast as Winograd's."""
+    monkeypatch.setattr(rules, "_LEAST_GAIN", 1e3)
+    monkeypatch.setattr(rules, "_HOPELESS", 1e6)
+
+
+def tune(model, folder, **options):
+    return tvm_droplet.tune(model, work_dir=folder, progress=False, **options)
+
+
+def first_step(model, target, folder):
+    with open_directory(folder, target) as directory:
+        record = directory.models.setdefault("small", ModelRecord())
+        descent = ModelDescent(read_workload(model, target).model, target, directory, record)
+        assert descent.bid(has_tasks_tuned=False) > 0
+        descent.step(has_tasks_tuned=False)
+    return read_models(folder)["small"]
+
+
+def test_a_step_is_taken_stored_and_resumed(model, timid_rule, target, tmp_path, assert_agrees):
+    record = first_step(model, target, tmp_path)
+    assert list(record.chosen.values()) == ["Winograd 4x4"]
+    assert [step.move.endswith("direct to Winograd 4x4") for step in record.steps] == [True]
+    result = tune(model, tmp_path, trials=0)
+    assert [task.name for task in result.tasks] == ["winograd_fast_tanh_1"]
+    result.export(tmp_path / "model.so")
+    assert_agrees(tvm_droplet.load(tmp_path / "model.so"), model, result._workload)
+
+
+def test_a_faster_step_that_fails_the_check_is_not_taken(
+    model, timid_rule, target, tmp_path, monkeypatch
+):
+    pack = rules.transforms.winograd_weights
+    monkeypatch.setattr(rules.transforms, "winograd_weights", lambda *x: 1.5 * pack(*x))
+    record = first_step(model, target, tmp_path)
+    assert not record.chosen and list(record.tried.values()) == [["direct", "Winograd 4x4"]]
+
+
+def test_stored_choices_that_other_inputs_spoil_are_dropped(
+    model, timid_rule, target, tmp_path, caplog
+):
+    first_step(model, target, tmp_path)
+    x = np.ones((1, 96, 24, 24), "float32")
+    x[0, 0, 5, 5] = 1e14
+    assert tune(model, tmp_path, trials=0, inputs={"x": x}).tasks[0].name.startswith("conv2d")
+    assert "stored choices are dropped" in caplog.text
+
+
+def test_the_summary_the_report_and_the_profile_are_of_whole_calls(model, tmp_path, capsys):
+    result = tune(model, tmp_path, trials=6)
+    assert any("softmax" in task.name for task in result.tasks), "it takes more than 1%"
+    assert min(result.model.secs, result.model.untuned_secs, result.model.onnxruntime_secs) > 0
+    assert repr(result).splitlines()[1].startswith("  latency") and "ONNX Runtime" in repr(result)
+    page = write_report(tmp_path).read_text()
+    assert "Inside a call" in page and "&lt;b&gt;conv, tanh" in page
+    result.export(library := tmp_path / "model.so")
+    assert main(["profile", str(library), "--json"]) == 0
+    profile = json.loads(capsys.readouterr().out)
+    (conv,) = (kernel for kernel in profile["kernels"] if "winograd" in kernel["name"])
+    assert conv["nodes"] == ["<b>conv", "tanh"] and conv["flop"] == 2 * 36 * 36 * 96 * 96
+    assert conv["limited_by"] == "arithmetic" and conv["limit_secs"] > 0
+    assert sum(kernel["secs"] for kernel in profile["kernels"]) <= profile["secs"]
+
+
+def test_it_stops_when_time_does_not_help_unless_told_to_go_on(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(plateau, "_LEAST_SECS", 0.1)
+    monkeypatch.setattr(plateau, "_LEAST_GAIN", 1.0)
+    monkeypatch.setattr(model_descent, "_NEGLIGIBLE", 1.0)
+    result = tune(model, tmp_path, time_limit=600)
+    assert result.settled and "--keep-going" in repr(result)
+    assert not tune(model, tmp_path, time_limit=5, keep_going=True).settled
+
+
+def test_only_a_model_of_this_release_has_a_profile(capsys):
+    assert main(["profile", str(FIXTURE.with_name("libraries-1") / "model.so")]) == 2
+    assert "cannot be profiled" in capsys.readouterr().err
+
+
+def test_a_damaged_file_is_set_aside_and_a_newer_one_refused(target, tmp_path):
+    (tmp_path / FILE_NAME).write_text('{"format_version": 1, "mod')
+    with open_directory(tmp_path, target) as directory:
+        assert directory.models == {} and '"mod' in (tmp_path / SET_ASIDE).read_text()
+    (tmp_path / FILE_NAME).write_text('{"format_version": 2}')
+    with pytest.raises(tvm_droplet.InputError, match="format version 2"):
+        tune("matmul:m=4,n=4,k=4", tmp_path)
+
+
+@pytest.mark.skipif(architecture() != "x86_64", reason="the fixture was tuned for x86-64")
+def test_the_choices_and_settings_of_a_release_still_apply(tmp_path, caplog):
+    from fixtures.make_model_directory import OPTIONS, make_model
+
+    folder = shutil.copytree(FIXTURE, tmp_path / "run")
+    result = tune(make_model(), folder, trials=0, **OPTIONS)
+    assert [(t.name, t.secs is not None) for t in result.tasks] == [("strassen_relu_1", True)]
+    assert result.model.secs == read_models(FIXTURE)["dense"].latencies.secs
+    result.export(tmp_path / "model.so")
+    assert "Inside a call" in write_report(folder).read_text() and "dropped" not in caplog.text
