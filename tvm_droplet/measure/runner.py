@@ -38,6 +38,7 @@ logger = logging.getLogger(__name__)
 
 _REFERENCE_TIMEOUT_SECS = 1800.0
 _BUILD_TIMEOUT_SECS = 120.0
+_QUICKLY_BUILT = '{"kind": "llvm", "opt-level": 1}'
 
 
 @dataclass
@@ -241,8 +242,10 @@ class _AdaptiveRunner(PyRunner):
             if (array := given.get(parameter.name, given.get(position))) is not None:
                 fitted(parameter, array)
         path = self._pool.new_folder() / "reference.pickle"
+        # Nobody asks how fast a model's task is unscheduled, and LLVM would unroll it for a second.
+        target = _QUICKLY_BUILT if task.setting else str(reference_target(context.target))
         task.unscheduled_secs = self._open().worker.call(
-            *("make_reference", context.mod, str(reference_target(context.target)), given, path),
+            *("make_reference", context.mod, target, given, path),
             timeout=_REFERENCE_TIMEOUT_SECS,
             deadline=self.settings.deadline,
         )

@@ -133,8 +133,8 @@ class Run:
                 continue
             k = self.budget.explore_trials(len(self._tasks), usable_cores(), self._sizer.full_batch)
             has_descended = any(trial.phase == DESCENT for trial in self._times[line].log.entries)
-            has_start = self.refining or has_descended or has_template(task.func)
-            strategy = DropletSearch(explore_trials=0 if has_start else k)
+            k = min(k, self._sizer.workers) if has_template(task.func) else k  # it starts well
+            strategy = DropletSearch(explore_trials=0 if self.refining or has_descended else k)
             strategy.hooks.finishing = self._builder.finishing
             strategy.hooks.batch_size = partial(self._begin_batch, line)
             strategy.hooks.on_batch = partial(self._note_batch, line)
