@@ -15,6 +15,7 @@ from typing import Any
 
 import onnx
 import psutil
+import quantising
 from runs import DONE, HERE, RUNS, THREADS, KeptRun
 
 from tvm_droplet.zoo.models import MODELS
@@ -26,6 +27,14 @@ _MEMORY_POLL_SECS = 0.25
 
 
 def model_file(model: str) -> Path:
+    """A name such as `resnet50,qdq` is of a quantised form."""
+    name, _, form = model.partition(",")
+    if form:
+        if not (path := FOLDER / model / f"{name}.onnx").exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            quantising.write(name, form, model_file, draft := path.with_name("draft.onnx"))
+            draft.rename(path)
+        return path
     if model == "minilm":
         from huggingface_hub import hf_hub_download
 
@@ -92,7 +101,8 @@ class Tuned(KeptRun):
     def _command(self, *budget: object) -> dict[str, float]:
         program = [HERE / self.script] if self.script else ["-m", "tvm_droplet"]
         command = [*program, "tune", model_file(self.model), *budget, "--json"]
-        command += ["--work-dir", self.folder, "-o", self.library, *_SHAPES.get(self.model, ())]
+        command += ["--work-dir", self.folder, "-o", self.library]
+        command += _SHAPES.get(self.model.partition(",")[0], ())
         return self._run("summary.json", *command)
 
     def _run(self, output: str, *arguments: object) -> dict[str, float]:

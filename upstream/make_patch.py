@@ -14,8 +14,9 @@ from pathlib import Path
 HERE = Path(__file__).parent
 PACKAGE = HERE.parent / "tvm_droplet"
 SEARCH = PACKAGE / "search"
-# By their paths in the patch. The fitted starts and the plans stand on some of `schedules`.
+# By their paths in the patch. The fitted starts, plans and templates stand on some of `schedules`.
 _SCHEDULES = ("__init__.py", "inlining.py", "loop_nest.py", "registers.py", "plans/*.py")
+_SCHEDULES += ("dots.py", "vector_math.py", "templates/*.py")
 SOURCES = {path.relative_to(SEARCH): path for path in sorted(SEARCH.rglob("*.py"))} | {
     path.relative_to(PACKAGE): path
     for pattern in _SCHEDULES

@@ -1,15 +1,17 @@
 """Timing a library against ONNX Runtime."""
 
+import os
+
+import numpy as np
 import onnx
 import pytest
-import tvm
 from onnx.helper import make_node as node
 
 from tvm_droplet.errors import InputError
 from tvm_droplet.frontend.onnx import sessions
+from tvm_droplet.measure import libraries
 from tvm_droplet.measure.libraries import compare
-from tvm_droplet.runtime import on_tvm
-from tvm_droplet.runtime.threads import call_on_threads
+from tvm_droplet.runtime.loading import load
 from tvm_droplet.targets.machine import TargetMachine
 from tvm_droplet.targets.target import host_target
 from tvm_droplet.tuner.export import export
@@ -32,13 +34,17 @@ def test_both_sides_are_timed_on_the_librarys_threads(
         theirs.add(session.get_session_options().intra_op_num_threads)
         return run_session(session, inputs)
 
-    def on_threads(threads, work):
-        return call_on_threads(threads, lambda: (ours.add(tvm.runtime.num_threads()), work())[1])
+    def loading(path):
+        ours.add(len(os.listdir("/proc/self/task")))
+        library = load(path)
+        library(np.zeros((1, 3, 12, 12), "float32"))
+        ours.add(len(os.listdir("/proc/self/task")))
+        return library
 
     monkeypatch.setattr(sessions, "run_session", noting)
-    monkeypatch.setattr(on_tvm, "call_on_threads", on_threads)
+    monkeypatch.setattr(libraries, "load", loading)
     result = compare(library_file, tmp_path / "model.onnx", duration=0.05)
-    assert ours == theirs == {result.threads} == {1}
+    assert theirs == {result.threads} == {1} and len(ours) == 1  # it has started no thread
     assert min(result.secs, result.secs_alone, result.onnxruntime_secs_alone) > 0
     assert result.ratio == result.secs / result.onnxruntime_secs
 

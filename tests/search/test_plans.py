@@ -190,13 +190,14 @@ def test_stock_evolution_resumes_on_records_of_plans(target):
 
 
 def test_a_library_has_zeros_in_the_spare_room_of_its_panels(make_model, target):
-    model = make_model([make_node("MatMul", ["x", "w"], ["y"])], {"x": [8, 64]}, {"w": (64, 37)})
+    nodes, weights = [make_node("MatMul", ["x", "w"], ["y"])], {"w": np.ones((64, 37))}
+    model = make_model(nodes, {"x": ([8, 64], "float64")}, weights, outputs={"y": "float64"})
     workload, database = read_workload(model, target), ms.database.MemoryDatabase()
     (task,) = workload.tasks
     plan = (Tiling(BESIDE, 1, (4, 16, 1), (1, 1, 1), (0, 1), copies=(INLINE,)),)
     trace, key = Planned(task.func, target).replay(plan).trace, database.commit_workload(task.mod)
     database.commit_tuning_record(ms.database.TuningRecord(trace, key, [1.0], target))
-    tvm.runtime.tensor(np.ones((3, 64, 16), "float32"))  # what a new tensor may find in its memory
+    tvm.runtime.tensor(np.ones((3, 64, 16)))  # what a new tensor may find in its memory
     mod, _ = apply_schedules(workload.model.mod, database, target)
     (panels,) = (c.value.numpy() for c in nodes_of(mod["main"], tvm.ir.GenericConst))
     assert panels[:, :, :5].all() and not panels[2, :, 5:].any()

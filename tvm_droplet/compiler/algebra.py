@@ -1,6 +1,9 @@
 """Rules that take work out of a graph."""
 
+from typing import Any
+
 import numpy as np
+import tvm
 from tvm import relax
 from tvm.relax import op
 
@@ -9,6 +12,7 @@ from .constants import constant
 from .patterns import Graph, array_of, sizes_of, whole_numbers
 from .relax_graph import operator_of
 
+_DEQUANTISING_STEPS = 4
 _ELEMENTWISE = {
     *("add", "subtract", "multiply", "divide", "erf", "sigmoid", "tanh"),
     *("nn.gelu", "nn.gelu_tanh", "nn.relu", "nn.silu"),
@@ -93,6 +97,66 @@ def postpone_moves(graph: Graph, call: relax.Call) -> relax.Expr | None:
     return relax.Call(move.op, [result, *move.args[1:]], move.attrs)
 
 
+def widen_in_each_reader(graph: Graph, call: relax.Call) -> relax.Expr | None:
+    """So that what several layers read is stored as bytes."""
+
+    def own(value: Any, steps: int) -> relax.Expr | None:
+        made = graph.producer(value, "astype", "subtract", "multiply", readers=np.inf)
+        if not (made and steps and all(isinstance(x, tvm.ir.GenericConst) for x in made.args[1:])):
+            return None
+        source = made.args[0]
+        if isinstance(source, tvm.ir.GenericConst):
+            return None
+        if not (operator_of(made) == "astype" and str(source.ty.dtype) in ("int8", "uint8")):
+            source = own(source, steps - 1)
+        return (
+            None
+            if source is None
+            else graph.emit(relax.Call(made.op, [source, *made.args[1:]], made.attrs))
+        )
+
+    copies = [own(operand, _DEQUANTISING_STEPS) for operand in call.args]
+    if not operator_of(call) or all(copy is None for copy in copies):
+        return None
+    operands = [x if copy is None else copy for x, copy in zip(call.args, copies, strict=True)]
+    return relax.Call(call.op, operands, call.attrs, call.ty_args)
+
+
+def cancel_casts(graph: Graph, call: relax.Call) -> relax.Expr | None:
+    """Floats that are rounded and clipped to a byte's range need not pass through that type."""
+    if operator_of(call) != "astype" or (kind := str(call.ty.dtype)) not in ("int16", "float32"):
+        return None
+    less = graph.producer(call.args[0], "subtract")
+    zero = array_of(less.args[1], "int32") if less else np.int32(0)
+    wide = graph.producer(less.args[0] if less else call.args[0], "astype")
+    narrow = wide and str(wide.ty.dtype) == "int32" and graph.producer(wide.args[0], "astype")
+    if zero is None or not narrow or str(narrow.ty.dtype) not in ("int8", "uint8"):
+        return None
+    value, limits = narrow.args[0], np.iinfo(str(narrow.ty.dtype))
+    for name, limit in ("minimum", limits.max), ("maximum", limits.min):
+        if not (bound := graph.producer(value, name)) or np.any(array_of(bound.args[1]) != limit):
+            return None
+        value = bound.args[0]
+    shifted = graph.producer(value, "add")
+    shift = array_of(shifted.args[1]) if shifted else np.float32(0)
+    rounded = shifted.args[0] if shifted else value
+    if shift is None or np.any(shift != zero) or not graph.producer(rounded, "round"):
+        return None
+    low, high = (
+        constant(np.asarray(limit - shift, "float32")) for limit in (limits.min, limits.max)
+    )
+    centred = op.minimum(op.maximum(rounded, low), high)
+    return centred if kind == "float32" else op.astype(centred, kind)
+
+
+def pass_scales(graph: Graph, call: relax.Call) -> relax.Expr | None:
+    """A bare constant is compiled in, and would give each layer a kernel of its own."""
+    if operator_of(call) != "multiply" or sizes_of(call) != []:
+        return None
+    operands = [x if (a := array_of(x)) is None else constant(a.reshape(1)) for x in call.args]
+    return op.reshape(op.multiply(*operands), []) if any(x.ty.ndim for x in operands) else None
+
+
 def axes_of(transposition: relax.Call) -> list[int]:
     rank, axes = transposition.args[0].ty.ndim, transposition.attrs.axes
     return list(range(rank))[::-1] if axes is None else [int(axis) % rank for axis in axes]
@@ -160,6 +224,12 @@ def _scaled(graph: Graph, value: relax.Expr, factor: np.ndarray) -> relax.Expr |
     if (call := graph.producer(value, "add")) and (parts := _with_constant(call)):
         inner = _scaled(graph, parts[0], factor)
         return None if inner is None else op.add(inner, constant(parts[1] * factor))
+    if call and all(graph.producer(x, "multiply") for x in call.args):  # two dequantised terms
+        terms = [_scaled(graph, x, factor) for x in call.args if sizes_of(x) == sizes_of(call)]
+        return op.add(*terms) if len(terms) == 2 and all(x is not None for x in terms) else None
+    if (call := graph.producer(value, "nn.relu")) and (factor > 0).all():
+        inner = _scaled(graph, call.args[0], factor)
+        return None if inner is None else op.nn.relu(inner)
     if not _takes_scales(graph, value):
         return None
     call = graph.producer(value, "multiply", "matmul", "nn.conv2d")

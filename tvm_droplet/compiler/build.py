@@ -14,6 +14,7 @@ from tvm.target import Target
 
 from ..errors import cause
 from ..schedules.default import default_schedule
+from ..schedules.dots import features_of
 from ..schedules.loop_nest import is_scheduled, nodes_of, opaque_block
 from ..schedules.templates.catalogue import written_out
 from ..targets.target import pass_context
@@ -76,7 +77,9 @@ def ready_kernel(
     name: str, func: tirx.PrimFunc, target: Target, *, is_of_model: bool
 ) -> tirx.PrimFunc:
     """With all that follows scheduling, and is no part of a record."""
-    mod = guarded(tvm.IRModule({name: written_out(func)}), can_raise=target.kind.name == "llvm")
+    on_cpu = target.kind.name == "llvm"
+    func = written_out(func, features_of(target)) if on_cpu else func
+    mod = guarded(tvm.IRModule({name: func}), can_raise=on_cpu)
     mod = finished(mod, target)
     return (keeping_nan(mod) if is_of_model else mod)[name]
 

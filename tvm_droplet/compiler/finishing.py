@@ -7,6 +7,7 @@ import tvm
 from tvm import tirx
 from tvm.target import Target
 
+from ..schedules.dots import features_of
 from ..schedules.loop_nest import fits_32_bits, has_wide_loops, nodes_of
 from ..schedules.plans.loops import PARTITION
 from ..schedules.templates.catalogue import written_out
@@ -19,7 +20,7 @@ def finished(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     mod = mod.clone()
     for name, func in mod.functions_items():
         if isinstance(func, tirx.PrimFunc):
-            mod[name] = with_vector_math(_partitionable(written_out(func)))
+            mod[name] = with_vector_math(_partitionable(written_out(func, features_of(target))))
     return mod
 
 

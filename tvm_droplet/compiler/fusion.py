@@ -21,6 +21,7 @@ from .patterns import Graph, rewritten
 from .relax_graph import operator_of
 
 _ELEMENTWISE, _BROADCAST = 0, 1  # values of TVM's OpPatternKind
+_PLAIN_TYPES = {"float32", "int32", "int16", "int8", "uint8"}
 FUSED, APART = "fused", "apart"
 _LEAST_FUSED_ROWS = 512  # with fewer, the cores share the columns, and each would need all rows
 
@@ -105,7 +106,7 @@ def _operands(func: tirx.PrimFunc, formulas: Formulas) -> list[int]:
 def _options(producer: tirx.PrimFunc, consumer: Formulas) -> list[str]:
     formulas = Formulas(producer)
     loads = nodes_of(producer.body, tvm.ir.TensorLoad)
-    if tensor_dtypes(producer) != {"float32"} or any(nodes_of(x.indices, type(x)) for x in loads):
+    if tensor_dtypes(producer) - _PLAIN_TYPES or any(nodes_of(x.indices, type(x)) for x in loads):
         return []
     nests = list(formulas.nests.values())
     if sum(any(map(written(nest).same_as, producer.params)) for nest in nests) != 1:

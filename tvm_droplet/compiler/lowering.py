@@ -1,6 +1,7 @@
 """Run the graph passes, and check their result before any time goes into tuning."""
 
 import logging
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -18,6 +19,7 @@ from ..runtime.on_tvm import model_of
 from ..runtime.tensors import TensorSpec, specs_of
 from ..targets.target import device_kind, host_target, runs_here, threads_of
 from ..verify.agreement import model_tolerance
+from ..verify.probes import PROBES
 from ..verify.reference import Reference
 from .build import compile_module
 from .choices import Choices
@@ -45,6 +47,8 @@ def lower(model: Model, target: Target) -> Model:
     try:
         return _fastest_sound_form(model, target)
     except Unsound as failure:
+        if failure.reference.tolerance.steps:  # it names the layer, and rounding is no excuse
+            raise InputError(f"the model is not supported: {failure}") from failure
         case, verdicts = failure.reference.case, list(_verdicts(model, failure.reference, target))
         if faults := list(filter(None, verdicts)):
             raise InputError("; ".join(faults)) from failure
@@ -106,7 +110,7 @@ def _fastest_sound_form(model: Model, target: Target) -> Model:
             break
         except Unsound as failure:
             # No layout is wrong on some values alone.
-            is_by_values = failure.reference.case != model.reference.case
+            is_by_values = failure.reference.case in (probe.name for probe in PROBES)
             if form is forms[-1] or (is_by_values and not form.templates):
                 raise
             setback = f"the model keeps {form.fallback}, {failure}"
@@ -125,12 +129,14 @@ def _checked(model: Model, target: Target, form: Form) -> Model:
     passed = [p for func in kernels(mod).values() for p in func.params if tvm.tirx.is_buffer_var(p)]
     tolerance = model_tolerance(str(tensor.dtype) for tensor in (*passed, *reference.outputs))
     reference = replace(reference, tolerance=max(reference.tolerance, tolerance))
-    lowered = replace(model, mod=mod, reference=reference, nodes=lambda _: ())
+    lowered = replace(model, mod=mod, reference=reference, nodes=lambda _: (), by_layer=None)
     lowered = replace(
         lowered, lowerings=lowerings, sites=choices.sites, ancestry=ancestry_of(model.mod)
     )
-    if any("winograd" in name.name_hint for name in kernels(mod)):
+    if any(re.search("(?<!integer_)winograd", name.name_hint) for name in kernels(mod)):
         lowered = replace(lowered, probes=partial(_loosened, model.probes))
+    if model.by_layer:
+        _checked(model.by_layer, target, form)
     check(lowered, None, target if runs_here(target) else host_target())
     return replace(
         lowered, switchable=model.switchable and _checked(model.switchable, target, form)

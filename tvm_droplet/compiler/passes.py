@@ -14,6 +14,7 @@ from tvm import relax, tirx
 from tvm.relax import transform
 from tvm.target import Target
 
+from ..schedules.dots import best_dot, features_of
 from ..schedules.loop_nest import nests_of
 from ..schedules.registers import vector_unit_of
 from ..schedules.templates.catalogue import has_template
@@ -77,6 +78,8 @@ def prepared(mod: tvm.IRModule, form: Form) -> tvm.IRModule:
     if not form.templates:
         return mod
     mod = rewritten(mod, algebra.cancel_moves, algebra.postpone_moves)
+    if calls_of(mod, "astype"):
+        mod = rewritten(mod, algebra.widen_in_each_reader)
     mod = rewritten(mod, algebra.cancel_moves, algebra.fold_scales, algebra.pool_before_convolving)
     if calls_of(mod, "nn.softmax"):
         mod = rewritten(rewritten(mod, fuse_attention), algebra.cancel_moves)
@@ -89,7 +92,13 @@ def as_kernels(
     """Lower a prepared module to fused kernels, whose weights are packed or may be."""
     packings = Packings()
     if (unit := vector_unit_of(target)) and form.templates:
-        layers = Layers(unit.lanes(), choices, earlier, may_transform=form.transforms)
+        layers = Layers(
+            unit.lanes(),
+            best_dot(unit.lanes(), features_of(target)),
+            choices,
+            earlier,
+            may_transform=form.transforms,
+        )
         mod, packings = layers.apply(mod), layers.packings
     steps = [
         *[_scans_for_gpus] * (unit is None),

@@ -61,10 +61,10 @@ def rewritten(mod: tvm.IRModule, *rules: Rule) -> tvm.IRModule:
     return relax.transform.DeadCodeElimination()(tidy)
 
 
-def sizes_of(value: Any) -> list[int] | None:
-    """Of a tensor of float32 that has a fixed shape and is not empty."""
+def sizes_of(value: Any, dtype: str = "float32") -> list[int] | None:
+    """Of a tensor of this type that has a fixed shape and is not empty."""
     kind = value.ty
-    if not isinstance(kind, relax.TensorType) or str(kind.dtype) != "float32":
+    if not isinstance(kind, relax.TensorType) or str(kind.dtype) != dtype:
         return None
     if not isinstance(kind.shape, relax.ShapeExpr):
         return None
@@ -72,9 +72,9 @@ def sizes_of(value: Any) -> list[int] | None:
     return sizes if all(sizes) else None
 
 
-def array_of(value: Any) -> np.ndarray | None:
-    """A view of a constant of float32."""
-    is_known = isinstance(value, tvm.ir.GenericConst) and sizes_of(value) is not None
+def array_of(value: Any, dtype: str = "float32") -> np.ndarray | None:
+    """A view of a constant of this type."""
+    is_known = isinstance(value, tvm.ir.GenericConst) and sizes_of(value, dtype) is not None
     return np.from_dlpack(value.value) if is_known else None
 
 

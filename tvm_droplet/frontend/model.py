@@ -26,6 +26,8 @@ class Model:
     nodes: Callable[[Reference], Iterable["Model"]] = lambda _: ()
     #: If it has branches: the model with each condition as an input, so that all can be checked.
     switchable: "Model | None" = None
+    #: If it is quantised: the model cut into its layers, which can be held to a tight tolerance.
+    by_layer: "Model | None" = None
     #: The probes that this model magnifies rounding on, although each of its nodes passes them.
     excused: frozenset[str] = field(default_factory=frozenset)
     #: ONNX Runtime at its fastest, on a number of threads.

@@ -41,7 +41,11 @@ class Stage:
         size = math.prod(tensor.shape) * tensor.dtype.itemsize
         step = max(size + -size % _PAGE, total_bytes // _MOST_COPIES // _PAGE * _PAGE)
         count = total_bytes // step
-        if count < 2 or size < _LEAST_COLD_BYTES or str(tensor.dtype) not in ("float32", "int8"):
+        if (
+            count < 2
+            or size < _LEAST_COLD_BYTES
+            or str(tensor.dtype) not in ("float32", "int8", "int32")
+        ):
             return [tensor]
         if self._ring.size < total_bytes + _PAGE:
             values = np.random.default_rng(0).normal(0, 0.05, 1 << 16).astype("float32")

@@ -14,8 +14,6 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from .loop_nest import nodes_of
-
 Expr = Any
 
 # ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
@@ -32,10 +30,6 @@ def with_vector_math(func: tirx.PrimFunc) -> tirx.PrimFunc:
         return _let(call.args[0], form) if form and str(call.ty) == "float32" else call
 
     return func.with_body(tvm_ffi.structural_map(func.body, (tvm.ir.Call, expand)))
-
-
-def has_vector_math(value: Expr) -> bool:
-    return any(getattr(call.op, "name", "") in _FORMS for call in nodes_of(value, tvm.ir.Call))
 
 
 def _exp(x: Expr) -> Expr:

@@ -12,6 +12,8 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target, codegen
 from tvm.tirx import PrimFunc
 
+from ..schedules.byte_space import BYTES, byte_space
+from ..schedules.dots import features_of
 from ..schedules.loop_nest import tensor_dtypes
 from ..schedules.plans.apply import apply_plan
 from ..schedules.plans.stages import stages_of
@@ -29,19 +31,26 @@ _PLANS_FOR_OTHER_STRATEGIES, _SPARE_DRAWS = 16, 4
 class _FittedPlans(ms.space_generator.PySpaceGenerator):
     """One plan opens all of them to `DropletSearch`. Other strategies see only these."""
 
-    def __init__(self, count: int, unit: VectorUnit | None = None) -> None:
-        self._count, self._unit = count, unit
+    def __init__(
+        self, count: int, unit: VectorUnit | None = None, features: frozenset[str] = frozenset()
+    ) -> None:
+        self._count, self._unit, self._features = count, unit, features
         self._mod, self._made = None, list[Schedule]()
         self.sch_rules = self.postprocs = self.mutator_probs = "from-target"  # the union's count
 
     def _initialize_with_tune_context(self, context: ms.TuneContext) -> None:
         require_tunable(context)
         self._unit = vector_unit_of(context.target)
+        self._features = features_of(context.target) if self._unit else frozenset()
 
     def generate_design_space(self, mod: tvm.IRModule) -> list[Schedule]:
         if not mod.same_as(self._mod):  # a model's tasks are asked again after each of its steps
             self._mod, self._made = mod, self._fitted(mod) if self._unit else []
-        return [schedule.copy() for schedule in self._made]
+        schedules = [schedule.copy() for schedule in self._made]
+        if self._unit and tensor_dtypes(mod["main"]) & BYTES and not has_template(mod["main"]):
+            with contextlib.suppress(*REFUSALS):  # made anew, since TVM cannot copy this one
+                schedules += filter(None, [byte_space(mod, self._unit, self._features)])
+        return schedules
 
     def _fitted(self, mod: tvm.IRModule) -> list[Schedule]:
         unit = self._unit
@@ -61,7 +70,7 @@ class _FittedPlans(ms.space_generator.PySpaceGenerator):
         return schedules
 
     def clone(self) -> Any:
-        return _FittedPlans(self._count, self._unit)
+        return _FittedPlans(self._count, self._unit, self._features)
 
 
 def droplet_space() -> ms.SpaceGenerator:
@@ -86,7 +95,7 @@ def space_generator(func: PrimFunc, target: Target) -> ms.SpaceGenerator:
 
 def _needs_intrinsics(func: PrimFunc, target: Target, *, on_cpu: bool) -> bool:
     dtypes = tensor_dtypes(func)
-    has_bytes = bool(dtypes & {"int8", "uint8"})
+    has_bytes = bool(dtypes & BYTES)
     if on_cpu:
         # TVM's x86 dot-product intrinsics saturate or fail to build; others are for bytes only.
         return has_bytes and "sse2" not in codegen.llvm_get_cpu_features(target)

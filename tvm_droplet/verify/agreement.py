@@ -25,9 +25,11 @@ class Tolerance(NamedTuple):
     relative: float = 0.0
     least_scale: float = 0.0  # outputs that cancel to almost nothing are all rounding error
     is_coarse: bool = False  # the scale is the largest magnitude, and bytes count as rounded
+    steps: int = 0  # that a quantised value may be off by
 
 
 QUANTISED = Tolerance(5e-2, 1e-3, is_coarse=True)
+TO_A_STEP = Tolerance(1e-3, 1e-3, steps=1)
 
 
 def model_tolerance(dtypes: Iterable[str]) -> Tolerance:
@@ -102,6 +104,8 @@ def _describe(wrong: np.ndarray, actual: np.ndarray, expected: np.ndarray) -> st
 
 def _differing(actual: np.ndarray, expected: np.ndarray, tolerance: Tolerance) -> np.ndarray:
     dtype, unequal = expected.dtype.name, actual.reshape(-1) != expected.reshape(-1)
+    if tolerance.steps and dtype in ("int8", "uint8", "int16", "uint16"):
+        return np.abs(actual.astype("int32") - expected).reshape(-1) > tolerance.steps
     is_rounded = is_float(dtype) or (tolerance.is_coarse and dtype in ("int8", "uint8"))
     if not (is_rounded and unequal.any()):
         return unequal

@@ -15,6 +15,7 @@ import tvm_ffi
 from tvm.s_tir.meta_schedule.database import TuningRecord, Workload
 
 from ..errors import InputError
+from ..schedules.byte_space import register
 from .json_lines import Line, read_lines, rewrite
 
 WORKLOADS, RECORDS = "database_workload.json", "database_tuning_record.json"
@@ -119,7 +120,7 @@ class RecordFiles:
             self._records.append((first_line[number], text))
             if record[2] and record[2] not in self.targets:
                 self.targets.append(record[2])
-            needs_intrinsics = needs_intrinsics or _tensorizes(record)
+            needs_intrinsics |= any([not register(name) for name in _intrinsics(record)])
         if needs_intrinsics:
             importlib.import_module("tvm.s_tir.tensor_intrin")
 
@@ -137,9 +138,13 @@ def does_not_replay(workload: Workload, record: Any) -> bool:
     return False
 
 
-def _tensorizes(record: Any) -> bool:
+def _intrinsics(record: Any) -> list[str]:
     (instructions, _), *_ = record
-    return any(isinstance(step, list) and step[:1] == ["Tensorize"] for step in instructions)
+    steps = (step for step in instructions if isinstance(step, list) and step[:1] == ["Tensorize"])
+    return [
+        str(step[2][0]) if step[2:3] and isinstance(step[2], list) and step[2] else ""
+        for step in steps
+    ]
 
 
 def _is_record(value: Any) -> bool:

@@ -12,6 +12,7 @@ from tvm import relax, tirx
 
 from ...schedules.loop_nest import opaque_block
 from ...schedules.templates.code import Code, index, unravelled
+from ..patterns import Graph, whole_numbers
 from .kernels import OPAQUE
 
 _KEY = "droplet.assembly"
@@ -28,25 +29,26 @@ class Assembly(NamedTuple):
     parts: Sequence[Part]
     lanes: int
     fill: float | None = None  # around the one part of a padded tensor
+    dtype: str = "float32"
 
     def kernel(self, copied: Sequence[int] | None = None) -> tirx.PrimFunc:
         """It takes the parts that are to be `copied`, by default all, and then the whole."""
         parts = self.parts if copied is None else [self.parts[number] for number in copied]
-        tensors = [_tensor(part.shape, "part") for part in parts]
-        whole, code = _tensor(self.shape, "whole"), Code(self.lanes)
+        tensors = [_tensor(part.shape, self.dtype, "part") for part in parts]
+        whole, code = _tensor(self.shape, self.dtype, "whole"), Code(self.lanes)
         for part, tensor in zip(parts, tensors, strict=True):
             for at in _elements(code, part.shape):
                 code.store(whole, _moved(at, part.start), tensor[tuple(at)])
         for border in self._borders():
             for at in _elements(code, border.shape):
-                code.store(whole, _moved(at, border.start), tirx.const(self.fill, "float32"))
+                code.store(whole, _moved(at, border.start), tirx.const(self.fill, self.dtype))
         func = tirx.PrimFunc([*tensors, whole], opaque_block("root", code.finish()))
         notes = {"op_pattern": OPAQUE, "tirx.is_scheduled": True, "tirx.noalias": True}
         return func.with_attr(notes | {"s_tir": True, _KEY: json.dumps(self)})
 
     def call(self, builder: relax.BlockBuilder, name: str, parts: Sequence[Any]) -> relax.Expr:
         kernel = builder.add_func(self.kernel(), name)
-        return relax.call_tir(kernel, list(parts), relax.TensorType(self.shape, "float32"))
+        return relax.call_tir(kernel, list(parts), relax.TensorType(self.shape, self.dtype))
 
     def _borders(self) -> list[Part]:
         borders, (inside, first) = [], self.parts[0]
@@ -59,6 +61,16 @@ class Assembly(NamedTuple):
         return borders
 
 
+def padded(
+    graph: Graph, value: relax.Expr, start: list[int], least: list[int], fill: float, lanes: int
+) -> relax.Expr:
+    """So that it begins at `start`, in a tensor of at least some shape."""
+    inside = whole_numbers(value.ty.shape)
+    shape = [max(a + b, c) for a, b, c in zip(start, inside, least, strict=True)]
+    assembly = Assembly(shape, [Part(inside, start)], lanes, fill, str(value.ty.dtype))
+    return value if shape == inside else graph.emit(assembly.call(graph.builder, "pad", [value]))
+
+
 def assembly_of(func: tirx.PrimFunc) -> Assembly | None:
     if (text := func.attrs.get(_KEY)) is None:
         return None
@@ -66,8 +78,8 @@ def assembly_of(func: tirx.PrimFunc) -> Assembly | None:
     return Assembly(shape, [Part(*part) for part in parts], *rest)
 
 
-def _tensor(shape: Sequence[int], name: str) -> Any:
-    return tirx.decl_buffer(list(map(index, shape)), "float32", name)
+def _tensor(shape: Sequence[int], dtype: str, name: str) -> Any:
+    return tirx.decl_buffer(list(map(index, shape)), dtype, name)
 
 
 def _moved(at: Sequence[Any], start: Sequence[int]) -> list[Any]:

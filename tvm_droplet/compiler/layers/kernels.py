@@ -10,6 +10,7 @@ from tvm import te, tirx
 from ...schedules.templates.formulas import role
 
 FUSES_EPILOGUE, OPAQUE = 4, 8  # values of TVM's OpPatternKind
+WIDEST_WINDOW = 15  # a row of it is written out
 
 
 class Sliding(NamedTuple):
@@ -68,7 +69,9 @@ def convolution(sliding: Sliding, is_planar: bool, x: te.Tensor, strips: te.Tens
 
 
 def depthwise(sliding: Sliding, x: te.Tensor, weights: te.Tensor) -> te.Tensor:
-    return _over_window(sliding, x, te.sum, lambda value, at: value * weights(*at))
+    return _over_window(
+        sliding, x, te.sum, lambda value, at: value.astype("float32") * weights(*at)
+    )
 
 
 def max_pool(sliding: Sliding, x: te.Tensor) -> te.Tensor:

@@ -11,16 +11,18 @@ import tvm
 from tvm import relax, tirx
 
 from ...runtime.tensors import format_shape
+from ...schedules.dots import Dot
 from ...schedules.templates.algorithms import WINDOW
-from ..algebra import axes_of, has_channels_last, is_pointwise
+from ..algebra import axes_of, cancel_casts, has_channels_last, is_pointwise, pass_scales
 from ..choices import Choices
 from ..constants import constant
 from ..patterns import Graph, array_of, rewritten, sizes_of, whole_numbers
-from ..relax_graph import constant_bytes, operator_of
+from ..relax_graph import calls_of, constant_bytes, operator_of
 from ..tied_weights import lookup_shapes
 from . import kernels, transforms
-from .assembly import Assembly, Part
-from .kernels import Sliding, named
+from .assembly import Assembly, Part, padded
+from .integers import IntegerLayers
+from .kernels import WIDEST_WINDOW, Sliding, named
 
 DIRECT, STRASSEN = "direct", "Strassen"
 _WINOGRAD = {"Winograd 2x2": 2, "Winograd 4x4": 4}  # larger squares lose too many digits
@@ -29,9 +31,9 @@ _WEIGHT_COST, _TRANSFORM_COST = 16, 20
 _LEAST_GAIN = 1.2  # the estimate is rough, and the transformed weights take more room
 _HOPELESS = 1.6  # times the estimate of the best, from which on an algorithm is not even timed
 _MOST_WEIGHT_BYTES = 1 << 30
+_MOST_INTEGER_GROWTH = 0.25  # people also quantise for the size
 _LEAST_STRASSEN = 96  # along each axis; in less, its additions cost more than it saves
 _MOST_PLANES = 4  # an image with so few channels is read as the user has laid it out
-_WIDEST_WINDOW = 15
 
 #: Packed weights, by the constant that they come from and by their form.
 Packings = dict[tuple[Any, str], relax.Expr]
@@ -39,16 +41,21 @@ Packings = dict[tuple[Any, str], relax.Expr]
 
 class Layers:
     def __init__(
-        self, lanes: int, choices: Choices, earlier: Packings, *, may_transform: bool
+        self, lanes: int, dot: Dot, choices: Choices, earlier: Packings, *, may_transform: bool
     ) -> None:
         self._lanes, self._choices, self._may_transform = lanes, choices, may_transform
         self._earlier, self.packings = earlier, Packings()
+        self._integers = IntegerLayers(lanes, dot, self._packed, choices)
         self._spare_bytes, self._tables = 0, set[tuple[int, ...]]()
 
     def apply(self, mod: tvm.IRModule) -> tvm.IRModule:
         self._spare_bytes = _MOST_WEIGHT_BYTES - constant_bytes(mod)
+        # Quantised weights are int32 here, and a byte each in the file.
+        self._integers.spare_bytes = _MOST_INTEGER_GROWTH * constant_bytes(mod) / 4
         self._tables = lookup_shapes(mod)
-        return rewritten(mod, self._matmul, self._convolution, self._pooling, self._concatenation)
+        rules = self._matmul, self._convolution, self._pooling, self._concatenation
+        mod = rewritten(mod, *rules, self._integers.product, self._integers.blocked)
+        return rewritten(mod, cancel_casts, pass_scales) if calls_of(mod, "astype") else mod
 
     def _matmul(self, graph: Graph, call: relax.Call) -> relax.Expr | None:
         if operator_of(call) != "matmul" or not (sizes_of(call) and sizes_of(call.args[0])):
@@ -88,11 +95,11 @@ class Layers:
             Sliding(shape, weights.shape[:2], *steps),
             whole_numbers(attrs.padding)[:2],
         )
-        if attrs.groups == source[-1] == shape[-1] and sliding.window[1] <= _WIDEST_WINDOW:
-            padded = self._padded(graph, image, corner, sliding.reach(), 0.0)
+        if attrs.groups == source[-1] == shape[-1] and sliding.window[1] <= WIDEST_WINDOW:
+            image = self._padded(graph, image, corner, sliding.reach(), 0.0)
             packed = self._packed(key, "depthwise", partial(np.squeeze, weights, 2))
             kernel = partial(kernels.depthwise, sliding)
-            return graph.builder.call_te(kernel, padded, packed, **named("depthwise"))
+            return graph.builder.call_te(kernel, image, packed, **named("depthwise"))
         if attrs.groups != 1:
             return None
         subject = (
@@ -112,11 +119,11 @@ class Layers:
         moved = graph.producer(image, "permute_dims") if source[-1] <= _MOST_PLANES else None
         if is_planar := bool(moved and axes_of(moved) == [0, 2, 3, 1]):
             image, weights = moved.args[0], weights.transpose(2, 0, 1, 3)  # type: ignore[union-attr]
-        padded = self._padded(graph, image, corner, sliding.reach(), 0.0, 1 + is_planar)
+        image = self._padded(graph, image, corner, sliding.reach(), 0.0, 1 + is_planar)
         pack = partial(kernels.in_strips, weights, self._lanes)
         packed = self._packed(key, "planar" if is_planar else "window", pack)
         kernel = partial(kernels.convolution, sliding, is_planar)
-        return graph.builder.call_te(kernel, padded, packed, **named("conv2d"))
+        return graph.builder.call_te(kernel, image, packed, **named("conv2d"))
 
     def _algorithms(self, sliding: Sliding, weights: np.ndarray) -> list[str]:
         """The one that is expected to be fastest comes first."""
@@ -151,12 +158,12 @@ class Layers:
         )
         padding = whole_numbers(attrs.padding)
         counts_all = not attrs.ceil_mode and (attrs.count_include_pad or not any(padding))
-        if not (is_max or counts_all) or sliding.window[1] > _WIDEST_WINDOW:
+        if not (is_max or counts_all) or sliding.window[1] > WIDEST_WINDOW:
             return None
         fill = float(tirx.min_value("float32").value) if is_max else 0.0
-        padded = self._padded(graph, call.args[0], padding[:2], sliding.reach(), fill)
+        image = self._padded(graph, call.args[0], padding[:2], sliding.reach(), fill)
         kernel = partial(kernels.max_pool if is_max else kernels.mean_pool, sliding)
-        return graph.builder.call_te(kernel, padded, **named(name.removeprefix("nn.")))
+        return graph.builder.call_te(kernel, image, **named(name.removeprefix("nn.")))
 
     def _concatenation(self, graph: Graph, call: relax.Call) -> relax.Expr | None:
         """Of channels, in whole vectors. Any other may as well fuse with what follows."""
@@ -185,14 +192,9 @@ class Layers:
         fill: float,
         first_axis: int = 1,
     ) -> relax.Expr:
-        inside = whole_numbers(image.ty.shape)
-        shape, start = list(inside), [0] * len(inside)
-        for axis, before, least in zip(itertools.count(first_axis), corner, reach):
-            shape[axis], start[axis] = max(before + inside[axis], least), before
-        if shape == inside:
-            return image
-        assembly = Assembly(shape, [Part(inside, start)], self._lanes, fill)
-        return graph.emit(assembly.call(graph.builder, "pad", [image]))
+        start, least = [0] * 4, [0] * 4
+        start[first_axis : first_axis + 2], least[first_axis : first_axis + 2] = corner, reach
+        return padded(graph, image, start, least, fill, self._lanes)
 
     def _may_grow(self, weights: np.ndarray, factor: float) -> bool:
         return self._may_transform and (factor - 1) * weights.nbytes <= self._spare_bytes

@@ -18,11 +18,14 @@ def squares(shape: Sequence[int], side: int) -> list[int]:
     return [shape[0], *(math.ceil(size / side) for size in shape[1:3])]
 
 
-def winograd_weights(weights: np.ndarray, side: int, lanes: int) -> np.ndarray:
+def winograd_planes(weights: np.ndarray, side: int) -> np.ndarray:
     matrix = winograd(side).weights
     both_sides = np.kron(matrix, matrix).astype(weights.dtype)
-    planes = np.tensordot(both_sides, weights.reshape(WINDOW**2, *weights.shape[2:]), 1)
-    return in_strips(planes, lanes, planes=1)
+    return np.tensordot(both_sides, weights.reshape(WINDOW**2, *weights.shape[2:]), 1)
+
+
+def winograd_weights(weights: np.ndarray, side: int, lanes: int) -> np.ndarray:
+    return in_strips(winograd_planes(weights, side), lanes, planes=1)
 
 
 def winograd_convolution(
@@ -88,12 +91,16 @@ def strassen_matmul(x: te.Tensor, strips: te.Tensor) -> te.Tensor:
 
 
 def _planes(operand: te.Tensor, strips: te.Tensor) -> te.Tensor:
-    k, (_, count, _, lanes) = te.reduce_axis((0, operand.shape[-1]), "k"), shape_of(strips)
-    return te.compute(
-        (*operand.shape[:-1], count * lanes),
-        lambda e, row, f: te.sum(operand(e, row, k) * strips(e, f // lanes, k, f % lanes), k),
-        **role("planes"),
-    )
+    depth, (_, count, steps, length) = int(operand.shape[-1]), shape_of(strips)
+    k, group = te.reduce_axis((0, depth), "k"), depth // steps
+    lanes, dtype = length // group, "int32" if group > 1 else "float32"
+
+    def element(e: Any, row: Any, f: Any) -> Any:
+        at = (k // group, f % lanes * group + k % group) if group > 1 else (k, f % lanes)
+        weight = strips(e, f // lanes, *at)
+        return te.sum(operand(e, row, k).astype(dtype) * weight.astype(dtype), k)
+
+    return te.compute((*operand.shape[:-1], count * lanes), element, **role("planes"))
 
 
 def _row_times(matrix: np.ndarray, row: Any, entry: Callable[[int], Any]) -> Any:

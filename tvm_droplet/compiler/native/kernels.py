@@ -66,10 +66,11 @@ class Kernel:
 def objects_of(kernels: Iterable[Kernel], target: Target) -> dict[str, bytes]:
     """Their object files, by symbol."""
     distinct, config = list(dict.fromkeys(kernels)), tvm.transform.PassContext.current().config
+    text = str(target)  # here, for TVM stores it in the target without a lock
 
     def build(kernel: Kernel) -> bytes:
         with pass_context(target, **config):  # each thread has its own
-            return _object_of(kernel, str(target))
+            return _object_of(kernel, text)
 
     # TVM sets such options in LLVM for the whole process.
     objects = map(build, distinct) if target.attrs.get("cl-opt") else side_by_side(build, distinct)

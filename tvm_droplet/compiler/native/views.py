@@ -89,7 +89,12 @@ class _Views:
                 users[self._where(value)[0]].append((step, value))
         for root, uses in users.items():
             shape, kernels = root.shape, [step.kernel for step, _ in uses]
-            if len(shape) != 4 or min(shape[1:3]) == 1 or not self._may_move(root):
+            if (
+                len(shape) != 4
+                or min(shape[1:3]) == 1
+                or root.dtype != "float32"
+                or not self._may_move(root)
+            ):
                 continue
             # Only the vectors of a template are sure to lie within one block.
             lanes, *others = {self._lanes(kernel) for kernel in kernels}

@@ -4,9 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 import onnx
-from onnx import helper
 from tvm import relax
 
+from .graphs import attribute_values
 from .ops.node import CONVERTERS, STOCK, Node
 from .values import is_tensor
 
@@ -29,7 +29,7 @@ def has_converter(node: onnx.NodeProto) -> bool:
 
 def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
     """In the form that TVM's converters take."""
-    values = {entry.name: helper.get_attribute_value(entry) for entry in node.attribute}
+    values = attribute_values(node)
     own = {"name": node.name, "num_outputs": len(node.output)}
     return {k: tuple(v) if isinstance(v, list) else v for k, v in values.items()} | {
         "tvm_custom": own

@@ -1,6 +1,7 @@
 """Walking an ONNX graph and the graphs inside its nodes."""
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import onnx
 
@@ -45,3 +46,7 @@ def needed_for(names: Iterable[str], graph: onnx.GraphProto) -> list[onnx.NodePr
 
 def describe(name: str, operator: str) -> str:
     return f"node {name!r} ({operator})"
+
+
+def attribute_values(node: onnx.NodeProto) -> dict[str, Any]:
+    return {entry.name: onnx.helper.get_attribute_value(entry) for entry in node.attribute}

@@ -1,7 +1,8 @@
 """An ONNX file as a model. ONNX Runtime, on the original graph, is the reference."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import logging
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,7 @@ from ...verify.reference import Reference, Run, compute_reference, probe_referen
 from ..model import Model
 from .blame import single_nodes
 from .branches import switchable
+from .by_layer import by_layer
 from .cutting import cut
 from .file import load_onnx
 from .graphs import nodes_in
@@ -36,7 +38,9 @@ from .sessions import (
     within_reach,
 )
 
-_QUANTISING = "Quant", "QLinear", "QGemm"
+logger = logging.getLogger(__name__)
+
+_QUANTISING = "Quant", "QLinear", "QGemm"  # not "Dequantize": weights alone round nothing
 # Elsewhere -inf is no valid input: how far its NaN spreads depends on the algorithm.
 _READ_MASKS = {
     *("ArgMax", "ArgMin", "Attention", "Hardmax", "LogSoftmax", "Max", "Min", "ReduceLogSumExp"),
@@ -85,6 +89,7 @@ def read_onnx(
         reference = compute_reference(run, specs, given, names, tolerance, seed=seed)
         reference = replace(reference, run_exactly=ExactRun(original, reference))
         branches = switchable(folded, specs, reference, kinds, seed, has_users_inputs=bool(given))
+        layers = by_layer(folded, specs, reference) if is_quantised else None
 
     def probes(ordinary: Reference) -> Iterator[Reference]:
         if judge and given:
@@ -96,9 +101,23 @@ def read_onnx(
             yield from single_nodes(again, whole)
 
     def open_peer(threads: int) -> Run:
-        return partial(run_session, open_session(original, threads))
+        as_saved = _open(source, outputs, exactly=False)[1] if is_quantised else original
+        return partial(run_session, open_session(as_saved, threads))
 
-    return Model(name, mod, specs, run, reference, probes, nodes, branches, open_peer=open_peer)
+    if is_quantised:
+        _warn_if_saturating(open_peer, reference)
+    model = Model(name, mod, specs, run, reference, probes, nodes, branches, layers)
+    return replace(model, open_peer=open_peer)
+
+
+def _warn_if_saturating(open_peer: Callable[[int], Run], reference: Reference) -> None:
+    with contextlib.suppress(InputError):
+        if fault := replace(reference, run_exactly=None).mismatch(open_peer(1)(reference.inputs)):
+            logger.warning(
+                "with its default settings, ONNX Runtime is itself outside the tolerance on this "
+                "model (%s); the library follows the specification's exact arithmetic",
+                fault,
+            )
 
 
 def _beside_the_example(
@@ -120,10 +139,13 @@ def _output_names(graph: onnx.GraphProto) -> list[str]:
     return [value.name for value in graph.output]
 
 
-def _open(source: Source, outputs: Sequence[str]) -> tuple[onnx.ModelProto, Source, set[str]]:
+def _open(
+    source: Source, outputs: Sequence[str], *, exactly: bool = True
+) -> tuple[onnx.ModelProto, Source, set[str]]:
     """The model, the same for ONNX Runtime, and the inputs that have been cut off."""
     whole = load_onnx(source) if isinstance(source, Path) else source
-    proto = within_reach(with_unsigned_weights(cut(whole, outputs) if outputs else whole))
+    proto = cut(whole, outputs) if outputs else whole
+    proto = within_reach(with_unsigned_weights(proto) if exactly else proto)
     ignored = {v.name for v in whole.graph.input} - {v.name for v in proto.graph.input}
     # Reading the file again when needed spares holding a copy of the weights while tuning.
     is_as_in_file = isinstance(source, Path) and proto is whole

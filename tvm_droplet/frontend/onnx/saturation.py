@@ -10,10 +10,12 @@ import numpy as np
 import onnx
 from onnx import TensorProto, numpy_helper
 
+from .graphs import attribute_values
 from .weights import array_of, folder_of
 
 # The positions of the activations' zero point, the weights, and the weights' zero point.
 _PRODUCTS = {
+    "ConvInteger": (2, 1, 3),
     "MatMulInteger": (2, 1, 3),
     "MatMulIntegerToFloat": (4, 1, 5),
     "QGemm": (2, 3, 5),
@@ -28,21 +30,34 @@ def with_unsigned_weights(model: onnx.ModelProto) -> onnx.ModelProto:
     tensors = {tensor.name: tensor for tensor in graph.initializer}
     signed = {name for name, tensor in tensors.items() if tensor.data_type == TensorProto.INT8}
     unsigned = {name for name, tensor in tensors.items() if tensor.data_type == TensorProto.UINT8}
-    unsigned |= {node.output[2] for node in graph.node if node.op_type == "DynamicQuantizeLinear"}
+    unsigned |= _computed_unsigned(graph)
     places = []
     for number, node in enumerate(graph.node):
-        if (positions := _PRODUCTS.get(node.op_type)) and len(node.input) > max(positions):
-            zero, *of_weights = (node.input[position] for position in positions)
-            if zero in unsigned and signed.issuperset(of_weights):
-                places += [(number, position) for position in positions[1:]]
+        if positions := _PRODUCTS.get(node.op_type):
+            zero, *of_weights = ([*node.input, *[""] * 4][position] for position in positions)
+            if (zero or node.input[0]) in unsigned and signed.issuperset(filter(None, of_weights)):
+                places.append((number, dict(zip(positions[1:], of_weights, strict=True))))
     if not places:
         return model
     model = copy.deepcopy(model)
-    for name in {graph.node[number].input[position] for number, position in places}:
-        shifted = array_of(tensors[name], folder_of(model)).astype(np.int16) + 128
-        model.graph.initializer.append(
-            numpy_helper.from_array(shifted.astype(np.uint8), f"{name}+128")
-        )
-    for number, position in places:
-        model.graph.node[number].input[position] += "+128"
+    for name in {name for _, operands in places for name in operands.values()}:
+        values = array_of(tensors[name], folder_of(model)) if name else np.zeros(())
+        shifted = (values.astype(np.int16) + 128).astype(np.uint8)
+        model.graph.initializer.append(numpy_helper.from_array(shifted, f"{name}+128"))
+    for number, operands in places:
+        inputs = model.graph.node[number].input
+        for position, name in operands.items():
+            inputs.extend([""] * (position + 1 - len(inputs)))
+            inputs[position] = f"{name}+128"
     return model
+
+
+def _computed_unsigned(graph: onnx.GraphProto) -> set[str]:
+    stated = (*graph.input, *graph.value_info)
+    found = {v.name for v in stated if v.type.tensor_type.elem_type == TensorProto.UINT8}
+    for node in graph.node:
+        is_plain = node.op_type == "QuantizeLinear" and not any(node.input[2:])
+        kind = attribute_values(node).get("output_dtype") if is_plain else None
+        if node.op_type == "DynamicQuantizeLinear" or (is_plain and kind != TensorProto.INT8):
+            found.update(node.output)
+    return found

@@ -18,6 +18,7 @@ from .alone import definition_of, evaluated, has_definition
 from .converters import attributes_of, convert, has_converter
 from .graphs import describe, needed_for, nodes_in, read_by, subgraphs_of
 from .ops.node import DependsOnData, Node, shape_of
+from .qdq import with_quantised_products
 from .refusal import Fault, Refusal
 from .sessions import opset_of
 from .values import (
@@ -50,6 +51,7 @@ class Walker:
 
     def run(self, graph: onnx.GraphProto, outer: Mapping[str, Value]) -> list[Value]:
         """The graph's outputs. `outer` has its inputs, and what it takes from around it."""
+        graph = with_quantised_products(graph, folder_of(self.model))
         scope = ChainMap({t.name: self._stored(t) for t in graph.initializer}, dict(outer))
         outputs = [value.name for value in graph.output]
         faults: list[Fault] = []

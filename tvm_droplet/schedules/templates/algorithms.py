@@ -6,6 +6,7 @@ from functools import cache, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
+from tvm import tirx
 
 WINDOW = 3
 _POINTS = (0.0, 1.0, -1.0, 2.0, -2.0)
@@ -50,4 +51,6 @@ STRASSEN = Matrices(
 def weighted_sum(factors: np.ndarray, terms: Sequence[Any]) -> Any:
     """A term without a factor goes first, so that each other is one instruction."""
     pairs = sorted(zip(factors, terms, strict=True), key=lambda pair: pair[0] != 1)
-    return reduce(operator.add, (term * float(factor) for factor, term in pairs if factor))
+    dtype = str(terms[0].ty.dtype)
+    kind = float if "float" in dtype else int
+    return reduce(operator.add, (x * tirx.const(kind(f), dtype) for f, x in pairs if f))

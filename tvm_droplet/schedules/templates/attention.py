@@ -111,7 +111,7 @@ class Attention(Template):
                 last = code.vector(self._keys // self.lanes * self.lanes)
                 code.store(scores, (row, last), code.spread(tirx.const(-math.inf, "float32")))
         for row, key, total in self._products(code, settings, tile, queries, keys, self._keys):
-            evaluation = Evaluation(self.formulas, code, {self._tensors["scores"]: total})
+            evaluation = Evaluation(self.formulas, {self._tensors["scores"]: total})
             value = evaluation.value(self._tensors["logits"], [*head, first + row, key])
             code.store(scores, (row, key), value)
 
@@ -134,7 +134,7 @@ class Attention(Template):
             code.store(scores, (row, step * lanes + lane), weight)
             code.store(totals, [lane], totals[lane] + weight)
         total = self._across(code, tirx.Add, totals[code.vector(0)])
-        evaluation = Evaluation(self.formulas, code, {self._tensors["total"]: total})
+        evaluation = Evaluation(self.formulas, {self._tensors["total"]: total})
         anywhere = [0] * (len(self._heads) + 1)
         code.store(factors, [row], evaluation.value(self._tensors["factor"], anywhere))
 
@@ -154,7 +154,7 @@ class Attention(Template):
         ):
             known = {tensors["mixed"]: total, tensors["factor"]: factors[row]}
             at = [*head[:-1], first + row, head[-1], column]
-            value = Evaluation(self.formulas, code, known).value(self.formulas.output, at)
+            value = Evaluation(self.formulas, known).value(self.formulas.output, at)
             code.store(self.formulas.output, at, value)
 
     def _products(
@@ -187,7 +187,7 @@ class Attention(Template):
         return code.let(combine(kept[0], kept[1]))
 
     def _value(self, code: Code, name: str, at: Sequence[Expr]) -> tvm.ir.Expr:
-        return Evaluation(self.formulas, code).value(self._tensors[name], at)
+        return Evaluation(self.formulas).value(self._tensors[name], at)
 
     def _padded(self, length: int) -> int:
         return math.ceil(length / self.lanes) * self.lanes

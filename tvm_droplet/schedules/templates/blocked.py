@@ -3,12 +3,15 @@
 import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from tvm import tirx
 
+from ..dots import DOTS, PAIRS, Dot
 from ..loop_nest import LoopNest
+from ..registers import VectorUnit
 from .code import Code, Expr, index
 from .template import Settings, Template, nearest
 from .tiles import Tile, cycles, panels, spaced, tiles_for
@@ -47,10 +50,24 @@ class Blocked(Template):
         """In strips as wide as a vector, each with all its steps."""
         return self.sums.factors[1]
 
+    @cached_property
+    def dot(self) -> Dot | None:
+        return DOTS.get(str(self.sums.factors[0].dtype))
+
+    @property
+    def group(self) -> int:
+        """The steps of the sum that one instruction takes."""
+        return self.dot.group if self.dot else 1
+
+    @property
+    def tile_unit(self) -> VectorUnit:
+        """A product of pairs needs a register of its own before it is added."""
+        return replace(self.unit, registers=self.unit.registers - (self.dot == PAIRS))
+
     @property
     def options(self) -> Mapping[str, Sequence[Any]]:
         return {
-            "tile": tiles_for(self.unit, self.rows, self.columns),
+            "tile": tiles_for(self.tile_unit, self.rows, self.columns),
             "blocks": self._block_counts,
             "shared": ["rows", "columns"],
             "unroll": [n for n in (1, 2, 4) if self.sums.extents[-1] % n == 0],
@@ -59,8 +76,9 @@ class Blocked(Template):
 
     @property
     def default(self) -> Settings:
-        row_bytes, cores = 4 * self.planes * self.depth, self.unit.cores
-        weight_bytes, counts = row_bytes * self.columns, self._block_counts
+        left, right = (factor.dtype.itemsize for factor in self.sums.factors)
+        row_bytes, cores = left * self.planes * self.depth, self.unit.cores
+        weight_bytes, counts = right * self.planes * self.depth * self.columns, self._block_counts
         are_near = weight_bytes <= _FAR_BYTES
         least = _REUSE // 2 if self.planes > 1 else _REUSE  # a transform is dear to share
         by_rows = are_near or self.rows >= cores * least or self.columns < 4 * cores * self.lanes
@@ -77,7 +95,7 @@ class Blocked(Template):
 
         def cost(tile: Tile) -> float:
             share = math.ceil(math.ceil(vectors / tile.vectors) / parts) * tile.vectors
-            spills = 4 * self.depth * tile.vectors * self.lanes > _FAR_BYTES
+            spills = right * self.depth * tile.vectors * self.lanes > _FAR_BYTES
             return cycles(tile, self._block_rows(blocks), min(share, vectors)) * (
                 1 + 0.02 * tile.vectors * spills
             )
@@ -155,7 +173,9 @@ class Blocked(Template):
     def _operand(self, code: Code, rows: int) -> Any:
         length = spaced(self.depth)
         is_aliased = self.planes > 1 and rows * length % 256 == 0
-        return code.scratch((self.planes, rows + is_aliased, length))
+        return code.scratch(
+            (self.planes, rows + is_aliased, length), str(self.sums.factors[0].dtype)
+        )
 
     def _is_even(self, blocks: int) -> bool:
         return self.unit.balance(blocks) > 0.97

@@ -1,12 +1,14 @@
 """Find a kernel's template, note its settings in a schedule, and write its loops."""
 
 import json
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
 from tvm import tirx
 from tvm.s_tir import SBlock, Schedule
 
+from ..dots import DOTS
 from ..loop_nest import nodes_of, opaque_block
 from ..registers import VectorUnit
 from .attention import Attention
@@ -39,7 +41,8 @@ def template_of(func: tirx.PrimFunc, unit: VectorUnit) -> Template | None:
     name = next(name for name in _BY_ANCHOR if name in formulas.roles)
     if sums := formulas.roles.get("planes") or formulas.roles.get("product"):
         # The weights may be packed for another CPU, whose code is being checked on this one.
-        unit = replace(unit, bits=32 * int(sums.factors[1].shape[-1]))
+        dot = DOTS.get(str(sums.factors[0].dtype))
+        unit = replace(unit, bits=32 * int(sums.factors[1].shape[-1]) // (dot.group if dot else 1))
     return _BY_ANCHOR[name](formulas, unit, formulas.roles[name])
 
 
@@ -63,11 +66,11 @@ def noted_in(func: tirx.PrimFunc) -> tuple[VectorUnit, Settings] | None:
     return next((settings_in(text) for text in notes if text is not None), None)
 
 
-def written_out(func: tirx.PrimFunc) -> tirx.PrimFunc:
+def written_out(func: tirx.PrimFunc, features: Collection[str] = ()) -> tirx.PrimFunc:
     """With the template's loops, if its settings are noted."""
     if (noted := noted_in(func)) is None:
         return func
-    template, code = template_of(func, noted[0]), Code(noted[0].lanes())
+    template, code = template_of(func, noted[0]), Code(noted[0].lanes(), features)
     assert template is not None
     template.write(code, noted[1])
     return func.with_body(opaque_block("root", code.finish()))

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import tvm
@@ -32,8 +32,8 @@ def shape_of(tensor: Any) -> list[int]:
 
 
 class Code:
-    def __init__(self, lanes: int) -> None:
-        self.lanes = lanes
+    def __init__(self, lanes: int, features: Collection[str] = ()) -> None:
+        self.lanes, self.features = lanes, features  # of the CPU that it is compiled for
         self.lane: Expr = index(0)  # inside `in_lanes`
         self._around_lanes: list[tirx.Stmt] = []
         self._scopes: list[list[tirx.Stmt]] = [[]]
@@ -47,9 +47,9 @@ class Code:
         self._scopes[-1].append(tirx.AllocBuffer(tensor))
         return tensor
 
-    def vectors(self, count: int) -> Any:
+    def vectors(self, count: int, dtype: str = "float32") -> Any:
         """Scratch inside `in_lanes`, whose last index is `lane`."""
-        tensor = self.scratch((count, self.lanes))
+        tensor = self.scratch((count, self.lanes), dtype)
         self._around_lanes.append(self._scopes[-1].pop())
         return tensor
 
@@ -67,9 +67,9 @@ class Code:
         call = tirx.call_intrin("void", "tirx.prefetch", address, 0, 2, 1)
         self._scopes[-1].append(tirx.Evaluate(call))
 
-    def vector(self, start: int | Expr) -> Expr:
-        """The indices of one vector."""
-        return tirx.Ramp(index(start), index(1), self.lanes)
+    def vector(self, start: int | Expr, length: int = 0) -> Expr:
+        """The indices of one vector, by default of floats."""
+        return tirx.Ramp(index(start), index(1), length or self.lanes)
 
     def spread(self, value: Expr) -> Expr:
         return tirx.Broadcast(value, self.lanes)

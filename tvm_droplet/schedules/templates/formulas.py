@@ -8,8 +8,7 @@ import tvm_ffi
 from tvm import tirx
 
 from ..loop_nest import LoopNest, nests_of, nodes_of
-from ..vector_math import has_vector_math
-from .code import Code, Expr, index
+from .code import Expr, index
 
 ROLE = "droplet.role"  # the annotation of a block that a template looks for
 
@@ -52,27 +51,21 @@ class Formulas:
 
 
 class Evaluation:
-    """Values at one place in the code. Each is computed once, and those `known` not at all."""
+    """Values as whole expressions, in which some tensors are `known`.
 
-    def __init__(
-        self, formulas: Formulas, code: Code, known: Mapping[Any, Expr] | None = None
-    ) -> None:
-        self._nests, self._code, self._known = formulas.nests, code, known or {}
-        self._named: dict[int, tuple[Any, Expr]] = {}
+    They name no parts: where TVM cannot vectorise a statement, it loses the names before it.
+    """
+
+    def __init__(self, formulas: Formulas, known: Mapping[Any, Expr] | None = None) -> None:
+        self._nests, self._known = formulas.nests, known or {}
 
     def value(self, tensor: Any, at: Sequence[Expr]) -> Expr:
-        at = list(map(index, at))
         if tensor in self._known:
             return self._known[tensor]
-        if tensor not in self._nests:
-            return tensor[tuple(at)]
-        key = tvm_ffi.structural_hash([tensor, *at])
-        if key not in self._named:
-            nest = self._nests[tensor]
-            value = self.of(nest, nest.block.body.value, at)
-            # TVM copies a named value to its uses, and with it the names inside a function's code.
-            self._named[key] = at, value if has_vector_math(value) else self._code.let(value)
-        return self._named[key][1]
+        if (nest := self._nests.get(tensor)) is None:
+            return tensor[tuple(map(index, at))]
+        # The block of a lone number has one axis all the same.
+        return self.of(nest, nest.block.body.value, list(at) or [0] * len(nest.extents))
 
     def of(self, nest: LoopNest, expression: Expr, at: Sequence[Expr]) -> Expr:
         """A part of a block's formula, at these steps of its axes."""

@@ -4,11 +4,13 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..loop_nest import LoopNest
+import tvm
+
+from ..loop_nest import LoopNest, nodes_of
 from ..registers import VectorUnit
 from .blocked import Blocked
 from .code import Code, Expr, Kind, shape_of, unravelled
-from .formulas import Evaluation, Formulas, written
+from .formulas import Evaluation, Formulas, substituted, written
 from .template import Settings
 from .tiles import Ahead, Tile, multiply, row_tiles
 from .window import Window
@@ -24,6 +26,8 @@ class Product(Blocked):
         self._extents = [anchor.extents[axis] for axis in anchor.reduced]
         self._reads_rows = shape_of(self._source) == [*self._row_shape, self.depth]
         self._reads_rows &= len(self._extents) == 1
+        self._extents[-1] //= self.group
+        self._unpacks = self.weights in formulas.nests
         self._window = None
         if "window" in formulas.roles:
             self._window = Window(formulas, unit, formulas.roles["window"])
@@ -34,6 +38,7 @@ class Product(Blocked):
         may_copy = self._reads_rows and self._source not in self.formulas.nests
         return {
             **super().options,
+            **({"unroll": self._extents[-1:], "prefetch": [False]} if self._unpacks else {}),
             "copy": [False, True][: 1 + may_copy],
             "unroll stores": [False, True],
             **(self._window.options if self._window else {}),
@@ -43,6 +48,7 @@ class Product(Blocked):
     def default(self) -> Settings:
         return {
             **super().default,
+            **({"prefetch": False} if self._unpacks else {}),
             "copy": False,
             "unroll stores": self.formulas.size_after(written(self.anchor)) <= _LIGHT,
             **(self._window.default if self._window else {}),
@@ -55,12 +61,12 @@ class Product(Blocked):
         if (window := self._window) is None:
             at = unravelled(row, self._row_shape)
             for channel in code.in_lanes(self.depth):
-                value = Evaluation(self.formulas, code).value(self._source, [*at, channel])
+                value = Evaluation(self.formulas).value(self._source, [*at, channel])
                 code.store(operand, (0, place, channel), value)
             return
 
         def keep(at: Sequence[Expr], result: Expr) -> None:
-            evaluation = Evaluation(self.formulas, code, {written(window.anchor): result})
+            evaluation = Evaluation(self.formulas, {written(window.anchor): result})
             code.store(operand, (0, place + at[2], at[3]), evaluation.value(self._source, at))
 
         window.write_row(code, row // self.row_group, settings, keep)
@@ -78,22 +84,35 @@ class Product(Blocked):
     ) -> None:
         tallest, vectors = settings["tile"][0], math.ceil(width / self.lanes)
         size = vectors * self.lanes * self.depth
-        share, load = math.ceil(size / math.ceil(height / tallest)), self.sums.block.body.value.b.a
+        share, group = math.ceil(size / math.ceil(height / tallest)), self.group
+        load, *_ = nodes_of(self.sums.block.body.value.b.a, tvm.ir.TensorLoad)
 
         def right(vector: int, steps: list[Expr]) -> Expr:
-            return self.weights[(column // self.lanes + vector, *steps, code.vector(0))]
+            at = column // self.lanes + vector, *steps
+            if not self._unpacks:
+                return self.weights[(*at, code.vector(0, self.lanes * group))]
+            unpacked = code.scratch((self.lanes,))
+            for lane in code.in_tile(self.lanes):
+                value = Evaluation(self.formulas).value(self.weights, (*at, lane))
+                code.store(unpacked, [lane], value)
+            return unpacked[code.vector(0)]
 
         for number, start, rows in row_tiles(code, height, tallest):
 
             def left(row: int, steps: list[Expr], start: Expr = start) -> Expr:
-                if operand is not None:
-                    return operand[0, offset + start + row, steps[0]]
                 at = [*unravelled(first + start + row, self._row_shape), 0, *steps]
-                return Evaluation(self.formulas, code).of(self.sums, load, at)
+                at[-1] *= group
+                if operand is not None:
+                    tensor, at = operand, [0, offset + start + row, at[-1]]
+                else:
+                    tensor, at = self._source, list(substituted(self.sums, load.indices, at))
+                return tensor[(*at[:-1], code.vector(at[-1], group) if group > 1 else at[-1])]
 
             ahead = Ahead(self.weights, column * self.depth + size + number * share, share)
             shape = Tile(rows, vectors), self._extents, settings["unroll"]
-            sums = multiply(code, *shape, left, right, ahead if settings["prefetch"] else None)
+            sums = multiply(
+                code, *shape, left, right, ahead if settings["prefetch"] else None, self.dot
+            )
             kind = Kind.UNROLLED if settings["unroll stores"] else Kind.SERIAL
             with code.loop(rows, kind) as row:
                 at = unravelled(first + start + row, self._row_shape)

@@ -35,7 +35,7 @@ class Template(ABC):
 
     def put(self, code: Code, at: Sequence[Expr], value: Expr) -> None:
         """Finish one of the anchor's elements, and store it."""
-        evaluation = Evaluation(self.formulas, code, {written(self.anchor): value})
+        evaluation = Evaluation(self.formulas, {written(self.anchor): value})
         code.store(self.formulas.output, at, evaluation.value(self.formulas.output, at))
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from tvm import tirx
 
+from ..dots import Dot
 from ..plans.plan import inner_steps
 from ..registers import VectorUnit
 from .code import Code, Expr, Kind, index
@@ -92,16 +93,19 @@ def multiply(
     left: Callable[[int, list[Expr]], Expr],
     right: Callable[[int, list[Expr]], Expr],
     ahead: Ahead | None = None,
+    dot: Dot | None = None,
 ) -> Any:
     """The sums of `left`, a value for each row, times `right`, a vector for each column.
 
-    Both are given the steps of loops with these `extents`.
+    Both are given the steps of loops with these `extents`. With a `dot`, each value is a group
+    of small integers.
     """
-    sums = code.scratch((tile.rows, tile.vectors * code.lanes))
+    dtype = "int32" if dot else "float32"
+    sums = code.scratch((tile.rows, tile.vectors * code.lanes), dtype)
     lanes = [code.vector(vector * code.lanes) for vector in range(tile.vectors)]
     for row in range(tile.rows):
         for at in lanes:
-            code.store(sums, (row, at), code.spread(tirx.const(0, "float32")))
+            code.store(sums, (row, at), code.spread(tirx.const(0, dtype)))
     inner = inner_steps(extents, _SHORT if extents[-1] < 4 else unroll)
     outer = [extent // size for extent, size in zip(extents, inner, strict=True)]
     with code.loops(outer) as starts:
@@ -111,10 +115,18 @@ def multiply(
             steps = [a * size + b for a, size, b in zip(starts, inner, offsets, strict=True)]
             vectors = [code.let(right(vector, steps)) for vector in range(tile.vectors)]
             for row in range(tile.rows):
-                value = code.let(code.spread(left(row, steps)))
+                value = left(row, steps)
+                value = code.let(code.spread(tirx.reinterpret(dtype, value) if dot else value))
                 for at, vector in zip(lanes, vectors, strict=True):
-                    code.store(sums, (row, at), value * vector + sums[row, at])
+                    code.store(sums, (row, at), _added(code, sums[row, at], value, vector, dot))
     return sums
+
+
+def _added(code: Code, sums: Expr, left: Expr, right: Expr, dot: Dot | None) -> Expr:
+    if dot is None:
+        return left * right + sums
+    groups = tirx.reinterpret(f"{dot.left}x{code.lanes * dot.group}", left)
+    return dot.added(sums, groups, right, code.features)
 
 
 def _fetch(code: Code, ahead: Ahead, steps: Sequence[Expr], extents: Sequence[int]) -> None:

@@ -59,22 +59,29 @@ class _Transformed(Blocked):
     ) -> None:
         tallest, vectors = settings["tile"][0], width // self.lanes
         share = math.ceil(width * self.depth / math.ceil(height / tallest))
-        kept = code.scratch((height, self.planes, width))
+        kept, group = (
+            code.scratch((height, self.planes, width), str(written(self.sums).dtype)),
+            self.group,
+        )
         with code.loop(self.planes) as plane:
             is_last = tirx.EQ(plane, index(self.planes - 1))
             following = column + tirx.Select(is_last, index(width), (plane + 1) * self.columns)
 
             def right(vector: int, steps: list[Expr]) -> Expr:
-                return self.weights[plane, column // self.lanes + vector, steps[0], code.vector(0)]
+                at = plane, column // self.lanes + vector, steps[0]
+                return self.weights[(*at, code.vector(0, self.lanes * group))]
 
             for number, start, rows in row_tiles(code, height, tallest):
 
                 def left(row: int, steps: list[Expr], start: Expr = start) -> Expr:
-                    return operand[plane, offset + start + row, steps[0]]
+                    at = code.vector(steps[0] * group, group) if group > 1 else steps[0]
+                    return operand[plane, offset + start + row, at]
 
                 ahead = Ahead(self.weights, following * self.depth + number * share, share)
-                shape = Tile(rows, vectors), [self.depth], settings["unroll"]
-                sums = multiply(code, *shape, left, right, ahead if settings["prefetch"] else None)
+                shape = Tile(rows, vectors), [self.depth // group], settings["unroll"]
+                sums = multiply(
+                    code, *shape, left, right, ahead if settings["prefetch"] else None, self.dot
+                )
                 with code.loops((rows, vectors), Kind.UNROLLED) as (row, vector):
                     lanes = code.vector(vector * self.lanes)
                     code.store(kept, (start + row, plane, lanes), sums[row, lanes])
@@ -84,8 +91,8 @@ class _Transformed(Blocked):
                 self.backward(code, planes, first + row, column + lane)
 
     def results(self, code: Code, values: Sequence[Expr]) -> Any:
-        """In a tensor, so that a long epilogue can be a loop over them."""
-        tensor = code.vectors(len(values))
+        """In a tensor, so that each is computed once, and a long epilogue can loop over them."""
+        tensor = code.vectors(len(values), str(values[0].ty.dtype))
         for position, value in enumerate(values):
             code.store(tensor, (position, code.lane), value)
         return tensor
@@ -102,7 +109,7 @@ class Winograd(_Transformed):
 
     def forward(self, code: Code, row: Expr, step: Expr) -> Iterator[tuple[int, Expr]]:
         image, down, across = unravelled(row, self._grid)
-        evaluation, span = Evaluation(self.formulas, code), range(self._span)
+        evaluation, span = Evaluation(self.formulas), range(self._span)
         top, left = down * self._side, across * self._side
         pixels = [
             evaluation.value(self.source, (image, top + y, left + x, step))
@@ -130,12 +137,14 @@ class Strassen(_Transformed):
     least_block = 192
 
     def forward(self, code: Code, row: Expr, step: Expr) -> Iterator[tuple[int, Expr]]:
-        evaluation, last = Evaluation(self.formulas, code), math.prod(self.shape[:-1]) - 1
-        quarters = [
-            code.let(evaluation.value(self.source, [*unravelled(at, self.shape[:-1]), half + step]))
+        evaluation, last = Evaluation(self.formulas), math.prod(self.shape[:-1]) - 1
+        values = [
+            evaluation.value(self.source, [*unravelled(at, self.shape[:-1]), half + step])
             for at in (2 * row, 2 * row + 1 if last % 2 else tirx.min(2 * row + 1, index(last)))
             for half in (0, self.depth)
         ]
+        kept = self.results(code, values)
+        quarters = [kept[number, code.lane] for number in range(len(values))]
         return enumerate(weighted_sum(factors, quarters) for factors in STRASSEN.image)
 
     def backward(self, code: Code, sums: Sequence[Expr], row: Expr, column: Expr) -> None:

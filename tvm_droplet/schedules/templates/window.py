@@ -63,7 +63,7 @@ class Window(Template):
         steps = sorted(itertools.product(range(len(places)), range(width)), key=self._read_column)
         is_small = height * width <= _SMALL
         with code.loop(height, tirx.ForKind.UNROLLED if is_small else tirx.ForKind.SERIAL) as y:
-            evaluation = Evaluation(self.formulas, code)
+            evaluation = Evaluation(self.formulas)
             for pixel, x in steps:
                 term = evaluation.of(self.anchor, self._formula.b, [*places[pixel], y, x])
                 total = type(self._formula)(results[pixel, code.lane], term)

@@ -4,6 +4,7 @@ from . import (  # noqa: F401 (they register)
     attention,
     caches,
     control,
+    dequantised,
     elementwise,
     extremes,
     indexing,

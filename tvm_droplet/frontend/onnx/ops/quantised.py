@@ -7,7 +7,7 @@ from onnx import helper
 from tvm import relax
 from tvm.relax import op
 
-from .node import Node, along, constant, constant_like, converts, shape_of, sliced
+from .node import Node, along, constant, constant_like, constant_of, converts, shape_of, sliced
 
 _THROUGH_FLOATS = ("Add", "Mul", "Sigmoid", "LeakyRelu", "AveragePool", "GlobalAveragePool")
 
@@ -17,7 +17,8 @@ def _dequantize_linear(node: Node) -> relax.Expr:
     x, *parameters = node.padded_inputs(3)
     scale, zero = (_spread(node, x, value) for value in parameters)
     dtype = _named_type(node) or str(parameters[0].ty.dtype)
-    return op.astype(_dequantised(x, scale, zero), dtype)
+    values = _dequantised(x, scale, zero)
+    return values if dtype == "float32" else op.astype(values, dtype)
 
 
 @converts("QuantizeLinear")
@@ -31,7 +32,8 @@ def _quantize_linear(node: Node) -> relax.Expr:
 def _dynamic_quantize_linear(node: Node) -> relax.Expr:
     """TVM's divides by a scale of zero when all values are zero."""
     x, nought = node.inputs[0], constant(0, "float32")
-    low, high = op.minimum(op.min(x), nought), op.maximum(op.max(x), nought)
+    rows = (op.min(x, -1), op.max(x, -1)) if x.ty.ndim > 1 else (x, x)  # the cores share these
+    low, high = op.minimum(op.min(rows[0]), nought), op.maximum(op.max(rows[1]), nought)
     step = op.divide(op.subtract(high, low), constant(255, "float32"))
     scale = node.emit(op.where(op.equal(high, low), constant(1, "float32"), step))
     zero = node.emit(_quantised(op.negative(low), scale, constant(0, "uint8")))
@@ -43,13 +45,21 @@ def _conv_integer(node: Node) -> relax.Expr:
     return _convolved(node, *node.padded_inputs(4))
 
 
+@converts("MatMulInteger")
+def _matmul_integer(node: Node) -> relax.Expr:
+    a, b, a_zero, b_zero = node.padded_inputs(4)
+    if a_zero is not None and a_zero.ty.ndim == 1 and a.ty.ndim > 1:  # one for each row
+        a_zero = _reshaped(node, a_zero, [-1, 1])
+    return op.matmul(_centred(a, a_zero), _centred(b, b_zero))
+
+
 @converts("QLinearConv")
 def _linear_conv(node: Node) -> relax.Expr:
     x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, bias = node.padded_inputs(9)
     node.require_defaults(channels_last=0)
     sums, per_filter = _convolved(node, x, w, x_zero, w_zero), along(1, x.ty.ndim)
-    sums = sums if bias is None else op.add(sums, node.reshape(bias, per_filter))
-    return _requantised(sums, x_scale, node.reshape(w_scale, per_filter), scale, zero)
+    sums = sums if bias is None else op.add(sums, _reshaped(node, bias, per_filter))
+    return _requantised(sums, x_scale, _reshaped(node, w_scale, per_filter), scale, zero)
 
 
 @converts("QLinearMatMul")
@@ -117,9 +127,13 @@ def _linear_where(node: Node) -> relax.Expr:
 
 def _convolved(node: Node, x: Any, w: Any, x_zero: Any, w_zero: Any) -> relax.Expr:
     """The zero point comes off first, so that the padding stands for zero."""
-    w_zero = w_zero if w_zero is None else node.reshape(w_zero, along(0, w.ty.ndim))
-    x, w = node.emit(_centred(x, x_zero)), node.emit(_centred(w, w_zero))
+    w_zero = w_zero if w_zero is None else _reshaped(node, w_zero, along(0, w.ty.ndim))
+    x, w = (node.builder.normalize(_centred(*pair)) for pair in ((x, x_zero), (w, w_zero)))
     return node.apply("Conv", x, w, **_settings(node))
+
+
+def _reshaped(node: Node, x: relax.Expr, shape: list[int]) -> relax.Expr:
+    return node.apply("Reshape", x, constant(shape, "int64"))
 
 
 def _settings(node: Node) -> dict[str, Any]:
@@ -133,18 +147,29 @@ def _named_type(node: Node) -> str | None:
 
 def _spread(node: Node, x: relax.Expr, value: Any) -> Any:
     """A scale or zero point for all, each slice or each block, made to broadcast against `x`."""
-    if value is None or value.ty.ndim == 0:
+    if value is None or not x.ty.ndim:
         return value
-    if not (block := node.attributes.get("block_size")):
-        shape = [] if shape_of(value) == [1] else along(node.attributes.get("axis", 1), x.ty.ndim)
-        return node.emit(node.reshape(value, shape))
+    # Not as a bare number, which would be compiled in, so that no two layers shared a kernel.
+    if not (block := node.attributes.get("block_size")) or not value.ty.ndim:
+        shape = (
+            [1]
+            if shape_of(value) in ([], [1])
+            else along(node.attributes.get("axis", 1), x.ty.ndim)
+        )
+        return _reshaped(node, value, shape)
     axis = node.attributes.get("axis", 1) % x.ty.ndim
     return node.emit(sliced(op.repeat(value, block, axis), axis, 0, shape_of(x)[axis]))
 
 
 def _centred(x: relax.Expr, zero: Any) -> relax.Expr:
+    """Constants are folded, for the compiler to recognise them."""
+    known = np.int32(0) if zero is None else constant_of(zero)
+    if known is not None and (values := constant_of(x)) is not None:
+        return constant(values.astype("int32") - known.astype("int32"), "int32")
     x = op.astype(x, "int32")
-    return x if zero is None else op.subtract(x, op.astype(zero, "int32"))
+    if known is None:
+        return op.subtract(x, op.astype(zero, "int32"))
+    return op.subtract(x, constant(known, "int32")) if known.any() else x
 
 
 def _dequantised(x: relax.Expr, scale: relax.Expr, zero: Any) -> relax.Expr:
@@ -160,6 +185,10 @@ def _quantised(x: relax.Expr, scale: relax.Expr, zero: relax.Expr) -> relax.Expr
 
 
 def _requantised(sums: Any, a_scale: Any, b_scale: Any, scale: Any, zero: Any) -> relax.Expr:
+    scales = a_scale, b_scale, scale
+    if all(array is not None for array in map(constant_of, scales)):
+        a, b, c = (np.asarray(constant_of(x), "float32") for x in scales)
+        return _saturated(op.multiply(_real(sums), constant(a * b / c, "float32")), zero)
     factor = op.divide(op.multiply(_real(a_scale), _real(b_scale)), _real(scale))
     return _saturated(op.multiply(_real(sums), factor), zero)
 
@@ -167,9 +196,19 @@ def _requantised(sums: Any, a_scale: Any, b_scale: Any, scale: Any, zero: Any) -
 def _saturated(steps: relax.Expr, zero: relax.Expr) -> relax.Expr:
     if "int" not in (dtype := str(zero.ty.dtype)):
         raise ValueError(f"quantising to {dtype} is not supported")
-    shifted, limits = op.add(op.round(steps), _real(zero)), np.iinfo(dtype)
-    return op.astype(op.clip(shifted, float(limits.min), float(limits.max)), dtype)
+    shifted, limits = op.round(steps), np.iinfo(dtype)
+    if (known := constant_of(zero)) is None or known.any():
+        shifted = op.add(shifted, _real(zero))
+    # TVM cannot change the layout of a clip.
+    low, high = (constant(limit, "float32") for limit in (limits.min, limits.max))
+    return op.astype(op.minimum(op.maximum(shifted, low), high), dtype)
 
 
 def _real(x: relax.Expr) -> relax.Expr:
-    return op.astype(x, "float32")
+    if (known := constant_of(x)) is not None:
+        return constant(known, "float32")
+    return (
+        x
+        if isinstance(x.ty, relax.TensorType) and str(x.ty.dtype) == "float32"
+        else op.astype(x, "float32")
+    )

@@ -1,0 +1,85 @@
+"""Products whose operands are dequantised: in integers, or with the weights kept small."""
+
+from typing import Any
+
+import numpy as np
+from tvm import relax
+from tvm.relax import op
+
+from .node import Node, along, constant, constant_of, converts, shape_of
+
+_BYTES = "int8", "uint8"
+
+
+@converts("DequantisedConv", "DequantisedMatMul", "DequantisedGemm")
+def _dequantised_product(node: Node) -> relax.Expr:
+    """See `qdq`. Its inputs are the three of each operand, and then the bias."""
+    x, x_scale, x_zero, w, w_scale, w_zero, bias = node.padded_inputs(7)
+    name, rank = node.operator.removeprefix("Dequantised"), w.ty.ndim
+    given = {k: v for k, v in node.attributes.items() if k != "tvm_custom"}
+    own = {
+        k.removeprefix("weights_"): given.pop(k) for k in list(given) if k.startswith("weights_")
+    }
+    axis, block = own.get("axis", 1) % rank, own.get("block_size", 0)
+    columns = 0 if name == "Conv" or given.get("transB") else rank - 1
+    is_by_column = not block and (np.prod(shape_of(w_scale)) == 1 or axis == columns)
+    is_plain = str(w_scale.ty.dtype) == "float32" and (name == "Conv" or rank == 2)
+    if is_plain and is_by_column and x_scale is not None and str(x.ty.dtype) in _BYTES:
+        spread = constant(along(1, rank) if name == "Conv" else [-1], "int64")
+        if name == "Conv":
+            sums = node.apply("ConvInteger", x, w, x_zero, w_zero, **given)
+        else:
+            w = node.apply("Transpose", w) if columns == 0 else w
+            sums = node.apply("MatMulInteger", x, w, x_zero, w_zero)
+        scale = node.apply("Reshape", node.apply("Mul", x_scale, w_scale), spread)
+        result = op.multiply(op.astype(sums, "float32"), scale)
+        bias = node.apply("Reshape", bias, spread) if bias is not None and name == "Conv" else bias
+        return result if bias is None else op.add(result, bias)
+    x = x if x_scale is None else node.apply("DequantizeLinear", x, x_scale, x_zero)
+    if is_plain and name != "Conv" and (is_by_column or (block and axis != columns)):
+        steps, scales, zeros = (constant_of(a) for a in (w, w_scale, w_zero))
+        arrays = [np.asarray(0 if a is None else a) for a in (steps, scales, zeros)]
+        steps, scales, zeros = (a.T if columns == 0 else a for a in arrays)
+        shift = -int(min(steps.min(), 0))  # so that four bits stay four
+        if (size := block or len(steps)) and len(steps) % size == 0:
+            unsigned = (steps.astype("int16") + shift).astype("uint8")
+            result = blocked_matmul(x, unsigned, scales, zeros.astype("int16") + shift, size)
+            return result if bias is None else op.add(result, bias)
+    w = node.apply("DequantizeLinear", w, w_scale, w_zero, **own)
+    return node.apply(name, x, w, *[bias] * (bias is not None), **given)
+
+
+@converts("MatMulNBits")
+def _matmul_of_few_bits(node: Node) -> relax.Expr:
+    x, packed, scales, zeros, groups, bias = node.padded_inputs(6)
+    depth, columns, size = (node.attributes[key] for key in ("K", "N", "block_size"))
+    bits, blocks = node.attributes.get("bits", 4), -(-depth // size)
+    known = [constant_of(value) for value in (packed, scales, zeros)]
+    if groups is not None or any(a is None for a in known[: 2 + (zeros is not None)]):
+        raise ValueError("its weights must be constants, in their own order")
+
+    def unpacked(array: Any, count: int) -> np.ndarray:
+        shifts = np.arange(0, 8, bits, dtype="uint8")
+        values = (array.reshape(columns, -1, 1) >> shifts) & (2**bits - 1)
+        return values.reshape(columns, -1)[:, :count].T
+
+    zeros = np.full((blocks, columns), 2 ** (bits - 1)) if known[2] is None else known[2]
+    if known[2] is not None:
+        zeros = unpacked(zeros, blocks) if zeros.dtype == np.uint8 else zeros.reshape(columns, -1).T
+    if spare := blocks * size - depth:
+        x = op.concat([x, constant(np.zeros([*shape_of(x)[:-1], spare]), str(x.ty.dtype))], -1)
+    steps, scales = unpacked(known[0], blocks * size), np.reshape(known[1], (columns, -1)).T  # type: ignore[arg-type]
+    result = blocked_matmul(x, steps, scales, zeros, size)
+    return result if bias is None else op.add(result, bias)
+
+
+def blocked_matmul(x: Any, steps: Any, scales: Any, zeros: Any, size: int) -> relax.Expr:
+    """The weights are rows of unsigned bytes, with scales and zero points for blocks of rows."""
+    blocks, columns = len(steps) // size, steps.shape[1]
+    zeros, scales = (
+        constant(np.broadcast_to(array, (blocks, columns))[:, None], "float32")
+        for array in (zeros, scales)
+    )
+    widened = op.astype(constant(steps.reshape(blocks, size, columns), "uint8"), "float32")
+    weights = op.multiply(op.subtract(widened, zeros), scales)
+    return op.matmul(x, op.reshape(weights, list(steps.shape)))

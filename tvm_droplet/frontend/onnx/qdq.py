@@ -1,0 +1,59 @@
+"""Join a convolution or a matmul with the dequantising of its operands."""
+
+import copy
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from .graphs import attribute_values
+from .weights import array_of
+
+_BYTES = TensorProto.INT8, TensorProto.UINT8
+_NIBBLES: dict[int, type] = {TensorProto.INT4: np.int8, TensorProto.UINT4: np.uint8}
+_PLAIN_GEMM = {"transA": 0, "alpha": 1, "beta": 1}
+
+
+def with_quantised_products(graph: onnx.GraphProto, folder: str) -> onnx.GraphProto:
+    """The graph itself, if it dequantises nothing. The new nodes are for our converter alone."""
+    if all(node.op_type != "DequantizeLinear" for node in graph.node):
+        return graph
+    graph = copy.deepcopy(graph)
+    stored = {tensor.name: tensor for tensor in graph.initializer}
+    makers = {node.output[0]: node for node in graph.node if node.op_type == "DequantizeLinear"}
+    for node in graph.node:
+        settings = attribute_values(node)
+        is_plain = all(settings.get(key, value) == value for key, value in _PLAIN_GEMM.items())
+        if node.op_type not in ("Conv", "MatMul", "Gemm") or not is_plain:
+            continue
+        x, w = (makers.get(name) for name in node.input[:2])
+        if w is None or not all(name in stored for name in filter(None, w.input)):
+            continue
+        if stored[w.input[0]].data_type not in (*_BYTES, *_NIBBLES):
+            continue
+        is_whole = x is not None and not attribute_values(x).get("block_size")
+        is_whole = is_whole and x.input[1] in stored and np.prod(stored[x.input[1]].dims) == 1  # type: ignore[union-attr]
+        weights = [_in_bytes(graph, stored, name, folder) for name in _three(w)]
+        activations = _three(x) if x is not None and is_whole else [node.input[0], "", ""]
+        node.input[:] = [*activations, *weights, *node.input[2:]]
+        notes = {f"weights_{key}": value for key, value in attribute_values(w).items()}
+        node.attribute.extend(helper.make_attribute(*pair) for pair in notes.items())
+        node.op_type = f"Dequantised{node.op_type}"
+    return graph
+
+
+def _three(node: onnx.NodeProto) -> list[str]:
+    return [*node.input, ""][:3]
+
+
+def _in_bytes(
+    graph: onnx.GraphProto, stored: dict[str, TensorProto], name: str, folder: str
+) -> str:
+    """TVM has no tensors of four bits."""
+    if not name or stored[name].data_type not in _NIBBLES:
+        return name
+    if (wide := f"{name} in bytes") not in stored:
+        array = array_of(stored[name], folder).astype(_NIBBLES[stored[name].data_type])
+        stored[wide] = numpy_helper.from_array(array, wide)
+        graph.initializer.append(stored[wide])
+    return wide
