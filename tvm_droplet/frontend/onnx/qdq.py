@@ -53,7 +53,7 @@ def _in_bytes(
     if not name or stored[name].data_type not in _NIBBLES:
         return name
     if (wide := f"{name} in bytes") not in stored:
-        array = array_of(stored[name], folder).astype(_NIBBLES[stored[name].data_type])
+        array: np.ndarray = array_of(stored[name], folder).astype(_NIBBLES[stored[name].data_type])
         stored[wide] = numpy_helper.from_array(array, wide)
         graph.initializer.append(stored[wide])
     return wide
