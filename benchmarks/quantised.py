@@ -17,8 +17,11 @@ MODELS = "resnet50,qdq", "mobilenetv2,qdq", "minilm,dynamic", "matmul,4bit", "ma
 _FLOATS = "our floats"
 
 
-def measure(model: str) -> None:
-    run, file = Tuned(model, "droplet,minutes=5").by_command("--time", "5m"), model_file(model)
+def measure(model: str, budget: str) -> None:
+    run, file = (
+        Tuned(model, f"droplet,time={budget}").by_command("--time", budget),
+        model_file(model),
+    )
     name = model.partition(",")[0]
 
     def timings() -> dict:
@@ -42,13 +45,14 @@ def measure(model: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--time", default="5m", help="of tuning, for each model")
     parser.add_argument("--fresh", action="store_true", help="tune and time again")
     options = parser.parse_args()
     if options.fresh:
         forget(FOLDER, *(f"{model}/droplet,*" for model in options.models))
     header("ms", "tuned for", OURS, ORT, f"over {ORT}", f"over {_FLOATS}", "size over the file's")
     for model in options.models:
-        measure(model)
+        measure(model, options.time)
 
 
 if __name__ == "__main__":

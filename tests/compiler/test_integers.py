@@ -166,6 +166,49 @@ def test_a_small_fault_in_one_layer_is_caught(network, target, tmp_path, monkeyp
     assert not any("integer" in task.name for task in workload.tasks)
 
 
+def test_a_function_before_the_rounding(make_model, compile_and_compare, caplog):
+    nodes = [
+        node("QuantizeLinear", ["x", "step"], ["q"]),
+        node("DequantizeLinear", ["q", "step"], ["d"]),
+        node("Sigmoid", ["d"], ["a"]),
+        node("QuantizeLinear", ["a", "step"], ["b"]),
+        node("DequantizeLinear", ["b", "step"], ["y"]),
+    ]
+    compile_and_compare(make_model(nodes, {"x": [1, 16, 12, 12]}, {"step": np.float32(1 / 16)}))
+    assert "the model keeps" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("operator", "shape", "weights", "settings"),
+    [
+        ("MatMulInteger", [33], (33, 9), {}),
+        ("MatMulInteger", [4, 33], (33,), {}),
+        ("ConvInteger", [2, 6, 17], (10, 6, 3), {"pads": [1, 2], "strides": [2]}),
+    ],
+)
+def test_vectors_and_lines(operator, shape, weights, settings, make_model, compiled):
+    nodes = [node(operator, ["x", "w", "z"], ["y"], **settings)]
+    constants = {"w": drawn("int8", *weights), "z": drawn("uint8")}
+    model = make_model(nodes, {"x": (shape, "uint8")}, constants, outputs=SUMS)
+    library, tasks = compiled(model)
+    assert "integer_" in tasks
+    assert_exact(library, model, "uint8", shape)
+
+
+def test_a_table_and_ragged_weights_stay_small(make_model, compiled, tmp_path):
+    nodes = [
+        node("DequantizeLinear", ["table", "step"], ["a"]),
+        node("Gather", ["a", "x"], ["b"]),
+        node("DequantizeLinear", ["w", "steps"], ["c"]),
+        node("MatMul", ["b", "c"], ["y"]),
+    ]
+    constants = {"table": drawn("int8", 500, 1022), "w": drawn("int8", 1022, 512)}
+    constants |= {"step": np.float32(0.1), "steps": (512,)}
+    model = make_model(nodes, {"x": ([3], "int64")}, constants)
+    compiled(model)
+    assert (tmp_path / "model.so").stat().st_size < 1.3 * model.ByteSize()
+
+
 def test_tuning_keeps_it_right(network, tmp_path, warm_workers):
     path = quantised(network, tmp_path, quant_format=QuantFormat.QDQ)
     result = tvm_droplet.tune(path, trials=24, work_dir=tmp_path / "run", progress=False)

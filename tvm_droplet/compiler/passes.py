@@ -35,6 +35,11 @@ _CHANNELS_LAST = {
     # TVM has loops for this operator in its channels-first form only.
     "relax.nn.conv2d_transpose": ["NCHW", "IOHW"],
 }
+_LONGEST_NAME = 48
+_ARITHMETIC = {
+    *("add", "cast", "divide", "maximum", "minimum", "multiply", "negative", "right", "round"),
+    *("shift", "subtract", "tir"),
+}
 
 
 class Form(NamedTuple):
@@ -51,7 +56,7 @@ def forms_for(mod: tvm.IRModule, target: Target) -> list[Form]:
     if target.kind.name == "llvm":
         fastest = Form(has_images, True, True, "its slower convolutions; with Winograd's")
         direct = Form(has_images, True, False, "its layers as TVM writes them; with templates")
-        forms = [fastest, *[direct] * has_images, *forms]
+        forms = [fastest, direct, *forms] if has_images else [direct._replace(transforms=True)]
     return [*forms, Form()]
 
 
@@ -152,13 +157,22 @@ def _label_kernels(mod: tvm.IRModule) -> tvm.IRModule:
         constants = [] if has_template(func) else constants
         weights = [i for i in constants if _is_packable(func, func.params[i])]
         func = func.with_attr("layout_free_buffers", weights).without_attr("global_symbol")
-        stem = stem_of(call)
+        stem = _brief(stem_of(call))
         name = f"{stem}_{counts[stem] + 1}"
         new = builder.add_func(func, name)  # or an equal kernel that it already has
         counts[stem] += new.name_hint == name
         return relax.Call(call.op, [new, *call.args[1:]], call.attrs, call.ty_args)
 
     return transform.DeadCodeElimination()(rewrite_calls(mod, label))
+
+
+def _brief(stem: str) -> str:
+    """A quantised layer's arithmetic would fill a line."""
+    words = stem.split("_")
+    if len(stem) <= _LONGEST_NAME:
+        return stem
+    kept = [word for word in dict.fromkeys(words) if word not in _ARITHMETIC]
+    return "_".join([*kept, *["quantise"] * ("round" in words)] or dict.fromkeys(words))
 
 
 def _is_packable(func: tirx.PrimFunc, tensor: tirx.Var) -> bool:

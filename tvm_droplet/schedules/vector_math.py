@@ -128,6 +128,8 @@ def _odd(
 
 
 _FORMS = {f"tirx.{form.__name__[1:]}": form for form in (_exp, _log, _tanh, _erf, _sigmoid)}
+# Both take ties to even, but TVM vectorises only this one, and fails on a name inside the other.
+_FORMS["tirx.nearbyint"] = tirx.round
 
 
 @functools.cache

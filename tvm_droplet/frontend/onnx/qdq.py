@@ -39,7 +39,23 @@ def with_quantised_products(graph: onnx.GraphProto, folder: str) -> onnx.GraphPr
         notes = {f"weights_{key}": value for key, value in attribute_values(w).items()}
         node.attribute.extend(helper.make_attribute(*pair) for pair in notes.items())
         node.op_type = f"Dequantised{node.op_type}"
+    _look_up_bytes(graph, stored, makers)
     return graph
+
+
+def _look_up_bytes(
+    graph: onnx.GraphProto, stored: dict[str, TensorProto], makers: dict[str, onnx.NodeProto]
+) -> None:
+    """A table with one scale stays small, if only the rows that are read are dequantised."""
+    for position, node in reversed(list(enumerate(graph.node))):
+        table = makers.get(node.input[0]) if node.op_type == "Gather" else None
+        if table is None or not all(name in stored for name in filter(None, table.input)):
+            continue
+        if stored[table.input[0]].data_type in _BYTES and not stored[table.input[1]].dims:
+            rows = copy.deepcopy(table)
+            rows.input[0], rows.output[0] = f"{node.output[0]} in bytes", node.output[0]
+            node.input[0], node.output[0] = table.input[0], rows.input[0]
+            graph.node.insert(position + 1, rows)
 
 
 def _three(node: onnx.NodeProto) -> list[str]:

@@ -9,6 +9,7 @@ from tvm.relax import op
 from .node import Node, along, constant, constant_of, converts, shape_of
 
 _BYTES = "int8", "uint8"
+_WORD = 8  # the most weights that are unpacked from one word
 
 
 @converts("DequantisedConv", "DequantisedMatMul", "DequantisedGemm")
@@ -41,10 +42,10 @@ def _dequantised_product(node: Node) -> relax.Expr:
         arrays = [np.asarray(0 if a is None else a) for a in (steps, scales, zeros)]
         steps, scales, zeros = (a.T if columns == 0 else a for a in arrays)
         shift = -int(min(steps.min(), 0))  # so that four bits stay four
-        if (size := block or len(steps)) and len(steps) % size == 0:
-            unsigned = (steps.astype("int16") + shift).astype("uint8")
-            result = blocked_matmul(x, unsigned, scales, zeros.astype("int16") + shift, size)
-            return result if bias is None else op.add(result, bias)
+        unsigned, size = (steps.astype("int16") + shift).astype("uint8"), block or len(steps)
+        size += 0 if block else -size % _WORD
+        result = blocked_matmul(x, unsigned, scales, zeros.astype("int16") + shift, size)
+        return result if bias is None else op.add(result, bias)
     w = node.apply("DequantizeLinear", w, w_scale, w_zero, **own)
     return node.apply(name, x, w, *[bias] * (bias is not None), **given)
 
@@ -66,15 +67,16 @@ def _matmul_of_few_bits(node: Node) -> relax.Expr:
     zeros = np.full((blocks, columns), 2 ** (bits - 1)) if known[2] is None else known[2]
     if known[2] is not None:
         zeros = unpacked(zeros, blocks) if zeros.dtype == np.uint8 else zeros.reshape(columns, -1).T
-    if spare := blocks * size - depth:
-        x = op.concat([x, constant(np.zeros([*shape_of(x)[:-1], spare]), str(x.ty.dtype))], -1)
-    steps, scales = unpacked(known[0], blocks * size), np.reshape(known[1], (columns, -1)).T  # type: ignore[arg-type]
+    steps, scales = unpacked(known[0], depth), np.reshape(known[1], (columns, -1)).T  # type: ignore[arg-type]
     result = blocked_matmul(x, steps, scales, zeros, size)
     return result if bias is None else op.add(result, bias)
 
 
 def blocked_matmul(x: Any, steps: Any, scales: Any, zeros: Any, size: int) -> relax.Expr:
     """The weights are rows of unsigned bytes, with scales and zero points for blocks of rows."""
+    if spare := -len(steps) % size:
+        x = op.concat([x, constant(np.zeros([*shape_of(x)[:-1], spare]), str(x.ty.dtype))], -1)
+        steps = np.pad(steps, [(0, spare), (0, 0)])
     blocks, columns = len(steps) // size, steps.shape[1]
     zeros, scales = (
         constant(np.broadcast_to(array, (blocks, columns))[:, None], "float32")

@@ -50,7 +50,7 @@ def _matmul_integer(node: Node) -> relax.Expr:
     a, b, a_zero, b_zero = node.padded_inputs(4)
     if a_zero is not None and a_zero.ty.ndim == 1 and a.ty.ndim > 1:  # one for each row
         a_zero = _reshaped(node, a_zero, [-1, 1])
-    return op.matmul(_centred(a, a_zero), _centred(b, b_zero))
+    return _multiplied(node, a, a_zero, b, b_zero)
 
 
 @converts("QLinearConv")
@@ -65,7 +65,7 @@ def _linear_conv(node: Node) -> relax.Expr:
 @converts("QLinearMatMul")
 def _linear_matmul(node: Node) -> relax.Expr:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = node.inputs
-    sums = op.matmul(_centred(a, a_zero), _centred(b, b_zero))
+    sums = _multiplied(node, a, a_zero, b, b_zero)
     return _requantised(sums, a_scale, b_scale, scale, zero)
 
 
@@ -76,7 +76,7 @@ def _linear_gemm(node: Node) -> relax.Expr:
         node.apply("Transpose", x) if node.attributes.get(flag) else x
         for x, flag in ((a, "transA"), (b, "transB"))
     )
-    sums = op.matmul(_centred(a, a_zero), _centred(b, b_zero))
+    sums = _multiplied(node, a, a_zero, b, b_zero)
     sums = sums if bias is None else op.add(sums, bias)
     a_scale = op.multiply(a_scale, constant_like(a_scale, node.attributes.get("alpha", 1)))
     if scale is None:
@@ -87,7 +87,7 @@ def _linear_gemm(node: Node) -> relax.Expr:
 @converts("MatMulIntegerToFloat")
 def _matmul_to_float(node: Node) -> relax.Expr:
     a, b, a_scale, b_scale, a_zero, b_zero, bias = node.padded_inputs(7)
-    sums = op.matmul(_centred(a, a_zero), _centred(b, b_zero))
+    sums = _multiplied(node, a, a_zero, b, b_zero)
     result = _dequantised(sums, op.multiply(a_scale, b_scale), None)
     return result if bias is None else op.add(result, bias)
 
@@ -125,11 +125,28 @@ def _linear_where(node: Node) -> relax.Expr:
     return _quantised(op.where(condition, *_all_dequantised(node, triples)), scale, zero)
 
 
+def _multiplied(node: Node, a: Any, a_zero: Any, b: Any, b_zero: Any) -> relax.Expr:
+    """A vector becomes a matrix, as the integer kernels want it."""
+    spare = [-2] * (a.ty.ndim == 1) + [-1] * (b.ty.ndim == 1)
+    a = _reshaped(node, a, [1, -1]) if a.ty.ndim == 1 else a
+    b = _reshaped(node, b, [-1, 1]) if b.ty.ndim == 1 else b
+    sums = op.matmul(_centred(a, a_zero), _centred(b, b_zero))
+    return node.emit(op.squeeze(sums, spare)) if spare else sums
+
+
 def _convolved(node: Node, x: Any, w: Any, x_zero: Any, w_zero: Any) -> relax.Expr:
     """The zero point comes off first, so that the padding stands for zero."""
+    settings = _settings(node)
+    if is_line := x.ty.ndim == 3:  # as an image of one row, it gets the integer kernels
+        x, w = (_reshaped(node, t, [*shape_of(t)[:2], 1, shape_of(t)[2]]) for t in (x, w))
+        for key in {"kernel_shape", "strides", "dilations"} & set(settings):
+            settings[key] = [1, *settings[key]]
+        if "pads" in settings:
+            settings["pads"] = [n for pad in settings["pads"] for n in (0, pad)]
     w_zero = w_zero if w_zero is None else _reshaped(node, w_zero, along(0, w.ty.ndim))
     x, w = (node.builder.normalize(_centred(*pair)) for pair in ((x, x_zero), (w, w_zero)))
-    return node.apply("Conv", x, w, **_settings(node))
+    sums = node.apply("Conv", x, w, **settings)
+    return node.emit(op.squeeze(sums, [2])) if is_line else sums
 
 
 def _reshaped(node: Node, x: relax.Expr, shape: list[int]) -> relax.Expr:
