@@ -30,7 +30,8 @@ def qdq(source: Path, path: Path) -> None:
         model = onnx.version_converter.convert_version(model, _OPSET)
         model.ir_version = 8
     images = _Images(model.graph.input[0].name)
-    quantization.quant_pre_process(model, path, skip_symbolic_shape=True)
+    onnx.save(model, path)
+    quantization.quant_pre_process(path, path, skip_symbolic_shape=True)
     unsigned = quantization.QuantType.QUInt8
     quantization.quantize_static(path, path, images, per_channel=True, activation_type=unsigned)
 

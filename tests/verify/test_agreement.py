@@ -3,6 +3,8 @@
 import ml_dtypes
 import numpy as np
 import pytest
+import tvm
+from tvm import te, tirx
 
 from tvm_droplet.verify.agreement import (
     QUANTISED,
@@ -11,6 +13,7 @@ from tvm_droplet.verify.agreement import (
     model_tolerance,
     schedule_tolerance,
 )
+from tvm_droplet.verify.unscheduled import UnscheduledKernel
 
 FLOAT32 = model_tolerance(["int64", "float32"])
 
@@ -89,3 +92,11 @@ def test_the_bytes_of_a_quantised_model_may_be_a_step_off():
 def test_no_share_of_masks_moves_the_scale(masks, tolerance):
     expected = np.array([-1e4] * masks + [1, 2, 3], "float32")
     assert "in 3 of" in mismatch(expected + 1, expected, tolerance)
+
+
+def test_a_kernel_that_rounds_to_bytes_may_be_off_by_one_step():
+    x = te.placeholder((64,), name="x")
+    y = te.compute((64,), lambda i: tirx.nearbyint(x[i] * 3).astype("int8"))
+    reference = UnscheduledKernel(tvm.IRModule({"main": te.create_prim_func([x, y])})).reference({})
+    (steps,) = reference.outputs
+    assert reference.mismatch([steps + 1]) is None and reference.mismatch([steps + 2])

@@ -8,7 +8,7 @@ import numpy as np
 import tvm
 
 from ..runtime.tensors import Arrays
-from ..schedules.loop_nest import nests_of, tensor_dtypes
+from ..schedules.loop_nest import nests_of, nodes_of, tensor_dtypes
 from .agreement import Tolerance, epsilon_of, schedule_tolerance
 from .guards import guarded
 from .inputs import Given, draw_inputs, is_float, kernel_integers
@@ -29,6 +29,9 @@ class UnscheduledKernel:
         terms = max((nest.terms for nest in nests_of(self.func)), default=1)
         dtypes = tensor_dtypes(self.func)
         tolerance = schedule_tolerance(dtypes, terms)
+        operators = {getattr(call.op, "name", "") for call in nodes_of(self.func.body, tvm.ir.Call)}
+        if "tirx.nearbyint" in operators:  # a fused multiply-add may tip a value over a tie
+            tolerance = tolerance._replace(steps=1)
         names = [parameter.name for parameter in self.parameters if parameter.is_output]
         reference = compute_reference(
             self.run, self.parameters, given, names, tolerance, kernel_integers
