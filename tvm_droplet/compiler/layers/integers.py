@@ -13,7 +13,6 @@ from tvm.relax import op
 
 from ...runtime.tensors import format_shape
 from ...schedules.dots import PAIRS, Dot
-from ...schedules.templates.algorithms import WINDOW
 from ...schedules.templates.formulas import role
 from ..algebra import has_channels_last
 from ..choices import Choices
@@ -104,11 +103,9 @@ class IntegerLayers:
     ) -> relax.Expr | None:
         """Exact too: its only fractions are the weights' quarters. It suits 16-bit products."""
         weights, grid = np.from_dlpack(key.value), transforms.squares(sliding.shape, _SIDE)
-        *window, channels, filters = weights.shape
-        is_plain = window == [WINDOW, WINDOW] and {*sliding.strides, *sliding.dilation} == {1}
-        is_large = math.prod(grid) >= _FEWEST_SQUARES and min(channels, filters) >= _FEWEST_CHANNELS
-        fits = channels % self.lanes == filters % self.lanes == 0
-        if self.dot != PAIRS or not (is_plain and is_large and fits):
+        if self.dot != PAIRS or not transforms.suits_winograd(sliding, weights, self.lanes):
+            return None
+        if math.prod(grid) < _FEWEST_SQUARES or min(weights.shape[2:]) < _FEWEST_CHANNELS:
             return None
         planes = (4 * transforms.winograd_planes(weights.astype("float32"), _SIDE)).astype("int16")
         growth, largest_sum = planes.nbytes - weights.size, 4 * 255 * abs(planes).sum(axis=(0, 1))
@@ -120,7 +117,7 @@ class IntegerLayers:
         if self.choices.choose("algorithm", subject, options, graph.origin) != options[0]:
             return None
         image = graph.emit(op.astype(x.centred, PAIRS.left))
-        reach = [0, *(n * _SIDE + WINDOW - 1 for n in grid[1:]), 0]
+        reach = [0, *transforms.winograd_reach(sliding.shape, _SIDE), 0]
         sums = graph.builder.emit_te(
             partial(transforms.winograd_convolution, sliding.shape, _SIDE),
             padded(graph, image, [0, *corner, 0], reach, 0, self.lanes),

@@ -108,7 +108,7 @@ class Layers:
         options = self._algorithms(sliding, weights)
         algorithm = self._choices.choose("algorithm", subject, options, graph.origin)
         if side := _WINOGRAD.get(algorithm):
-            reach = [n * side + WINDOW - 1 for n in transforms.squares(shape, side)[1:]]
+            reach = transforms.winograd_reach(shape, side)
             pack = partial(transforms.winograd_weights, weights, side, self._lanes)
             operands = (
                 self._padded(graph, image, corner, reach, 0.0),
@@ -127,10 +127,9 @@ class Layers:
 
     def _algorithms(self, sliding: Sliding, weights: np.ndarray) -> list[str]:
         """The one that is expected to be fastest comes first."""
-        *window, channels, filters = weights.shape
-        is_plain = window == [WINDOW, WINDOW] and {*sliding.strides, *sliding.dilation} == {1}
-        if not is_plain or channels % self._lanes or filters % self._lanes:
+        if not transforms.suits_winograd(sliding, weights, self._lanes):
             return [DIRECT]
+        channels, filters = weights.shape[2:]
 
         def cost(planes: int, rows: int, transformed: int) -> float:
             products = channels * filters * (max(rows, _WEIGHT_COST) + 3)

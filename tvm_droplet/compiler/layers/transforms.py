@@ -10,12 +10,23 @@ from tvm import te, tirx
 from ...schedules.templates.algorithms import STRASSEN, WINDOW, weighted_sum, winograd
 from ...schedules.templates.code import shape_of, unravelled
 from ...schedules.templates.formulas import role
-from .kernels import in_strips
+from .kernels import Sliding, in_strips
 
 
 def squares(shape: Sequence[int], side: int) -> list[int]:
     """How many cover an image with its channels last, along each axis."""
     return [shape[0], *(math.ceil(size / side) for size in shape[1:3])]
+
+
+def suits_winograd(sliding: Sliding, weights: np.ndarray, lanes: int) -> bool:
+    *window, channels, filters = weights.shape
+    is_plain = window == [WINDOW, WINDOW] and {*sliding.strides, *sliding.dilation} == {1}
+    return is_plain and channels % lanes == filters % lanes == 0
+
+
+def winograd_reach(shape: Sequence[int], side: int) -> list[int]:
+    """The height and width of the padded image that the squares read."""
+    return [count * side + WINDOW - 1 for count in squares(shape, side)[1:]]
 
 
 def winograd_planes(weights: np.ndarray, side: int) -> np.ndarray:
