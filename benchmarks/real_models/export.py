@@ -137,8 +137,18 @@ MODELS: dict[str, Callable[[], Example]] = {
 }
 
 
-def export(name: str, exporter: str) -> None:
-    folder, draft = FOLDER / f"{name},{exporter}", FOLDER / "draft"
+def named_axes(inputs: dict[str, torch.Tensor]) -> dict[str, dict[int, str]]:
+    """Those of a text model that may vary."""
+    has_cache = "key_0" in inputs
+    names = {"input_ids": "sequence", "attention_mask": "total" if has_cache else "sequence"}
+    return {
+        key: {0: "batch", 1: names[key]} if key in names else {0: "batch", 2: "past"}
+        for key in inputs
+    }
+
+
+def export(name: str, exporter: str, *, is_dynamic: bool = False) -> None:
+    folder, draft = FOLDER / f"{name},{exporter}{',dynamic' * is_dynamic}", FOLDER / "draft"
     if folder.exists():
         return
     shutil.rmtree(draft, ignore_errors=True)
@@ -146,6 +156,15 @@ def export(name: str, exporter: str) -> None:
     torch.manual_seed(0)
     model, inputs = MODELS[name]()
     settings = {"input_names": list(inputs), "dynamo": EXPORTERS[exporter], "verbose": False}
+    if is_dynamic:
+        # PyTorch takes a size of 1 in the example for a constant.
+        inputs = {key: torch.cat([x, x]) for key, x in inputs.items()}
+        if "key_0" in inputs:
+            for key in "input_ids", "attention_mask":
+                inputs[key] = torch.cat([inputs[key], inputs[key][:, :1].repeat(1, 2)], 1)
+        axes = named_axes(inputs)
+        by_position = {"dynamic_shapes": (tuple(axes.values()),)}
+        settings |= by_position if EXPORTERS[exporter] else {"dynamic_axes": axes}
     torch.onnx.export(model.eval(), tuple(inputs.values()), draft / "model.onnx", **settings)
     draft.rename(folder)
 
@@ -154,11 +173,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--exporters", nargs="+", choices=EXPORTERS, default=list(EXPORTERS))
+    parser.add_argument("--dynamic", action="store_true", help="for text: any batch and length")
     options = parser.parse_args()
     for name in options.models:
         for exporter in options.exporters:
             try:
-                export(name, exporter)
+                export(name, exporter, is_dynamic=options.dynamic)
             except Exception as error:
                 reason = str(error).strip().partition("\n")[0]
                 print(f"{name} cannot be exported with {exporter}: {reason}", flush=True)

@@ -37,6 +37,18 @@ def test_shapes(sizes):
     assert parsed("shape", f"in=put:0={sizes}") == [("in=put:0", (1, 3, 224, 224))]
 
 
+@pytest.mark.parametrize(
+    ("text", "sizes"),
+    [
+        ("1..32x1..512", ("1..32", "1..512")),
+        ("[1, 3, 32..640:32]", (1, 3, "32..640:32")),
+        ("past_index + 1", ("past_index + 1",)),
+    ],
+)
+def test_ranges_and_sums(text, sizes):
+    assert parsed("shape", f"x={text}") == [("x", sizes)]
+
+
 @settings(max_examples=150)
 @given(st.text() | st.text("0123456789.,-+hms x=e\u0663\u00b2", max_size=12))
 def test_parsers_give_a_sound_value_or_our_own_error(text):
@@ -45,7 +57,8 @@ def test_parsers_give_a_sound_value_or_our_own_error(text):
     with contextlib.suppress(InputError):
         assert parsed("trials", text) >= 0
     with contextlib.suppress(InputError):
-        assert all(min(shape) >= 0 for _, shape in parsed("shape", text))
+        sizes = [size for _, shape in parsed("shape", text) for size in shape]
+        assert all(isinstance(size, str) or size >= 0 for size in sizes)
 
 
 @pytest.mark.parametrize(

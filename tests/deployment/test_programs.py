@@ -18,7 +18,7 @@ from tvm_ffi import libinfo
 
 from tvm_droplet import InputError, load
 from tvm_droplet.compiler.native.linking import RUNTIME
-from tvm_droplet.compiler.native.steps import Buffer, Step, Value, lay_out
+from tvm_droplet.compiler.native.steps import Buffer, Step, Value, laid_out
 from tvm_droplet.runtime.host import host_features
 from tvm_droplet.targets.machine import TargetMachine
 from tvm_droplet.tuner.deploying import deploy
@@ -42,7 +42,7 @@ def deployed(target, tmp_path, assert_agrees):
 def test_buffers_that_live_at_once_share_no_byte(sizes, data):
     values = [Value(Buffer(size), (size,), "uint8") for size in sizes]
     uses = data.draw(st.lists(st.lists(st.sampled_from(values), max_size=3), max_size=8))
-    arena = lay_out([Step("kernel", used) for used in uses])
+    arena = laid_out([Step("kernel", used) for used in uses]).arena_bytes
     for at in range(len(uses)):
         before, after = (set(itertools.chain(*part)) for part in (uses[: at + 1], uses[at:]))
         taken = [v.buffer.offset + i for v in before & after for i in range(v.buffer.size)]
@@ -52,7 +52,8 @@ def test_buffers_that_live_at_once_share_no_byte(sizes, data):
 
 def test_a_chain_needs_room_for_two():
     values = [Value(Buffer(640), (640,), "uint8") for _ in range(9)]
-    assert lay_out([Step("kernel", pair) for pair in itertools.pairwise(values)]) == 2 * 640
+    routine = laid_out([Step("kernel", pair) for pair in itertools.pairwise(values)])
+    assert routine.arena_bytes == 2 * 640
 
 
 def test_a_recurrent_layer_is_compiled_once(deployed, make_model, tmp_path):

@@ -4,19 +4,32 @@ import json
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 
-from ..measure.libraries import compare
+from ..errors import InputError
+from ..measure.libraries import Comparison, compare
+from ..report.summary import aligned
 from ..report.units import latency
-from .options import path
+from ..runtime.dimensions import format_sizes
+from .options import path, sizes
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("library")
     parser.add_argument("--against", type=path, metavar="MODEL.onnx")
+    parser.add_argument(
+        "--shape",
+        type=sizes,
+        action="append",
+        default=[],
+        metavar="DIMENSION=N",
+        help="hold one that has a range",
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def run(args: Namespace) -> None:
-    timed = compare(path(args.library), args.against)
+    if several := [name for name, values in args.shape if len(values) > 1]:
+        raise InputError(f"--shape holds {several[0]!r} at one size")
+    timed = compare(path(args.library), args.against, fixed={x: n for x, (n,) in args.shape})
     if args.json:
         print(json.dumps(asdict(timed)))
         return
@@ -25,10 +38,27 @@ def run(args: Namespace) -> None:
         sides.append(("ONNX Runtime", timed.onnxruntime_secs, timed.onnxruntime_secs_alone))
     if timed.openvino_secs and timed.openvino_secs_alone:
         sides.append(("OpenVINO", timed.openvino_secs, timed.openvino_secs_alone))
+    at = f", at {format_sizes(timed.sizes)}" * bool(timed.sizes)
     for name, secs, alone in sides:
         apart = f" ({latency(alone)} alone)" * (len(sides) > 1)
-        print(f"{name}: {latency(secs)}{apart} on {timed.threads} thread(s)")
+        print(f"{name}: {latency(secs)}{apart} on {timed.threads} thread(s){at}")
     if timed.ratio:
         print(f"latency over ONNX Runtime's: {timed.ratio:.2f}")
     if timed.openvino_ratio:
         print(f"latency over OpenVINO's: {timed.openvino_ratio:.2f}")
+    if timed.by_size:
+        print("\n".join(_by_size(timed.by_size)))
+
+
+def _by_size(points: list[Comparison]) -> list[str]:
+    rows = [["sizes", "library"], *([format_sizes(x.sizes), latency(x.secs)] for x in points)]
+    peers = {
+        "ONNX Runtime": [x.onnxruntime_secs for x in points],
+        "OpenVINO": [x.openvino_secs for x in points],
+    }
+    for name, times in peers.items():
+        if any(times):
+            rows[0] += [name, "ratio"]
+            for row, point, secs in zip(rows[1:], points, times, strict=True):
+                row += [latency(secs), f"{point.secs / secs:.2f}"] if secs else ["", ""]
+    return aligned(rows)

@@ -5,6 +5,9 @@ import re
 from argparse import ArgumentTypeError
 from pathlib import Path
 
+from ..frontend.shapes import RANGE
+
+_SIZE = re.compile(r" *(0|[1-9]\d{0,9}) *", re.ASCII)
 _NUMBER = r"(\d+\.?\d*|\.\d+)"
 _DURATION = re.compile(
     rf"(?:{_NUMBER} ?h(?:ours?|rs?)?)? ?(?:{_NUMBER} ?m(?:inutes?|ins?)?)? ?"
@@ -29,12 +32,22 @@ def count(text: str) -> int:
     return int(text)
 
 
-def shape(text: str) -> tuple[str, tuple[int, ...]]:
-    """``name=1x3x224x224`` or ``name=1,3,224,224``."""
-    name, _, sizes = text.rpartition("=")
-    words = re.split(r"[xX,\u00d7]", sizes.strip().strip("[]()").rstrip(","))
-    if not name or not all(re.fullmatch(r" *(0|[1-9]\d{0,9}) *", word, re.ASCII) for word in words):
-        raise ArgumentTypeError(f"must be like input=1x3x224x224, not {text!r}")
+def shape(text: str) -> tuple[str, tuple[int | str, ...]]:
+    """``name=1x3x224x224``, ``name=1,3,224,224``, ``name=1..8x1..512`` or ``total=past+1``."""
+    name, _, given = text.rpartition("=")
+    if name and re.match(r" *[^\W\d]|.*\+", given):  # other dimensions, which only the model knows
+        return name, (given,)
+    words = _words(given)
+    if not name or not all(_SIZE.fullmatch(word) or RANGE.fullmatch(word) for word in words):
+        raise ArgumentTypeError(f"must be like input=1x3x224x224 or length=1..512, not {text!r}")
+    return name, tuple(word.strip() if ".." in word else int(word) for word in words)
+
+
+def sizes(text: str) -> tuple[str, tuple[int, ...]]:
+    """``name=16`` or ``name=16,64``."""
+    name, _, given = text.rpartition("=")
+    if not name or not all(map(_SIZE.fullmatch, words := _words(given))):
+        raise ArgumentTypeError(f"must be like length=16, not {text!r}")
     return name, tuple(map(int, words))
 
 
@@ -49,3 +62,7 @@ def address(text: str) -> tuple[str, int]:
 def path(text: str) -> Path:
     """A shell leaves the ``~`` in ``--option=~/file``."""
     return Path(os.path.expanduser(text))
+
+
+def _words(text: str) -> list[str]:
+    return re.split(r"[xX,\u00d7]", text.strip().strip("[]()").rstrip(","))

@@ -13,7 +13,7 @@ from ..errors import InputError, cause
 from ..targets.target import resolve_target
 from ..tuner.api import tune
 from .options import path as expanded
-from .options import shape
+from .options import shape, sizes
 from .running import add_run_arguments, run_and_print
 
 
@@ -33,19 +33,36 @@ def add_arguments(parser: ArgumentParser) -> None:
     add(
         "--also-for", action="append", default=[], metavar="CPU", help="a name, or a work directory"
     )
-    add("--shape", type=shape, action="append", default=[], metavar="NAME=1x3x224x224")
+    add(
+        "--shape",
+        type=shape,
+        action="append",
+        default=[],
+        metavar="NAME=1x3x224x224",
+        help="of an input or a dimension; a size may be a range, like 1..512",
+    )
+    add(
+        "--typical",
+        type=sizes,
+        action="append",
+        default=[],
+        metavar="DIMENSION=16,64",
+        help="the sizes in its range to tune for",
+    )
     add("--inputs", metavar="FILE.npz", help="arrays to check on, by name")
     add("--outputs", metavar="NAME,...", help="cut an ONNX model after these values")
     add("--target", help="a name, a tag, JSON or 'llvm -mcpu=...' (default: this CPU)")
 
 
 def run(args: Namespace) -> None:
-    names = [name for name, _ in args.shape]
-    if twice := [name for name in names if names.count(name) > 1]:
-        raise InputError(f"--shape gives {twice[0]!r} twice")
+    for flag, entries in ("--shape", args.shape), ("--typical", args.typical):
+        names = [name for name, _ in entries]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise InputError(f"{flag} gives {twice[0]!r} twice")
     inputs = _read_inputs(args.inputs) if args.inputs else None
     output = args.output and _library_path(args.output, args.workload)
     options = {"target": args.target, "work_dir": args.work_dir, "shapes": dict(args.shape)}
+    options["typical"] = dict(args.typical)
     outputs = None if args.outputs is None else args.outputs.split(",")
     if args.also_for and not args.deploy:
         raise InputError("--also-for goes with --deploy")

@@ -8,6 +8,7 @@ from tvm import relax
 from tvm.relax import op
 
 from ..frontend.origins import name_for
+from ..schedules.sizes import varies
 from .constants import constant
 from .patterns import Graph, array_of, sizes_of, whole_numbers
 from .relax_graph import operator_of
@@ -53,7 +54,7 @@ def cancel_moves(graph: Graph, call: relax.Call) -> relax.Expr | None:
     if axes == sorted(axes):
         return source
     shape, before = sizes_of(call), sizes_of(source)
-    long = [axis for axis in axes if not before or before[axis] > 1]
+    long = [axis for axis in axes if not before or before[axis] != 1]
     return (
         op.reshape(source, shape)
         if shape and long == sorted(long)
@@ -70,7 +71,7 @@ def postpone_moves(graph: Graph, call: relax.Call) -> relax.Expr | None:
     if move is None or not (before := sizes_of(move.args[0])):
         return None
     is_reshape = operator_of(move) == "reshape"
-    if is_reshape and [n for n in before if n > 1] != [n for n in shape if n > 1]:
+    if is_reshape and [n for n in before if n != 1] != [n for n in shape if n != 1]:
         return None
 
     def unmoved(value: relax.Expr) -> relax.Expr | None:
@@ -78,8 +79,8 @@ def postpone_moves(graph: Graph, call: relax.Call) -> relax.Expr | None:
             array = np.array(array, ndmin=len(shape))
             if not is_reshape:
                 return constant(array.transpose(np.argsort(axes_of(move))))
-            long = (n for n, size in zip(array.shape, shape, strict=True) if size > 1)
-            return constant(array.reshape([next(long) if size > 1 else 1 for size in before]))
+            long = (n for n, size in zip(array.shape, shape, strict=True) if size != 1)
+            return constant(array.reshape([next(long) if size != 1 else 1 for size in before]))
         own = graph.producer(value, operator_of(move), readers=np.inf)
         is_alike = own and sizes_of(own) == shape and sizes_of(own.args[0]) == before
         return (
@@ -95,6 +96,24 @@ def postpone_moves(graph: Graph, call: relax.Call) -> relax.Expr | None:
     earlier = postpone_moves(graph, graph.builder.lookup_binding(result))
     result = result if earlier is None else graph.emit(earlier)
     return relax.Call(move.op, [result, *move.args[1:]], move.attrs)
+
+
+def keep_rows_apart(graph: Graph, call: relax.Call) -> relax.Expr | None:
+    """Drop the reshapes around a Gemm. Where sizes vary, no kernel is fused across one."""
+    if operator_of(call) != "reshape" or not (shape := sizes_of(call)) or not varies(shape):
+        return None
+    biased = graph.producer(call.args[0], "add")
+    bias = array_of(biased.args[1]) if biased else None
+    product = graph.producer(biased.args[0] if biased else call.args[0], "matmul")
+    if not product or (biased and (bias is None or bias.ndim > 1)):
+        return None
+    flat = graph.producer(product.args[0], "reshape", readers=np.inf)
+    if not flat or product.args[1].ty.ndim != 2 or product.ty.ndim != 2:
+        return None
+    if sizes_of(flat.args[0]) != [*shape[:-1], *(sizes_of(flat) or ())[1:]]:
+        return None
+    result = op.matmul(flat.args[0], product.args[1])
+    return op.add(result, biased.args[1]) if biased else result
 
 
 def widen_in_each_reader(graph: Graph, call: relax.Call) -> relax.Expr | None:

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import statistics
+from collections.abc import Sequence
 from typing import Any
 
 import tvm
@@ -13,15 +14,19 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
 from ..errors import cause
-from ..schedules.default import default_schedule
+from ..frontend.ranges import fitted_sizes, values_at
+from ..runtime.dimensions import Dimension
+from ..schedules.default import default_schedule, for_any_size
 from ..schedules.dots import features_of
 from ..schedules.loop_nest import is_scheduled, nodes_of, opaque_block
-from ..schedules.templates.catalogue import written_out
+from ..schedules.sizes import vars_of
+from ..schedules.templates.catalogue import has_template, note_by_size, written_out
 from ..targets.target import pass_context
 from ..verify.guards import guarded
 from ..verify.nan import keeping_nan
 from .choices import Choices
 from .finishing import finished
+from .instances import instance_of
 from .relax_graph import has_graph, kernel_origins, kernels
 from .tied_weights import REPACKER, share_repacked
 
@@ -31,24 +36,32 @@ _LEADERS, _CLOSE = 2, 1.05
 
 
 def apply_schedules(
-    mod: tvm.IRModule, database: ms.Database | None, target: Target, choices: Choices | None = None
+    mod: tvm.IRModule,
+    database: ms.Database | None,
+    target: Target,
+    choices: Choices | None = None,
+    dimensions: Sequence[Dimension] = (),
 ) -> tuple[tvm.IRModule, set[str]]:
     """Schedule every kernel and prepack a model's weights.
 
     Returns the new module, and the names of the kernels that got the default schedule.
     """
     mod, is_model, untuned = mod.clone(), has_graph(mod), set()
+    has_records = False
     origins = kernel_origins(mod) if choices and database is not None else {}
     for name, func in kernels(mod).items():
         if func.attrs.get("tirx.is_scheduled") or (is_scheduled(func) and not is_model):
+            continue
+        if dimensions and vars_of(func):
+            mod[name] = _for_all_sizes(name.name_hint, func, database, target, dimensions)
             continue
         record = _chosen_record(func, database, choices, origins.get(name.name_hint, []))
         tuned = None if record is None else _replayed(name.name_hint, func, record, target)
         if tuned is None:
             untuned.add(name.name_hint)
         else:
-            mod[name] = tuned
-    if is_model and len(untuned) < len(kernels(mod)):
+            mod[name], has_records = tuned, True
+    if is_model and has_records:
         before, mod = {name.name_hint for name in kernels(mod)}, _prepack_weights(mod)
         lookups = {
             n.name_hint for n, f in kernels(mod).items() if not f.attrs.get("tirx.is_scheduled")
@@ -58,6 +71,29 @@ def apply_schedules(
         if name.name_hint in untuned:
             mod[name] = _as_scheduled(func, default_schedule(func, target))
     return mod, untuned
+
+
+def scheduled_kernel(
+    name: str, func: tirx.PrimFunc, database: ms.Database | None, target: Target
+) -> tirx.PrimFunc:
+    """Of fixed sizes, by its best record or else by rule."""
+    record = _chosen_record(func, database, None, [])
+    tuned = None if record is None else _replayed(name, func, record, target)
+    return _as_scheduled(func, default_schedule(func, target)) if tuned is None else tuned
+
+
+def _for_all_sizes(
+    name: str,
+    func: tirx.PrimFunc,
+    database: ms.Database | None,
+    target: Target,
+    dimensions: Sequence[Dimension],
+) -> tirx.PrimFunc:
+    if not has_template(func):
+        return for_any_size(func, target).with_attr("tirx.is_scheduled", True)
+    instances = (instance_of(func, values_at(dimensions, x)) for x in fitted_sizes(dimensions))
+    noted = note_by_size(func, [scheduled_kernel(name, x, database, target) for x in instances])
+    return noted.with_attr("tirx.is_scheduled", True)
 
 
 def compile_module(mod: tvm.IRModule, target: Target) -> tvm.runtime.Module:

@@ -13,6 +13,7 @@ from ..frontend.origins import bindings_of, graphs_of, origins_in, with_origins
 from ..runtime.tensors import format_shape
 from ..schedules.loop_nest import nests_of, nodes_of, tensor_dtypes
 from ..schedules.plans.stages import stages_of
+from ..schedules.sizes import at_usual_sizes, usual, varies, vars_of
 from ..schedules.templates.catalogue import has_template
 from ..schedules.templates.code import shape_of
 from ..schedules.templates.formulas import Formulas, written
@@ -94,10 +95,10 @@ def _operands(func: tirx.PrimFunc, formulas: Formulas) -> list[int]:
     elif "window" in roles:
         reader = roles["window"]
         source = reader.block.reads[0].source
-        is_pointwise = math.prod(shape_of(source)) >= reader.iterations
+        is_pointwise = usual(math.prod(shape_of(source))) >= reader.iterations
     else:  # a norm, which reads its rows several times
         is_norm = not roles and any(nest.name == "squares" for nest in formulas.nests.values())
-        return [0] * is_norm
+        return [1 if vars_of(func) else 0] * is_norm  # after the carrier of any sizes
     readers = [n for n in nests_of(func) if any(r.source.same_as(source) for r in n.block.reads)]
     positions = [i for i, parameter in enumerate(func.params) if parameter.same_as(source)]
     return positions if is_pointwise and len(readers) == 1 else []
@@ -112,10 +113,13 @@ def _options(producer: tirx.PrimFunc, consumer: Formulas) -> list[str]:
     if sum(any(map(written(nest).same_as, producer.params)) for nest in nests) != 1:
         return []
     if set(formulas.roles) == {"window"} and "product" in consumer.roles:
-        is_large = math.prod(shape_of(formulas.output)[:-1]) >= _LEAST_FUSED_ROWS
+        if varies(formulas.output.shape[2:]):  # its rows are made whole, in blocks of a fixed size
+            return []
+        is_large = usual(math.prod(shape_of(formulas.output)[:-1])) >= _LEAST_FUSED_ROWS
         return [FUSED, APART] if is_large else [APART, FUSED]
     is_plain = not any(nest.reduced or nest.branches for nest in nests)
-    return [FUSED, APART] if is_plain and stages_of(tvm.IRModule({"main": producer})) else []
+    alone = tvm.IRModule({"main": at_usual_sizes(producer)})
+    return [FUSED, APART] if is_plain and stages_of(alone) else []
 
 
 def _joined(builder: relax.BlockBuilder, first: Any, second: Any, position: int) -> relax.Expr:

@@ -8,6 +8,7 @@ import tvm_ffi
 from tvm import tirx
 
 from ..schedules.loop_nest import nodes_of
+from ..schedules.sizes import size_of
 from ..schedules.templates.code import index
 
 
@@ -17,6 +18,13 @@ def with_layout(
     """`place` takes an element's indices to those in a tensor of the new `shape`."""
     old = func.params[position]
     new = tirx.decl_buffer(list(map(index, shape)), old.dtype, old.name)
+    return with_tensor(func, position, new, place)
+
+
+def with_tensor(
+    func: tirx.PrimFunc, position: int, new: Any, place: Callable[[Any], Sequence[Any]]
+) -> tirx.PrimFunc:
+    old = func.params[position]
 
     def load(node: Any) -> Any:
         return new[tuple(place(node.indices))] if node.source.same_as(old) else node
@@ -33,6 +41,20 @@ def with_layout(
     return tirx.PrimFunc(
         parameters, tvm_ffi.structural_map(func.body, rules), func.ret_type, func.attrs
     )
+
+
+def with_plain_shapes(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """A variable for each formula in its tensors' shapes, which TVM would multiply out."""
+    names: dict[Any, tvm.ir.Var] = {}
+    for position, tensor in enumerate(func.params):
+        is_formula = [not isinstance(n, tirx.IntImm | tvm.ir.Var) for n in tensor.shape]
+        if any(is_formula) and reads_by_element(func):
+            shape = [
+                names.setdefault(size_of(n), tvm.ir.Var("extent", n.ty)) if flag else n
+                for n, flag in zip(tensor.shape, is_formula, strict=True)
+            ]
+            func = with_layout(func, position, shape, list)
+    return func
 
 
 def reads_by_element(func: tirx.PrimFunc) -> bool:

@@ -7,6 +7,8 @@ from functools import partial
 
 from tvm import relax, te, tirx, topi
 
+from ..schedules.sizes import is_ranged
+
 _Rule = Callable[[relax.BlockBuilder, relax.Call], relax.Expr]
 _LOGIC = {
     "logical_and": topi.bitwise_and,
@@ -23,7 +25,7 @@ def vectorisable_rules() -> dict[str, _Rule]:
     forms |= {"nn.gelu": gelu, "nn.gelu_tanh": gelu_tanh, "nn.softmax": softmax}
     rules = {f"relax.{name}": partial(_for_float32, form) for name, form in forms.items()}
     rules |= {f"relax.{name}": partial(_on_bytes, form) for name, form in _LOGIC.items()}
-    return {**rules, "relax.concat": _concat}
+    return {**rules, "relax.concat": _concat, "relax.reshape": _reshape}
 
 
 def _for_float32(form: Callable, builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
@@ -41,6 +43,12 @@ def _on_bytes(form: Callable, builder: relax.BlockBuilder, call: relax.Call) -> 
         return topi.cast(form(topi.cast(a, "int8"), topi.cast(b, "int8")), "bool")
 
     return builder.call_te(logic, *call.args)
+
+
+def _reshape(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+    """Where sizes vary it stays a view, for its loops would divide by them at every element."""
+    is_view = isinstance(call.ty.shape, relax.ShapeExpr) and any(map(is_ranged, call.ty.shape))
+    return call if is_view else call.op.get_attr("FLegalize")(builder, call)
 
 
 def _concat(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:

@@ -1,5 +1,6 @@
 """Run the graph passes, and check their result before any time goes into tuning."""
 
+import contextlib
 import logging
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -13,17 +14,19 @@ from tvm.target import Target
 from ..errors import InputError, cause
 from ..frontend.model import Model
 from ..frontend.origins import ancestry_of
+from ..frontend.ranges import formula_of
 from ..runtime.library import Library
 from ..runtime.metadata import Signature
 from ..runtime.on_tvm import model_of
 from ..runtime.tensors import TensorSpec, specs_of
+from ..schedules.sizes import size_of
 from ..targets.target import device_kind, host_target, runs_here, threads_of
 from ..verify.agreement import model_tolerance
 from ..verify.probes import PROBES
 from ..verify.reference import Reference
 from .build import compile_module
 from .choices import Choices
-from .native.models import in_memory, tensors_in
+from .native.models import has_native_runtime, in_memory, tensors_in
 from .passes import Form, forms_for, prepared
 from .relax_graph import kernels
 from .variants import Lowerings, schedule
@@ -44,10 +47,13 @@ class Unsound(Exception):
 
 def lower(model: Model, target: Target) -> Model:
     """The model as fused kernels, in the fastest form whose untuned build is right."""
+    if model.ranges and not has_native_runtime(target):
+        raise InputError("a model takes ranges of sizes only for Linux on x86-64 or AArch64 CPUs")
     try:
         return _fastest_sound_form(model, target)
     except Unsound as failure:
-        if failure.reference.tolerance.steps:  # it names the layer, and rounding is no excuse
+        # It names the layer or the sizes, and rounding is no excuse.
+        if failure.reference.tolerance.steps or not failure.reference.is_excusable:
             raise InputError(f"the model is not supported: {failure}") from failure
         case, verdicts = failure.reference.case, list(_verdicts(model, failure.reference, target))
         if faults := list(filter(None, verdicts)):
@@ -62,21 +68,38 @@ def lower(model: Model, target: Target) -> Model:
 
 def check(model: Model, database: ms.Database | None, target: Target) -> None:
     """Build a lowered model, and raise `Unsound` unless it passes all its references."""
-    reference = model.reference
-    try:
+    with _blaming(model.reference):
         function = _runnable(model, database, target)
-        for reference in model.references():
-            if fault := reference.mismatch(function.run(reference.inputs)):
-                break
-    except Exception as error:
-        raise Unsound(f"it does not compile and run: {cause(error)}", reference) from error
-    if fault:
-        raise Unsound(fault, reference)
+    for reference in model.references():
+        with _blaming(reference):
+            fault = reference.mismatch(function.run(reference.inputs))
+        if fault:
+            raise Unsound(fault, reference)
 
 
 def signature_of(model: Model) -> Signature:
     outputs = specs_of(model.reference.output_names, model.reference.outputs)
-    return Signature(model.name, "main", model.inputs, outputs)
+    if model.ranges is None:
+        return Signature(model.name, "main", model.inputs, outputs)
+    pairs = zip(outputs, _outputs_of(model), strict=True)
+    outputs = tuple(replace(spec, shape=own.shape) for spec, own in pairs)
+    return Signature(model.name, "main", model.ranges.inputs, outputs, (), model.dimensions)
+
+
+def _outputs_of(model: Model) -> Iterator[TensorSpec]:
+    """As the graph has them."""
+    for number, kind in enumerate(tensors_in(model.mod["main"].body.body.ty)):
+        shape = tuple(formula_of(size_of(size), model.dimensions) for size in kind.shape)
+        yield TensorSpec(str(number), shape, str(kind.dtype))
+
+
+@contextlib.contextmanager
+def _blaming(reference: Reference) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        where = f"with {reference.case}, " * (not reference.is_excusable)
+        raise Unsound(f"{where}it does not compile and run: {cause(error)}", reference) from error
 
 
 def _verdicts(model: Model, reference: Reference, target: Target) -> Iterator[str]:
@@ -93,10 +116,8 @@ def _verdicts(model: Model, reference: Reference, target: Target) -> Iterator[st
 def _runnable(model: Model, database: ms.Database | None, target: Target) -> Library:
     (mod, program, _), signature = schedule(model, database, target), signature_of(model)
     if program:
-        # As the graph has them, so that the check can tell if they are not the reference's.
-        kinds = enumerate(tensors_in(mod["main"].ret_ty))
-        outputs = (TensorSpec(str(i), tuple(map(int, x.shape)), str(x.dtype)) for i, x in kinds)
-        signature = replace(signature, outputs=tuple(outputs))
+        # So that the check can tell if they are not the reference's.
+        signature = replace(signature, outputs=tuple(_outputs_of(model)))
         return Library([signature], {signature.name: in_memory(program, signature, target)})
     device = tvm.device(device_kind(target))
     return model_of(compile_module(mod, target), signature, device, threads_of(target))
@@ -121,11 +142,9 @@ def _fastest_sound_form(model: Model, target: Target) -> Model:
 
 def _checked(model: Model, target: Target, form: Form) -> Model:
     reference = model.reference
-    try:
+    with _blaming(reference):
         lowerings = Lowerings(prepared(model.mod, form), target, form)
         mod = lowerings(choices := Choices())
-    except Exception as error:
-        raise Unsound(f"it does not compile and run: {cause(error)}", reference) from error
     passed = [p for func in kernels(mod).values() for p in func.params if tvm.tirx.is_buffer_var(p)]
     tolerance = model_tolerance(str(tensor.dtype) for tensor in (*passed, *reference.outputs))
     reference = replace(reference, tolerance=max(reference.tolerance, tolerance))

@@ -17,11 +17,13 @@ from tvm.target import Target
 from ..schedules.dots import best_dot, features_of
 from ..schedules.loop_nest import nests_of
 from ..schedules.registers import vector_unit_of
+from ..schedules.sizes import vars_of
 from ..schedules.templates.catalogue import has_template
 from . import algebra
 from .choices import Choices
 from .constants import align_operands, rearrange_weights
 from .fusion import fuse_operators, fuse_producers, stem_of
+from .instances import in_the_models_terms, with_carrier, without_carrier
 from .layers.attention import fuse_attention
 from .layers.rules import Layers, Packings
 from .legalize import vectorisable_rules
@@ -82,7 +84,7 @@ def prepared(mod: tvm.IRModule, form: Form) -> tvm.IRModule:
     mod = _run(steps, mod)
     if not form.templates:
         return mod
-    mod = rewritten(mod, algebra.cancel_moves, algebra.postpone_moves)
+    mod = rewritten(mod, algebra.keep_rows_apart, algebra.cancel_moves, algebra.postpone_moves)
     if calls_of(mod, "astype"):
         mod = rewritten(mod, algebra.widen_in_each_reader)
     mod = rewritten(mod, algebra.cancel_moves, algebra.fold_scales, algebra.pool_before_convolving)
@@ -111,12 +113,14 @@ def as_kernels(
         transform.LegalizeOps(vectorisable_rules()),
         transform.FoldConstant(),
         transform.AnnotateTIROpPattern(),
+        with_carrier,
         fuse_operators,
         # A reshape on its own becomes a view.
         transform.RewriteDataflowReshape(),
         transform.DeadCodeElimination(),
         *[partial(fuse_producers, choices=choices)] * form.templates,
         _label_kernels,
+        without_carrier,
         share_transposed,
     ]
     return _run(steps, mod), packings
@@ -152,16 +156,16 @@ def _label_kernels(mod: tvm.IRModule) -> tvm.IRModule:
     def label(builder: relax.BlockBuilder, call: relax.Call, _: object) -> relax.Expr:
         if operator_of(call) != "call_tir":
             return call
-        func, arguments = mod[call.args[0]], call.args[1].fields
+        func, arguments = in_the_models_terms(call, mod[call.args[0]])
         constants = [i for i, arg in enumerate(arguments) if isinstance(arg, tvm.ir.GenericConst)]
-        constants = [] if has_template(func) else constants
+        constants = [] if has_template(func) or vars_of(func) else constants
         weights = [i for i in constants if _is_packable(func, func.params[i])]
         func = func.with_attr("layout_free_buffers", weights).without_attr("global_symbol")
         stem = _brief(stem_of(call))
         name = f"{stem}_{counts[stem] + 1}"
         new = builder.add_func(func, name)  # or an equal kernel that it already has
         counts[stem] += new.name_hint == name
-        return relax.Call(call.op, [new, *call.args[1:]], call.attrs, call.ty_args)
+        return relax.Call(call.op, [new, relax.Tuple(arguments)], call.attrs, call.ty_args)
 
     return transform.DeadCodeElimination()(rewrite_calls(mod, label))
 

@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import tvm
-from tvm import relax, tirx
+from tvm import relax
 
 from ..frontend.origins import graphs_of, origins_in
 from ..schedules.loop_nest import nodes_of
+from ..schedules.sizes import Extent, is_ranged, size_of, varies
+from .instances import call_te
 from .relax_graph import operator_of
 
 
@@ -41,6 +43,9 @@ class Graph:
     def emit(self, value: relax.Expr) -> relax.Expr:
         return self.builder.emit(value)
 
+    def call_te(self, make: Callable, *tensors: Any, **naming: Any) -> relax.Expr:
+        return call_te(self.builder, make, *tensors, **naming)
+
 
 #: From a call with its type, what replaces it, or `None`.
 Rule = Callable[[Graph, relax.Call], relax.Expr | None]
@@ -61,14 +66,14 @@ def rewritten(mod: tvm.IRModule, *rules: Rule) -> tvm.IRModule:
     return relax.transform.DeadCodeElimination()(tidy)
 
 
-def sizes_of(value: Any, dtype: str = "float32") -> list[int] | None:
-    """Of a tensor of this type that has a fixed shape and is not empty."""
+def sizes_of(value: Any, dtype: str = "float32") -> list[Extent] | None:
+    """Of a tensor of this type that has a known shape and is not always empty."""
     kind = value.ty
     if not isinstance(kind, relax.TensorType) or str(kind.dtype) != dtype:
         return None
     if not isinstance(kind.shape, relax.ShapeExpr):
         return None
-    sizes = [int(size) if isinstance(size, tirx.IntImm) else 0 for size in kind.shape]
+    sizes = [size_of(n) if not varies([n]) or is_ranged(n) else 0 for n in kind.shape]
     return sizes if all(sizes) else None
 
 
@@ -78,8 +83,8 @@ def array_of(value: Any, dtype: str = "float32") -> np.ndarray | None:
     return np.from_dlpack(value.value) if is_known else None
 
 
-def whole_numbers(values: Any) -> list[int]:
-    return [int(value) for value in values]
+def whole_numbers(values: Any) -> list[Extent]:
+    return [size_of(value) for value in values]
 
 
 def _operands(value: Any) -> list[relax.Var]:

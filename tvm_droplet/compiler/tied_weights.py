@@ -11,6 +11,7 @@ import tvm
 from tvm import relax, tirx
 
 from ..schedules.loop_nest import nodes_of
+from .layers.kernels import in_strips
 from .layouts import with_layout
 from .relax_graph import calls_of, operator_of, rewrite_calls
 
@@ -34,12 +35,22 @@ def share_transposed(mod: tvm.IRModule) -> tvm.IRModule:
         for position in mod[call.args[0]].attrs.get("layout_free_buffers", ())
     ]
     swap = tirx.IndexMap.from_func(lambda row, column: [column, row])
+    packed = [
+        x
+        for call in calls_of(mod, "call_tir")
+        for x in call.args[1].fields
+        if isinstance(x, tvm.ir.GenericConst) and x.ty.ndim == 3
+    ]
 
     def rule(builder: relax.BlockBuilder, call: relax.Call, _: object) -> relax.Expr:
         for position, table in _tables(mod, call):
             for twin in weights:
                 if _are_transposes(table, twin):
                     return _reading(builder, mod, call, position, twin, swap)
+            for strips in packed:
+                if _are_strips_of(table, strips):
+                    layout = _in_strips(int(strips.ty.shape[2]))
+                    return _reading(builder, mod, call, position, strips, layout)
         return call
 
     return relax.transform.DeadCodeElimination()(rewrite_calls(mod, rule))
@@ -85,6 +96,20 @@ def _are_transposes(a: Any, b: Any) -> bool:
     if tuple(a.value.shape) != tuple(b.value.shape)[::-1] or a.value.dtype != b.value.dtype:
         return False
     return np.array_equal(np.from_dlpack(a.value), np.from_dlpack(b.value).T)
+
+
+def _are_strips_of(table: Any, strips: Any) -> bool:
+    """Whether a template has packed the table's transpose as these."""
+    (rows, columns), (count, depth, lanes) = table.value.shape, strips.value.shape
+    if (count, depth) != (-(-rows // lanes), columns) or table.value.dtype != strips.value.dtype:
+        return False
+    return np.array_equal(
+        in_strips(np.from_dlpack(table.value).T, lanes), np.from_dlpack(strips.value)
+    )
+
+
+def _in_strips(lanes: int) -> Any:
+    return tirx.IndexMap.from_func(lambda row, column: [row // lanes, column, row % lanes])
 
 
 def _reading(

@@ -59,5 +59,6 @@ def with_choices(model: Model, chosen: dict[str, str]) -> Model:
 def schedule(model: Model, database: ms.Database | None, target: Target) -> Scheduled:
     choices = Choices(model.chosen)
     choices.sites |= model.sites
-    mod, _ = apply_schedules(model.mod, database, target, choices)
-    return Scheduled(mod, native_program(mod, target, choices, model.ancestry), choices)
+    mod, _ = apply_schedules(model.mod, database, target, choices, model.dimensions)
+    program = native_program(mod, target, choices, model.ancestry, is_needed=bool(model.ranges))
+    return Scheduled(mod, program, choices)

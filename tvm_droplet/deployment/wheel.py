@@ -13,7 +13,16 @@ from ..runtime.metadata import read_metadata
 from .files import Files
 
 _PACKAGE = Path(__file__).parents[1]
-_RUNTIME = ("__init__", "cores", "deployed", "library", "metadata", "snapshot", "tensors")
+_RUNTIME = (
+    "__init__",
+    "cores",
+    "deployed",
+    "dimensions",
+    "library",
+    "metadata",
+    "snapshot",
+    "tensors",
+)
 _MODULES = ["errors.py", *(f"runtime/{name}.py" for name in _RUNTIME)]
 
 

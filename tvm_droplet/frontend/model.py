@@ -2,20 +2,28 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import tvm
 
+from ..runtime.dimensions import Dimension
 from ..runtime.tensors import TensorSpec
 from ..verify.reference import Reference, Run
 from .origins import Ancestry
+
+
+class Ranges(NamedTuple):
+    dimensions: tuple[Dimension, ...]
+    inputs: tuple[TensorSpec, ...]  # with formulas for their shapes
+    #: From the ordinary reference, those at other sizes.
+    references: Callable[[Reference], Iterable[Reference]]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Model:
     name: str
     mod: tvm.IRModule
-    inputs: tuple[TensorSpec, ...]
+    inputs: tuple[TensorSpec, ...]  # at their usual sizes
     #: Another implementation, which gives the right outputs for any inputs.
     run: Run
     #: What it gave for the user's inputs, or for seeded ones.
@@ -32,12 +40,18 @@ class Model:
     excused: frozenset[str] = field(default_factory=frozenset)
     #: ONNX Runtime at its fastest, on a number of threads.
     open_peer: Callable[[int], Run] | None = None
+    ranges: Ranges | None = None
     ancestry: Ancestry = field(default_factory=dict)
     #: Once it is lowered: `mod` under the compiler's `Choices`, and the ones that it has now.
     lowerings: Callable[[Any], tvm.IRModule] | None = None
     chosen: Mapping[str, str] = field(default_factory=dict)
     sites: Mapping[str, Any] = field(default_factory=dict)  # at which `mod` has made a choice
 
+    @property
+    def dimensions(self) -> tuple[Dimension, ...]:
+        return self.ranges.dimensions if self.ranges else ()
+
     def references(self) -> Iterator[Reference]:
         yield self.reference
+        yield from self.ranges.references(self.reference) if self.ranges else ()
         yield from (r for r in self.probes(self.reference) if r.case not in self.excused)

@@ -14,8 +14,8 @@ import numpy as np
 from ..errors import InputError, cause, writing_to
 from ..runtime.tensors import Arrays
 from .model import Model
-from .onnx.inputs import Shapes
 from .onnx.read import read_onnx
+from .shapes import Shapes, Typical, has_ranges, shape_from, spread
 
 try:
     import onnxscript  # noqa: F401 (PyTorch's exporter needs it, and does not declare it)
@@ -28,12 +28,16 @@ except ImportError as missing:
     ) from None
 
 
-def read_pytorch(source: Any, shapes: Shapes, inputs: Any, seed: int = 0) -> Model:
+def read_pytorch(
+    source: Any, shapes: Shapes, inputs: Any, seed: int = 0, typical: Typical | None = None
+) -> Model:
     """`source` is a module, an exported program, or the path of one."""
     if isinstance(source, torch.nn.Module):
         name, (args, kwargs) = type(source).__name__, _example(inputs, shapes)
         with _step(f"export {name}"), _evaluating(source):
-            program = torch.export.export(source, args, kwargs)
+            program = torch.export.export(
+                source, args, kwargs, dynamic_shapes=_axes(kwargs, shapes)
+            )
         call = _Call(source, program, list(kwargs))
         given = {key: _array(x) for key, x in call.examples.items() if key not in shapes}
     else:
@@ -46,6 +50,8 @@ def read_pytorch(source: Any, shapes: Shapes, inputs: Any, seed: int = 0) -> Mod
             inputs = dict(zip(call.examples, _positional(inputs), strict=False))
         given = {key: _array(x) for key, x in (inputs or {}).items()}
     example_shapes = {key: tuple(x.shape) for key, x in call.examples.items() if key not in given}
+    if has_ranges(shapes):  # the inputs that have none are fixed, or share a dimension
+        example_shapes = {}
     path = Path(call.folder.name, f"{name}.onnx")
     with _step(f"translate {name} to ONNX"):
         translated = torch.onnx.export(program, input_names=list(call.examples), verbose=False)
@@ -56,7 +62,7 @@ def read_pytorch(source: Any, shapes: Shapes, inputs: Any, seed: int = 0) -> Mod
             "take them as inputs, and return them"
         )
     del program, translated
-    return read_onnx(path, {**example_shapes, **shapes}, given, seed, judge=call)
+    return read_onnx(path, {**example_shapes, **shapes}, given, seed, judge=call, typical=typical)
 
 
 class _Call:
@@ -92,10 +98,35 @@ def _example(inputs: Any, shapes: Shapes) -> tuple[tuple, dict[str, Any]]:
             "float32 ones (--shape x=1x3x224x224), by the names of forward()'s parameters"
         )
     if inputs is not None and not isinstance(inputs, Mapping):
+        if has_ranges(shapes):
+            raise InputError("with ranges, give the inputs by the names of forward()'s parameters")
         return tuple(map(_tensor, _positional(inputs))), {}
     with _step("make tensors of these shapes"):
-        blanks = {name: torch.zeros(tuple(shape)) for name, shape in shapes.items()}
-    return (), blanks | {name: _tensor(value) for name, value in (inputs or {}).items()}
+        blanks = {name: torch.zeros(_example_shape(name, shape)) for name, shape in shapes.items()}
+    examples = {name: _tensor(value) for name, value in (inputs or {}).items()}
+    for name in blanks.keys() & examples.keys() if has_ranges(shapes) else ():
+        with _step(f"give the example of {name} a size in its range"):
+            sizes = zip(blanks[name].shape, examples[name].shape, strict=True)
+            places = [torch.arange(new) % old for new, old in sizes]
+            examples[name] = examples[name][torch.meshgrid(*places, indexing="ij")]
+    return (), blanks | examples
+
+
+def _example_shape(name: str, shape: Any) -> tuple[int, ...]:
+    """The exporter takes a size of 1 for a constant."""
+    sizes = shape_from(name, shape)
+    return tuple(max(spread(n, 0.5), 2) if isinstance(n, range) else n for n in sizes)
+
+
+def _axes(examples: Mapping[str, Any], shapes: Shapes) -> Any:
+    """Those that may vary, as the exporter takes them."""
+    if not has_ranges(shapes):
+        return None
+    axes = torch.export.ShapesCollection()
+    for name, shape in shapes.items():
+        ranged = (i for i, n in enumerate(shape_from(name, shape)) if isinstance(n, range))
+        axes[examples[name]] = dict.fromkeys(ranged, torch.export.Dim.DYNAMIC)
+    return axes
 
 
 def _load(path: Path) -> Any:

@@ -1,16 +1,20 @@
 """A Relax module as a model. Its plain, unfused build is the reference."""
 
 import contextlib
+from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import tvm
 from tvm import relax
 from tvm.target import Target
 
 from ..errors import InputError, cause
+from ..runtime.dimensions import Dimension
 from ..runtime.metadata import Signature
 from ..runtime.on_tvm import model_of
 from ..runtime.tensors import Arrays, TensorSpec
+from ..schedules.sizes import Varies, as_formula, expression_of, size_of, varies
 from ..targets.target import reference_target, threads_of
 from ..verify.agreement import Tolerance
 from ..verify.guards import guarded
@@ -19,37 +23,73 @@ from ..verify.nan import keeping_nan
 from ..verify.probes import ZEROS_AND_TIES
 from ..verify.reference import compute_reference, probe_references
 from .memory import require_memory
-from .model import Model
+from .model import Model, Ranges
 from .origins import bindings_of, graphs_of, with_origins
+from .ranges import extents_of, largest_checked
+from .shapes import Settled, Shapes, Typical, settle
+from .sized_checks import SizedChecks, at_usual_sizes
 
 
-def read_relax(mod: tvm.IRModule, target: Target, given: Arrays, seed: int = 0) -> Model:
+def read_relax(
+    mod: tvm.IRModule,
+    target: Target,
+    given: Arrays,
+    seed: int = 0,
+    shapes: Shapes | None = None,
+    typical: Typical | None = None,
+) -> Model:
     functions = {name.name_hint: func for name, func in mod.functions_items()}
     if not isinstance(functions.get("main"), relax.Function):
         raise InputError("the module has no Relax function named main")
-    specs, host = tuple(map(_input_spec, mod["main"].params)), reference_target(target)
+    general, host = tuple(map(_input_spec, mod["main"].params)), reference_target(target)
+    original, dimensions = mod, tuple[Dimension, ...]()
+    if shapes or typical or any(varies(spec.shape) for spec in general):
+        declared, arrays = (
+            {x.name: x.shape for x in general},
+            {x: np.shape(given[x]) for x in given},
+        )
+        settled = settle(declared, shapes or {}, arrays, typical, has_batch=False)
+        general = tuple(replace(spec, shape=settled.shapes[spec.name]) for spec in general)
+        mod, dimensions = _with_sizes(mod, settled), settled.dimensions
+    specs, given = at_usual_sizes(general, dimensions, given)
     check_given(specs, given)
     require_memory(specs, _tensors_in(mod["main"]))
     try:
         with host:
-            legal = relax.transform.LegalizeOps()(relax.transform.DecomposeOpsForInference()(mod))
+            legal = relax.transform.LegalizeOps()(
+                relax.transform.DecomposeOpsForInference()(original)
+            )
         plain = relax.build(keeping_nan(guarded(legal)), target=host).mod
     except Exception as error:
         raise InputError(f"the Relax module does not compile: {cause(error)}") from error
-    run = model_of(plain, Signature("main", "main", specs), tvm.cpu(), threads_of(host)).run
+    signature = Signature("main", "main", general, dimensions=dimensions)
+    run = model_of(plain, signature, tvm.cpu(), threads_of(host)).run
     reference = compute_reference(run, specs, given, (), Tolerance(), seed=seed)
     # Without a second opinion on rounding, only inputs that add none can be judged.
     probes = partial(probe_references, run, specs, probes=[ZEROS_AND_TIES], seed=seed)
     names = {b.var: b.var.name for _, func in graphs_of(mod) for b in bindings_of(func)}
-    return Model("main", with_origins(mod, names), specs, run, reference, probes)
+    model = Model("main", with_origins(mod, names), specs, run, reference, probes)
+    if not dimensions:
+        return model
+    checks = SizedChecks(lambda: run, general, dimensions, given, seed)
+    return replace(model, ranges=Ranges(dimensions, general, checks))
+
+
+def _with_sizes(mod: tvm.IRModule, settled: Settled) -> tvm.IRModule:
+    """With numbers, or the dimensions' variables, for its own."""
+    sizes = extents_of(list(settled.meanings.values()), settled.dimensions)
+    mod, values = mod.clone(), dict(zip(settled.meanings, map(expression_of, sizes), strict=True))
+    mod["main"] = mod["main"].bind_symbolic_vars(values)
+    return relax.transform.Normalize()(mod)
 
 
 def _tensors_in(func: relax.Function) -> list[TensorSpec]:
     values = [binding.var for block in func.body.blocks for binding in block.bindings]
     specs = []
     for value in values:
-        with contextlib.suppress(InputError):
-            specs.append(_input_spec(value))
+        with contextlib.suppress(InputError, Varies):
+            spec = _input_spec(value)
+            specs.append(replace(spec, shape=largest_checked(list(map(size_of, value.ty.shape)))))
     return specs
 
 
@@ -57,10 +97,7 @@ def _input_spec(param: relax.Var) -> TensorSpec:
     kind = param.ty
     if not isinstance(kind, relax.TensorType) or not isinstance(kind.shape, relax.ShapeExpr):
         raise InputError(f"the parameter {param.name} of main is not a tensor of known shape")
-    for size in kind.shape:
-        if not isinstance(size, tvm.tirx.IntImm):
-            raise InputError(
-                f"the parameter {param.name} has the symbolic dimension {size}; "
-                "fix it with relax.transform.BindSymbolicVars"
-            )
-    return TensorSpec(param.name, tuple(map(int, kind.shape)), str(kind.dtype))
+    try:
+        return TensorSpec(str(param.name), tuple(map(as_formula, kind.shape)), str(kind.dtype))
+    except Varies:
+        raise InputError(f"the shape of the parameter {param.name} is no plain formula") from None

@@ -1,16 +1,21 @@
 """Time a library, alone and in turns with ONNX Runtime and OpenVINO."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from timeit import timeit
+from typing import Any
 
 from ..errors import InputError
+from ..runtime.dimensions import Sizes
+from ..runtime.library import Library
 from ..runtime.loading import load, threads_for
 from ..runtime.metadata import Signature, read_metadata
 from ..runtime.tensors import Arrays, format_shape, ordered_inputs
 from ..verify.inputs import draw_inputs
+from .by_size import pinned, sweeps
 from .openvino import openvino_call
 from .turns import in_turns
 
@@ -30,13 +35,44 @@ class Comparison:
     openvino_secs: float | None = None
     openvino_secs_alone: float | None = None
     openvino_ratio: float | None = None
+    sizes: dict[str, int] = field(default_factory=dict)  # of the dimensions that have ranges
+    by_size: list["Comparison"] = field(default_factory=list)
 
 
-def compare(path: Path, onnx_path: Path | None = None, *, duration: float = 6.0) -> Comparison:
-    """Time for about ``duration`` seconds. One call of a library runs each function in it once."""
+def compare(
+    path: Path, onnx_path: Path | None = None, *, duration: float = 6.0, fixed: Sizes | None = None
+) -> Comparison:
+    """Time for about ``duration`` seconds. One call of a library runs each function in it once.
+
+    One with ranges is timed as long again along each range that is not `fixed`.
+    """
     metadata, library = read_metadata(path), load(path)
-    threads, (first, *others) = threads_for(metadata), metadata.functions
-    samples = {function.name: draw_inputs(function.inputs, {}) for function in metadata.functions}
+    if onnx_path and len(metadata.functions) > 1:
+        raise InputError(f"{path} holds several kernels, so no one model compares with it")
+    dimensions = {x.name: x for function in metadata.functions for x in function.dimensions}
+    whole = Signature("", "", (), dimensions=tuple(dimensions.values()))
+    centre, threads = pinned(whole, fixed or {}), threads_for(metadata)
+    peer = _Peer(onnx_path, metadata.functions[0].at(centre), threads) if onnx_path else None
+    at = partial(_compare_at, library, metadata.functions, peer, threads)
+    usual, by_size = at(centre, duration), []
+    points = [sizes for _, sizes in sweeps(whole, fixed or {})]
+    for sizes in points:
+        # Sizes that are each in range may be too much for the model together.
+        with contextlib.suppress(InputError):
+            by_size.append(at(sizes, duration * len(dimensions) / len(points), _ROUNDS // 4))
+    return replace(usual, by_size=by_size)
+
+
+def _compare_at(
+    library: Library,
+    functions: Sequence[Signature],
+    peer: "_Peer | None",
+    threads: int,
+    sizes: dict[str, int],
+    duration: float,
+    rounds: int = _ROUNDS,
+) -> Comparison:
+    samples = {x.name: draw_inputs(x.at(sizes).inputs, {}) for x in functions}
 
     def timed(rounds: int, secs: float, *calls: Callable[[], object]) -> list[float]:
         samplers = {call: partial(timeit, call, number=1) for call in calls}
@@ -47,43 +83,45 @@ def compare(path: Path, onnx_path: Path | None = None, *, duration: float = 6.0)
         for name, sample in samples.items():
             library[name].run(sample)
 
-    if onnx_path is None:
+    if peer is None:
         (alone,) = timed(1, duration, ours)
-        return Comparison(threads, alone, alone)
-    if others:
-        raise InputError(f"{path} holds several kernels, so no one model compares with it")
-    theirs, is_cut = _onnxruntime_call(onnx_path, first, samples[first.name], threads)
-    third = None if is_cut else openvino_call(onnx_path, samples[first.name], threads)
-    calls = [ours, theirs, *filter(None, [third])]
-    secs, *peers = timed(_ROUNDS, duration * 2 / 3, *calls)
+        return Comparison(threads, alone, alone, sizes=sizes)
+    calls = [ours, *peer.calls(*samples.values())]
+    secs, *peers = timed(rounds, duration * 2 / 3, *calls)
     alone, *peers_alone = timed(1, duration / 3, *calls)
-    figures = [
+    figures: list[Any] = [
         x for own, apart in zip(peers, peers_alone, strict=True) for x in (own, apart, secs / own)
     ]
-    return Comparison(threads, secs, alone, *figures)
+    return replace(Comparison(threads, secs, alone, *figures), sizes=sizes)
 
 
-def _onnxruntime_call(
-    path: Path, signature: Signature, sample: Arrays, threads: int
-) -> tuple[Callable[[], object], bool]:
-    """With whether the model has been cut."""
-    from ..frontend.onnx.cutting import cut
-    from ..frontend.onnx.file import load_onnx
-    from ..frontend.onnx.inputs import input_specs
-    from ..frontend.onnx.sessions import open_session, run_session, within_reach
+class _Peer:
+    """The model in ONNX Runtime, and in OpenVINO unless it has to be cut."""
 
-    model, names = load_onnx(path), [spec.name for spec in signature.outputs]
-    is_cut = names != [value.name for value in model.graph.output]
-    if is_cut and {name for node in model.graph.node for name in node.output}.issuperset(names):
-        model = cut(model, names)
-    model = within_reach(model)
-    try:
-        ordered_inputs(input_specs(model.graph, {}, sample), sample)
-    except InputError as error:
-        raise InputError(f"cannot compare the library with {path}: {error}") from None
-    call = partial(run_session, open_session(model, threads), sample)
-    theirs = ", ".join(format_shape(output.shape) for output in call())
-    ours = ", ".join(format_shape(spec.shape) for spec in signature.outputs)
-    if ours != theirs:
-        raise InputError(f"{path} is another model: it returns {theirs}, and the library {ours}")
-    return call, is_cut
+    def __init__(self, path: Path, signature: Signature, threads: int) -> None:
+        from ..frontend.onnx.cutting import cut
+        from ..frontend.onnx.file import load_onnx
+        from ..frontend.onnx.inputs import inputs_of
+        from ..frontend.onnx.sessions import open_session, run_session, within_reach
+
+        model, names = load_onnx(path), [spec.name for spec in signature.outputs]
+        self._path, self._threads = path, threads
+        self._is_cut = names != [value.name for value in model.graph.output]
+        if self._is_cut and {x for node in model.graph.node for x in node.output}.issuperset(names):
+            model = cut(model, names)
+        model, sample = within_reach(model), draw_inputs(signature.inputs, {})
+        try:
+            ordered_inputs(inputs_of(model.graph, {}, sample)[0], sample)
+        except InputError as error:
+            raise InputError(f"cannot compare the library with {path}: {error}") from None
+        self._run = partial(run_session, open_session(model, threads))
+        theirs = ", ".join(format_shape(output.shape) for output in self._run(sample))
+        ours = ", ".join(format_shape(spec.shape) for spec in signature.outputs)
+        if ours != theirs:
+            raise InputError(
+                f"{path} is another model: it returns {theirs}, and the library {ours}"
+            )
+
+    def calls(self, sample: Arrays) -> list[Callable[[], object]]:
+        third = None if self._is_cut else openvino_call(self._path, sample, self._threads)
+        return [partial(self._run, sample), *filter(None, [third])]

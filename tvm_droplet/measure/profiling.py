@@ -2,7 +2,9 @@
 
 import itertools
 import time
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,9 +13,11 @@ import numpy as np
 from ..errors import InputError
 from ..runtime.deployed import NativeEngine
 from ..runtime.loading import threads_for
+from ..runtime.metadata import Signature
 from ..runtime.snapshot import snapshot_of
 from ..verify.inputs import draw_inputs
-from ..workdir.profile import KernelProfile, Profile
+from ..workdir.profile import KernelProfile, Profile, SizedCall
+from .by_size import pinned, sweeps
 from .limits import limits_for
 
 _BLOCK_SECS = 0.02
@@ -75,6 +79,24 @@ def profile_of(clock: ModelClock, timing: Timing, threads: int) -> Profile:
     )
 
 
+def with_sizes(
+    profile: Profile, engine: NativeEngine, signature: Signature, secs: float
+) -> Profile:
+    """With a sweep along each range, of about so many seconds for each point."""
+    calls = []
+    for dimension, sizes in sweeps(signature, {}):
+        inputs = draw_inputs(signature.at(sizes).inputs, {})
+        try:
+            clock = ModelClock(engine, list(inputs.values()))
+        except InputError:  # sizes that are each in range may be too much for the model together
+            continue
+        (timing,), by_name = in_rounds([clock], 1, secs), defaultdict[str, float](float)
+        for kernel, own in zip(clock.kernels, np.median(timing.kernels, axis=0), strict=True):
+            by_name[kernel["name"]] += float(own)
+        calls.append(SizedCall(dimension, sizes, float(np.median(timing.calls)), dict(by_name)))
+    return replace(profile, sizes=pinned(signature, {}), by_size=calls)
+
+
 def profile_library(path: Path, *, duration: float = 3.0) -> Profile:
     with snapshot_of(path) as file:
         metadata, threads = file.metadata, threads_for(file.metadata)
@@ -83,8 +105,10 @@ def profile_library(path: Path, *, duration: float = 3.0) -> Profile:
         raise InputError(
             f"{path} cannot be profiled: that needs a model for a CPU, as this release exports it"
         )
-    clock = ModelClock(engine, list(draw_inputs(metadata.functions[0].inputs, {}).values()))
-    return profile_of(clock, in_rounds([clock], 5, duration)[0], threads)
+    (signature,) = metadata.functions
+    clock = ModelClock(engine, list(draw_inputs(signature.at().inputs, {}).values()))
+    profile = profile_of(clock, in_rounds([clock], 5, duration)[0], threads)
+    return with_sizes(profile, engine, signature, duration / 10)
 
 
 def _total(name: str, launches: list[dict[str, Any]]) -> KernelProfile:

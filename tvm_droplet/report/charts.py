@@ -1,4 +1,4 @@
-"""Latency against tuning time, and a model's profile."""
+"""Latency against tuning time, and a model's profile and latency against size."""
 
 import io
 from itertools import groupby
@@ -73,6 +73,23 @@ def profile_figure(profile: Profile) -> Figure:
     )
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper center", ncols=3, frameon=False)
+    return figure
+
+
+def size_figure(profile: Profile) -> Figure:
+    sweeps = [list(group) for _, group in groupby(profile.by_size, key=lambda x: x.dimension)]
+    figure = _NotebookFigure(figsize=(8, 3), layout="constrained")
+    for axes, calls in zip(figure.subplots(1, len(sweeps), squeeze=False)[0], sweeps, strict=True):
+        sizes = [call.sizes[call.dimension] for call in calls]
+        axes.plot(sizes, [call.secs for call in calls], "o-", color=_COLOURS[DESCENT])
+        axes.set_xscale("symlog", linthresh=1)  # a cache may be empty
+        axes.set_yscale("log")
+        axes.set_xticks(sizes, list(map(str, sizes)))
+        axes.set_xlabel(calls[0].dimension, parse_math=False)
+        axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+        axes.yaxis.set_major_formatter(ticker.FuncFormatter(lambda x, _: units.latency(x)))
+        axes.minorticks_off()
+        axes.spines[["top", "right"]].set_visible(False)
     return figure
 
 

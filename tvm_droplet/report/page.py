@@ -10,9 +10,10 @@ from typing import Any
 import jinja2
 
 from ..errors import InputError, cause
+from ..runtime.dimensions import format_sizes
 from ..workdir.json_lines import replace_file
 from . import units
-from .charts import latency_figure, profile_figure
+from .charts import latency_figure, profile_figure, size_figure
 from .history import RunHistory
 from .reading import read_history
 
@@ -30,7 +31,7 @@ def write_report(folder: Path) -> Path:
 
 def _render(history: RunHistory) -> str:
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
-    environment.filters.update(latency=units.latency, duration=units.duration)
+    environment.filters.update(latency=units.latency, duration=units.duration, sizes=format_sizes)
     profile = history.model and history.model.profile
     errors = [str(trial.error) for trial in history.trials if trial.has_failed]
     examples = {_kind_of(error): error for error in reversed(errors)}
@@ -41,6 +42,7 @@ def _render(history: RunHistory) -> str:
         plot=_as_text(latency_figure(history)),
         profile=profile,
         profile_plot=profile and _as_text(profile_figure(profile)),
+        size_plot=profile and profile.by_size and _as_text(size_figure(profile)),
         latency=sum(task.cost for task in history.tasks),
         tuning_secs=sum(task.log.tuning_secs for task in history.tasks),
         stages=_stages(history),

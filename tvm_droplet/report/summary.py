@@ -1,9 +1,10 @@
 """A run's outcome, as the fields of ``--json`` and as text."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from ..runtime.dimensions import format_sizes
 from ..search.batch import EXPLORATION
 from ..targets.target import describe_target
 from ..workdir.trial_log import DEFAULT_SCHEDULE, TaskLog
@@ -36,6 +37,7 @@ class ModelSummary:
     onnxruntime_secs: float | None
     steps: int
     descent_gain: float
+    sizes: dict[str, int] = field(default_factory=dict)  # of the dimensions that have ranges
 
 
 @dataclass(eq=False)
@@ -130,6 +132,7 @@ def _whole_model(model: ModelSummary) -> list[str]:
     line = f"  latency   {units.latency(model.secs)}; untuned {units.latency(model.untuned_secs)}"
     if theirs := model.onnxruntime_secs:
         line += f"; ONNX Runtime {units.latency(theirs)} ({model.secs / theirs:.2f} of its time)"
+    line += f", at {format_sizes(model.sizes)}" * bool(model.sizes)
     steps = f"  model     {model.descent_gain:.2f}x from {model.steps} step(s) of its own descent"
     return [line, *[steps] * bool(model.steps)]
 
@@ -153,7 +156,12 @@ def _table(tasks: list[TaskSummary]) -> list[str]:
     rows = [("task", "calls", "trials", "of time", "of latency", "best", "GFLOP/s", "descent")]
     rows += [
         (
-            *(task.name, f"{task.calls:g}", str(task.trials), f"{task.tuning_secs / effort:.0%}"),
+            *(
+                task.name,
+                f"{round(task.calls, 2):g}",
+                str(task.trials),
+                f"{task.tuning_secs / effort:.0%}",
+            ),
             *(f"{costs[task.name] / latency:.0%}", units.latency(task.secs or 0)),
             *(f"{task.gflops:.1f}", f"{task.descent_gain or 1:.2f}x"),
         )

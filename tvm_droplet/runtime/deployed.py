@@ -40,8 +40,9 @@ class NativeEngine:
         thread_count(threads)  # for its errors; the library applies the limits itself
         (signature,), code = file.metadata.functions, file.open_code()
         prefix = file.metadata.prefix
+        self._signature, run = signature, "run_sized" if signature.dimensions else "run"
         create, destroy, self._run, self._last_error = (
-            code[f"{prefix}_{name}"] for name in ("create_for", "destroy", "run", "last_error")
+            code[f"{prefix}_{name}"] for name in ("create_for", "destroy", run, "last_error")
         )
         self._code, self._prefix, self._needs = code, prefix, needs
         create.restype, self._last_error.restype = ctypes.c_void_p, ctypes.c_char_p
@@ -60,10 +61,9 @@ class NativeEngine:
         self._outputs = [(spec.shape, spec.numpy_dtype) for spec in signature.outputs]
 
     def __call__(self, inputs: list[np.ndarray], out: Mapping[int, np.ndarray]) -> list[np.ndarray]:
-        outputs = [
-            out[at] if at in out else np.empty(*kind) for at, kind in enumerate(self._outputs)
-        ]
-        if status := self._run(self._model, _pointers(inputs), _pointers(outputs)):
+        kinds, sizes = self._sized(inputs) if self._signature.dimensions else (self._outputs, ())
+        outputs = [out[at] if at in out else np.empty(*kind) for at, kind in enumerate(kinds)]
+        if status := self._run(self._model, _pointers(inputs), _pointers(outputs), *sizes):
             raise self._error(status)
         return outputs
 
@@ -76,10 +76,19 @@ class NativeEngine:
 
     def profile(self, inputs: list[np.ndarray], secs: np.ndarray) -> None:
         """Call it, and add each kernel's time to its entry."""
-        outputs = [np.empty(*kind) for kind in self._outputs]
+        kinds, sizes = self._sized(inputs) if self._signature.dimensions else (self._outputs, ())
+        outputs = [np.empty(*kind) for kind in kinds]
         arguments = _pointers(inputs), _pointers(outputs), ctypes.c_void_p(secs.ctypes.data)
-        if status := getattr(self._code, f"{self._prefix}_profile")(self._model, *arguments):
+        if status := getattr(self._code, f"{self._prefix}_profile")(
+            self._model, *arguments, *sizes
+        ):
             raise self._error(status)
+
+    def _sized(self, inputs: list[np.ndarray]) -> tuple[list[Any], tuple[bytes, ...]]:
+        """The outputs' shapes and types, and the one more argument that the C functions take."""
+        sizes, signature = self._signature.sized(tuple(array.shape for array in inputs))
+        kinds = [(spec.shape, spec.numpy_dtype) for spec in signature.outputs]
+        return kinds, (struct.pack(f"{len(sizes)}q", *sizes),)
 
     def _error(self, status: int) -> Exception:
         message = self._last_error().decode(errors="replace")

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import InputError, suggest
+from .dimensions import as_text
 from .metadata import Signature
-from .tensors import TensorSpec, ordered_inputs
+from .tensors import TensorSpec, ordered_inputs, require_all
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +25,7 @@ class Description(NamedTuple):
     """An input or an output, in ONNX Runtime's words."""
 
     name: str
-    shape: list[int]
+    shape: list[int | str]
     type: str
 
 
@@ -74,11 +75,13 @@ class Library:
         signature = self._signature()
         if (engine := self._engines.get(signature.name)) is None:
             raise InputError(self._why_closed)
+        if signature.dimensions:
+            inputs, signature = _at_their_sizes(signature, inputs)
         if signature.updated and isinstance(inputs, Mapping):
-            inputs = {**self._zeros_for_missing(inputs), **inputs}
+            inputs = {**self._zeros_for_missing(signature, inputs), **inputs}
         arrays = ordered_inputs(signature.inputs, inputs)
         wanted = self._positions(output_names) if output_names else None
-        outputs = engine(arrays, {} if out is None else self._destinations(out))
+        outputs = engine(arrays, {} if out is None else self._destinations(signature, out))
         return outputs if wanted is None else [outputs[position] for position in wanted]
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
@@ -153,15 +156,16 @@ class Library:
                 raise InputError(f"there is no output {name!r}{suggest(str(name), names)}")
         return [names.index(name) for name in wanted]
 
-    def _destinations(self, out: Mapping[str, Any]) -> dict[int, np.ndarray]:
+    def _destinations(self, signature: Signature, out: Mapping[str, Any]) -> dict[int, np.ndarray]:
         if not isinstance(out, Mapping):
             raise InputError("out must be a dict of arrays, by the outputs' names")
         given = zip(self._positions(list(out)), out.values(), strict=True)
-        return {at: self._signature().outputs[at].destination(value) for at, value in given}
+        return {at: signature.outputs[at].destination(value) for at, value in given}
 
-    def _zeros_for_missing(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    def _zeros_for_missing(
+        self, signature: Signature, inputs: Mapping[str, Any]
+    ) -> dict[str, np.ndarray]:
         """Callers of a kernel that adds to its output may count on its starting from zeros."""
-        signature = self._signature()
         missing = [s for s in signature.inputs if s.name in signature.updated.difference(inputs)]
         for spec in missing:
             self._warn_once("%r is updated in place, and starts from zeros unless given", spec.name)
@@ -170,4 +174,18 @@ class Library:
 
 def _description(spec: TensorSpec) -> Description:
     kind = _ONNX_TYPES.get(spec.dtype, spec.dtype.replace("_", ""))
-    return Description(spec.name, list(spec.shape), f"tensor({kind})")
+    shape = [size if isinstance(size, int) else as_text(size) for size in spec.shape]
+    return Description(spec.name, shape, f"tensor({kind})")
+
+
+def _at_their_sizes(signature: Signature, inputs: Any) -> tuple[dict[str, np.ndarray], Signature]:
+    is_dict = isinstance(inputs, Mapping)
+    specs = [
+        x
+        for x in signature.inputs
+        if x.name not in signature.updated or not is_dict or x.name in inputs
+    ]
+    require_all(specs, inputs)
+    arrays = {spec.name: spec.array(inputs[spec.name]) for spec in specs}
+    shapes = (arrays[x.name].shape if x.name in arrays else None for x in signature.inputs)
+    return arrays, signature.sized(tuple(shapes)).signature

@@ -6,19 +6,28 @@ import mmap
 import os
 import struct
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from ..errors import InputError
+from .dimensions import Dimension, Sizes, from_json, sizes_in
 from .tensors import TensorSpec
 
-# 2 adds inputs that are outputs too, 3 deployments, and 4 exported models that have a deployment's
-# runtime. A file has the lowest that describes it.
-FORMAT_VERSION = 4
+# 2 adds inputs that are outputs too, 3 deployments, 4 exported models that have a deployment's
+# runtime, and 5 dimensions with ranges. A file has the lowest that describes it.
+FORMAT_VERSION = 5
 DEPLOYMENT = "deployment"
 _MARKER = b"tvm_droplet metadata: "
+_KEPT_SHAPES = 1024
+
+
+class Sized(NamedTuple):
+    """What one call takes and gives."""
+
+    sizes: tuple[int, ...]
+    signature: "Signature"
 
 
 @dataclass(frozen=True)
@@ -31,6 +40,30 @@ class Signature:
     outputs: tuple[TensorSpec, ...] = ()
     #: Where a kernel takes its outputs among its parameters. A model returns them instead.
     output_positions: Sequence[int] = ()
+    dimensions: tuple[Dimension, ...] = ()
+
+    def at(self, sizes: Sizes | None = None) -> "Signature":
+        """With numbers for shapes. A dimension that is not given has its usual size."""
+        sizes = {x.name: x.usual for x in self.dimensions} | dict(sizes or {})
+        inputs, outputs = (tuple(x.at(sizes) for x in side) for side in (self.inputs, self.outputs))
+        return replace(self, inputs=inputs, outputs=outputs, dimensions=())
+
+    def sized(self, shapes: tuple[tuple[int, ...] | None, ...]) -> Sized:
+        """For inputs of these shapes, in their order. One that is left out has `None`."""
+        if (known := self._by_shapes.get(shapes)) is None:
+            declared = {spec.name: spec.shape for spec in self.inputs}
+            given = {name: x for name, x in zip(declared, shapes, strict=True) if x is not None}
+            sizes = sizes_in(self.dimensions, declared, given)
+            if missing := [x.name for x in self.dimensions if x.name not in sizes]:
+                raise InputError(f"none of the given inputs has the dimension {missing[0]!r}")
+            if len(self._by_shapes) >= _KEPT_SHAPES:
+                self._by_shapes.clear()
+            known = self._by_shapes[shapes] = Sized(tuple(sizes.values()), self.at(sizes))
+        return known
+
+    @cached_property
+    def _by_shapes(self) -> dict[Any, Sized]:
+        return {}
 
     @cached_property
     def updated(self) -> frozenset[str]:
@@ -67,6 +100,11 @@ def as_bytes(metadata: Metadata) -> bytes:
     fields = {"format": 4 if metadata.c_prefix else version, **asdict(metadata)}
     if not metadata.c_prefix:
         del fields["c_prefix"]
+    for function in fields["functions"]:
+        if function["dimensions"]:
+            fields["format"] = 5
+        else:
+            del function["dimensions"]
     return _MARKER + json.dumps(fields).encode() + b"\0"
 
 
@@ -121,5 +159,11 @@ def _is_cut_short(data: mmap.mmap) -> bool:
 
 def _signature(fields: dict[str, Any]) -> Signature:
     for side in ("inputs", "outputs"):
-        fields[side] = tuple(TensorSpec(**s | {"shape": tuple(s["shape"])}) for s in fields[side])
+        fields[side] = tuple(
+            TensorSpec(**s | {"shape": from_json(s["shape"])}) for s in fields[side]
+        )
+    ranges = (
+        Dimension(**x | {"typical": tuple(x["typical"])}) for x in fields.get("dimensions", ())
+    )
+    fields["dimensions"] = tuple(ranges)
     return Signature(**fields)

@@ -119,6 +119,8 @@ def _aligned_copy(array: np.ndarray) -> np.ndarray:
 def _call_kernel(
     kernel: Callable[..., Any], signature: Signature, device: Device, arguments: list[Tensor]
 ) -> list[Tensor]:
+    if signature.dimensions:
+        signature = signature.sized(tuple(tuple(x.shape) for x in arguments)).signature
     for position, spec in zip(signature.output_positions, signature.outputs, strict=True):
         if spec.name not in signature.updated:
             zeros = np.zeros(spec.shape, spec.dtype)  # for format 1, if it writes only a part

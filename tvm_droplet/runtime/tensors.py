@@ -1,13 +1,14 @@
 """Descriptions of a function's inputs and outputs, and whether arrays fit them."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from ..errors import InputError, cause, suggest
+from .dimensions import Formula, Sizes, evaluate
 
 Arrays = Mapping[str, np.ndarray]
 _UNREADABLE = (AttributeError, BufferError, OverflowError, RuntimeError, TypeError, ValueError)
@@ -18,7 +19,7 @@ class TensorSpec:
     """One input or output, under the name that the model or kernel gives it."""
 
     name: str
-    shape: tuple[int, ...]
+    shape: tuple[Formula, ...]  # numbers, unless a dimension has a range
     dtype: str
     #: For an input that indexes a table: the length of the shortest such table.
     index_limit: int | None = None
@@ -32,8 +33,14 @@ class TensorSpec:
     def numpy_dtype(self) -> np.dtype:
         return np.dtype(self.dtype)
 
+    def at(self, sizes: Sizes) -> "TensorSpec":
+        return replace(self, shape=tuple(evaluate(size, sizes) for size in self.shape))
+
+    def array(self, value: Any) -> np.ndarray:
+        return np.asarray(value if type(value) is np.ndarray else self._read(value), order="C")
+
     def checked(self, value: Any) -> np.ndarray:
-        array = np.asarray(value if type(value) is np.ndarray else self._read(value), order="C")
+        array = self.array(value)
         if array.dtype != self.numpy_dtype or array.shape != self.shape:
             raise self._misfit(array, "input")
         if (valid := self.valid_indices) is not None and array.size:
@@ -101,15 +108,15 @@ def require_known_names(given: Iterable[str], names: Sequence[str]) -> None:
 def ordered_inputs(specs: Sequence[TensorSpec], arrays: Arrays) -> list[np.ndarray]:
     """Return the arrays in the order of ``specs``, or say which one does not fit."""
     if type(arrays) is not dict or len(arrays) != len(specs):
-        _require_all(specs, arrays)
+        require_all(specs, arrays)
     try:
         return [spec.checked(arrays[spec.name]) for spec in specs]
     except KeyError:
-        _require_all(specs, arrays)
+        require_all(specs, arrays)
         raise
 
 
-def _require_all(specs: Sequence[TensorSpec], arrays: Arrays) -> None:
+def require_all(specs: Sequence[TensorSpec], arrays: Arrays) -> None:
     names = [spec.name for spec in specs]
     if not isinstance(arrays, Mapping):
         raise InputError(f"the inputs must be a dict of arrays with the keys {_quoted(names)}")

@@ -14,11 +14,14 @@ from tvm.target import Target
 from .inlining import inline_cheap_blocks
 from .loop_nest import LoopNest, is_plain_nest, leaf_blocks, nodes_of, opaque_block
 from .registers import LEAST_LANES, RegisterTile, VectorUnit, vector_unit_of
+from .sizes import is_ranged, taking_sizes
+from .tails import with_scalar_tails
 from .templates.catalogue import note_settings, template_of
 
 # Waking the other threads costs about as much as this many iterations.
 _LEAST_PARALLEL_WORK = 8192
 _TALLEST = 14  # of a register tile: more rows take longer to compile, and are no faster
+_VARYING_HEIGHT = 4
 _GPU_THREADS = 128
 
 
@@ -42,6 +45,12 @@ def default_schedule(func: tirx.PrimFunc, target: Target) -> Schedule:
     for block in leaf_blocks(schedule):
         _one_thread_for_each_output(schedule, block)
     return schedule
+
+
+def for_any_size(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
+    """A kernel whose sizes may vary, with its default schedule."""
+    scheduled = default_schedule(taking_sizes(func), target).mod["main"]
+    return with_scalar_tails(func.with_body(scheduled.body))
 
 
 def _block_by_block(schedule: Schedule, unit: VectorUnit) -> Schedule:
@@ -70,20 +79,32 @@ def _across_rows(
     if nest.row_axis is None or nest.spatial != list(range(len(nest.spatial))):
         raise _DoesNotFit
     length, lanes = nest.extents[nest.row_axis], _lanes(nest, unit)
-    width = _largest_divisor(length, 2 * lanes, lanes)
-    if not LEAST_LANES <= width < length:
+    width = lanes if nest.varies(nest.row_axis) else _largest_divisor(length, 2 * lanes, lanes)
+    if not (LEAST_LANES <= width < length or nest.varies(nest.row_axis)):
         raise _DoesNotFit
+    for other in leaf_blocks(schedule):
+        if not schedule.get_loops(other):
+            schedule.add_unit_loop(other)  # or TVM's rfactor takes it for the sum
     _, lane = schedule.split(schedule.get_loops(block)[nest.row_axis], [None, width])
-    sums, loops = schedule.rfactor(lane, factor_axis=-1), schedule.get_loops(block)
-    outer = loops[: len(nest.spatial)]
-    row = schedule.fuse(*outer) if outer else schedule.add_unit_loop(loops[0])
-    schedule.compute_at(sums, row, preserve_unit_loops=True)
+    sums = schedule.rfactor(lane, factor_axis=-1)
+    row = _fused_rows(schedule, block, nest)
+    if nest.varies(nest.row_axis):  # moving it would drop the condition of its last vector
+        _share_out(schedule, nest, [_fused_rows(schedule, sums, nest)])
+        lane = schedule.get_loops(sums)[-1]
+    else:
+        schedule.compute_at(sums, row, preserve_unit_loops=True)
+        _, lane, *others = schedule.get_loops(sums)  # the partial results' axis is the first
+        schedule.reorder(*others, lane)
     _share_out(schedule, nest, [row])
-    _, lane, *others = schedule.get_loops(sums)  # the partial results' axis is the first
-    schedule.reorder(*others, lane)
     schedule.vectorize(lane)
     schedule.decompose_reduction(sums, schedule.get_loops(sums)[1])
     return []
+
+
+def _fused_rows(schedule: Schedule, block: SBlockRV, nest: LoopNest) -> LoopRV:
+    loops = schedule.get_loops(block)
+    outer = loops[: len(nest.spatial)]
+    return schedule.fuse(*outer) if outer else schedule.add_unit_loop(loops[0])
 
 
 def _tile(
@@ -101,6 +122,7 @@ def _tile(
         height, width = _register_tile(nest, spatial[-2], spatial[-1], unit)
     else:
         width = _vector_width(nest.extents[spatial[-1]], 4 if reduced else 2, lanes)
+    width = lanes * (1 + reuses_operands) if nest.varies(spatial[-1]) else width
     columns, lane = schedule.split(last, [None, width])
     tile = [lane]
     if reuses_operands:
@@ -149,7 +171,8 @@ def _parallel_only(schedule: Schedule, block: SBlockRV, nest: LoopNest, _: Vecto
 def _share_out(schedule: Schedule, nest: LoopNest, loops: Sequence[LoopRV]) -> None:
     """Fuse the outer loops, and run them in parallel if there is work enough."""
     fused = schedule.fuse(*loops)
-    if nest.iterations >= _LEAST_PARALLEL_WORK and int(schedule.get(fused).extent) > 1:
+    jobs = schedule.get(fused).extent
+    if is_ranged(jobs) or (nest.iterations >= _LEAST_PARALLEL_WORK and int(jobs) > 1):
         schedule.parallel(fused)
 
 
@@ -170,6 +193,7 @@ def _register_tile(nest: LoopNest, row: int, column: int, unit: VectorUnit) -> t
     model = RegisterTile({i: nest.loop(i) for i in (row, column)}, column, unit)
     extent, lanes = nest.extents[column], _lanes(nest, unit)
     heights = [size for size in range(1, _TALLEST + 1) if nest.extents[row] % size == 0]
+    heights = [_VARYING_HEIGHT] if nest.varies(row) else heights
     sizes = (*range(lanes // 2, lanes), *range(lanes, 5 * lanes, lanes))
     widths = [n for n in sizes if extent % n == 0] or [_vector_width(extent, 1, lanes)]
     shapes = model.shapes({row: heights, column: widths})

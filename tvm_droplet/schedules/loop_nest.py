@@ -12,6 +12,8 @@ from tvm import tirx
 from tvm.s_tir import SBlock, SBlockRealize, Schedule
 from tvm.s_tir.schedule import SBlockRV
 
+from .sizes import Extent, is_ranged, size_of, usual
+
 STRUCTURE = "meta_schedule.tiling_structure"
 _MOST_CHANNELS = 4
 
@@ -38,12 +40,20 @@ class LoopNest:
         written = [tvm.DataType(str(region.source.dtype)).bits for region in block.writes]
         self.element_bits = int(written[0]) if written else 32
         axes = list(block.iter_vars)
-        self.extents = [int(getattr(axis.dom.extent, "value", 1)) for axis in axes]
+        # Of an axis that varies, the usual one; but it is never taken for a single step.
+        self.extents = [
+            max(usual(x), 2) if is_ranged(x) else usual(x) for x in (a.dom.extent for a in axes)
+        ]
         self.spatial = [i for i, axis in enumerate(axes) if axis.iter_type == axis.DataPar]
         self.reduced = [i for i, axis in enumerate(axes) if axis.iter_type == axis.CommReduce]
         self.iterations = math.prod(self.extents)
         self.outputs = math.prod(self.extents[i] for i in self.spatial)
         self.terms = math.prod(self.extents[i] for i in self.reduced)  # in each output
+
+    @functools.cached_property
+    def sizes(self) -> list[Extent]:
+        """The true extents."""
+        return [size_of(axis.dom.extent) for axis in self.block.iter_vars]
 
     @property
     def factors(self) -> list[tirx.Var]:
@@ -77,6 +87,9 @@ class LoopNest:
             if not loop.strided_reads and any(map(variable.same_as, indices)):
                 return position
         return None
+
+    def varies(self, position: int) -> bool:
+        return is_ranged(self.block.iter_vars[position].dom.extent)
 
     def long(self, positions: Iterable[int]) -> list[int]:
         """Those of these axes that have more than one step."""
@@ -211,7 +224,9 @@ def is_plain_nest(schedule: Schedule, block: SBlockRV) -> bool:
     """Whether the block has one loop for each axis, all of known length."""
     loops = [schedule.get(loop).extent for loop in schedule.get_loops(block)]
     axes = [axis.dom.extent for axis in schedule.get(block).iter_vars]
-    return len(loops) == len(axes) and all(isinstance(n, tirx.IntImm) for n in loops + axes)
+    return len(loops) == len(axes) and all(
+        isinstance(n, tirx.IntImm) or is_ranged(n) for n in loops + axes
+    )
 
 
 def repackable_tensors(block: SBlock, mod: tvm.IRModule) -> list[Any]:
@@ -225,7 +240,7 @@ def repackable_tensors(block: SBlock, mod: tvm.IRModule) -> list[Any]:
 def tensor_dtypes(func: tirx.PrimFunc) -> set[str]:
     """The types of the parameters and of every intermediate tensor."""
     stored = [store.buffer for store in nodes_of(func.body, tirx.BufferStore)]
-    return {str(tensor.dtype) for tensor in [*func.params, *stored]}
+    return {str(tensor.dtype) for tensor in [*func.params, *stored] if tirx.is_buffer_var(tensor)}
 
 
 def uses(expression: Any, variable: Any) -> bool:

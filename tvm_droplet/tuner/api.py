@@ -3,13 +3,14 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..errors import InputError, require_count
+from ..frontend.shapes import Shapes, Typical
 from ..measure.process.fork_client import ForkServer
 from ..report.progress import Progress
 from ..targets.machine import resolve_machine
@@ -36,7 +37,8 @@ def tune(
     trials: int | None = None,
     seed: int = 0,
     threads: int | None = None,
-    shapes: Mapping[str, Sequence[int]] | None = None,
+    shapes: Shapes | None = None,
+    typical: Typical | None = None,
     inputs: Any = None,
     outputs: Sequence[str] | None = None,
     rpc: Any = None,
@@ -64,7 +66,10 @@ def tune(
     threads : int, optional
         As in `host_target`.
     shapes : mapping, optional
-        The shapes of an ONNX or PyTorch model's inputs, by name.
+        By an input's name its shape, or by a dimension's name its size. A size may be a `range`,
+        or text such as ``"1..512"``; one library then takes all sizes in it.
+    typical : mapping, optional
+        By the name of a dimension with a range, the sizes to tune for.
     inputs : mapping, optional
         Arrays to check (and, for kernels, to time) on, by name. PyTorch's may also be tensors,
         and in a tuple by position.
@@ -91,7 +96,13 @@ def tune(
     machine = resolve_machine(target, threads, rpc, cc)
     with _running(progress) as display:
         for_target = partial(
-            read_workload, workload, shapes=shapes, inputs=inputs, outputs=outputs, seed=seed
+            read_workload,
+            workload,
+            shapes=shapes,
+            typical=typical,
+            inputs=inputs,
+            outputs=outputs,
+            seed=seed,
         )
         read = replace(for_target(machine.target), for_target=for_target)
         folder = re.sub(r"[^\w=.-]+", "_", read.name).lstrip(".")[:100] or "main"

@@ -34,7 +34,7 @@ def deploy(
     path: Path,
     also_for: AlsoFor = (),
 ) -> list[Path]:
-    if not workload.model and len(workload.tasks) > 1:
+    if not workload.model and len(workload.kernels or workload.tasks) > 1:
         raise InputError(f"a deployment holds one model or kernel, and {workload.name} has several")
     others, files = other_targets(machine.target, also_for), Files.at(path)
     (signature,), references = interface_of(workload, {})

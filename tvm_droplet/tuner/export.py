@@ -2,8 +2,9 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,15 +12,20 @@ import tvm
 from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
-from ..compiler.build import apply_schedules
+from ..compiler.build import apply_schedules, as_workload, scheduled_kernel
 from ..compiler.choices import Choices
+from ..compiler.chunks import assembled, instance_sizes
 from ..compiler.export import check_exportable, write_library
 from ..compiler.lowering import Unsound, check, signature_of
 from ..compiler.variants import Scheduled, schedule
 from ..errors import TuningError
+from ..frontend.kernel import RangedKernel
 from ..frontend.model import Model
+from ..frontend.ranges import awkward_sizes, ends
+from ..frontend.sized_checks import stretched
+from ..runtime.dimensions import Sizes, format_sizes, sizes_in
 from ..runtime.metadata import Signature
-from ..runtime.tensors import Arrays, TensorSpec
+from ..runtime.tensors import Arrays, Specs, TensorSpec, require_known_names
 from ..targets.machine import TargetMachine
 from ..targets.target import runs_here
 from ..verify.inputs import Given, check_given, draw_inputs
@@ -54,6 +60,8 @@ def scheduled(
             except Unsound as fault:
                 raise TuningError(f"{path} was not written, for {fault}") from None
         return schedule(model, database, target)
+    if workload.kernels:
+        return Scheduled(_with_ranges(workload.kernels, database, target), None, Choices())
     symbols = _symbols([task.name for task in workload.tasks])
     funcs = {symbol: task.func for symbol, task in zip(symbols, workload.tasks, strict=True)}
     mod, _ = apply_schedules(tvm.IRModule(funcs), database, target)
@@ -64,8 +72,14 @@ def scheduled(
 
 def interface_of(workload: Workload, given: Arrays) -> tuple[list[Signature], References]:
     if model := workload.model:
-        check_given(model.inputs, given)
+        check_given(_sized_like(signature_of(model), given), given)
         return [signature_of(model)], lambda: [_model_references(model, given)]
+    if ranged := workload.kernels:
+        given = {**workload.checked_on, **given}
+        require_known_names(given, [name for kernel in ranged.values() for name in kernel.shapes])
+        pairs = zip(ranged.items(), _symbols(ranged), strict=True)
+        parts = [_ranged_interface(name, symbol, x, given) for (name, x), symbol in pairs]
+        return [signature for signature, _ in parts], lambda: (checks() for _, checks in parts)
     tasks, given = workload.tasks, {**workload.inputs, **given}
     check_given([p for task in tasks for p in parameters_of(task.func)], given)
     kernels = {task.name: UnscheduledKernel(task.mod) for task in tasks}
@@ -76,9 +90,57 @@ def interface_of(workload: Workload, given: Arrays) -> tuple[list[Signature], Re
     return signatures, lambda: ([_kernel_reference(kernels[s.name], s, given)] for s in signatures)
 
 
+def _with_ranges(
+    kernels: Mapping[str, RangedKernel], database: ms.Database | None, target: Target
+) -> tvm.IRModule:
+    funcs = {}
+    for (name, kernel), symbol in zip(kernels.items(), _symbols(kernels), strict=True):
+        best = partial(scheduled_kernel, name, database=database, target=target)
+        func = assembled(kernel, best, target) if kernel.dimensions else best(kernel.func)
+        funcs[symbol] = func.with_attr("global_symbol", symbol)
+    return tvm.IRModule(funcs)
+
+
+def _ranged_interface(
+    name: str, symbol: str, kernel: RangedKernel, given: Arrays
+) -> tuple[Signature, Callable[[], Iterator[Reference]]]:
+    dimensions = kernel.dimensions
+
+    def instance(sizes: Sizes) -> tuple[UnscheduledKernel, Arrays]:
+        unscheduled = UnscheduledKernel(as_workload(kernel.at(sizes)))
+        return unscheduled, stretched(given, unscheduled.parameters)
+
+    usual = _signature(name, symbol, *instance({x.name: x.usual for x in dimensions}))
+    inputs, outputs = (
+        tuple(replace(spec, shape=kernel.shapes[spec.name]) for spec in side)
+        for side in (usual.inputs, usual.outputs)
+    )
+    signature = replace(usual, inputs=inputs, outputs=outputs, dimensions=dimensions)
+
+    def references() -> Iterator[Reference]:
+        for sizes in [*ends(dimensions), *instance_sizes(kernel), *awkward_sizes(dimensions, 0)]:
+            if all(sizes[x.name] in x.sizes for x in dimensions):
+                unscheduled, arrays = instance(sizes)
+                reference = _kernel_reference(unscheduled, signature.at(sizes), arrays)
+                yield replace(reference, case=format_sizes(sizes))
+
+    return signature, references
+
+
+def _sized_like(signature: Signature, given: Arrays) -> Specs:
+    """Its inputs, at the sizes of the given ones."""
+    if not signature.dimensions:
+        return signature.inputs
+    declared = {spec.name: spec.shape for spec in signature.inputs}
+    require_known_names(given, list(declared))
+    shapes = {name: np.shape(array) for name, array in given.items()}
+    return signature.at(sizes_in(signature.dimensions, declared, shapes)).inputs
+
+
 def _model_references(model: Model, given: Arrays) -> Iterator[Reference]:
     if given:
-        inputs = draw_inputs(model.inputs, {**model.reference.inputs, **given})
+        specs = _sized_like(signature_of(model), given)
+        inputs = draw_inputs(specs, {**stretched(model.reference.inputs, specs), **given})
         yield replace(model.reference, inputs=inputs, outputs=model.run(inputs))
     yield from model.references()
 

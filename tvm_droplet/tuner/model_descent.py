@@ -16,7 +16,7 @@ from ..compiler.native.models import in_memory
 from ..compiler.variants import schedule, with_choices
 from ..errors import InputError, TuningError
 from ..frontend.model import Model
-from ..measure.profiling import ModelClock, Timing, in_rounds, profile_of
+from ..measure.profiling import ModelClock, Timing, in_rounds, profile_of, with_sizes
 from ..measure.turns import in_turns
 from ..search.core.descent import Descent
 from ..search.whole_model import Changes, helpful, without_spikes
@@ -66,7 +66,8 @@ class ModelDescent:
     @property
     def closing_secs(self) -> float:
         """What `measure` will take."""
-        return self._build_secs + 20 * self.secs + 1
+        ranges = sum(x.most / x.usual for x in self.model.dimensions)
+        return self._build_secs + (20 + 4 * ranges) * self.secs + 1
 
     @property
     def step_secs(self) -> float:
@@ -110,7 +111,8 @@ class ModelDescent:
         secs = list(in_turns(samplers, rounds, 0.02, own_threads=True).values())
         self._record.latencies = Latencies(secs[0], secs[1], secs[2] if secs[2:] else None)
         self._timing = in_rounds([centre.clock], 3, 0.1)[0]
-        self._record.profile = profile_of(centre.clock, self._timing, threads)
+        profile = profile_of(centre.clock, self._timing, threads)
+        self._record.profile = with_sizes(profile, centre.clock.engine, signature_of(model), 0.05)
         self._directory.store_models()
 
     @property
@@ -181,9 +183,7 @@ def _nodes(built: _Built) -> list[list[str]]:
 def _is_right(built: _Built) -> bool:
     return not any(
         reference.mismatch(
-            built.clock.engine(
-                [s.checked(reference.inputs[s.name]) for s in built.model.inputs], {}
-            )
+            built.clock.engine([s.array(reference.inputs[s.name]) for s in built.model.inputs], {})
         )
         for reference in built.model.references()
     )

@@ -92,7 +92,8 @@ class ModelRun(Run):
         if not (record and (timed := record.latencies)) or not (self._descent or self._tuned()):
             return super()._of_the_model()
         gain, steps = math.prod(step.gain for step in record.steps), len(record.steps)
-        model = ModelSummary(timed.secs, timed.untuned_secs, timed.onnxruntime_secs, steps, gain)
+        secs = timed.secs, timed.untuned_secs, timed.onnxruntime_secs
+        model = ModelSummary(*secs, steps, gain, record.profile.sizes if record.profile else {})
         return {"model": model, "settled": self._is_settled}
 
     @property

@@ -23,6 +23,8 @@ def droplet_tuning(**options: Any) -> tvm.transform.Pass:
         target = resolve_target(spec, options.get("threads"), remote=remote)
         reading = {name: options[name] for name in ("shapes", "inputs", "seed") if name in options}
         workload = read_workload(mod, target, **reading)
+        if workload.model and workload.model.ranges:
+            raise InputError(f"{NAME} takes no ranges of sizes: use tune(), and export the result")
         if workload.model is None:
             raise InputError(f"{NAME} needs a module with a Relax function")
         result = tune(workload, **options | {"target": target})

@@ -3,7 +3,7 @@
 import os
 import runpy
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from ..compiler.lowering import lower
 from ..compiler.relax_graph import has_graph
 from ..errors import InputError, cause, require_names, suggest
 from ..frontend.relax import read_relax
+from ..frontend.shapes import Shapes, Typical, has_ranges
 from ..zoo.kernels import KERNELS, make_kernel
 from ..zoo.models import MODELS
 from .workload import Workload, of_kernels, of_model
@@ -24,17 +25,21 @@ def read_workload(
     source: Any,
     target: Target,
     *,
-    shapes: Mapping[str, Sequence[int]] | None = None,
+    shapes: Shapes | None = None,
+    typical: Typical | None = None,
     inputs: Any = None,
     outputs: Sequence[str] | None = None,
     seed: int = 0,
 ) -> Workload:
     """A model comes out lowered, and checked against its reference."""
     require_names("shapes", shapes, "shapes")
+    require_names("typical", typical, "sizes")
     if outputs is not None and not (
         isinstance(outputs, list | tuple) and all(isinstance(name, str) for name in outputs)
     ):
         raise InputError(f"outputs must be a list of names, not {outputs!r}")
+    if has_ranges(shapes or {}) and target.kind.name != "llvm":
+        raise InputError("ranges of sizes are for CPUs; for a GPU, give each dimension one size")
     name = None
     if isinstance(source, Workload):
         return source
@@ -47,30 +52,28 @@ def read_workload(
     if is_pytorch:
         from ..frontend.pytorch import read_pytorch
 
-        model = read_pytorch(source, shapes or {}, inputs, seed)
+        model = read_pytorch(source, shapes or {}, inputs, seed, typical)
         return of_model(name or model.name, lower(model, target), target)
     require_names("inputs", inputs, "arrays")
     given = dict(inputs or {})
     if is_onnx:
         from ..frontend.onnx.read import read_onnx  # onnx loads only for those who use it
 
-        model = read_onnx(source, shapes or {}, given, seed, list(outputs or ()))
-    elif shapes:
-        raise InputError("shapes are for ONNX models: a kernel or a Relax module has its own")
+        model = read_onnx(source, shapes or {}, given, seed, list(outputs or ()), typical=typical)
     elif isinstance(source, PrimFunc):
         name = name or str(source.attrs.get("global_symbol", "main"))
-        return of_kernels(name, {name.partition(":")[0]: source}, given)
+        return of_kernels(name, {name.partition(":")[0]: source}, given, shapes, typical)
     elif not isinstance(source, tvm.IRModule):
         raise InputError(
             f"cannot tune a {type(source).__name__}: give a PrimFunc, an IRModule, "
             "an ONNX file or model, a PyTorch module, or a built-in name"
         )
     elif has_graph(source):
-        model = read_relax(source, target, given, seed)
+        model = read_relax(source, target, given, seed, shapes, typical)
     else:
         functions = {var.name_hint: func for var, func in source.functions_items()}
         name = name or (next(iter(functions)) if len(functions) == 1 else "module")
-        return of_kernels(name, dict(sorted(functions.items())), given)
+        return of_kernels(name, dict(sorted(functions.items())), given, shapes, typical)
     return of_model(name or model.name, lower(model, target), target)
 
 

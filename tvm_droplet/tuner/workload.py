@@ -1,26 +1,39 @@
 """What is to be tuned: the one value that all steps after reading take."""
 
+import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import tvm
 from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.analysis import estimate_tir_flops
 from tvm.target import Target
-from tvm.tirx import IntImm, PrimFunc
+from tvm.tirx import PrimFunc
 
 from ..compiler.build import as_workload
+from ..compiler.chunks import instance_sizes, is_separable
+from ..compiler.instances import instance_of
 from ..compiler.native.work import flop_of
 from ..compiler.relax_graph import call_counts, constant_positions
+from ..compiler.relax_graph import kernels as kernels_in
 from ..errors import InputError
+from ..frontend.kernel import RangedKernel, read_kernels, symbolic_vars
 from ..frontend.model import Model
+from ..frontend.ranges import ends, tuned_sizes, values_at
+from ..frontend.shapes import Shapes, Typical
+from ..runtime.dimensions import Sizes, format_sizes
+from ..runtime.tensors import require_known_names
 from ..schedules.loop_nest import is_scheduled, nests_of, untunable_loop
+from ..schedules.sizes import vars_of
 from ..schedules.templates.catalogue import has_template
 from ..targets.host import available_memory
 from ..verify.inputs import Given, check_given
 from ..verify.parameters import parameters_of
 
+logger = logging.getLogger(__name__)
+
+_FLOP_PER_BYTE = 4  # roughly, for what a small size costs
 _COPIES = 4  # on the device, pristine, as expected, and in transit to the reference's file
 
 
@@ -61,6 +74,9 @@ class Workload:
     for_target: Callable[[Target], "Workload"] | None = None
     #: A model's other kernels. Each becomes a task if it turns out to matter.
     minor: list[Task] = field(default_factory=list)
+    #: Of kernels, where some have ranges: all that a library holds. The tasks are their instances.
+    kernels: Mapping[str, RangedKernel] = field(default_factory=dict)
+    checked_on: Given = field(default_factory=dict)  # their inputs, which fit no one task
 
     def with_model(self, model: Model, target: Target) -> "Workload":
         """The same model under other choices."""
@@ -72,9 +88,20 @@ class Workload:
         return replace(self, tasks=self.tasks + new, minor=rest)
 
 
-def of_kernels(name: str, functions: Mapping[str, PrimFunc], inputs: Given) -> Workload:
+def of_kernels(
+    name: str,
+    functions: Mapping[str, PrimFunc],
+    inputs: Given,
+    shapes: Shapes | None = None,
+    typical: Typical | None = None,
+) -> Workload:
     if not functions:
         raise InputError(f"{name} has no function to tune")
+    if shapes or typical or any(map(symbolic_vars, functions.values())):
+        kernels = read_kernels(functions, shapes or {}, inputs, typical or {})
+        if any(kernel.dimensions for kernel in kernels.values()):
+            return _of_ranged_kernels(name, kernels, inputs)
+        functions = {task_name: kernel.func for task_name, kernel in kernels.items()}
     for task_name, func in functions.items():
         _check_parameters(task_name, func)
     tasks = [Task(task_name, as_workload(func)) for task_name, func in functions.items()]
@@ -87,24 +114,61 @@ def of_kernels(name: str, functions: Mapping[str, PrimFunc], inputs: Given) -> W
 def of_model(name: str, model: Model, target: Target) -> Workload:
     """The tasks are the kernels worth tuning, in the order in which the model first calls them.
 
-    On a CPU these are at first the convolutions and matmuls, if there are any.
+    On a CPU these are at first the convolutions and matmuls, if there are any. Of the kernels
+    whose sizes vary, the templates are tuned at a few sizes, and the others not at all.
     """
     counts, weights = call_counts(model.mod), constant_positions(model.mod)
-    order = list(counts)
-    tasks = [
-        Task(
-            str(task.task_name),
-            task.dispatched[0],
-            float(max(task.weight, counts[task.task_name])),
-            weights.get(task.task_name, frozenset()),
-        )
-        for task in ms.relax_integration.extract_tasks(model.mod, target)
-        if task.task_name in counts and not task.mod["main"].attrs.get("tirx.is_scheduled")
-    ]
-    tasks.sort(key=lambda task: order.index(task.name))
+    varying = {n.name_hint: func for n, func in kernels_in(model.mod).items() if vars_of(func)}
+    named: dict[str, list[Task]] = {}
+    for task in ms.relax_integration.extract_tasks(model.mod, target):
+        own = str(task.task_name)
+        if own not in varying and not task.mod["main"].attrs.get("tirx.is_scheduled"):
+            calls = float(max(task.weight, counts[own]))
+            named[own] = [Task(own, task.dispatched[0], calls, weights.get(own, frozenset()))]
+    for own, func in varying.items():
+        points = tuned_sizes(model.dimensions) if has_template(func) else []
+        instances = [(x, instance_of(func, values_at(model.dimensions, x))) for x in points]
+        named[own] = _instances(own, instances, counts[own], weights[own])
+    tasks = [task for own in counts for task in named.get(own, ())]
     products = [task for task in tasks if any(nest.factors for nest in nests_of(task.func))]
     first = products if products and target.kind.name == "llvm" else tasks
     return Workload(name, first, model, minor=[task for task in tasks if task not in first])
+
+
+def _of_ranged_kernels(name: str, kernels: Mapping[str, RangedKernel], inputs: Given) -> Workload:
+    tasks = []
+    require_known_names(inputs, [x for kernel in kernels.values() for x in kernel.shapes])
+    for own, kernel in kernels.items():
+        if is_scheduled(kernel.func):
+            raise InputError(f"{own} is already scheduled: tune the function as it was before")
+        for sizes in ends(kernel.dimensions):
+            _check_parameters(own, kernel.at(sizes))
+        parameters = parameters_of(kernel.at({x.name: x.usual for x in kernel.dimensions}))
+        shown = {size for x in parameters if not x.is_output for size in kernel.shapes[x.name]}
+        if hidden := [x.name for x in kernel.dimensions if x.name not in shown]:
+            raise InputError(
+                f"no input of {own} shows the size of {hidden[0]!r}, which has a range"
+            )
+        if not is_separable(kernel) and not all(x.typical for x in kernel.dimensions):
+            advice = "tuning helps it only at the sizes that are tuned; name them as typical"
+            logger.warning("%s cannot be cut into chunks, so %s", own, advice)
+        tasks += _instances(own, [(x, kernel.at(x)) for x in instance_sizes(kernel)], 1.0)
+    return Workload(name, tasks, checked_on=inputs, kernels=kernels)
+
+
+def _instances(
+    name: str,
+    instances: Sequence[tuple[Sizes, PrimFunc]],
+    calls: float,
+    weights: frozenset[int] = frozenset(),
+) -> list[Task]:
+    """Their calls add up to the kernel's, and give each size an equal share of the time."""
+    tasks = [
+        Task(f"{name} at {format_sizes(sizes)}" if sizes else name, as_workload(func), 0, weights)
+        for sizes, func in instances
+    ]
+    rates = [1 / (1 + x.flop + _FLOP_PER_BYTE * sum(map(_bytes, x.func.params))) for x in tasks]
+    return [replace(x, calls=calls * own / sum(rates)) for x, own in zip(tasks, rates, strict=True)]
 
 
 def _check_parameters(name: str, func: PrimFunc) -> None:
@@ -114,12 +178,6 @@ def _check_parameters(name: str, func: PrimFunc) -> None:
                 f"argument '{parameter.name}' of {name} is a scalar, and only tensors can be "
                 "tuned: fix its value with PrimFunc.specialize, or pass it as a tensor"
             )
-        for extent in parameter.shape:
-            if not isinstance(extent, IntImm):
-                raise InputError(
-                    f"'{parameter.name}' of {name} has the symbolic size {extent}, and a schedule "
-                    "is tuned for one size: fix it with PrimFunc.specialize"
-                )
     scratch = [tensor for nest in nests_of(func) for tensor in nest.block.alloc_buffers]
     needed = _COPIES * sum(map(_bytes, func.params)) + sum(map(_bytes, scratch))
     if needed > (free := available_memory()):

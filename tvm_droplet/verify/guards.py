@@ -17,6 +17,7 @@ from tvm.s_tir import SBlockRealize
 
 from ..errors import InputError
 from ..schedules.loop_nest import nodes_of, opaque_block
+from ..schedules.templates.code import HELD
 
 _FAULTS = _BAD_INDEX, _ZERO_DIVISOR = "an index is outside its table", "an integer is divided by 0"
 _QUOTIENTS, _REMAINDERS = (tirx.Div, tirx.FloorDiv), (tirx.Mod, tirx.FloorMod)
@@ -78,7 +79,10 @@ class _Guards:
 
     def _is_from_data(self, expression: Any) -> bool:
         found = nodes_of(expression, (TensorLoad, tvm.ir.Var))
-        return any(isinstance(node, TensorLoad) or node in self._from_data for node in found)
+        return any(
+            node.source.name != HELD if isinstance(node, TensorLoad) else node in self._from_data
+            for node in found
+        )
 
     def _is_inside(self, tensor: Any, indices: Any) -> Any:
         """`None` if no index needs a guard."""

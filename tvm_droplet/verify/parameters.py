@@ -29,6 +29,14 @@ class Parameter(TensorSpec):
         return None if self.index_limit is None or self.is_guarded else range(self.index_limit)
 
 
+def names_of(func: PrimFunc) -> list[str]:
+    """Of its parameters. Unnamed TE placeholders all have one, and get a number."""
+    names: list[str] = []
+    for name in (str(parameter.name) for parameter in func.params):
+        names.append(f"{name}_{len(names)}" if name in names else name)
+    return names
+
+
 def parameters_of(func: PrimFunc) -> list[Parameter]:
     blocks = nodes_of(func.body, SBlock)
     written = {store.buffer for store in nodes_of(func.body, BufferStore)}
@@ -37,10 +45,8 @@ def parameters_of(func: PrimFunc) -> list[Parameter]:
     has_open_loop = any(nodes_of(loop.extent, TensorLoad) for loop in nodes_of(func.body, For))
     limits, is_guarded = _index_limits(func), has_open_loop or bool(nodes_of(func.body, _GUARDS))
     parameters: list[Parameter] = []
-    for tensor in func.params:
-        name, shape = str(tensor.name), tuple(map(int, tensor.shape))
-        if any(other.name == name for other in parameters):  # as unnamed TE placeholders are
-            name = f"{name}_{len(parameters)}"
+    for name, tensor in zip(names_of(func), func.params, strict=True):
+        shape = tuple(map(int, tensor.shape))
         facts = limits.get(tensor), tensor in written, is_guarded
         parameters.append(Parameter(name, shape, str(tensor.dtype), *facts))
     return parameters

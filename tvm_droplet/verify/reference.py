@@ -32,6 +32,8 @@ class Reference:
     exact_outputs: Sequence[np.ndarray] | None = None
     #: It is slow, and so is asked only about outputs that exceed the tolerance.
     run_exactly: RunExactly | None = None
+    #: Whether a failure may be put down to rounding, if every node alone is right.
+    is_excusable: bool = True
 
     def mismatch(self, outputs: Sequence[np.ndarray]) -> str | None:
         """Describe the first of these outputs that is wrong, if any is."""

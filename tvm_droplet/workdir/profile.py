@@ -1,6 +1,6 @@
 """Where a model's time goes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -31,11 +31,23 @@ class KernelProfile:
 
 
 @dataclass(frozen=True)
+class SizedCall:
+    """One point of a sweep along a dimension."""
+
+    dimension: str
+    sizes: dict[str, int]
+    secs: float
+    kernel_secs: dict[str, float]
+
+
+@dataclass(frozen=True)
 class Profile:
     secs: float  # of a whole call, from NumPy arrays to NumPy arrays
     threads: int
     limits: Limits
     kernels: list[KernelProfile]  # the slowest first
+    sizes: dict[str, int] = field(default_factory=dict)  # of the dimensions that have ranges
+    by_size: list[SizedCall] = field(default_factory=list)
 
     @property
     def between_secs(self) -> float:

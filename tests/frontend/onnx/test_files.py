@@ -9,7 +9,7 @@ from onnx.helper import make_node as node
 
 from tvm_droplet.errors import InputError
 from tvm_droplet.frontend.onnx.file import load_onnx
-from tvm_droplet.frontend.onnx.inputs import input_specs
+from tvm_droplet.frontend.onnx.inputs import inputs_of
 from tvm_droplet.tuner.reading import read_workload
 
 
@@ -124,14 +124,14 @@ def test_a_dynamic_batch_becomes_one(batch, make_model, target, caplog):
 
 def test_other_dynamic_dimensions_need_a_flag(text_graph):
     with pytest.raises(InputError, match=r"\(tokens\).*--shape ids=1x128 --shape mask=1x128$"):
-        input_specs(text_graph, {}, {})
+        inputs_of(text_graph, {}, {})
 
 
 def test_a_named_dimension_is_given_once_for_all_inputs(text_graph):
-    by_flag = input_specs(text_graph, {"ids": (2, 7)}, {})
-    by_array = input_specs(text_graph, {}, {"mask": np.ones((2, 7), "float32")})
+    by_flag = inputs_of(text_graph, {"ids": (2, 7)}, {})
+    by_array = inputs_of(text_graph, {}, {"mask": np.ones((2, 7), "float32")})
     assert by_flag == by_array
-    assert [spec.shape for spec in by_flag] == [(2, 7), (2, 7)]
+    assert [spec.shape for spec in by_flag[0]] == [(2, 7), (2, 7)]
 
 
 @pytest.mark.parametrize(
@@ -145,9 +145,9 @@ def test_a_named_dimension_is_given_once_for_all_inputs(text_graph):
 )
 def test_wrong_shapes(shapes, reason, text_graph):
     with pytest.raises(InputError, match=reason):
-        input_specs(text_graph, shapes, {})
+        inputs_of(text_graph, shapes, {})
 
 
 def test_a_fixed_size_cannot_be_overridden(dense):
     with pytest.raises(InputError, match=r"4x80 .* contradicts the file, which says \[2, 80\]"):
-        input_specs(dense.graph, {"x": (4, 80)}, {})
+        inputs_of(dense.graph, {"x": (4, 80)}, {})

@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 
 from tvm import relax, tirx
 
+from ...runtime.dimensions import from_json
 from ...schedules.loop_nest import opaque_block
-from ...schedules.templates.code import Code, index, unravelled
+from ...schedules.sizes import from_formula, larger, usual, varies
+from ...schedules.templates.code import Code, index
 from ..patterns import Graph, whole_numbers
 from .kernels import OPAQUE
 
@@ -44,7 +46,9 @@ class Assembly(NamedTuple):
                 code.store(whole, _moved(at, border.start), tirx.const(self.fill, self.dtype))
         func = tirx.PrimFunc([*tensors, whole], opaque_block("root", code.finish()))
         notes = {"op_pattern": OPAQUE, "tirx.is_scheduled": True, "tirx.noalias": True}
-        return func.with_attr(notes | {"s_tir": True, _KEY: json.dumps(self)})
+        return func.with_attr(
+            notes | {"s_tir": True, _KEY: json.dumps(self, default=lambda size: size.formula)}
+        )
 
     def call(self, builder: relax.BlockBuilder, name: str, parts: Sequence[Any]) -> relax.Expr:
         kernel = builder.add_func(self.kernel(), name)
@@ -57,7 +61,7 @@ class Assembly(NamedTuple):
             for start, length in (0, first[axis]), (end, size - end):
                 shape = [*inside[:axis], length, *self.shape[axis + 1 :]]
                 corner = [*first[:axis], start, *[0] * (len(shape) - axis - 1)]
-                borders += [Part(shape, corner)] * (length > 0)
+                borders += [Part(shape, corner)] * (length != 0)
         return borders
 
 
@@ -66,7 +70,7 @@ def padded(
 ) -> relax.Expr:
     """So that it begins at `start`, in a tensor of at least some shape."""
     inside = whole_numbers(value.ty.shape)
-    shape = [max(a + b, c) for a, b, c in zip(start, inside, least, strict=True)]
+    shape = [larger(a + b, c) for a, b, c in zip(start, inside, least, strict=True)]
     assembly = Assembly(shape, [Part(inside, start)], lanes, fill, str(value.ty.dtype))
     return value if shape == inside else graph.emit(assembly.call(graph.builder, "pad", [value]))
 
@@ -75,7 +79,11 @@ def assembly_of(func: tirx.PrimFunc) -> Assembly | None:
     if (text := func.attrs.get(_KEY)) is None:
         return None
     shape, parts, *rest = json.loads(str(text))
-    return Assembly(shape, [Part(*part) for part in parts], *rest)
+    return Assembly(_sizes(shape), [Part(*map(_sizes, part)) for part in parts], *rest)
+
+
+def _sizes(formulas: list[Any]) -> list[Any]:
+    return [from_formula(from_json(formula)) for formula in formulas]
 
 
 def _tensor(shape: Sequence[int], dtype: str, name: str) -> Any:
@@ -88,6 +96,8 @@ def _moved(at: Sequence[Any], start: Sequence[int]) -> list[Any]:
 
 def _elements(code: Code, shape: Sequence[int]) -> Any:
     rows = math.prod(shape[:-1])
-    with code.jobs(rows) if math.prod(shape) >= _LEAST_PARALLEL else code.loops([rows]) as (row,):
+    is_large = varies(shape) or usual(math.prod(shape)) >= _LEAST_PARALLEL
+    with code.jobs(rows) if is_large else code.loops([rows]) as (row,):
+        at = code.place(row, shape[:-1])
         for column in code.in_lanes(shape[-1]):
-            yield [*unravelled(row, shape[:-1]), column]
+            yield [*at, column]

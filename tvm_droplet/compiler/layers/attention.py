@@ -10,6 +10,7 @@ from tvm import relax, te, tirx, topi
 from tvm.relax import op
 
 from ...frontend.origins import name_for, origin_of
+from ...schedules.sizes import is_at_most, size_of, varies
 from ...schedules.templates.formulas import role
 from ..algebra import axes_of
 from ..constants import constant
@@ -63,13 +64,15 @@ def fuse_attention(graph: Graph, call: relax.Call) -> relax.Expr | None:
         return None
     reshape = graph.producer(softmax.args[0], "reshape")
     logits = reshape.args[0] if reshape else softmax.args[0]
-    if (sizes_of(softmax) or [0])[-1] != shape[-1] or shape[-2] < _LEAST_QUERIES:
+    if (sizes_of(softmax) or [0])[-1] != shape[-1] or is_at_most(shape[-2], _LEAST_QUERIES - 1):
         return None
     if not (found := _scores(graph, logits, list(shape), _MOST_STEPS)):
         return None
     product, steps = found
     values = *product.args, call.args[1]
     if any(len(sizes := sizes_of(x) or ()) != 4 or sizes[:2] != shape[:2] for x in values):
+        return None
+    if varies([product.args[0].ty.shape[3], call.ty.shape[3]]):
         return None
     orders = [0, 1, 2, 3], [0, 1, 3, 2], [0, 1, 2, 3]
     operands = _merged(graph, [_traced(graph, x, a) for x, a in zip(values, orders, strict=True)])
@@ -79,7 +82,7 @@ def fuse_attention(graph: Graph, call: relax.Call) -> relax.Expr | None:
     def kernel(*tensors: te.Tensor) -> te.Tensor:
         return _attention(operands, steps, mends_rows, dict(zip(inputs, tensors, strict=True)).get)
 
-    result = graph.builder.emit_te(kernel, *inputs, **named("attention", OPAQUE))
+    result = graph.emit(graph.call_te(kernel, *inputs, **named("attention", OPAQUE)))
     return op.permute_dims(result, [0, 2, 1, 3])
 
 
@@ -110,7 +113,7 @@ def _scores(
 
 def _traced(graph: Graph, value: Any, axes: list[int]) -> _Operand:
     """Back through the transpositions and scales that the kernel can do as it reads."""
-    operand = _Operand([int(value.ty.shape[axis]) for axis in axes], value, axes)
+    operand = _Operand([size_of(value.ty.shape[axis]) for axis in axes], value, axes)
     while call := graph.producer(operand.source, "permute_dims", "multiply"):
         if operator_of(call) == "permute_dims":
             axes = [axes_of(call)[axis] for axis in operand.axes]

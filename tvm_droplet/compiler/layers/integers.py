@@ -13,6 +13,7 @@ from tvm.relax import op
 
 from ...runtime.tensors import format_shape
 from ...schedules.dots import PAIRS, Dot
+from ...schedules.sizes import usual
 from ...schedules.templates.formulas import role
 from ..algebra import has_channels_last
 from ..choices import Choices
@@ -84,7 +85,7 @@ class IntegerLayers:
 
             kernel = partial(_product, sliding, count, dot.group)
             name = named("integer_conv2d" if weights.ndim == 4 else "integer_matmul")
-            return graph.builder.emit_te(kernel, operand, self.packed(key, form, pack), **name)
+            return graph.emit(graph.call_te(kernel, operand, self.packed(key, form, pack), **name))
 
         row_sums = None
         if offsets.any():
@@ -105,7 +106,7 @@ class IntegerLayers:
         weights, grid = np.from_dlpack(key.value), transforms.squares(sliding.shape, _SIDE)
         if self.dot != PAIRS or not transforms.suits_winograd(sliding, weights, self.lanes):
             return None
-        if math.prod(grid) < _FEWEST_SQUARES or min(weights.shape[2:]) < _FEWEST_CHANNELS:
+        if usual(math.prod(grid)) < _FEWEST_SQUARES or min(weights.shape[2:]) < _FEWEST_CHANNELS:
             return None
         planes = (4 * transforms.winograd_planes(weights.astype("float32"), _SIDE)).astype("int16")
         growth, largest_sum = planes.nbytes - weights.size, 4 * 255 * abs(planes).sum(axis=(0, 1))
@@ -118,7 +119,7 @@ class IntegerLayers:
             return None
         image = graph.emit(op.astype(x.centred, PAIRS.left))
         reach = [0, *transforms.winograd_reach(sliding.shape, _SIDE), 0]
-        sums = graph.builder.emit_te(
+        sums = graph.call_te(
             partial(transforms.winograd_convolution, sliding.shape, _SIDE),
             padded(graph, image, [0, *corner, 0], reach, 0, self.lanes),
             self.packed(key, options[0], partial(_in_groups, planes, self.lanes, PAIRS.group, 1)),
@@ -134,7 +135,7 @@ class IntegerLayers:
         zero = _whole(0) if x.zero is None else x.zero
         known = array_of(zero, "int32")
         is_padded = sliding is not None and (any(corner) or sliding.reach() != shape[1:3])
-        if math.prod(whole_numbers(zero.ty.shape)) > 1 or (is_padded and known is None):
+        if math.prod(whole_numbers(zero.ty.shape)) != 1 or (is_padded and known is None):
             dot = PAIRS
         if dot == PAIRS:
             value, zero, fill = graph.emit(op.astype(x.centred, dot.left)), None, 0
@@ -167,7 +168,7 @@ class IntegerLayers:
             value, fill = graph.emit(op.astype(x.centred, "int16")), 0
         value = padded(graph, value, [0, *corner, 0], [0, *sliding.reach(), 0], fill, self.lanes)
         packed = self.packed(key, "depthwise", lambda: weights.astype("float32"))
-        sums = graph.builder.emit_te(
+        sums = graph.call_te(
             partial(depthwise, sliding), value, packed, **named("integer_depthwise")
         )
         if fill:
@@ -206,7 +207,7 @@ class IntegerLayers:
             for form, make in tables.items()
         ]
         kernel = partial(_unpacking, columns, bits, float(zeros.flat[0]))
-        return graph.builder.call_te(kernel, call.args[0], *operands, **named("unpacking_matmul"))
+        return graph.call_te(kernel, call.args[0], *operands, **named("unpacking_matmul"))
 
 
 def _whole(values: Any) -> relax.Expr:

@@ -12,6 +12,7 @@ from tvm import relax, tirx
 
 from ...runtime.tensors import format_shape
 from ...schedules.dots import Dot
+from ...schedules.sizes import usual, varies
 from ...schedules.templates.algorithms import WINDOW
 from ..algebra import axes_of, cancel_casts, has_channels_last, is_pointwise, pass_scales
 from ..choices import Choices
@@ -61,7 +62,10 @@ class Layers:
         if operator_of(call) != "matmul" or not (sizes_of(call) and sizes_of(call.args[0])):
             return None
         weights = array_of(call.args[1])
-        if weights is None or weights.ndim != 2 or {weights.shape, weights.T.shape} & self._tables:
+        if weights is None or weights.ndim != 2:
+            return None
+        # A table that is also looked up gets plans, unless the sizes vary, which they cannot serve.
+        if {weights.shape, weights.T.shape} & self._tables and not varies(call.ty.shape):
             return None
         return self._dense(graph, call, weights, "matmul")
 
@@ -71,15 +75,15 @@ class Layers:
             return None
         rows, options = math.prod(whole_numbers(x.ty.shape)[:-1]), [DIRECT]
         halves = depth % (2 * self._lanes) == columns % (2 * self._lanes) == 0
-        if halves and min(rows, depth, columns) >= _LEAST_STRASSEN:
+        if halves and not varies([rows]) and min(rows, depth, columns) >= _LEAST_STRASSEN:
             options += [STRASSEN] * self._may_grow(weights, 7 / 4)
         subject = f"{rows}x{depth} by {depth}x{columns}"
         if self._choices.choose("algorithm", subject, options, graph.origin) == STRASSEN:
             pack = partial(transforms.strassen_weights, weights, self._lanes)
             packed = self._packed(key, STRASSEN, pack)
-            return graph.builder.call_te(transforms.strassen_matmul, x, packed, **named("strassen"))
+            return graph.call_te(transforms.strassen_matmul, x, packed, **named("strassen"))
         packed = self._packed(key, DIRECT, partial(kernels.in_strips, weights, self._lanes))
-        return graph.builder.call_te(partial(kernels.dense, columns), x, packed, **named(name))
+        return graph.call_te(partial(kernels.dense, columns), x, packed, **named(name))
 
     def _convolution(self, graph: Graph, call: relax.Call) -> relax.Expr | None:
         if operator_of(call) != "nn.conv2d" or not has_channels_last(call):
@@ -99,7 +103,7 @@ class Layers:
             image = self._padded(graph, image, corner, sliding.reach(), 0.0)
             packed = self._packed(key, "depthwise", partial(np.squeeze, weights, 2))
             kernel = partial(kernels.depthwise, sliding)
-            return graph.builder.call_te(kernel, image, packed, **named("depthwise"))
+            return graph.call_te(kernel, image, packed, **named("depthwise"))
         if attrs.groups != 1:
             return None
         subject = (
@@ -115,7 +119,7 @@ class Layers:
                 self._packed(key, algorithm, pack),
             )
             kernel = partial(transforms.winograd_convolution, shape, side)
-            return graph.builder.call_te(kernel, *operands, **named("winograd"))
+            return graph.call_te(kernel, *operands, **named("winograd"))
         moved = graph.producer(image, "permute_dims") if source[-1] <= _MOST_PLANES else None
         if is_planar := bool(moved and axes_of(moved) == [0, 2, 3, 1]):
             image, weights = moved.args[0], weights.transpose(2, 0, 1, 3)  # type: ignore[union-attr]
@@ -123,7 +127,7 @@ class Layers:
         pack = partial(kernels.in_strips, weights, self._lanes)
         packed = self._packed(key, "planar" if is_planar else "window", pack)
         kernel = partial(kernels.convolution, sliding, is_planar)
-        return graph.builder.call_te(kernel, image, packed, **named("conv2d"))
+        return graph.call_te(kernel, image, packed, **named("conv2d"))
 
     def _algorithms(self, sliding: Sliding, weights: np.ndarray) -> list[str]:
         """The one that is expected to be fastest comes first."""
@@ -132,8 +136,8 @@ class Layers:
         channels, filters = weights.shape[2:]
 
         def cost(planes: int, rows: int, transformed: int) -> float:
-            products = channels * filters * (max(rows, _WEIGHT_COST) + 3)
-            return planes * (products + _TRANSFORM_COST * rows * transformed)
+            products = channels * filters * (max(usual(rows), _WEIGHT_COST) + 3)
+            return planes * (products + _TRANSFORM_COST * usual(rows) * transformed)
 
         costs = {DIRECT: cost(WINDOW**2, math.prod(sliding.shape[:-1]), 0) / _LEAST_GAIN}
         for name, side in _WINOGRAD.items():
@@ -162,7 +166,7 @@ class Layers:
         fill = float(tirx.min_value("float32").value) if is_max else 0.0
         image = self._padded(graph, call.args[0], padding[:2], sliding.reach(), fill)
         kernel = partial(kernels.max_pool if is_max else kernels.mean_pool, sliding)
-        return graph.builder.call_te(kernel, image, **named(name.removeprefix("nn.")))
+        return graph.call_te(kernel, image, **named(name.removeprefix("nn.")))
 
     def _concatenation(self, graph: Graph, call: relax.Call) -> relax.Expr | None:
         """Of channels, in whole vectors. Any other may as well fuse with what follows."""

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from tvm import te, tirx
 
+from ...schedules.sizes import ceil_div
 from ...schedules.templates.algorithms import STRASSEN, WINDOW, weighted_sum, winograd
 from ...schedules.templates.code import shape_of, unravelled
 from ...schedules.templates.formulas import role
@@ -15,7 +16,7 @@ from .kernels import Sliding, in_strips
 
 def squares(shape: Sequence[int], side: int) -> list[int]:
     """How many cover an image with its channels last, along each axis."""
-    return [shape[0], *(math.ceil(size / side) for size in shape[1:3])]
+    return [shape[0], *(ceil_div(size, side) for size in shape[1:3])]
 
 
 def suits_winograd(sliding: Sliding, weights: np.ndarray, lanes: int) -> bool:

@@ -16,9 +16,10 @@ from tvm.target import Target
 
 from ...errors import TuningError, cause, writing_to
 from ...runtime.cores import usable_cores
+from ...schedules.sizes import Size, Variable, vars_of
 from ...targets.target import pass_context
 from ..build import ready_kernel
-from ..layouts import with_layout
+from ..layouts import with_layout, with_plain_shapes
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -53,14 +54,24 @@ class Kernel:
     is_of_model: bool = True
     places: tuple[Place | None, ...] = ()  # of its parameters
     is_serial: bool = False
+    own_variables: tuple[Variable, ...] = ()
 
     @staticmethod
     def of(name: str, func: tirx.PrimFunc, *, is_of_model: bool = True) -> "Kernel":
-        return Kernel(name, func, tvm_ffi.structural_hash(func), is_of_model)
+        variables = tuple(filter(None, (Variable.named(var.name) for var in vars_of(func))))
+        digest = tvm_ffi.structural_hash(func, map_free_vars=bool(variables))
+        return Kernel(name, func, digest, is_of_model, own_variables=variables)
+
+    @property
+    def variables(self) -> list[Variable]:
+        """Its code takes their values, before its tensors."""
+        sizes = [n for place in self.places if place for n in (*place.whole, *place.start)]
+        placing = {x for size in sizes if isinstance(size, Size) for x in size.variables}
+        return sorted(placing.union(self.own_variables))
 
     def symbol(self, target: Target) -> str:
         key = self.name, self.digest, self.is_of_model, self.places, self.is_serial, str(target)
-        return "kernel_" + hashlib.sha256(repr(key).encode()).hexdigest()[:16]
+        return "kernel_" + hashlib.sha256(repr((key, self.variables)).encode()).hexdigest()[:16]
 
 
 def objects_of(kernels: Iterable[Kernel], target: Target) -> dict[str, bytes]:
@@ -93,7 +104,10 @@ def _object_of(kernel: Kernel, target_json: str) -> bytes:
         func = ready_kernel(kernel.name, kernel.func, target, is_of_model=kernel.is_of_model)
         for position, place in enumerate(kernel.places):
             func = with_layout(func, position, place.shape, place.of) if place else func
+        func = with_plain_shapes(func) if kernel.is_of_model else func
         func = _on_one_thread(func) if kernel.is_serial else func
+        parameters = [*(variable.var for variable in kernel.variables), *func.params]
+        func = tirx.PrimFunc(parameters, func.body, func.ret_type, func.attrs)
         built = tirx.build(tvm.IRModule({symbol: func.with_attr("global_symbol", symbol)}), target)
     except Exception as error:
         raise TuningError(f"compiling the library failed: {cause(error)}") from error

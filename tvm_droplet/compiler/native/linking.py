@@ -58,7 +58,8 @@ def link(
         (folder / f"{name}.o").write_bytes(code)
     variants = [Variant(b.cpu, required_features(b.target), b.program, b.target) for b in builds]
     with (folder / "weights.bin").open("wb") as file:
-        source = graph_source(variants, metadata.threads, weights or StoredWeights(file))
+        weights, dimensions = weights or StoredWeights(file), metadata.functions[0].dimensions
+        source = graph_source(variants, metadata.threads, weights, dimensions)
     (folder / "graph.c").write_text(source)
     (folder / "metadata.bin").write_bytes(as_bytes(metadata))
     for template in "public.h", "interface.h", "exports.map":
@@ -89,6 +90,8 @@ def link_for_trials(linker: Sequence[str], library: Path) -> None:
 def rendered(template: str, metadata: Metadata, **values: Any) -> str:
     (signature,) = metadata.functions
     values |= {"inputs": signature.inputs, "outputs": signature.outputs}
+    places = {x.name: f"sizes[{number}]" for number, x in enumerate(signature.dimensions)}
+    values |= {"dimensions": signature.dimensions, "places": places}
     known = {"name": metadata.prefix, "architecture": metadata.architecture, "glibc": None}
     return render(template, **known | values)
 

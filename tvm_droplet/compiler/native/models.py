@@ -13,9 +13,12 @@ from tvm.target import Target
 from ...errors import InputError, writing_to
 from ...frontend.origins import Ancestry, graphs_of
 from ...runtime.deployed import NativeEngine
+from ...runtime.dimensions import evaluate
 from ...runtime.metadata import Metadata, Signature
 from ...runtime.snapshot import snapshot_of
+from ...runtime.tensors import TensorSpec
 from ...schedules.loop_nest import nodes_of
+from ...schedules.sizes import IN_TIR
 from ...schedules.templates.code import index
 from ...targets.linker import find_linker
 from ...targets.target import architecture_of, cpu_name, pass_context, required_features, threads_of
@@ -29,21 +32,36 @@ ARCHITECTURES = ("x86_64", "aarch64")
 _PREFIX = "tvm_droplet"
 
 
+def has_native_runtime(target: Target) -> bool:
+    if target.kind.name != "llvm" or architecture_of(target) not in ARCHITECTURES:
+        return False
+    triple = str(target.attrs.get("mtriple", platform.system().lower()))
+    return "linux" in triple and "android" not in triple
+
+
 def native_program(
-    mod: tvm.IRModule, target: Target, choices: Choices, ancestry: Ancestry
+    mod: tvm.IRModule,
+    target: Target,
+    choices: Choices,
+    ancestry: Ancestry,
+    *,
+    is_needed: bool = False,
 ) -> Program | None:
     """`None` for a model that needs TVM's virtual machine."""
-    if target.kind.name != "llvm" or architecture_of(target) not in ARCHITECTURES:
-        return None
-    triple = str(target.attrs.get("mtriple", platform.system().lower()))
-    if "linux" not in triple or "android" in triple:
+    if not has_native_runtime(target):
         return None
     try:
         program = program_of(mod, Signature("main", "main", ()), choices, ancestry)
     except InputError:
+        if is_needed:
+            raise
         return None
     is_whole = len(program.routines) == len(list(graphs_of(mod)))
-    return program if is_whole and not any(map(_calls_tvm, program.kernels)) else None
+    if is_whole and not any(map(_calls_tvm, program.kernels)):
+        return program
+    if is_needed:
+        raise InputError("it needs TVM's virtual machine, which takes no ranges here")
+    return None
 
 
 def metadata_for(signature: Signature, target: Target) -> Metadata:
@@ -69,7 +87,7 @@ def link_model(
         link([build], metadata, linker, library, for_tvm=[str(Path(x).absolute()) for x in objects])
 
     with pass_context(build.target):
-        door = relax.build(_door(main), build.target).mod
+        door = relax.build(_door(main, metadata.functions[0]), build.target).mod
     door.export_library(str(library), fcompile=with_runtime, workspace_dir=str(library.parent))
 
 
@@ -81,13 +99,22 @@ def _calls_tvm(kernel: Kernel) -> bool:
     return not is_sort or any("barrier" in key for loop in loops for key in loop.annotations)
 
 
-def _door(main: relax.Function) -> tvm.IRModule:
-    inputs, outputs = [relax.Var(x.name, x.ty) for x in main.params], list(tensors_in(main.ret_ty))
-    tensors = [
-        tirx.decl_buffer([index(int(n)) for n in kind.shape], str(kind.dtype), f"tensor{i}")
-        for i, kind in enumerate([*(x.ty for x in inputs), *outputs])
-    ]
-    status = tirx.call_extern("int32", "run_for_tvm", 0, *(tensor.data for tensor in tensors))
+def _door(main: relax.Function, signature: Signature) -> tvm.IRModule:
+    specs, count = [*signature.inputs, *signature.outputs], len(signature.inputs)
+    own, outer = (
+        {x.name: tvm.ir.Var(f"size{i}", "int64") for i, x in enumerate(signature.dimensions)}
+        for _ in range(2)
+    )
+
+    def shape(spec: TensorSpec, sizes: dict[str, Any]) -> list[Any]:
+        return [index(evaluate(size, sizes, IN_TIR)) for size in spec.shape]
+
+    kinds = [relax.TensorType(shape(spec, outer), spec.dtype) for spec in specs]
+    inputs = [relax.Var(x.name, kind) for x, kind in zip(main.params, kinds, strict=False)]
+    outputs = kinds[count:]
+    tensors = [tirx.decl_buffer(shape(x, own), x.dtype, f"tensor{i}") for i, x in enumerate(specs)]
+    arguments = *own.values(), *(tensor.data for tensor in tensors)
+    status = tirx.call_extern("int32", "run_for_tvm", 0, *arguments)
     failure = tirx.Evaluate(tirx.tvm_throw_last_error())
     builder = relax.BlockBuilder()
     kernel = builder.add_func(

@@ -1,5 +1,6 @@
 """From a scheduled module to routines of steps. It does at export what TVM's machine does later."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -10,14 +11,16 @@ from tvm import relax, tirx
 
 from ...errors import InputError
 from ...frontend.origins import Ancestry, origins_in
+from ...frontend.ranges import extents_of
 from ...runtime.metadata import Signature
 from ...runtime.tensors import format_shape
 from ...schedules.loop_nest import nodes_of
+from ...schedules.sizes import Extent, Varies, size_of, usual
 from ...schedules.templates.catalogue import written_out
 from ..choices import Choices
 from ..relax_graph import operator_of
 from .kernels import Kernel
-from .steps import Buffer, Routine, Step, Value, bytes_of, lay_out
+from .steps import Buffer, Routine, Step, Value, bytes_of, laid_out
 from .views import placed, with_lasting_borders
 
 PARALLEL, SERIAL = "parallel", "serial"
@@ -67,7 +70,8 @@ def program_of(
 
 def _around_kernel(signature: Signature, kernel: Kernel) -> list[Step]:
     specs = [*signature.inputs, *signature.outputs]
-    values = [_value(spec.shape, spec.dtype, argument=at) for at, spec in enumerate(specs)]
+    shapes = (extents_of(spec.shape, signature.dimensions) for spec in specs)
+    values = [_value(x, specs[at].dtype, argument=at) for at, x in enumerate(shapes)]
     inputs = {spec.name: value for spec, value in zip(signature.inputs, values, strict=False)}
     steps, arguments = [], [v for name, v in inputs.items() if name not in signature.updated]
     outputs = zip(signature.output_positions, signature.outputs, values[len(inputs) :], strict=True)
@@ -104,7 +108,7 @@ class _Translator:
                 self._copy(result, _value(result.shape, result.dtype, argument=at))
         steps = placed(self._steps, self._choices)
         steps = steps if self._callers[1:] else with_lasting_borders(steps)
-        self._program.routines[name] = Routine(steps, lay_out(steps))
+        self._program.routines[name] = laid_out(steps)
         return self._program.routines[name]
 
     def _visit(self, node: Any) -> Nested:
@@ -146,6 +150,8 @@ class _Translator:
             if not isinstance(self._mod[name], relax.Function):
                 raise InputError(f"cannot deploy it: the call of {name} needs TVM's runtime")
             callee = self._program.routines.get(name) or _Translator(*context).routine(name)
+            if callee.slots:
+                raise InputError("a loop or a recurrent layer needs fixed sizes inside it")
             arena = _value((callee.arena_bytes,), "uint8")
             values = list(_leaves([*map(self._visit, call.args), results, arena]))
             self._steps.append(Step("call", values, name))
@@ -155,7 +161,7 @@ class _Translator:
 
     def _kernel(self, name: str, values: list[Value]) -> Kernel:
         kernel = Kernel.of(name, self._mod[name])
-        if sum(value.buffer.size for value in values) > _SMALL_BYTES:
+        if kernel.variables or sum(usual(value.buffer.size) for value in values) > _SMALL_BYTES:
             return kernel
         kinds = {loop.kind for loop in nodes_of(written_out(kernel.func).body, tirx.For)}
         options = [PARALLEL, SERIAL][: 1 + (tirx.ForKind.PARALLEL in kinds)]
@@ -177,7 +183,7 @@ class _Translator:
         self._steps.append(Step("copy", [source, destination]))
 
 
-def _value(shape: tuple[int, ...], dtype: str, argument: int | None = None) -> Value:
+def _value(shape: tuple[Extent, ...], dtype: str, argument: int | None = None) -> Value:
     return Value(Buffer(bytes_of(shape, dtype), argument=argument), shape, dtype)
 
 
@@ -185,9 +191,10 @@ def _fresh(kind: Any) -> Nested:
     if isinstance(kind, relax.TupleType):
         return [_fresh(item) for item in kind.fields]
     sizes = kind.shape if isinstance(kind, relax.TensorType) else None
-    if not isinstance(sizes, relax.ShapeExpr) or not all(isinstance(n, tirx.IntImm) for n in sizes):
-        raise InputError(f"cannot deploy it: a value is no tensor of a fixed shape, but {kind}")
-    return _value(tuple(map(int, sizes)), str(kind.dtype))
+    if isinstance(sizes, relax.ShapeExpr):
+        with contextlib.suppress(Varies):
+            return _value(tuple(map(size_of, sizes)), str(kind.dtype))
+    raise InputError(f"cannot deploy it: a value is no tensor of a known shape, but {kind}")
 
 
 def _leaves(nested: Nested) -> Iterator[Value]:

@@ -1,14 +1,18 @@
 """Programs as C text. Users' names enter it only as escaped strings."""
 
+import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jinja2
 import tvm
 
+from ...runtime.dimensions import Dimension, Formula, evaluate
+from ...schedules.sizes import Extent, Size, Variable
+from .kernels import Kernel
 from .program import Program
-from .steps import Buffer, Step, bytes_of
+from .steps import Buffer, Routine, Step, bytes_of
 from .weights import Weights
 from .work import described
 
@@ -20,60 +24,98 @@ class Variant(NamedTuple):
     target: Any
 
 
+_IN_C = {symbol: f"({{}} {symbol} {{}})".format for symbol in "+-*"} | {
+    symbol: f"size_{name}({{}}, {{}})".format
+    for symbol, name in {"//": "div", "%": "mod", "min": "min", "max": "max"}.items()
+}
+
+
 def render(template: str, **values: Any) -> str:
     return _TEMPLATES.get_template(template).render(values)
 
 
-def graph_source(variants: Sequence[Variant], threads: int, weights: Weights) -> str:
-    writer, routines, entries = _Writer(weights), {}, []
+def graph_source(
+    variants: Sequence[Variant], threads: int, weights: Weights, dimensions: Sequence[Dimension]
+) -> str:
+    writer, routines, entries = _Writer(weights, dimensions), {}, []
     for number, variant in enumerate(variants):
         program, writer.launches, writer.target = variant.program, 0, variant.target
         called = {name: f"routine_{number}_{at}" for at, name in enumerate(program.routines)}
         for name, routine in program.routines.items():
-            routines[called[name]] = [writer.statement(step, called) for step in routine.steps]
+            routines[called[name]] = writer.routine(routine, called)
         kernels = json.dumps(described(program))
         entries.append((variant, list(called.values())[-1], kernels))
-    parts = {"types": writer.types, "routines": routines, "entries": entries}
+    parts = {"routines": routines, "entries": entries}
     return render("graph.c", threads=threads, kernels=writer.symbols, **parts)
 
 
 class _Writer:
-    def __init__(self, weights: Weights) -> None:
-        self._weights = weights
-        self.types: dict[tuple[tuple[int, ...], str], int] = {}
+    def __init__(self, weights: Weights, dimensions: Sequence[Dimension]) -> None:
+        self._weights, self._dimensions = weights, dimensions
+        self._types: dict[tuple[tuple[int | str, ...], str], int] = {}
         self.symbols: dict[str, None] = {}
         self.launches, self.target = 0, None  # of the variant that is being written
 
-    def statement(self, step: Step, symbols: dict[str, str]) -> str:
+    def routine(self, routine: Routine, symbols: dict[str, str]) -> tuple[Any, ...]:
+        self._types = {}
+        statements = [self._statement(step, symbols) for step in routine.steps]
+        slots = [functools.reduce(_IN_C["max"], map(self._size, x)) for x in routine.slots]
+        return self._types, statements, slots, routine.arena_bytes
+
+    def _statement(self, step: Step, symbols: dict[str, str]) -> str:
         at = [self._address(value.buffer) for value in step.values]
+        size = self._size(step.values[0].buffer.size) if step.values else 0
         match step.kind:
             case "kernel" if step.kernel:
-                numbers = (self.types.setdefault(v[1:], len(self.types)) for v in step.values)
-                types = _array("const DLTensor *", [f"&type_{number}" for number in numbers])
-                kernel, addresses = (
-                    f"__tvm_ffi_{step.kernel.symbol(self.target)}",
-                    _array("char *", at),
-                )
-                self.symbols[kernel], self.launches = None, self.launches + 1
-                arguments = f"{self.launches - 1}, {kernel}, {len(at)}, {types}, {addresses}"
-                return f"if (launch({arguments})) return -1;"
+                return self._launch(step, step.kernel, at)
             case "call":
-                return f"if ({symbols[step.callee]}({_array('char *', at)}, {at[-1]})) return -1;"
+                arguments = f"{_array('char *', at)}, {at[-1]}, sizes"
+                return f"if ({symbols[step.callee]}({arguments})) return -1;"
             case "copy":
-                return f"memcpy({at[1]}, {at[0]}, {step.values[0].buffer.size}u);"
+                return f"memcpy({at[1]}, {at[0]}, {size});"
             case "clear":
-                return f"memset({at[0]}, 0, {step.values[0].buffer.size}u);"
+                return f"memset({at[0]}, 0, {size});"
             case "once":
                 return f"if (!*({at[0]})) {{ *({at[0]}) = 1;"
             case "if":
-                zero = _array("char ", ["0"] * step.values[0].buffer.size)
-                return f"if (memcmp({at[0]}, ({zero}), {step.values[0].buffer.size})) {{"
+                return f"if (memcmp({at[0]}, ({_array('char ', ['0'] * int(size))}), {size})) {{"
         return "} else {" if step.kind == "else" else "}"
+
+    def _launch(self, step: Step, kernel: Kernel, at: list[str]) -> str:
+        kinds = ((tuple(map(self._size, v.shape)), v.dtype) for v in step.values)
+        types = [f"&type_{self._types.setdefault(kind, len(self._types))}" for kind in kinds]
+        scalars = [self._variable(variable) for variable in kernel.variables]
+        symbol = f"__tvm_ffi_{kernel.symbol(self.target)}"
+        self.symbols[symbol], self.launches = None, self.launches + 1
+        arguments = [self.launches - 1, symbol, len(scalars)]
+        arguments += [_array("int64_t ", scalars) if scalars else 0, len(at)]
+        arguments += [_array("const DLTensor *", types), _array("char *", at)]
+        return f"if (launch({', '.join(map(str, arguments))})) return -1;"
+
+    def _size(self, size: Extent) -> int | str:
+        if not isinstance(size, Size):
+            return int(size)
+        return str(_in_c(size.formula, {x.name: self._variable(x) for x in size.variables}))
+
+    def _variable(self, variable: Variable) -> str:
+        return f"(sizes[{variable.number}] / {self._dimensions[variable.number].step})"
 
     def _address(self, buffer: Buffer) -> str:
         if buffer.weight is not None:
             return self._weights.address_of(buffer.weight)
-        return f"arena + {buffer.offset}u" if buffer.argument is None else f"io[{buffer.argument}]"
+        if buffer.argument is not None:
+            return f"io[{buffer.argument}]"
+        return (
+            f"arena + {buffer.offset}u" if buffer.slot is None else f"arena + slots[{buffer.slot}]"
+        )
+
+
+def _in_c(formula: Formula, names: Mapping[str, str]) -> int | str:
+    return evaluate(formula, names, _IN_C)
+
+
+def _fixed(shape: Sequence[Formula]) -> list[int]:
+    return [size if isinstance(size, int) else -1 for size in shape]
 
 
 def _array(kind: str, items: Sequence[object]) -> str:
@@ -97,5 +139,9 @@ _TEMPLATES = jinja2.Environment(
 )
 _TEMPLATES.globals["bytes_of"] = bytes_of
 _TEMPLATES.filters.update(
-    literal=_literal, dlpack=_dlpack, sizes=lambda shape: _array("int64_t ", shape or [1])
+    literal=_literal,
+    in_c=_in_c,
+    fixed=_fixed,
+    dlpack=_dlpack,
+    sizes=lambda shape: _array("int64_t ", shape or [1]),
 )

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ...runtime.tensors import format_shape
+from ...schedules.sizes import varies
 from ...schedules.templates.catalogue import noted_in
 from ..choices import Choices
 from ..layers.assembly import Assembly, assembly_of
@@ -91,7 +92,8 @@ class _Views:
             shape, kernels = root.shape, [step.kernel for step, _ in uses]
             if (
                 len(shape) != 4
-                or min(shape[1:3]) == 1
+                or 1 in shape[1:3]
+                or varies(shape[3:])
                 or root.dtype != "float32"
                 or not self._may_move(root)
             ):

@@ -7,7 +7,7 @@ import onnx
 from tvm import relax
 
 from .graphs import attribute_values
-from .ops.node import CONVERTERS, STOCK, Node
+from .ops.node import CONVERTERS, STOCK, Converter, Node
 from .values import is_tensor
 
 # Sums of many float16 values stall, so these compute in float32, as ONNX Runtime's do.
@@ -36,13 +36,13 @@ def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
     }
 
 
-def convert(node: Node) -> list[Any]:
-    """One value for each output."""
+def convert(node: Node, converter: Converter | None = None) -> list[Any]:
+    """One value for each output. A `converter` replaces the operator's usual one."""
     sums = node.operator.startswith(_SUMMING) or node.operator.endswith(_SUMMING_SUFFIXES)
     if not ((sums or node.operator in _WITH_CONSTANTS) and _has_type(node.inputs[0], "float16")):
-        return _converted(node)
+        return _converted(node, converter)
     wide = [node.apply("Cast", x, to=1) if _has_type(x, "float16") else x for x in node.inputs]
-    results = _converted(replace(node, inputs=wide))
+    results = _converted(replace(node, inputs=wide), converter)
     statistics = (1, 2) if node.operator.endswith("LayerNormalization") else ()
     return [
         node.builder.normalize(x.astype("float16"))
@@ -52,8 +52,8 @@ def convert(node: Node) -> list[Any]:
     ]
 
 
-def _converted(node: Node) -> list[Any]:
-    ours = CONVERTERS.get(f"{node.domain}.{node.operator}", CONVERTERS.get(node.operator))
+def _converted(node: Node, ours: Converter | None) -> list[Any]:
+    ours = ours or CONVERTERS.get(f"{node.domain}.{node.operator}", CONVERTERS.get(node.operator))
     result = ours(node) if ours else node.stock(node.inputs, node.attributes)
     if not isinstance(result, relax.Expr):
         return [result]

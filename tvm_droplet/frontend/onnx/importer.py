@@ -3,6 +3,7 @@
 import contextlib
 import io
 import warnings
+from collections.abc import Sequence
 from dataclasses import replace
 
 import onnx
@@ -11,18 +12,22 @@ from tvm import relax
 from tvm.relax import _ffi_api
 
 from ...errors import InputError, cause
+from ...runtime.dimensions import Dimension
 from ...runtime.tensors import Specs
 from ..origins import with_origins
+from ..ranges import extents_of
 from .graphs import nodes_in
 from .ops.node import shape_of
 from .values import expression_of, is_known, is_tensor, known_if_empty
 from .walker import Walker
 
 
-def import_model(model: onnx.ModelProto, inputs: Specs) -> tuple[tvm.IRModule, Specs]:
+def import_model(
+    model: onnx.ModelProto, inputs: Specs, dimensions: Sequence[Dimension] = ()
+) -> tuple[tvm.IRModule, Specs]:
     """Each input that indexes tables comes back with the length of the shortest."""
     builder = relax.BlockBuilder()
-    walker = Walker(builder, model)
+    walker = Walker(builder, model, dimensions)
     # TVM's converters print their errors, and warn about their own choices.
     with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -41,7 +46,8 @@ def import_model(model: onnx.ModelProto, inputs: Specs) -> tuple[tvm.IRModule, S
 
 def _main(walker: Walker, inputs: Specs) -> tvm.IRModule:
     builder, graph = walker.builder, walker.model.graph
-    parameters = {s.name: relax.Var(s.name, relax.TensorType(s.shape, s.dtype)) for s in inputs}
+    kinds = (relax.TensorType(extents_of(s.shape, walker.dimensions), s.dtype) for s in inputs)
+    parameters = {s.name: relax.Var(s.name, kind) for s, kind in zip(inputs, kinds, strict=True)}
     has_branches = any(node.op_type == "If" for node in nodes_in(graph))
     with builder.function("main", list(parameters.values()), {"num_input": len(inputs)}):
         with contextlib.nullcontext() if has_branches else builder.dataflow():

@@ -27,7 +27,7 @@ _FIRST_IR_WITH_CONSTANT_WEIGHTS = 4
 def normalised(
     original: onnx.ModelProto, inputs: Sequence[TensorSpec]
 ) -> Iterator[onnx.ModelProto]:
-    """A model with a recent opset, static inputs, folded constants and named nodes.
+    """A model with a recent opset, settled inputs, folded constants and named nodes.
 
     Its weights are in a temporary folder, which lasts as long as the context.
     """
@@ -103,7 +103,7 @@ def _require_memory(skeleton: onnx.ModelProto, inputs: Sequence[TensorSpec]) -> 
                 yield TensorSpec(value.name, sizes, dtype_of(value))
 
     inner = [spec for part in graphs_in(graph) for spec in known(part.value_info)]
-    require_memory([*inputs, *known(graph.output)], inner)
+    require_memory([*known(graph.input[: len(inputs)]), *known(graph.output)], inner)
 
 
 def _upgrade(model: onnx.ModelProto) -> onnx.ModelProto:

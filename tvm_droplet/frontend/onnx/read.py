@@ -16,7 +16,9 @@ from ...verify.agreement import QUANTISED, Tolerance
 from ...verify.inputs import draw_inputs
 from ...verify.probes import PROBES
 from ...verify.reference import Reference, Run, compute_reference, probe_references
-from ..model import Model
+from ..model import Model, Ranges
+from ..shapes import Shapes, Typical
+from ..sized_checks import SizedChecks, at_usual_sizes
 from .blame import single_nodes
 from .branches import switchable
 from .by_layer import by_layer
@@ -24,7 +26,7 @@ from .cutting import cut
 from .file import load_onnx
 from .graphs import nodes_in
 from .importer import import_model
-from .inputs import Shapes, dtype_of, input_specs
+from .inputs import dtype_of, inputs_of
 from .normalise import normalised
 from .precision import ExactRun
 from .refusal import Refusal
@@ -64,13 +66,14 @@ def read_onnx(
     seed: int = 0,
     outputs: Sequence[str] = (),
     judge: Run | None = None,
+    typical: Typical | None = None,
 ) -> Model:
     """`judge` gives the right outputs in place of ONNX Runtime."""
     proto, original, ignored = _open(source, outputs)
     name = source.stem if isinstance(source, Path) else proto.graph.name or "model"
     shapes = {key: shape for key, shape in shapes.items() if key not in ignored}
     given = {key: array for key, array in given.items() if key not in ignored}
-    declared = input_specs(proto.graph, shapes, given)
+    declared, dimensions = inputs_of(proto.graph, shapes, given, typical)
     names = _output_names(proto.graph)
     computed = {name for node in proto.graph.node for name in node.output}
     operators = {node.op_type for node in nodes_in(proto.graph)}
@@ -83,13 +86,19 @@ def read_onnx(
     del proto  # a copy of the weights
     with folding as folded:
         try:
-            mod, specs = import_model(folded, declared)
+            mod, general = import_model(folded, declared, dimensions)
         except Refusal as refusal:
             raise refusal.with_advice(computed) from None
+        specs, given = at_usual_sizes(general, dimensions, given)
         reference = compute_reference(run, specs, given, names, tolerance, seed=seed)
         reference = replace(reference, run_exactly=ExactRun(original, reference))
-        branches = switchable(folded, specs, reference, kinds, seed, has_users_inputs=bool(given))
-        layers = by_layer(folded, specs, reference) if is_quantised else None
+        with contextlib.ExitStack() as stack:
+            if dimensions and (is_quantised or "If" in operators):  # these checks take one size
+                folded = stack.enter_context(normalised(_open(original, ())[0], specs))
+            branches = switchable(
+                folded, specs, reference, kinds, seed, has_users_inputs=bool(given)
+            )
+            layers = by_layer(folded, specs, reference) if is_quantised else None
 
     def probes(ordinary: Reference) -> Iterator[Reference]:
         if judge and given:
@@ -97,7 +106,7 @@ def read_onnx(
         yield from probe_references(judge or open_reference(original), specs, ordinary, kinds, seed)
 
     def nodes(whole: Reference) -> Iterator[Model]:
-        with normalised(_open(original, ())[0], declared) as again:
+        with normalised(_open(original, ())[0], specs) as again:
             yield from single_nodes(again, whole)
 
     def open_peer(threads: int) -> Run:
@@ -107,6 +116,11 @@ def read_onnx(
     if is_quantised:
         _warn_if_saturating(open_peer, reference)
     model = Model(name, mod, specs, run, reference, probes, nodes, branches, layers)
+    if dimensions:
+        checks = SizedChecks(
+            lambda: judge or open_reference(original), general, dimensions, given, seed
+        )
+        model = replace(model, ranges=Ranges(dimensions, general, checks))
     return replace(model, open_peer=open_peer)
 
 

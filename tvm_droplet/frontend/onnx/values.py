@@ -8,6 +8,8 @@ import numpy as np
 import tvm
 from tvm import relax
 
+from ...schedules.sizes import is_ranged
+from .counts import Counts
 from .ops.node import constant, constant_of, shape_of
 
 
@@ -27,12 +29,12 @@ class Stored:
         return constant(array, array.dtype.name)
 
 
-#: A `Stored`, an expression, or None for an input that is left out.
+#: A `Stored`, `Counts`, an expression, or None for an input that is left out.
 Value = Any
 
 
 def expression_of(value: Value) -> Any:
-    return value.expression if isinstance(value, Stored) else value
+    return value.expression if isinstance(value, Stored | Counts) else value
 
 
 def is_known(value: Value) -> bool:
@@ -57,6 +59,16 @@ def is_static(kind: tvm.ir.Type) -> bool:
             isinstance(size, tvm.tirx.IntImm) for size in kind.shape
         )
     return True
+
+
+def is_varying(value: Value) -> bool:
+    """Whether its shape, or its content as `Counts`, depends on the dimensions with ranges."""
+    if isinstance(value, Counts):
+        return True
+    if not is_tensor(value) or not isinstance(shape := value.ty.shape, relax.ShapeExpr):
+        return False
+    open_sizes = [size for size in shape if not isinstance(size, tvm.tirx.IntImm)]
+    return bool(open_sizes) and all(map(is_ranged, open_sizes))
 
 
 def known_if_empty(value: Value) -> Value:

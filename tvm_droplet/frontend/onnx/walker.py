@@ -1,23 +1,30 @@
 """Convert a graph node by node, and go on after a fault to find the others."""
 
 import contextlib
+import itertools
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import onnx
 from onnx import helper
 from tvm import relax
 
 from ...errors import InputError, cause
+from ...runtime.dimensions import Dimension, as_text
 from ...runtime.tensors import TensorSpec
+from ...schedules.sizes import Varies
 from ..memory import require_memory
+from ..ranges import formula_of, largest_checked
 from .alone import definition_of, evaluated, has_definition
 from .converters import attributes_of, convert, has_converter
+from .counts import Counts, folded
 from .graphs import describe, needed_for, nodes_in, read_by, subgraphs_of
-from .ops.node import DependsOnData, Node, shape_of
+from .ops.node import DependsOnData, Mismatch, Node, shape_of
+from .ops.varying import VARYING
 from .qdq import with_quantised_products
 from .refusal import Fault, Refusal
 from .sessions import opset_of
@@ -28,12 +35,14 @@ from .values import (
     is_known,
     is_static,
     is_tensor,
+    is_varying,
     known_if_empty,
     sample_of,
 )
 from .weights import array_of, folder_of
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
+_HOW_TO_SAY = "if they are, give one by others, as in --shape total=past+sequence, or a step"
 _INDEX_TYPES = ("int32", "int64")
 _MOVE_VALUES = [f"relax.{op}" for op in ("expand_dims", "permute_dims", "reshape", "squeeze")]
 
@@ -42,6 +51,7 @@ _MOVE_VALUES = [f"relax.{op}" for op in ("expand_dims", "permute_dims", "reshape
 class Walker:
     builder: relax.BlockBuilder
     model: onnx.ModelProto
+    dimensions: Sequence[Dimension] = ()
     #: For each value that indexes tables, the length of the shortest.
     limits: dict[relax.Expr, int] = field(default_factory=dict)
     #: The name of the node that gives each value.
@@ -85,12 +95,18 @@ class Walker:
             return [], refusal.faults
         except InputError:
             raise
-        except DependsOnData as error:
+        except Mismatch as error:
+            a, b = (as_text(formula_of(size, self.dimensions)) for size in error.args)
+            reason = f"needs the sizes {a} and {b} to be equal, and the ranges do not say so"
+            return [], [Fault(node.name, node.op_type, f"{reason} ({_HOW_TO_SAY})")]
+        except (DependsOnData, Varies) as error:
             return [], [Fault(node.name, node.op_type, f"is not supported: {error}")]
         except Exception as error:
             reason = f"cannot be imported: {cause(error)}" if _is_supported(node) else ""
             inputs = [scope[name] for name in node.input if name]
-            if not all(is_static(value.ty) for value in inputs if is_tensor(value)):
+            if reason and any(map(is_varying, inputs)):
+                reason = f"cannot be imported for a range of sizes: {cause(error)}"
+            if not all(is_static(x.ty) or is_varying(x) for x in inputs if is_tensor(x)):
                 reason = "is not supported: an If before it has branches of different shapes"
             return self._stand_ins(node, scope), [Fault(node.name, node.op_type, reason)]
 
@@ -114,18 +130,41 @@ class Walker:
             arrays = self._evaluated(node, scope)
             if arrays is not None:
                 return [None if array is None else Stored.of(array) for array in arrays]
+        inputs = [scope[name] if name else None for name in node.input]
+        if self.dimensions and can_fold and (counts := self._counted(node, inputs)):
+            return counts
         if not has_converter(node) and has_definition(node):
             return self._by_definition(node, scope)
-        results = convert(self._prepared(node, scope))[: len(node.output)]
+        is_open = bool(self.dimensions) and any(map(is_varying, inputs))
+        converter = VARYING.get(node.op_type) if is_open else None
+        prepared = self._prepared(node, scope, keeps_counts=converter is not None)
+        results = [_stored_if_known(x) for x in convert(prepared, converter)][: len(node.output)]
         if len(results) < len(node.output) and any(node.output[len(results) :]):
             raise ValueError(f"only {len(results)} of its outputs can be computed")
         for result in filter(is_tensor, results):
-            if is_static(result.ty):
+            if is_static(result.ty) or is_varying(result):
                 label, dtype = describe(node.name, node.op_type), str(result.ty.dtype)
-                require_memory([], [TensorSpec(label, tuple(shape_of(result)), dtype)])
+                require_memory([], [TensorSpec(label, largest_checked(shape_of(result)), dtype)])
             elif node.op_type != "If":
-                raise DependsOnData
+                raise (is_open and _mismatch_among(inputs)) or DependsOnData()
         return list(map(known_if_empty, results))
+
+    def _counted(self, node: onnx.NodeProto, inputs: list[Value]) -> list[Value] | None:
+        """The results of arithmetic on shapes."""
+        given = [value for value in inputs if value is not None]
+        if not all(isinstance(value, Counts) or is_known(value) for value in given):
+            return None
+        alone = onnx.NodeProto()
+        alone.CopyFrom(node)
+        alone.input[:] = [f"x{i}" * bool(name) for i, name in enumerate(node.input)]
+
+        def evaluate(arrays: list[Any]) -> list[Any] | None:
+            named = {name: x for name, x in zip(alone.input, arrays, strict=True) if name}
+            return evaluated(alone, self.model, named)
+
+        operands = [sample_of(value) if is_known(value) else value for value in inputs]
+        results = folded(node.op_type, attributes_of(node), operands, evaluate)
+        return results and list(map(_stored_if_known, results))
 
     def _by_definition(self, node: onnx.NodeProto, scope: Mapping[str, Value]) -> list[Value]:
         inputs = {name: expression_of(scope[name]) for name in read_by(node)}
@@ -136,7 +175,12 @@ class Walker:
             raise ValueError(f"in its definition, {refusal}") from None
         return [results.pop(0) if name else None for name in node.output]
 
-    def _prepared(self, node: onnx.NodeProto, scope: Mapping[str, Value]) -> Node:
+    def _prepared(
+        self, node: onnx.NodeProto, scope: Mapping[str, Value], *, keeps_counts: bool
+    ) -> Node:
+        def operand(value: Value) -> Any:
+            return value if keeps_counts and isinstance(value, Counts) else expression_of(value)
+
         def run(graph: onnx.GraphProto, given: Mapping, is_taken: relax.Expr | None) -> list[Any]:
             return list(map(expression_of, replace(self, is_taken=is_taken).run(graph, given)))
 
@@ -144,7 +188,7 @@ class Walker:
             node.op_type,
             node.domain,
             self.builder,
-            [expression_of(scope[name]) if name else None for name in node.input],
+            [operand(scope[name]) if name else None for name in node.input],
             attributes_of(node),
             opset_of(self.model),
             note_index=self._note_index,
@@ -167,6 +211,19 @@ class Walker:
             self._note_index(self.builder.lookup_binding(indices), length)
         elif self.is_taken is None:
             self.limits[indices] = min(length, self.limits.get(indices, length))
+
+
+def _stored_if_known(value: Any) -> Value:
+    return Stored.of(value) if isinstance(value, np.ndarray) else value
+
+
+def _mismatch_among(inputs: list[Value]) -> Mismatch | None:
+    """The first sizes that keep these from being broadcast."""
+    shapes = [shape_of(value)[::-1] for value in inputs if is_tensor(value)]
+    for sizes in itertools.zip_longest(*shapes, fillvalue=1):
+        if len(distinct := [size for size in dict.fromkeys(sizes) if size != 1]) > 1:
+            return Mismatch(*distinct[:2])
+    return None
 
 
 def _is_supported(node: onnx.NodeProto) -> bool:

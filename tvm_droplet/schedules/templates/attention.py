@@ -1,7 +1,7 @@
 """Attention, a block of queries at a time. Only that block's scores are ever stored."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
@@ -10,13 +10,15 @@ from tvm import tirx
 
 from ..loop_nest import LoopNest
 from ..registers import VectorUnit
+from ..sizes import Extent, ceil_div, varies
 from ..vector_math import decay
-from .code import Code, Expr, Kind, index, shape_of, unravelled
+from .code import Code, Expr, Kind, index, shape_of
 from .formulas import Evaluation, Formulas, written
-from .template import Settings, Template, nearest
-from .tiles import Tile, cycles, multiply, panels, row_tiles, spaced, tiles_for
+from .template import LEAST, Settings, Template, nearest
+from .tiles import LINE, Rows, Tile, cycles, multiply, panels, row_tiles, spaced, tiles_for
 
 _SCORES_BYTES = 160 << 10  # of a block, so that they stay in the second cache
+_BLOCK = 24  # queries
 _CHAINS = 4  # of a row's maximum, to hide the latency of each
 
 
@@ -43,7 +45,7 @@ class Attention(Template):
     @property
     def default(self) -> Settings:
         options, heads = self.options, math.prod(self._heads)
-        block = nearest(options["queries"], min(_SCORES_BYTES / 4 / self._keys, 24))
+        block = nearest(options["queries"], min(_SCORES_BYTES / 4 / self._keys, _BLOCK))
 
         def best(name: str, columns: int) -> Tile:
             vectors = math.ceil(columns / self.lanes)
@@ -61,34 +63,59 @@ class Attention(Template):
             "unroll": 2,
         }
 
-    def write(self, code: Code, settings: Settings) -> None:
-        parts = settings["parts"]
-        blocks = math.ceil(self._queries / settings["queries"] / parts)
-        height = math.ceil(self._queries / blocks / parts)
-        with code.jobs(math.prod(self._heads), parts) as (number, part):
-            head = unravelled(number, self._heads)
-            keys, values = self._packed(code, head)
-            scores = code.scratch((height, spaced(self._padded(self._keys))))
-            factors = code.scratch((height,))
-            with code.loop(blocks) as block:
-                first = (part * blocks + block) * height
-                with code.when(first < self._queries):
-                    # The last block may overlap the one before, and stores the same values again.
-                    first = tirx.min(first, index(self._queries - height))
-                    self._score(code, settings, head, first, keys, scores)
-                    with code.loop(height) as row:
-                        self._weigh(code, scores, row, factors)
-                    self._mix(code, settings, head, first, scores, factors, values)
+    @property
+    def measure(self) -> Extent:
+        return self._queries
 
-    def _packed(self, code: Code, head: list[Expr]) -> tuple[Any, Any]:
+    def for_any_size(self, settings: Settings) -> Settings:
+        is_whole = settings["queries"] >= self._queries  # and so only as low as they were few
+        return {**settings, "queries": max(settings["queries"], _BLOCK * is_whole)}
+
+    def write(self, code: Code, settings: Settings) -> None:
+        # Keys that vary are padded to whole tiles, so that none needs code of its own.
+        vectors = settings["tile of scores"][1] if varies([self._keys]) else 1
+        columns = self._padded(self._keys, vectors)
+        with code.jobs(math.prod(self._heads), settings["parts"]) as (number, part):
+            head = code.place(number, self._heads)
+            keys, values = self._packed(code, head, columns)
+            for first, rows in self._blocks(code, settings, part):
+                length = columns + LINE // 4 if varies([columns]) else spaced(columns)
+                scores, factors = code.scratch((rows.most, length)), code.scratch((rows.most,))
+                self._score(code, settings, head, first, rows, keys, scores)
+                with code.loop(rows.height) as row:
+                    if varies([self._keys]):
+                        self._finish_row(code, [*head, first + row], scores, row)
+                    self._weigh(code, scores, row, factors)
+                self._mix(code, settings, head, first, rows, scores, factors, values)
+
+    def _blocks(self, code: Code, settings: Settings, part: Expr) -> Iterator[tuple[Expr, Rows]]:
+        """The first query of each block in one part, and its queries."""
+        parts, most = settings["parts"], settings["queries"]
+        blocks = ceil_div(self._queries, most * parts)
+        with code.loop(blocks) as block:
+            number = part * blocks + block
+            if varies([self._queries]):
+                least = min(settings[LEAST] // parts, most // 2)
+                first, end = (
+                    code.held(x * self._queries // (blocks * parts)) for x in (number, number + 1)
+                )
+                yield first, Rows(code.held(end - first), least, most, most)
+                return
+            height = math.ceil(self._queries / blocks / parts)
+            with code.when(number * height < self._queries):
+                # The last block may overlap the one before, and stores the same values again.
+                yield tirx.min(number * height, index(self._queries - height)), Rows.of(height)
+
+    def _packed(self, code: Code, head: list[Expr], columns: Extent) -> tuple[Any, Any]:
         """Both in strips as wide as a vector. Spare lanes are zeros, which multiply quickly."""
         lanes, zeros = self.lanes, code.spread(tirx.const(0, "float32"))
-        keys = code.scratch((self._padded(self._keys) // lanes, self._depth, lanes))
+        keys = code.scratch((columns // lanes, self._depth, lanes))
         values = code.scratch((self._padded(self._width) // lanes, self._keys, lanes))
         for tensor, length in (keys, self._keys), (values, self._width):
-            if length % lanes:
-                with code.loop(int(tensor.shape[1])) as step:
-                    code.store(tensor, (length // lanes, step, code.vector(0)), zeros)
+            strips, steps, _ = shape_of(tensor)
+            if spare := strips - length // lanes:
+                with code.loops((spare, steps)) as (strip, step):
+                    code.store(tensor, (length // lanes + strip, step, code.vector(0)), zeros)
         with code.loop(self._keys) as key:
             with code.loop(self._depth) as step:
                 value = self._value(code, "keys", [*head, key, step])
@@ -99,21 +126,39 @@ class Attention(Template):
         return keys, values
 
     def _score(
-        self, code: Code, settings: Settings, head: list[Expr], first: Expr, keys: Any, scores: Any
+        self,
+        code: Code,
+        settings: Settings,
+        head: list[Expr],
+        first: Expr,
+        rows: Rows,
+        keys: Any,
+        scores: Any,
     ) -> None:
-        tile, height = Tile(*settings["tile of scores"]), int(scores.shape[0])
-        queries = code.scratch((height, self._depth))
-        with code.loop(height) as row:
+        tile, is_raw = Tile(*settings["tile of scores"]), varies([self._keys])
+        queries = code.scratch((rows.most, self._depth))
+        with code.loop(rows.height) as row:
             for step in code.in_lanes(self._depth):
                 value = self._value(code, "queries", [*head, first + row, step])
                 code.store(queries, (row, step), value)
-            if self._keys % self.lanes:
+            if not is_raw and self._keys % self.lanes:
                 last = code.vector(self._keys // self.lanes * self.lanes)
                 code.store(scores, (row, last), code.spread(tirx.const(-math.inf, "float32")))
-        for row, key, total in self._products(code, settings, tile, queries, keys, self._keys):
-            evaluation = Evaluation(self.formulas, {self._tensors["scores"]: total})
-            value = evaluation.value(self._tensors["logits"], [*head, first + row, key])
+        operands = queries, keys, self._keys
+        for row, key, total in self._products(code, settings, tile, rows, *operands):
+            value = total if is_raw else self._logit([*head, first + row, key], total)
             code.store(scores, (row, key), value)
+
+    def _finish_row(self, code: Code, at: list[Expr], scores: Any, row: Expr) -> None:
+        """Apart from the tiles, whose spare columns would read beyond a mask."""
+        for key in code.in_lanes(self._keys):
+            code.store(scores, (row, key), self._logit([*at, key], scores[row, key]))
+        beyond = code.vector(self._keys)
+        code.store(scores, (row, beyond), code.spread(tirx.const(-math.inf, "float32")))
+
+    def _logit(self, at: list[Expr], score: Expr) -> Expr:
+        evaluation = Evaluation(self.formulas, {self._tensors["scores"]: score})
+        return evaluation.value(self._tensors["logits"], at)
 
     def _weigh(self, code: Code, scores: Any, row: Expr, factors: Any) -> None:
         """Turn a row of scores into weights, and leave their division to the results."""
@@ -121,7 +166,7 @@ class Attention(Template):
         peaks = code.scratch((_CHAINS, lanes))
         for chain in range(_CHAINS):
             code.store(peaks, (chain, code.vector(0)), code.spread(tirx.min_value("float32")))
-        with code.loop(math.ceil(count / _CHAINS)) as step:
+        with code.loop(ceil_div(count, _CHAINS)) as step:
             for chain in range(_CHAINS):
                 at = (chain, code.vector(0))
                 vector = tirx.min(step * _CHAINS + chain, index(count - 1))
@@ -144,13 +189,14 @@ class Attention(Template):
         settings: Settings,
         head: list[Expr],
         first: Expr,
+        rows: Rows,
         weights: Any,
         factors: Any,
         values: Any,
     ) -> None:
         tile, tensors = Tile(*settings["tile of results"]), self._tensors
         for row, column, total in self._products(
-            code, settings, tile, weights, values, self._width
+            code, settings, tile, rows, weights, values, self._width
         ):
             known = {tensors["mixed"]: total, tensors["factor"]: factors[row]}
             at = [*head[:-1], first + row, head[-1], column]
@@ -158,18 +204,26 @@ class Attention(Template):
             code.store(self.formulas.output, at, value)
 
     def _products(
-        self, code: Code, settings: Settings, tile: Tile, rows: Any, strips: Any, columns: int
+        self,
+        code: Code,
+        settings: Settings,
+        tile: Tile,
+        rows: Rows,
+        left: Any,
+        strips: Any,
+        columns: Extent,
     ) -> Any:
         """The row, the column and the value of each element of a product, in vectors."""
-        with code.loop(math.ceil(columns / tile.vectors / self.lanes)) as panel:
-            for width in panels(code, panel, columns, tile):
-                for _, start, height in row_tiles(code, int(rows.shape[0]), tile.rows):
+        whole = tile.vectors * self.lanes
+        with code.loop(ceil_div(columns, whole)) as panel:
+            for width in [whole] if varies([columns]) else panels(code, panel, columns, tile):
+                for _, start, height in row_tiles(code, rows, tile.rows):
                     sums = multiply(
                         code,
                         Tile(height, math.ceil(width / self.lanes)),
-                        [int(strips.shape[1])],
+                        shape_of(strips)[1:2],
                         settings["unroll"],
-                        lambda row, steps, start=start: rows[start + row, steps[0]],  # type: ignore[misc]
+                        lambda row, steps, start=start: left[start + row, steps[0]],  # type: ignore[misc]
                         lambda v, steps: strips[panel * tile.vectors + v, steps[0], code.vector(0)],
                     )
                     with code.loop(height, Kind.UNROLLED) as row:
@@ -189,5 +243,5 @@ class Attention(Template):
     def _value(self, code: Code, name: str, at: Sequence[Expr]) -> tvm.ir.Expr:
         return Evaluation(self.formulas).value(self._tensors[name], at)
 
-    def _padded(self, length: int) -> int:
-        return math.ceil(length / self.lanes) * self.lanes
+    def _padded(self, length: Extent, vectors: int = 1) -> Extent:
+        return ceil_div(length, vectors * self.lanes) * vectors * self.lanes

@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -12,9 +12,10 @@ from tvm import tirx
 from ..dots import DOTS, PAIRS, Dot
 from ..loop_nest import LoopNest
 from ..registers import VectorUnit
+from ..sizes import Extent, ceil_div, varies
 from .code import Code, Expr, index
-from .template import Settings, Template, nearest
-from .tiles import Tile, cycles, panels, spaced, tiles_for
+from .template import LEAST, Settings, Template, nearest
+from .tiles import Rows, Tile, cycles, panels, spaced, tiles_for
 
 _NEAR_BYTES, _FAR_BYTES = 24 << 10, 256 << 10  # what a core can count on in its first two caches
 _REUSE = 64  # rows for each weight, from which on its fetching is hidden
@@ -34,8 +35,12 @@ class Blocked(Template):
     row_group = 1  # the rows that are prepared together
 
     @cached_property
-    def rows(self) -> int:
-        return self.sums.outputs // self.columns // self.planes
+    def rows(self) -> Extent:
+        return math.prod(self.sums.sizes[axis] for axis in self.sums.spatial[self.planes > 1 : -1])
+
+    @property
+    def measure(self) -> Extent:
+        return self.rows
 
     @cached_property
     def columns(self) -> int:
@@ -76,16 +81,10 @@ class Blocked(Template):
 
     @property
     def default(self) -> Settings:
-        left, right = (factor.dtype.itemsize for factor in self.sums.factors)
-        row_bytes, cores = left * self.planes * self.depth, self.unit.cores
-        weight_bytes, counts = right * self.planes * self.depth * self.columns, self._block_counts
-        are_near = weight_bytes <= _FAR_BYTES
+        right, cores = self.sums.factors[1].dtype.itemsize, self.unit.cores
+        are_near, counts, block = self._are_near, self._block_counts, self._best_block
         least = _REUSE // 2 if self.planes > 1 else _REUSE  # a transform is dear to share
         by_rows = are_near or self.rows >= cores * least or self.columns < 4 * cores * self.lanes
-        if are_near:
-            block = max(_NEAR_BYTES / row_bytes, 24)
-        else:
-            block = max(_FAR_BYTES / row_bytes, self.least_block)
         even = [n for n in counts if self._is_even(n)]
         if even and by_rows:
             shared, blocks = "rows", nearest(even, self.rows / block)
@@ -108,33 +107,35 @@ class Blocked(Template):
             "prefetch": not are_near and self.rows > 1,
         }
 
+    def for_any_size(self, settings: Settings) -> Settings:
+        """The blocks keep their height, unless that was only as low as the rows were few."""
+        blocks, is_by_rows = settings["blocks"], settings["shared"] == "rows"
+        usual = most = self._block_rows(blocks)
+        if blocks <= (self.unit.cores if is_by_rows else 1):
+            best = int(self._best_block * (1 if is_by_rows else 2))
+            most = max(usual, best - best % self.row_group)
+        return {**settings, "blocks": (usual, most)}
+
     def write(self, code: Code, settings: Settings) -> None:
-        tile, blocks = Tile(*settings["tile"]), settings["blocks"]
-        height, count = (
-            self._block_rows(blocks),
-            math.ceil(self.columns / tile.vectors / self.lanes),
-        )
-        is_small = self.sums.iterations < _LEAST_PARALLEL_WORK
+        tile, (blocks, rows_of) = Tile(*settings["tile"]), self._blocks(code, settings)
+        count = math.ceil(self.columns / tile.vectors / self.lanes)
+        is_small = self.sums.iterations < _LEAST_PARALLEL_WORK and not varies([self.rows])
         jobs = (lambda *extents: code.loops(extents)) if is_small else code.jobs
 
-        def first_row(block: Expr) -> Expr:
-            """The last block may overlap the one before, and stores the same values again."""
-            fits = blocks * height == self.rows
-            return block * height if fits else tirx.min(block * height, index(self.rows - height))
-
-        def write_panel(operand: Any, offset: Expr, first: Expr, panel: Expr) -> None:
+        def write_panel(operand: Any, offset: Expr, first: Expr, rows: Rows, panel: Expr) -> None:
             for width in panels(code, panel, self.columns, tile):
                 column = panel * tile.vectors * self.lanes
-                self.write_panel(code, settings, operand, offset, first, height, column, width)
+                self.write_panel(code, settings, operand, offset, first, rows, column, width)
 
         if settings["shared"] == "rows" and self.prepares(settings):
             with jobs(blocks) as (block,):
-                operand, first = self._operand(code, height), first_row(block)
-                with code.loop(height // self.row_group) as group:
+                first, rows = rows_of(block)
+                operand = self._operand(code, rows.most)
+                with code.loop(rows.height // self.row_group) as group:
                     row = group * self.row_group
                     self.prepare(code, settings, first + row, operand, row)
                 with code.loop(count) as panel:
-                    write_panel(operand, index(0), first, panel)
+                    write_panel(operand, index(0), first, rows, panel)
             return
         operand = None
         if self.prepares(settings):
@@ -145,9 +146,35 @@ class Blocked(Template):
         parts = min(self.unit.cores, count) if settings["shared"] == "columns" else 1
         each = math.ceil(count / parts)
         with jobs(parts, blocks, each) as (part, block, step):
-            panel = part * each + step
+            panel, (first, rows) = part * each + step, rows_of(block)
             with code.when(parts * each == count or panel < count):
-                write_panel(operand, first_row(block), first_row(block), panel)
+                write_panel(operand, first, first, rows, panel)
+
+    def _blocks(
+        self, code: Code, settings: Settings
+    ) -> tuple[Extent, Callable[[Expr], tuple[Expr, Rows]]]:
+        """How many there are, and for each its first row and its rows."""
+        if not varies([self.rows]):
+            blocks = settings["blocks"]
+            height = self._block_rows(blocks)
+            # The last block may overlap the one before, and stores the same values again.
+            last = None if blocks * height == self.rows else index(self.rows - height)
+            return blocks, lambda block: (
+                block * height if last is None else tirx.min(block * height, last),
+                Rows.of(height),
+            )
+        (usual, most), groups = settings["blocks"], self.rows // self.row_group
+        cores = self.unit.cores if settings["shared"] == "rows" else 1
+        blocks = code.held(ceil_div(groups, most // self.row_group * cores) * cores)
+        least = min(settings[LEAST] // cores, most // 2) // self.row_group * self.row_group
+
+        def rows_of(block: Expr) -> tuple[Expr, Rows]:
+            first, end = (
+                code.held(x * groups // blocks * self.row_group) for x in (block, block + 1)
+            )
+            return first, Rows(code.held(end - first), least, usual, most)
+
+        return blocks, rows_of
 
     @abstractmethod
     def prepares(self, settings: Settings) -> bool: ...
@@ -164,18 +191,30 @@ class Blocked(Template):
         operand: Any,
         offset: Expr,
         first: Expr,
-        height: int,
+        block: Rows,
         column: Expr,
         width: int,
     ) -> None:
         """The results of a block from its `first` row, which is at an `offset` in the operand."""
 
-    def _operand(self, code: Code, rows: int) -> Any:
+    def _operand(self, code: Code, rows: Extent) -> Any:
         length = spaced(self.depth)
-        is_aliased = self.planes > 1 and rows * length % 256 == 0
-        return code.scratch(
-            (self.planes, rows + is_aliased, length), str(self.sums.factors[0].dtype)
-        )
+        if self.planes > 1 and (varies([rows]) or rows * length % 256 == 0):
+            rows += 1 - rows % 2 * varies([rows])  # or the planes would compete in the caches
+        return code.scratch((self.planes, rows, length), str(self.sums.factors[0].dtype))
+
+    @property
+    def _are_near(self) -> bool:
+        """Whether the weights stay in a core's own caches."""
+        size = self.sums.factors[1].dtype.itemsize
+        return bool(size * self.planes * self.depth * self.columns <= _FAR_BYTES)
+
+    @property
+    def _best_block(self) -> float:
+        row_bytes = self.sums.factors[0].dtype.itemsize * self.planes * self.depth
+        if self._are_near:
+            return float(max(_NEAR_BYTES / row_bytes, 24))
+        return float(max(_FAR_BYTES / row_bytes, self.least_block))
 
     def _is_even(self, blocks: int) -> bool:
         return self.unit.balance(blocks) > 0.97

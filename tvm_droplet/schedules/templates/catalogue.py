@@ -1,26 +1,31 @@
 """Find a kernel's template, note its settings in a schedule, and write its loops."""
 
+import itertools
 import json
-from collections.abc import Collection
+import math
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import tvm
 from tvm import tirx
 from tvm.s_tir import SBlock, Schedule
 
 from ..dots import DOTS
 from ..loop_nest import nodes_of, opaque_block
 from ..registers import VectorUnit
+from ..sizes import Extent, lower_bound, taking_sizes, varies
 from .attention import Attention
-from .code import Code
+from .code import Code, index
 from .formulas import ROLE, Formulas
 from .product import Product
-from .template import Settings, Template
+from .template import LEAST, Settings, Template
 from .transformed import Strassen, Winograd
 from .window import Window
 
 # Work directories store it, so another meaning of the settings needs another name.
 SETTINGS = "droplet.settings.1"
+_BY_SIZE = "by size"  # in place of the settings, which no record then stores
 _BY_ANCHOR: dict[str, Any] = {
     "attention": Attention,
     "winograd": Winograd,
@@ -54,11 +59,27 @@ def note_settings(schedule: Schedule, template: Template, settings: Settings) ->
     return schedule
 
 
+def note_by_size(func: tirx.PrimFunc, instances: Sequence[tirx.PrimFunc]) -> tirx.PrimFunc:
+    """Give a kernel whose sizes vary the settings of scheduled `instances` of it.
+
+    Each serves the sizes that are nearest to its own. Of two for one size, the first does.
+    """
+    notes = [noted for instance in instances if (noted := noted_in(instance))]
+    unit, by_size = notes[0][0], dict[int, Settings]()
+    template = _template(func, unit)
+    for instance, (_, settings) in zip(instances, notes, strict=True):
+        own = _template(instance, unit)
+        is_open = varies([template.measure])
+        by_size.setdefault(own.measure, own.for_any_size(settings) if is_open else settings)
+    taking = taking_sizes(func)  # held, or TVM would change the blocks that it shares with `func`
+    schedule = Schedule(tvm.IRModule({"main": taking}))
+    note_settings(schedule, template, {_BY_SIZE: sorted(by_size.items())})
+    return func.with_body(schedule.mod["main"].body)
+
+
 def settings_in(text: Any) -> tuple[VectorUnit, Settings]:
     unit, settings = json.loads(str(text))
-    return VectorUnit(*unit), {
-        k: tuple(x) if isinstance(x, list) else x for k, x in settings.items()
-    }
+    return VectorUnit(*unit), _with_tuples(settings)
 
 
 def noted_in(func: tirx.PrimFunc) -> tuple[VectorUnit, Settings] | None:
@@ -70,7 +91,31 @@ def written_out(func: tirx.PrimFunc, features: Collection[str] = ()) -> tirx.Pri
     """With the template's loops, if its settings are noted."""
     if (noted := noted_in(func)) is None:
         return func
-    template, code = template_of(func, noted[0]), Code(noted[0].lanes(), features)
-    assert template is not None
-    template.write(code, noted[1])
+    (unit, settings), template = noted, _template(func, noted[0])
+    code, variants = Code(unit.lanes(), features), settings.get(_BY_SIZE, [(0, settings)])
+    for condition, own in _nearest(template.measure, variants):
+        with code.when(condition):
+            template.write(code, _with_tuples(own))
     return func.with_body(opaque_block("root", code.finish()))
+
+
+def _nearest(size: Extent, variants: Sequence[Any]) -> Iterator[tuple[Any, Settings]]:
+    """When each variant is the nearest by ratio. Those alike but for their blocks share code."""
+    alike = itertools.groupby(variants, key=lambda variant: {**variant[1], "blocks": None})
+    runs = [list(run) for _, run in alike]
+    limits = [math.isqrt(a[-1][0] * b[0][0]) + 1 for a, b in itertools.pairwise(runs)]
+    for run, low, high in zip(runs, [None, *limits], [*limits, None], strict=True):
+        bounds = [] if low is None else [index(size) >= low]
+        bounds += [] if high is None else [index(size) < high]
+        least = lower_bound(size) if low is None else low
+        yield tirx.all(*bounds) if bounds else True, {**run[-1][1], LEAST: least}
+
+
+def _template(func: tirx.PrimFunc, unit: VectorUnit) -> Template:
+    template = template_of(func, unit)
+    assert template is not None
+    return template
+
+
+def _with_tuples(settings: Settings) -> Settings:
+    return {name: tuple(x) if isinstance(x, list) else x for name, x in settings.items()}

@@ -8,12 +8,16 @@ from typing import Any
 import tvm
 from tvm import tirx
 
+from ..sizes import Extent, Size, expression_of, size_of, varies
+
 Expr = Any
 Kind = tirx.ForKind
+HELD = "droplet.held"  # the name of scratch whose value comes from the sizes, and not from data
+_LARGEST_COUNT = 2**40 - 1  # as a mask, it tells TVM that a count is not negative
 
 
 def index(value: int | Expr) -> Expr:
-    return tirx.const(value, "int64") if isinstance(value, int) else value
+    return expression_of(value) if isinstance(value, int | Size) else value
 
 
 def unravelled(position: Expr, shape: Sequence[int]) -> list[Expr]:
@@ -27,8 +31,8 @@ def unravelled(position: Expr, shape: Sequence[int]) -> list[Expr]:
     return indices[::-1]
 
 
-def shape_of(tensor: Any) -> list[int]:
-    return [int(size) for size in tensor.shape]
+def shape_of(tensor: Any) -> list[Extent]:
+    return [size_of(size) for size in tensor.shape]
 
 
 class Code:
@@ -41,9 +45,9 @@ class Code:
     def finish(self) -> tirx.Stmt:
         return self._close()
 
-    def scratch(self, shape: Sequence[int], dtype: str = "float32") -> Any:
+    def scratch(self, shape: Sequence[int], dtype: str = "float32", name: str = "scratch") -> Any:
         """It lasts to the end of the loop's step. LLVM keeps a small one in registers."""
-        tensor = tirx.decl_buffer([index(size) for size in shape], dtype, "scratch")
+        tensor = tirx.decl_buffer([index(size) for size in shape], dtype, name)
         self._scopes[-1].append(tirx.AllocBuffer(tensor))
         return tensor
 
@@ -57,6 +61,25 @@ class Code:
         name = tvm.ir.Var("value", value.ty)
         self._scopes[-1].append(tirx.Bind(name, value))
         return name
+
+    def held(self, count: Expr) -> Expr:
+        """A name that TVM cannot see through. Its simplifier takes minutes on nested quotients."""
+        cell = self.scratch((1,), "int64", HELD)
+        self.store(cell, [0], index(count))
+        return self.let(cell[0]) & _LARGEST_COUNT
+
+    def place(self, position: Expr, shape: Sequence[Extent]) -> list[Expr]:
+        """As `unravelled`, but worked out here and once, where that divides by sizes that vary."""
+        if not varies(shape[1:]):
+            return unravelled(position, shape)
+        indices, rest = [], index(position)
+        for extent in reversed(shape[1:]):
+            whole, rest = (
+                rest,
+                rest if extent == 1 else self.held(tirx.truncdiv(rest, index(extent))),
+            )
+            indices.append(index(0) if extent == 1 else self.held(whole - rest * index(extent)))
+        return [index(0) if shape[0] == 1 else rest, *reversed(indices)]
 
     def store(self, tensor: Any, at: Sequence[Expr], value: Expr) -> None:
         self._scopes[-1].append(tirx.BufferStore(tensor, value, list(map(index, at))))
@@ -95,7 +118,7 @@ class Code:
     def jobs(self, *extents: int) -> Iterator[list[Expr]]:
         """The cores get equal runs of these steps."""
         with self.loop(math.prod(extents), Kind.PARALLEL) as job:
-            yield unravelled(job, extents)
+            yield self.place(job, extents)
 
     @contextlib.contextmanager
     def when(self, condition: Expr | bool) -> Iterator[None]:
@@ -107,15 +130,16 @@ class Code:
         body = self._close()
         self._scopes[-1].append(tirx.IfThenElse(condition, body, None))
 
-    def in_lanes(self, extent: int) -> Iterator[Expr]:
+    def in_lanes(self, extent: Extent) -> Iterator[Expr]:
         """Each element of a row, for code that is written twice if the last vector is short."""
-        whole, rest = divmod(extent, self.lanes)
-        for first, count, width in (0, whole, self.lanes), (whole, 1, rest):
+        whole, rest = extent // self.lanes, extent % self.lanes
+        tail = (rest, 1) if isinstance(rest, Size) else (1, rest)
+        for first, count, width in (0, whole, self.lanes), (whole, *tail):
             if count and width:
-                with self.loop(count) as vector:
+                with self.loop(count) as step:
                     self._around_lanes = self._scopes[-1]
                     with self.loop(width, Kind.VECTORIZED) as self.lane:
-                        yield (first + vector) * self.lanes + self.lane
+                        yield first * self.lanes + step * width + self.lane
 
     def in_tile(self, extent: int) -> Iterator[Expr]:
         """The same for a row in registers, whose vectors are all written out."""

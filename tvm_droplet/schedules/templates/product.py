@@ -9,10 +9,10 @@ import tvm
 from ..loop_nest import LoopNest, nodes_of
 from ..registers import VectorUnit
 from .blocked import Blocked
-from .code import Code, Expr, Kind, shape_of, unravelled
+from .code import Code, Expr, Kind, shape_of
 from .formulas import Evaluation, Formulas, substituted, written
 from .template import Settings
-from .tiles import Ahead, Tile, multiply, row_tiles
+from .tiles import Rows, Tile, fetching, multiply, row_tiles
 from .window import Window
 
 _LIGHT = 8  # instructions of an epilogue that is written out for every row of a tile
@@ -59,7 +59,7 @@ class Product(Blocked):
 
     def prepare(self, code: Code, settings: Settings, row: Expr, operand: Any, place: Expr) -> None:
         if (window := self._window) is None:
-            at = unravelled(row, self._row_shape)
+            at = code.place(row, self._row_shape)
             for channel in code.in_lanes(self.depth):
                 value = Evaluation(self.formulas).value(self._source, [*at, channel])
                 code.store(operand, (0, place, channel), value)
@@ -78,13 +78,16 @@ class Product(Blocked):
         operand: Any,
         offset: Expr,
         first: Expr,
-        height: int,
+        block: Rows,
         column: Expr,
         width: int,
     ) -> None:
         tallest, vectors = settings["tile"][0], math.ceil(width / self.lanes)
         size = vectors * self.lanes * self.depth
-        share, group = math.ceil(size / math.ceil(height / tallest)), self.group
+        ahead, group = (
+            fetching(code, self.weights, size, block, settings, self._extents),
+            self.group,
+        )
         load, *_ = nodes_of(self.sums.block.body.value.b.a, tvm.ir.TensorLoad)
 
         def right(vector: int, steps: list[Expr]) -> Expr:
@@ -97,10 +100,13 @@ class Product(Blocked):
                 code.store(unpacked, [lane], value)
             return unpacked[code.vector(0)]
 
-        for number, start, rows in row_tiles(code, height, tallest):
+        for number, start, rows in row_tiles(code, block, tallest):
+            places = [code.place(first + start + row, self._row_shape) for row in range(rows)]
 
-            def left(row: int, steps: list[Expr], start: Expr = start) -> Expr:
-                at = [*unravelled(first + start + row, self._row_shape), 0, *steps]
+            def left(
+                row: int, steps: list[Expr], start: Expr = start, places: Any = places
+            ) -> Expr:
+                at = [*places[row], 0, *steps]
                 at[-1] *= group
                 if operand is not None:
                     tensor, at = operand, [0, offset + start + row, at[-1]]
@@ -108,13 +114,11 @@ class Product(Blocked):
                     tensor, at = self._source, list(substituted(self.sums, load.indices, at))
                 return tensor[(*at[:-1], code.vector(at[-1], group) if group > 1 else at[-1])]
 
-            ahead = Ahead(self.weights, column * self.depth + size + number * share, share)
             shape = Tile(rows, vectors), self._extents, settings["unroll"]
-            sums = multiply(
-                code, *shape, left, right, ahead if settings["prefetch"] else None, self.dot
-            )
+            coming = ahead(column * self.depth + size, number)
+            sums = multiply(code, *shape, left, right, coming, self.dot)
             kind = Kind.UNROLLED if settings["unroll stores"] else Kind.SERIAL
             with code.loop(rows, kind) as row:
-                at = unravelled(first + start + row, self._row_shape)
+                at = code.place(first + start + row, self._row_shape)
                 for lane in code.in_tile(width):
                     self.put(code, [*at, column + lane], sums[row, lane])

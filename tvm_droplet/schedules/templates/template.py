@@ -6,10 +6,12 @@ from typing import Any
 
 from ..loop_nest import LoopNest
 from ..registers import VectorUnit
+from ..sizes import Extent
 from .code import Code, Expr
 from .formulas import Evaluation, Formulas, written
 
 DEFAULT_SCHEDULE = "default schedule"  # as the trial log names it
+LEAST = "least"  # among the settings for a range of sizes: the least measure that they serve
 Settings = Mapping[str, Any]
 #: Takes the indices of an element and its value.
 Sink = Callable[[Sequence[Expr], Expr], None]
@@ -32,6 +34,15 @@ class Template(ABC):
 
     @abstractmethod
     def write(self, code: Code, settings: Settings) -> None: ...
+
+    @property
+    @abstractmethod
+    def measure(self) -> Extent:
+        """The size that decides which settings suit it."""
+
+    def for_any_size(self, settings: Settings) -> Settings:
+        """As the template of the same kernel takes them, where its sizes vary."""
+        return settings
 
     def put(self, code: Code, at: Sequence[Expr], value: Expr) -> None:
         """Finish one of the anchor's elements, and store it."""

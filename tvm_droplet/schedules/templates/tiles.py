@@ -9,6 +9,7 @@ from tvm import tirx
 from ..dots import Dot
 from ..plans.plan import inner_steps
 from ..registers import VectorUnit
+from ..sizes import Extent, ceil_div, varies
 from .code import Code, Expr, Kind, index
 
 LINE = 64  # bytes in a line of the cache
@@ -21,12 +22,43 @@ class Tile(NamedTuple):
     vectors: int
 
 
+class Rows(NamedTuple):
+    """Those of a block, whose count may be known only in the call."""
+
+    height: int | Expr
+    least: int
+    usual: int
+    most: int
+
+    @staticmethod
+    def of(count: int) -> "Rows":
+        return Rows(count, count, count, count)
+
+
 class Ahead(NamedTuple):
     """The weights that come next. Each of some tiles fetches its share while it multiplies."""
 
     tensor: Any
     start: Expr
-    share: int  # in elements
+    step: int | Expr  # the elements for each step of the sum's outer loops
+    usual_step: int
+
+
+def fetching(
+    code: Code, tensor: Any, size: int, rows: Rows, settings: Any, extents: Sequence[int]
+) -> Callable[[Expr, Expr], Ahead | None]:
+    """From where the next `size` weights start, and a tile's number, that tile's share."""
+    if not settings["prefetch"]:
+        return lambda *_: None
+    steps = math.prod(unrolled(extents, settings["unroll"])[0])
+
+    def each(count: Any) -> Any:
+        return ceil_div(size, ceil_div(count, settings["tile"][0]) * steps)
+
+    step = each(rows.usual)
+    if varies([rows.height]):
+        step = code.held(each(tirx.max(rows.height, index(1))))
+    return lambda start, tile: Ahead(tensor, start + tile * steps * step, step, each(rows.usual))
 
 
 def tiles_for(unit: VectorUnit, rows: int, columns: int) -> list[Tile]:
@@ -65,8 +97,21 @@ def heights(rows: int, tallest: int) -> list[tuple[int, int]]:
     return [pair for pair in ((taller, height + 1), (count - taller, height)) if pair[0]]
 
 
-def row_tiles(code: Code, rows: int, tallest: int) -> Iterator[tuple[Expr, Expr, int]]:
-    """Each tile's number, first row and height."""
+def row_tiles(code: Code, block: Rows, tallest: int) -> Iterator[tuple[Expr, Expr, int]]:
+    """Each tile's number, first row and height. Where the rows vary, every height has its code."""
+    if varies([rows := block.height]):
+        counts = range(max(block.least, 1), block.most + 1)
+        possible = {height for count in counts for _, height in heights(count, tallest)}
+        count = code.held(ceil_div(rows, tallest))
+        low = code.held(rows // tirx.max(count, index(1)))
+        taller = code.held(rows - low * count)
+        with code.loop(count) as tile:
+            start = code.held(tile * low + tirx.min(tile, taller))
+            own = code.held(low + (tile < taller).astype("int64"))
+            for height in sorted(possible, reverse=True):
+                with code.when(tirx.EQ(own, index(height))):
+                    yield tile, start, height
+        return
     number = first = 0
     for count, height in heights(rows, tallest):
         with code.loop(count) as step:
@@ -88,7 +133,7 @@ def panels(code: Code, panel: Expr, columns: int, tile: Tile) -> Iterator[int]:
 def multiply(
     code: Code,
     tile: Tile,
-    extents: Sequence[int],
+    extents: Sequence[Extent],
     unroll: int,
     left: Callable[[int, list[Expr]], Expr],
     right: Callable[[int, list[Expr]], Expr],
@@ -106,8 +151,7 @@ def multiply(
     for row in range(tile.rows):
         for at in lanes:
             code.store(sums, (row, at), code.spread(tirx.const(0, dtype)))
-    inner = inner_steps(extents, _SHORT if extents[-1] < 4 else unroll)
-    outer = [extent // size for extent, size in zip(extents, inner, strict=True)]
+    outer, inner = unrolled(extents, unroll)
     with code.loops(outer) as starts:
         if ahead:
             _fetch(code, ahead, starts, outer)
@@ -122,6 +166,14 @@ def multiply(
     return sums
 
 
+def unrolled(extents: Sequence[Extent], unroll: int) -> tuple[list[Extent], list[int]]:
+    """The loops of a sum that stay, and the steps of each that are written out."""
+    if varies(extents):
+        return list(extents), [1] * len(extents)
+    inner = inner_steps(extents, _SHORT if extents[-1] < 4 else unroll)
+    return [extent // size for extent, size in zip(extents, inner, strict=True)], inner
+
+
 def _added(code: Code, sums: Expr, left: Expr, right: Expr, dot: Dot | None) -> Expr:
     if dot is None:
         return left * right + sums
@@ -133,9 +185,8 @@ def _fetch(code: Code, ahead: Ahead, steps: Sequence[Expr], extents: Sequence[in
     number = index(0)
     for step, extent in zip(steps, extents, strict=True):
         number = number * extent + step
-    each = math.ceil(ahead.share / math.prod(extents))
-    for line in range(0, each, LINE // ahead.tensor.dtype.itemsize):
-        code.prefetch(ahead.tensor, ahead.start + number * each + line)
+    for line in range(0, ahead.usual_step, LINE // ahead.tensor.dtype.itemsize):
+        code.prefetch(ahead.tensor, ahead.start + number * ahead.step + line)
 
 
 def spaced(length: int) -> int:

@@ -10,12 +10,13 @@ from tvm import tirx
 
 from ..loop_nest import LoopNest
 from ..registers import VectorUnit
+from ..sizes import ceil_div
 from .algorithms import STRASSEN, WINDOW, weighted_sum, winograd
 from .blocked import Blocked
 from .code import Code, Expr, Kind, index, shape_of, unravelled
 from .formulas import Evaluation, Formulas, written
 from .template import Settings
-from .tiles import Ahead, Tile, multiply, row_tiles
+from .tiles import Rows, Tile, fetching, multiply, row_tiles
 
 _LIGHT = 8  # instructions of an epilogue that is written out for each result
 
@@ -30,6 +31,10 @@ class _Transformed(Blocked):
         is_light = formulas.size_after(written(anchor)) <= _LIGHT
         self.storing = Kind.UNROLLED if is_light else Kind.SERIAL
 
+    def locate(self, code: Code, row: Expr) -> Any:
+        """A row as `forward` and `backward` take it."""
+        return row
+
     @abstractmethod
     def forward(self, code: Code, row: Expr, step: Expr) -> Iterator[tuple[int, Expr]]:
         """An element of the operand in each plane."""
@@ -42,6 +47,7 @@ class _Transformed(Blocked):
         return True
 
     def prepare(self, code: Code, settings: Settings, row: Expr, operand: Any, place: Expr) -> None:
+        row = self.locate(code, row)
         for step in code.in_lanes(self.depth):
             for plane, value in self.forward(code, row, step):
                 code.store(operand, (plane, place, step), value)
@@ -53,14 +59,15 @@ class _Transformed(Blocked):
         operand: Any,
         offset: Expr,
         first: Expr,
-        height: int,
+        block: Rows,
         column: Expr,
         width: int,
     ) -> None:
         tallest, vectors = settings["tile"][0], width // self.lanes
-        share = math.ceil(width * self.depth / math.ceil(height / tallest))
+        extents = [self.depth // self.group]
+        ahead = fetching(code, self.weights, width * self.depth, block, settings, extents)
         kept, group = (
-            code.scratch((height, self.planes, width), str(written(self.sums).dtype)),
+            code.scratch((block.most, self.planes, width), str(written(self.sums).dtype)),
             self.group,
         )
         with code.loop(self.planes) as plane:
@@ -71,24 +78,23 @@ class _Transformed(Blocked):
                 at = plane, column // self.lanes + vector, steps[0]
                 return self.weights[(*at, code.vector(0, self.lanes * group))]
 
-            for number, start, rows in row_tiles(code, height, tallest):
+            for number, start, rows in row_tiles(code, block, tallest):
 
                 def left(row: int, steps: list[Expr], start: Expr = start) -> Expr:
                     at = code.vector(steps[0] * group, group) if group > 1 else steps[0]
                     return operand[plane, offset + start + row, at]
 
-                ahead = Ahead(self.weights, following * self.depth + number * share, share)
-                shape = Tile(rows, vectors), [self.depth // group], settings["unroll"]
-                sums = multiply(
-                    code, *shape, left, right, ahead if settings["prefetch"] else None, self.dot
-                )
+                shape = Tile(rows, vectors), extents, settings["unroll"]
+                coming = ahead(following * self.depth, number)
+                sums = multiply(code, *shape, left, right, coming, self.dot)
                 with code.loops((rows, vectors), Kind.UNROLLED) as (row, vector):
                     lanes = code.vector(vector * self.lanes)
                     code.store(kept, (start + row, plane, lanes), sums[row, lanes])
-        with code.loop(height) as row:
+        with code.loop(block.height) as row:
+            located = self.locate(code, first + row)
             for lane in code.in_lanes(width):
                 planes = [kept[row, plane, lane] for plane in range(self.planes)]
-                self.backward(code, planes, first + row, column + lane)
+                self.backward(code, planes, located, column + lane)
 
     def results(self, code: Code, values: Sequence[Expr]) -> Any:
         """In a tensor, so that each is computed once, and a long epilogue can loop over them."""
@@ -105,10 +111,13 @@ class Winograd(_Transformed):
         super().__init__(formulas, unit, anchor)
         self._span = math.isqrt(self.planes)
         self._side = side = self._span - WINDOW + 1
-        self._grid = [self.shape[0], *(math.ceil(size / side) for size in self.shape[1:3])]
+        self._grid = [self.shape[0], *(ceil_div(size, side) for size in self.shape[1:3])]
+
+    def locate(self, code: Code, row: Expr) -> Any:
+        return code.place(row, self._grid)
 
     def forward(self, code: Code, row: Expr, step: Expr) -> Iterator[tuple[int, Expr]]:
-        image, down, across = unravelled(row, self._grid)
+        image, down, across = row
         evaluation, span = Evaluation(self.formulas), range(self._span)
         top, left = down * self._side, across * self._side
         pixels = [
@@ -119,7 +128,7 @@ class Winograd(_Transformed):
         return enumerate(_both_sides(code, winograd(self._side).image, pixels))
 
     def backward(self, code: Code, sums: Sequence[Expr], row: Expr, column: Expr) -> None:
-        side, (image, down, across) = self._side, unravelled(row, self._grid)
+        side, (image, down, across) = self._side, row
         results = self.results(code, list(_both_sides(code, winograd(side).output, sums)))
         (_, height, width, _), top, left = self.shape, down * side, across * side
         with (

@@ -1,7 +1,7 @@
 """Depthwise convolutions and pooling, in vectors of channels."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import tvm
@@ -9,10 +9,11 @@ from tvm import tirx
 
 from ..loop_nest import LoopNest, nodes_of, uses
 from ..registers import VectorUnit
-from .code import Code, Expr, shape_of, unravelled
+from ..sizes import Extent, varies
+from .code import Code, Expr, shape_of
 from .formulas import Evaluation, Formulas, substituted, written
 from .template import Settings, Sink, Template, nearest
-from .tiles import row_tiles
+from .tiles import Rows, row_tiles
 
 _LEAST_PARALLEL_WORK = 1 << 15
 _SMALL = 9  # a window of up to so many pixels is written out whole
@@ -40,20 +41,34 @@ class Window(Template):
     def default(self) -> Settings:
         return {"pixels": nearest(self.options["pixels"], 7)}
 
+    @property
+    def measure(self) -> Extent:
+        return self.shape[2]
+
     def write(self, code: Code, settings: Settings) -> None:
         rows = self.shape[0] * self.shape[1]
-        is_small = self.anchor.iterations < _LEAST_PARALLEL_WORK
+        is_small = self.anchor.iterations < _LEAST_PARALLEL_WORK and not varies(self.shape)
         with code.loops([rows]) if is_small else code.jobs(rows) as (row,):
             self.write_row(code, row, settings, lambda at, value: self.put(code, at, value))
 
     def write_row(self, code: Code, row: Expr, settings: Settings, sink: Sink) -> None:
         """One of the rows of all images."""
-        image_row = unravelled(row, self.shape[:2])
-        for _, first, count in row_tiles(code, self.shape[2], settings["pixels"]):
+        image_row = code.place(row, self.shape[:2])
+        for first, count in self._runs(code, settings["pixels"]):
             for channel in code.in_lanes(self.shape[3]):
                 places = [[*image_row, first + pixel, channel] for pixel in range(count)]
                 for at, value in zip(places, self._results(code, places), strict=True):
                     sink(at, value)
+
+    def _runs(self, code: Code, pixels: int) -> Iterator[tuple[Expr, int]]:
+        """The first pixel and the length of each. A width that varies ends in single pixels."""
+        if not varies([width := self.shape[2]]):
+            yield from (tile[1:] for tile in row_tiles(code, Rows.of(width), pixels))
+            return
+        with code.loop(width // pixels) as run:
+            yield run * pixels, pixels
+        with code.loop(width % pixels) as pixel:
+            yield width // pixels * pixels + pixel, 1
 
     def _results(self, code: Code, places: list[list[Expr]]) -> list[Expr]:
         results = code.vectors(len(places))

@@ -11,17 +11,19 @@ double now(void) {
   return time.tv_sec + 1e-9 * time.tv_nsec;
 }
 
-int launch(int number, TVMFFISafeCallType kernel, int count, const DLTensor *const *types,
-           char *const *addresses) {
+int launch(int number, TVMFFISafeCallType kernel, int scalars, const int64_t *values, int count,
+           const DLTensor *const *types, char *const *addresses) {
   DLTensor tensors[count];
-  TVMFFIAny arguments[count], result = {0};
+  TVMFFIAny arguments[scalars + count], result = {0};
+  for (int i = 0; i < scalars; i++)
+    arguments[i] = (TVMFFIAny){.type_index = kTVMFFIInt, .v_int64 = values[i]};
   for (int i = 0; i < count; i++) {
     tensors[i] = *types[i];
     tensors[i].data = addresses[i];
-    arguments[i] = (TVMFFIAny){.type_index = kTVMFFIDLTensorPtr, .v_ptr = &tensors[i]};
+    arguments[scalars + i] = (TVMFFIAny){.type_index = kTVMFFIDLTensorPtr, .v_ptr = &tensors[i]};
   }
   double *secs = launch_secs, start = secs ? now() : 0;
-  int status = kernel(NULL, arguments, count, &result);
+  int status = kernel(NULL, arguments, scalars + count, &result);
   if (secs) secs[number] += now() - start;
   return status;
 }

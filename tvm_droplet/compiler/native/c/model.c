@@ -15,6 +15,9 @@ typedef struct Call {
   struct Call *next;
   Team *team;
   char *arena, *io[TENSORS], *stand_ins[TENSORS];
+  size_t arena_room, room[TENSORS]; /* the bytes that the arena and the stand-ins have */
+  size_t bytes[TENSORS];
+  int64_t sizes[DIMENSIONS + 1]; /* for which the arena is laid out */
 } Call;
 
 struct PUBLIC(model) {
@@ -42,8 +45,8 @@ static Call *begin_call(PUBLIC(model) *model) {
   if (call) model->idle = call->next, model->room++;
   unlock();
   if (call || !(call = allocate(sizeof(Call)))) return call;
-  *call = (Call){.team = create_team(model->threads), .arena = allocate(model->variant->arena_bytes)};
-  if (call->team && call->arena) return *call->arena = 0, call;
+  *call = (Call){.team = create_team(model->threads)};
+  if (call->team) return call;
   destroy_call(call);
   return NULL;
 }
@@ -57,41 +60,91 @@ static void end_call(PUBLIC(model) *model, Call *call) {
 }
 
 /* Kernels count on aligned tensors, and on outputs that share memory with nothing else. */
-static int is_usable(char *const *given, int i) {
-  uintptr_t start = (uintptr_t)given[i], end = start + tensors[i].bytes;
+static int is_usable(char *const *given, const size_t *bytes, int i) {
+  uintptr_t start = (uintptr_t)given[i], end = start + bytes[i];
   for (int j = 0; i >= INPUTS && j < i; j++)
-    if (start < (uintptr_t)given[j] + tensors[j].bytes && (uintptr_t)given[j] < end) return 0;
+    if (start < (uintptr_t)given[j] + bytes[j] && (uintptr_t)given[j] < end) return 0;
   return start && start % ALIGNMENT == 0;
 }
 
-static int run_call(Call *call, const Variant *variant, char *const *given) {
+static int make_room(char **memory, size_t *room, size_t bytes) {
+  if (*memory && *room >= bytes) return 1;
+  free(*memory);
+  return (*memory = allocate(*room = bytes)) != NULL;
+}
+
+static int fit_arena(Call *call, const Variant *variant, const int64_t *sizes) {
+  if (call->arena && !memcmp(call->sizes, sizes, DIMENSIONS * sizeof *sizes)) return 1;
+  if (!make_room(&call->arena, &call->arena_room, variant->arena_bytes(sizes))) return 0;
+  memcpy(call->sizes, sizes, DIMENSIONS * sizeof *sizes);
+  *call->arena = 0; /* the borders of padded tensors must be filled */
+  return 1;
+}
+
+static int run_call(Call *call, const Variant *variant, char *const *given, const int64_t *sizes) {
+  const size_t *bytes = call->bytes;
   for (int i = 0; i < TENSORS; i++) {
-    call->io[i] = given[i];
-    if (is_usable(given, i)) continue;
-    if (!call->stand_ins[i] && !(call->stand_ins[i] = allocate(tensors[i].bytes))) return FAILED;
+    call->bytes[i] = measure(i, sizes, NULL), call->io[i] = given[i];
+    if (!given[i] && bytes[i]) return fail(BAD_INPUT, "the buffer for '%s' is null", tensors[i].name);
+    if (is_usable(given, bytes, i)) continue;
+    if (!make_room(&call->stand_ins[i], &call->room[i], bytes[i])) return FAILED;
     call->io[i] = call->stand_ins[i];
-    if (i < INPUTS && given[i]) memcpy(call->io[i], given[i], tensors[i].bytes);
+    if (i < INPUTS && given[i]) memcpy(call->io[i], given[i], bytes[i]);
   }
-  int status = run_team(call->team, variant, call->io, call->arena);
+  if (!fit_arena(call, variant, sizes)) return FAILED;
+  int status = run_team(call->team, variant, call->io, call->arena, sizes);
   for (int i = INPUTS; i < TENSORS && !status; i++)
-    if (given[i] && call->io[i] != given[i]) memcpy(given[i], call->io[i], tensors[i].bytes);
+    if (given[i] && call->io[i] != given[i]) memcpy(given[i], call->io[i], bytes[i]);
   return status;
 }
 
-int PUBLIC(run)(PUBLIC(model) *model, const void *const *inputs, void *const *outputs) {
-  if (!model || (INPUTS && !inputs) || !outputs) return fail(BAD_INPUT, "an argument is null");
-  char *given[TENSORS];
-  for (int i = 0; i < TENSORS; i++) {
-    given[i] = i < INPUTS ? (char *)inputs[i] : outputs[i - INPUTS];
-    if (!given[i] && tensors[i].bytes)
-      return fail(BAD_INPUT, "the buffer for '%s' is null", tensors[i].name);
+static int check_sizes(const int64_t *sizes) {
+  if (!sizes) return fail(BAD_INPUT, "an argument is null");
+#if DIMENSIONS
+  for (int i = 0; i < DIMENSIONS; i++) {
+    const PUBLIC(range) *range = &ranges[i];
+    if (sizes[i] < range->least || sizes[i] > range->most || sizes[i] % range->step)
+      return fail(BAD_INPUT, "dimension '%s' is %ld, outside its range of %ld to %ld in steps of %ld",
+                  range->name, sizes[i], range->least, range->most, range->step);
   }
+#endif
+  return 0;
+}
+
+static int run(PUBLIC(model) *model, const void *const *inputs, void *const *outputs,
+               const int64_t *sizes) {
+  if (!model || (INPUTS && !inputs) || !outputs) return fail(BAD_INPUT, "an argument is null");
+  if (check_sizes(sizes)) return BAD_INPUT;
+  char *given[TENSORS];
+  for (int i = 0; i < TENSORS; i++) given[i] = i < INPUTS ? (char *)inputs[i] : outputs[i - INPUTS];
   Call *call = begin_call(model);
   if (!call) return FAILED;
-  int status = run_call(call, model->variant, given);
+  int status = run_call(call, model->variant, given, sizes);
   end_call(model, call);
   return status;
 }
+
+#if DIMENSIONS
+int PUBLIC(run_sized)(PUBLIC(model) *model, const void *const *inputs, void *const *outputs,
+                      const int64_t *sizes) {
+  return run(model, inputs, outputs, sizes);
+}
+
+const PUBLIC(range) *PUBLIC(dimension)(int i) { return i >= 0 && i < DIMENSIONS ? &ranges[i] : NULL; }
+
+int64_t PUBLIC(measure)(const PUBLIC(tensor) *tensor, const int64_t *sizes, int64_t *shape) {
+  if (check_sizes(sizes)) return -1;
+  for (int i = 0; i < TENSORS; i++)
+    if (tensor == &tensors[i]) return measure(i, sizes, shape);
+  return fail(BAD_INPUT, "the tensor is none of this model's"), -1;
+}
+#else
+static const int64_t no_sizes[1];
+
+int PUBLIC(run)(PUBLIC(model) *model, const void *const *inputs, void *const *outputs) {
+  return run(model, inputs, outputs, no_sizes);
+}
+#endif
 
 static int default_threads(void) {
   const char *text = getenv("TVM_NUM_THREADS");
@@ -144,10 +197,16 @@ const char *PUBLIC(last_error)(void) { return last_error.message; }
 /* For `tvm-droplet profile`, and so not in the header. `secs` has an entry for each kernel. */
 const char *PUBLIC(kernels)(const PUBLIC(model) *model) { return model->variant->kernels; }
 
+#if DIMENSIONS
+int PUBLIC(profile)(PUBLIC(model) *model, const void *const *inputs, void *const *outputs,
+                    double *secs, const int64_t *sizes) {
+#else
 int PUBLIC(profile)(PUBLIC(model) *model, const void *const *inputs, void *const *outputs,
                     double *secs) {
+  const int64_t *sizes = no_sizes;
+#endif
   launch_secs = secs;
-  int status = PUBLIC(run)(model, inputs, outputs);
+  int status = run(model, inputs, outputs, sizes);
   launch_secs = NULL;
   return status;
 }
@@ -155,16 +214,18 @@ int PUBLIC(profile)(PUBLIC(model) *model, const void *const *inputs, void *const
 #ifdef FOR_TVM
 static PUBLIC(model) *_Atomic tvms_model;
 
-/* Stock TVM's virtual machine calls this, with the address of every tensor. */
+/* Stock TVM's virtual machine calls this, with the sizes and the address of every tensor. */
 int run_for_tvm(int unused, ...) {
   void *given[TENSORS];
-  va_list addresses;
-  va_start(addresses, unused);
-  for (int i = 0; i < TENSORS; i++) given[i] = va_arg(addresses, void *);
-  va_end(addresses);
+  int64_t sizes[DIMENSIONS + 1];
+  va_list arguments;
+  va_start(arguments, unused);
+  for (int i = 0; i < DIMENSIONS; i++) sizes[i] = va_arg(arguments, int64_t);
+  for (int i = 0; i < TENSORS; i++) given[i] = va_arg(arguments, void *);
+  va_end(arguments);
   PUBLIC(model) *none = NULL, *made = tvms_model ? NULL : PUBLIC(create)(0);
   if (made && !atomic_compare_exchange_strong(&tvms_model, &none, made)) PUBLIC(destroy)(made);
-  int status = tvms_model ? PUBLIC(run)(tvms_model, (const void **)given, given + INPUTS) : FAILED;
+  int status = tvms_model ? run(tvms_model, (const void **)given, given + INPUTS, sizes) : FAILED;
   if (status) tell_tvm(status == BAD_INPUT ? "InputError" : "RuntimeError");
   return status;
 }

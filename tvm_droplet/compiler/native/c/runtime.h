@@ -7,18 +7,26 @@
 
 enum { ALIGNMENT = 64, FAILED = 1, BAD_INPUT = 2 };
 
-/* The model's code for one CPU. `io` has the inputs and then the outputs. */
+/* The model's code for one CPU. `io` has the inputs and then the outputs, and `sizes` one
+ * entry for each dimension that has a range. */
 typedef struct {
   const char *cpu;
   const char *const *features; /* in LLVM's names, up to a null pointer */
-  int (*run)(char *const *io, char *arena);
-  size_t arena_bytes;
+  int (*run)(char *const *io, char *arena, const int64_t *sizes);
+  size_t (*arena_bytes)(const int64_t *sizes);
   const char *kernels; /* as JSON: what each launch does */
 } Variant;
 
 /* Generated. The variants come best first, up to one without a name. */
 extern const Variant variants[];
 extern const int tuned_threads;
+
+/* For the formulas of sizes. Quotients round down, as in Python. */
+static inline int64_t size_min(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t size_max(int64_t a, int64_t b) { return a > b ? a : b; }
+static inline int64_t size_div(int64_t a, int64_t b) { return b ? a / b - (a % b && (a < 0) != (b < 0)) : 0; }
+static inline int64_t size_mod(int64_t a, int64_t b) { return a - size_div(a, b) * b; }
+static inline int64_t aligned(int64_t bytes) { return (bytes + ALIGNMENT - 1) & -ALIGNMENT; }
 
 /* errors.c: each thread's latest. `fail` returns the status. */
 typedef struct {
@@ -45,7 +53,7 @@ typedef int (*Task)(int number, Group *group, void *closure);
 Team *create_team(int threads);
 void lead_team(Team *team); /* the calling thread's parallel loops then run on it */
 int run_in_parallel(Task task, void *closure, int tasks);
-int run_team(Team *team, const Variant *variant, char *const *io, char *arena);
+int run_team(Team *team, const Variant *variant, char *const *io, char *arena, const int64_t *sizes);
 void destroy_team(Team *team);
 
 /* workspace.c: a thread's blocks, which it keeps from kernel to kernel. */
@@ -53,9 +61,9 @@ typedef struct Block Block;
 extern _Thread_local Block **own_blocks;
 void blocks_free(Block **blocks);
 
-/* launch.c: call a kernel on tensors of these types, which lie at these addresses.
- * Where the thread has `launch_secs`, the time is added to the entry with the launch's number. */
+/* launch.c: call a kernel on some numbers, and on tensors of these types, which lie at these
+ * addresses. Where the thread has `launch_secs`, the time is added to the launch's entry. */
 extern _Thread_local double *launch_secs;
 double now(void);
-int launch(int number, TVMFFISafeCallType kernel, int count, const DLTensor *const *types,
-           char *const *addresses);
+int launch(int number, TVMFFISafeCallType kernel, int scalars, const int64_t *values, int count,
+           const DLTensor *const *types, char *const *addresses);

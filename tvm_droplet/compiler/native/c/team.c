@@ -142,9 +142,9 @@ void lead_team(Team *team) {
   own_team = team, own_blocks = &team->seats[0].blocks, team->has_failed = 0;
 }
 
-int run_team(Team *team, const Variant *variant, char *const *io, char *arena) {
+int run_team(Team *team, const Variant *variant, char *const *io, char *arena, const int64_t *sizes) {
   lead_team(team);
-  int status = variant->run(io, arena);
+  int status = variant->run(io, arena, sizes);
   own_blocks = NULL;
   if (!status) return 0;
   /* A kernel that fails does not give its blocks back. */

@@ -1,4 +1,4 @@
-/* The scratch memory that kernels ask for. Every call asks alike, so the blocks soon fit. */
+/* The scratch memory that kernels ask for. A block only grows, so they soon fit every call. */
 #include <stdlib.h>
 
 #include "runtime.h"

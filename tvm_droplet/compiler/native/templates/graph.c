@@ -12,15 +12,30 @@ __asm__(".pushsection .lrodata, \"a\"\n"
 extern char stored_weights[] __attribute__((visibility("hidden")));
 static char *volatile weights = stored_weights;
 
-{% for (shape, dtype), number in types.items() %}
-static const DLTensor type_{{ number }} = {0, {kDLCPU, 0}, {{ shape | length }}, {{ dtype | dlpack }}, {{ shape | sizes }}};
-{% endfor %}
 {% for symbol in kernels %}
 int {{ symbol }}(void *, const TVMFFIAny *, int32_t, TVMFFIAny *);
 {% endfor %}
-{% for symbol, statements in routines.items() %}
+{% for symbol, (types, statements, slots, fixed_bytes) in routines.items() %}
+/* Where each slot of the arena begins, and where the last ends. */
+static size_t lay_out_{{ symbol }}(const int64_t *sizes, size_t *slots) {
+  slots[0] = {{ fixed_bytes }}u;
+{% for size in slots %}
+  slots[{{ loop.index }}] = slots[{{ loop.index0 }}] + aligned({{ size }});
+{% endfor %}
+  return slots[{{ slots | length }}];
+}
 
-static int {{ symbol }}(char *const *io, char *arena) {
+static size_t bytes_of_{{ symbol }}(const int64_t *sizes) {
+  return lay_out_{{ symbol }}(sizes, (size_t[{{ slots | length + 1 }}]){0});
+}
+
+static int {{ symbol }}(char *const *io, char *arena, const int64_t *sizes) {
+  size_t slots[{{ slots | length + 1 }}];
+  lay_out_{{ symbol }}(sizes, slots);
+{% for (shape, dtype), number in types.items() %}
+  {{ "static " if shape | reject("integer") | list == [] }}int64_t shape_{{ number }}[] = { {{- shape | join(", ") or 1 -}} };
+  {{ "static " if shape | reject("integer") | list == [] }}const DLTensor type_{{ number }} = {0, {kDLCPU, 0}, {{ shape | length }}, {{ dtype | dlpack }}, shape_{{ number }}};
+{% endfor %}
 {% for statement in statements %}
   {{ statement }}
 {% endfor %}
@@ -31,7 +46,7 @@ static int {{ symbol }}(char *const *io, char *arena) {
 const int tuned_threads = {{ threads }};
 const Variant variants[] = {
 {% for variant, symbol, kernels in entries %}
-  { {{- variant.cpu | literal }}, (const char *const[]){ {%- for feature in variant.features %}{{ feature | literal }}, {% endfor %}0}, {{ symbol }}, {{ variant.program.main.arena_bytes }}u, {{ kernels | literal }}},
+  { {{- variant.cpu | literal }}, (const char *const[]){ {%- for feature in variant.features %}{{ feature | literal }}, {% endfor %}0}, {{ symbol }}, bytes_of_{{ symbol }}, {{ kernels | literal }}},
 {% endfor %}
   {0},
 };

@@ -13,7 +13,9 @@ enum { {{ name | upper }}_INPUTS = {{ inputs | length }}, {{ name | upper }}_OUT
 
 typedef struct {{ name }}_model {{ name }}_model;
 
-/* A dense tensor in row-major order. Its dtype is NumPy's name, such as "float32". */
+/* A dense tensor in row-major order. Its dtype is NumPy's name, such as "float32".{% if dimensions %}
+
+ * An axis that varies has the size -1, and the tensor's bytes are then 0: see {{ name }}_measure().{% endif %} */
 typedef struct {
   const char *name, *dtype;
   int rank;
@@ -25,6 +27,20 @@ typedef struct {
 const {{ name }}_tensor *{{ name }}_input(int index);
 const {{ name }}_tensor *{{ name }}_output(int index);
 
+{% if dimensions %}
+/* A dimension that may differ from call to call. `sizes` has one entry for each, in this order. */
+enum { {{ name | upper }}_DIMENSIONS = {{ dimensions | length }} };
+typedef struct {
+  const char *name;
+  int64_t least, most, step;
+} {{ name }}_range;
+const {{ name }}_range *{{ name }}_dimension(int index);
+
+/* The bytes of an input or output at these sizes, or -1 if one is outside its range. Unless
+ * `shape` is null, it gets the tensor's. */
+int64_t {{ name }}_measure(const {{ name }}_tensor *tensor, const int64_t *sizes, int64_t *shape);
+
+{% endif %}
 /* Each call gets `threads` threads. With 0, it gets those that the model was tuned for, or fewer
  * if TVM_NUM_THREADS says so. It never gets more than the process has cores. Null on failure. */
 {{ name }}_model *{{ name }}_create(int threads);
@@ -32,7 +48,12 @@ const {{ name }}_tensor *{{ name }}_output(int index);
 /* Takes one buffer for each input and output. Those aligned to 64 bytes are not copied. Any
  * threads may call it at once, and so may a forked child.
  * Returns 0; or 2 for a bad input, such as an index outside its table; or 1 for other failures. */
+{% if dimensions %}
+int {{ name }}_run_sized({{ name }}_model *model, const void *const *inputs, void *const *outputs,
+                         const int64_t *sizes);
+{% else %}
 int {{ name }}_run({{ name }}_model *model, const void *const *inputs, void *const *outputs);
+{% endif %}
 
 /* The CPU whose code was picked for this machine. */
 const char *{{ name }}_cpu(const {{ name }}_model *model);

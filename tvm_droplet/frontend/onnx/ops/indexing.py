@@ -1,11 +1,14 @@
 """The operators that index a table. `verify.guards` later makes each lookup raise if it misses."""
 
 import math
+from typing import Any
 
 import numpy as np
-from tvm import relax, te
+from tvm import relax, te, tirx
 from tvm.relax import op
 
+from ....schedules.sizes import is_at_most, varies
+from ..counts import Counts
 from .node import Node, along, constant, constant_like, constant_of, converts, shape_of
 
 _ALONG_AN_AXIS = ("GatherElements", "Scatter", "ScatterElements")
@@ -20,6 +23,8 @@ def _gather(node: Node) -> relax.Expr:
 @converts(*_ALONG_AN_AXIS, "GatherND", "ScatterND")
 def _indexed(node: Node) -> relax.Expr:
     table, indices, *updates = node.inputs
+    if varies([*table.ty.shape, *indices.ty.shape]) and not updates:
+        return _gather_by_element(node, table, indices)
     if node.operator in _ALONG_AN_AXIS:
         lengths = np.array(shape_of(table)[node.attributes.get("axis", 0)])
     else:
@@ -27,6 +32,31 @@ def _indexed(node: Node) -> relax.Expr:
         lengths = np.array(shape_of(table)[first:][: shape_of(indices)[-1]])
     indices = _checked(node, _from_start(node, indices, lengths), lengths)
     return node.stock([table, indices, *updates], node.attributes)
+
+
+def _gather_by_element(node: Node, table: relax.Expr, indices: relax.Expr) -> relax.Expr:
+    """For sizes that vary. The guards see each coordinate apart."""
+    first, axis = node.attributes.get("batch_dims", 0), node.attributes.get("axis", 0)
+
+    def gather(values: te.Tensor, at: te.Tensor) -> te.Tensor:
+        def place(index: Any, axis: int) -> Any:
+            index = index.astype("int64")
+            return tirx.Select(index < 0, index + values.shape[axis], index)
+
+        if node.operator == "GatherElements":
+            own = axis % values.ndim
+            return te.compute(
+                at.shape, lambda *i: values(*i[:own], place(at(*i), own), *i[own + 1 :])
+            )
+        rank, count = at.ndim - 1, int(at.shape[-1])
+
+        def element(*i: Any) -> Any:
+            places = (place(at(*i[:rank], n), first + n) for n in range(count))
+            return values(*i[:first], *places, *i[rank:])
+
+        return te.compute([*at.shape[:-1], *values.shape[first + count :]], element)
+
+    return node.builder.emit_te(gather, table, node.unless_skipped(indices, 0))
 
 
 @converts("MaxUnpool")
@@ -60,7 +90,18 @@ def _one_hot(node: Node) -> relax.Expr:
 def gather(
     node: Node, table: relax.Expr, indices: relax.Expr, axis: int = 0, *, wraps: bool = True
 ) -> relax.Expr:
-    places = _from_start(node, indices, np.array(shape_of(table)[axis]), wraps)
+    if not varies([length := shape_of(table)[axis]]):
+        return _take(node, table, _from_start(node, indices, np.array(length), wraps), axis)
+    known = constant_of(indices)
+    if (
+        known is not None
+        and known.size
+        and known.min() >= 0
+        and is_at_most(known.max() + 1, length)
+    ):
+        return _take(node, table, indices, axis)
+    counted = op.add(indices, Counts(length, str(indices.ty.dtype)).expression)
+    places = node.emit(op.where(op.less(indices, constant_like(indices, 0)), counted, indices))
     return _take(node, table, places, axis)
 
 

@@ -9,14 +9,20 @@ import tvm
 from tvm import relax
 from tvm.relax.frontend.onnx.onnx_frontend import _get_convert_map, onnx_input
 
+from ....schedules.sizes import Extent, size_of
+
 STOCK = _get_convert_map()
 
 
 class DependsOnData(Exception):
-    """No library of static shapes can hold the node's result."""
+    """The inputs' shapes do not tell the shape of the node's result."""
 
-    def __init__(self, what: str = "its output's shape") -> None:
-        super().__init__(f"{what} depends on data")
+    def __init__(self, what: str = "its output's shape", on: str = "data") -> None:
+        super().__init__(f"{what} depends on {on}")
+
+
+class Mismatch(Exception):
+    """Its two arguments are sizes that must be equal, and nothing says that they are."""
 
 
 @dataclass(frozen=True)
@@ -100,8 +106,8 @@ def converts(*operators: str) -> Callable[[Converter], Converter]:
     return register
 
 
-def shape_of(value: relax.Expr) -> list[int]:
-    return [int(size) for size in value.ty.shape]
+def shape_of(value: relax.Expr) -> list[Extent]:
+    return [size_of(size) for size in value.ty.shape]
 
 
 def constant_of(value: relax.Expr | None) -> np.ndarray | None:

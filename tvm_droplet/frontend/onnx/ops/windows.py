@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from tvm import relax, te, tirx
 
+from ....schedules.sizes import ceil_div
 from .node import Node, converts, shape_of
 
 
@@ -28,7 +29,7 @@ def _pads(node: Node) -> list[int]:
     if not mode.startswith(b"SAME"):
         return list(node.attributes.get("pads", [0] * 2 * len(sizes)))
     totals = [
-        max((math.ceil(size / stride) - 1) * stride + span - size, 0)
+        max(int((ceil_div(size, stride) - 1) * stride + span - size), 0)
         for size, span, stride in zip(sizes, *_window(node), strict=True)
     ]
     return _halved(totals, more_at_end=mode == b"SAME_UPPER")

@@ -1,0 +1,194 @@
+"""The operators that take or make shapes, where sizes vary.
+
+Their inputs may be `Counts`, which other converters get only as tensors.
+"""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from onnx import numpy_helper
+from tvm import relax, te
+from tvm.relax import op
+
+from ....schedules.sizes import (
+    Extent,
+    Varies,
+    ceil_div,
+    expression_of,
+    larger,
+    smaller,
+    usual,
+    varies,
+)
+from ..counts import Counts, counted
+from .node import DependsOnData, Mismatch, Node, constant, constant_of, shape_of
+
+VARYING: dict[str, Callable[[Node], Any]] = {}
+_ENDLESS = 2**31 - 1  # exporters write "to the end" as this or more
+
+
+def _converts(operator: str) -> Callable[[Callable], Callable]:
+    return lambda function: VARYING.setdefault(operator, function)
+
+
+@_converts("Shape")
+def _shape(node: Node) -> Any:
+    start, end = node.attributes.get("start"), node.attributes.get("end")
+    return counted(shape_of(_tensor(node))[start:end], "int64")
+
+
+@_converts("Size")
+def _size(node: Node) -> Any:
+    return counted(math.prod(shape_of(_tensor(node))), "int64")
+
+
+@_converts("Reshape")
+def _reshape(node: Node) -> relax.Expr:
+    x, shape = _tensor(node), _sizes(node, 1)
+    old = shape_of(x)
+    if not node.attributes.get("allowzero"):
+        shape = [old[axis] if size == 0 else size for axis, size in enumerate(shape)]
+    if -1 in shape:
+        left, divisors = list(old), [size for size in shape if size != -1]
+        for size in list(divisors):  # also where such a factor is 0
+            if size in left:
+                left.remove(size)
+                divisors.remove(size)
+        shape[shape.index(-1)] = math.prod(left) // math.prod(divisors)
+    if math.prod(shape) != math.prod(old):
+        raise Varies
+    return op.reshape(x, shape)
+
+
+@_converts("Flatten")
+def _flatten(node: Node) -> relax.Expr:
+    shape, axis = shape_of(x := _tensor(node)), node.attributes.get("axis", 1)
+    return op.reshape(x, [math.prod(shape[:axis]), math.prod(shape[axis:])])
+
+
+@_converts("Expand")
+def _expand(node: Node) -> relax.Expr:
+    x, shape = _tensor(node), list[Extent]()
+    for own, wanted in itertools.zip_longest(shape_of(x)[::-1], _sizes(node, 1)[::-1], fillvalue=1):
+        if own != wanted and 1 not in (own, wanted):
+            raise Mismatch(own, wanted)
+        shape.insert(0, own if wanted == 1 else wanted)
+    return x if shape == shape_of(x) else op.broadcast_to(x, shape)
+
+
+@_converts("ConstantOfShape")
+def _constant_of_shape(node: Node) -> relax.Expr:
+    given = node.attributes.get("value")
+    value = np.float32(0) if given is None else numpy_helper.to_array(given).reshape(())
+    return op.broadcast_to(constant(value, value.dtype.name), _sizes(node, 0))
+
+
+@_converts("Range")
+def _range(node: Node) -> relax.Expr:
+    (start,), (stop,), (step,) = (_sizes(node, position) for position in range(3))
+    dtype, length = next(x.dtype for x in node.inputs if isinstance(x, Counts)), stop - start
+    length = larger(ceil_div(length, step) if step > 0 else ceil_div(-length, -step), 0)
+
+    def steps(start: Any, step: Any, length: Any) -> te.Tensor:
+        return te.compute([length], lambda i: (start + i * step).astype(dtype), name="steps")
+
+    return node.builder.call_te(steps, *map(expression_of, (start, step, length)))
+
+
+@_converts("Slice")
+def _slice(node: Node) -> relax.Expr:
+    x, starts, stops = _tensor(node), _sizes(node, 1), _sizes(node, 2)
+    axes, steps = _sizes(node, 3, range(len(starts))), _sizes(node, 4, [1] * len(starts))
+    shape, windows = shape_of(x), {}
+    for axis, start, stop, step in zip(axes, starts, stops, map(int, steps), strict=True):
+        size, back = shape[axis], int(step < 0)
+        first, end = _place(start, size, 0, size - back), _place(stop, size, -back, size - back)
+        count = ceil_div(first - end, -step) if back else ceil_div(end - first, step)
+        windows[axis % len(shape)] = first, step, larger(count, 0)
+    return _window(node, x, windows)
+
+
+@_converts("Split")
+def _split(node: Node) -> relax.Expr:
+    x = _tensor(node)
+    axis, count = node.attributes.get("axis", 0) % x.ty.ndim, node.output_count
+    size = shape_of(x)[axis]
+    even = [ceil_div(size, count)] * (count - 1)
+    parts = _sizes(node, 1, node.attributes.get("split", [*even, size - sum(even)]))
+    starts = itertools.accumulate(parts, initial=0)
+    pieces = [_window(node, x, {axis: (a, 1, n)}) for a, n in zip(starts, parts, strict=False)]
+    return relax.Tuple(pieces)
+
+
+@_converts("Tile")
+def _tile(node: Node) -> relax.Expr:
+    old, times = shape_of(x := _tensor(node)), _sizes(node, 1)
+    apart = op.reshape(x, [n for size in old for n in (1, size)])
+    copies = op.broadcast_to(apart, [n for pair in zip(times, old, strict=True) for n in pair])
+    return op.reshape(copies, [a * b for a, b in zip(times, old, strict=True)])
+
+
+@_converts("Resize")
+def _resize(node: Node) -> relax.Expr:
+    """Of images: bilinear to any size, or to the nearest pixel by a whole factor."""
+    x, settings = _tensor(node), node.attributes
+    node.require_defaults(antialias=0, axes=None, keep_aspect_ratio_policy=b"stretch")
+    old, scales = shape_of(x), _sizes(node, 2, [])
+    new = [a * b for a, b in zip(old, scales, strict=True)] if scales else _sizes(node, 3)
+    placing = settings.get("coordinate_transformation_mode", b"half_pixel").decode()
+    rules = settings.get("mode", b"nearest"), placing, settings.get("nearest_mode")
+    is_whole = all(b == a * (usual(b) // usual(a)) for a, b in zip(old, new, strict=True))
+    is_linear = rules[0] == b"linear" and placing.endswith(("half_pixel", "corners", "asymmetric"))
+    if len(old) != 4 or old[:2] != new[:2]:
+        raise Varies
+    if not (is_linear or (is_whole and rules == (b"nearest", "asymmetric", b"floor"))):
+        raise Varies
+    return op.image.resize2d(
+        x,
+        relax.ShapeExpr(new[2:]),
+        method="linear" if is_linear else "nearest_neighbor",
+        coordinate_transformation_mode=placing,
+        rounding_method="floor",
+    )
+
+
+def _window(node: Node, x: relax.Expr, windows: dict[int, tuple[Extent, int, Extent]]) -> Any:
+    """By axis: the first index, the step and the count."""
+    whole = [(0, 1, size) for size in shape_of(x)]
+    wanted = [windows.get(axis, own) for axis, own in enumerate(whole)]
+    if wanted == whole:
+        return x
+
+    def strided_slice(data: te.Tensor, axes: list[Any]) -> te.Tensor:
+        def element(*i: Any) -> Any:
+            return data(*(first + n * step for n, (first, step, _) in zip(i, axes, strict=True)))
+
+        return te.compute([count for *_, count in axes], element, name="slice")
+
+    return node.builder.emit_te(strided_slice, x, [list(map(expression_of, w)) for w in wanted])
+
+
+def _place(index: Extent, size: Extent, least: Extent, most: Extent) -> Extent:
+    if not varies([index]) and abs(index) >= _ENDLESS:
+        return most if index > 0 else least
+    return smaller(larger(index if index >= 0 else index + size, least), most)
+
+
+def _tensor(node: Node) -> relax.Expr:
+    value = node.inputs[0]
+    return value.expression if isinstance(value, Counts) else value
+
+
+def _sizes(node: Node, position: int, default: Any = None) -> list[Extent]:
+    if (value := node.optional(position)) is None:
+        return list(default)
+    if isinstance(value, Counts):
+        return list(value.array.flat)
+    if (known := constant_of(value)) is None:
+        raise DependsOnData("its output's shape", "data, or on a size in a way that is no formula")
+    if known.dtype.kind == "f" and (known != np.trunc(known)).any():
+        raise Varies
+    return [int(x) for x in known.flat]

@@ -1,0 +1,82 @@
+"""References at the sizes where code for a whole range goes wrong."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+
+from ..errors import InputError
+from ..runtime.dimensions import Dimension, Sizes, format_sizes, sizes_in
+from ..runtime.tensors import Arrays, Specs, TensorSpec
+from ..verify.agreement import Tolerance
+from ..verify.reference import Reference, Run, compute_reference
+from .memory import require_memory
+from .ranges import awkward_sizes, ends
+
+_KEPT_BYTES = 1 << 24  # of one reference; a larger one is computed again when it is needed
+
+
+class SizedChecks:
+    """Call it with the ordinary reference. `open_run` may be slow, and what it gives large."""
+
+    def __init__(
+        self,
+        open_run: Callable[[], Run],
+        specs: Specs,
+        dimensions: Sequence[Dimension],
+        given: Arrays,
+        seed: int,
+    ) -> None:
+        self._open_run, self._specs, self._given, self._seed = open_run, specs, given, seed
+        self._ends = ends(dimensions)
+        self._points = [*self._ends, *awkward_sizes(dimensions, seed)]
+        self._kept: dict[int, Reference] = {}
+        for sizes in self._ends:
+            require_memory(spec.at(sizes) for spec in specs)
+
+    def __call__(self, ordinary: Reference) -> Iterator[Reference]:
+        open_run = cache(self._open_run)
+        for number, sizes in enumerate(self._points):
+            if (found := self._kept.get(number) or self._at(sizes, open_run())) is None:
+                continue
+            if sum(x.nbytes for x in (*found.inputs.values(), *found.outputs)) < _KEPT_BYTES:
+                self._kept[number] = found
+            case = format_sizes(sizes)
+            yield replace(
+                ordinary, inputs=found.inputs, outputs=found.outputs, case=case, is_excusable=False
+            )
+
+    def _at(self, sizes: Sizes, run: Run) -> Reference | None:
+        """Inside the ranges a model may refuse some sizes, as a sum of two that is too large."""
+        specs = [spec.at(sizes) for spec in self._specs]
+        try:
+            given = stretched(self._given, specs)
+            return compute_reference(run, specs, given, (), Tolerance(), seed=self._seed)
+        except InputError as error:
+            if sizes in self._ends:
+                raise InputError(f"at {format_sizes(sizes)}, an end of a range: {error}") from None
+        return None
+
+
+def at_usual_sizes(
+    specs: Specs, dimensions: Sequence[Dimension], given: Arrays
+) -> tuple[Specs, Arrays]:
+    """The inputs of the ordinary reference. The user's empty arrays cannot be among them."""
+    if not dimensions:
+        return specs, given
+    declared = {spec.name: spec.shape for spec in specs}
+    seen = sizes_in(dimensions, declared, {name: np.shape(array) for name, array in given.items()})
+    usual = {x.name: x.usual for x in dimensions}
+    specs = tuple(spec.at(usual) for spec in specs)
+    return specs, given if seen.items() <= usual.items() else stretched(given, specs)
+
+
+def stretched(given: Arrays, specs: Sequence[TensorSpec]) -> Arrays:
+    """The user's values, cut or repeated to other shapes, are likelier to be valid than others."""
+    arrays = {}
+    for spec in (spec for spec in specs if np.size(given.get(spec.name, ()))):
+        array = np.asarray(given[spec.name])
+        places = (np.arange(new) % old for new, old in zip(spec.shape, array.shape, strict=True))
+        arrays[spec.name] = np.asarray(array[np.ix_(*places)])
+    return arrays
