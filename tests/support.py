@@ -18,7 +18,7 @@ from tvm.s_tir.meta_schedule.arg_info import ArgInfo
 from tvm.s_tir.meta_schedule.tune_context import _normalize_mod
 from tvm.script import tirx as T
 
-from tvm_droplet.search.core.sketch import tiles_of
+from tvm_droplet.search.named_sketch import tiles_of
 from tvm_droplet.targets.target import device_kind
 from tvm_droplet.zoo.kernels import make_kernel
 

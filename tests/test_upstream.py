@@ -19,9 +19,9 @@ def patched(tmp_path_factory):
     shutil.copytree(installed, package, ignore=lambda folder, _: LARGE * (folder == str(installed)))
     for name in LARGE:
         (package / name).symlink_to(installed / name)
-    patch = subprocess.check_output([sys.executable, make_patch.__file__])
+    (checkout / "patch").write_bytes(subprocess.check_output([sys.executable, make_patch.__file__]))
     subprocess.run(["git", "init", "--quiet"], cwd=checkout, check=True)
-    subprocess.run(["git", "apply", "--whitespace=error"], input=patch, cwd=checkout, check=True)
+    subprocess.run(["git", "apply", "--whitespace=error", "patch"], cwd=checkout, check=True)
     return checkout
 
 
@@ -40,31 +40,34 @@ def python(checkout, *arguments, also=()):
 
 def test_its_tests_pass_without_this_package(patched, tmp_path):
     (tmp_path / "tvm_droplet.py").write_text("raise ImportError('not installed')")
-    assert "5 passed" in python(patched, "-m", "pytest", make_patch.TESTS, also=[tmp_path])
+    # `TuneContext` imports every tensor intrinsic: most of the time, and this target uses none.
+    (tmp_path / "quick.py").write_text("import sys\nsys.modules['tvm.s_tir.tensor_intrin'] = sys")
+    arguments = "-m", "pytest", "-p", "quick", "--tb=short", make_patch.TESTS
+    assert "4 passed" in python(patched, *arguments, also=[tmp_path])
 
 
-def test_it_is_in_tvms_style(patched):
-    strategies = patched / "python" / "tvm" / make_patch.STRATEGIES
-    files = [*strategies.glob("droplet/**/*.py"), patched / make_patch.TESTS]
-    assert len(files) == len(make_patch.SOURCES) + 1
-    assert all("Apache Software Foundation" in file.read_text()[:80] for file in files)
-    assert not any("tvm_droplet" in file.read_text() for file in files)
+def test_it_is_small_and_in_tvms_style(patched):
+    rows = subprocess.check_output(["git", "apply", "--numstat", "patch"], cwd=patched, text=True)
+    added = {path: int(count) for count, _, path in map(str.split, rows.splitlines())}
+    assert sum(added.values()) <= 800
+    for path in make_patch.MODULE, make_patch.TESTS:
+        text = (patched / path).read_text()
+        assert "Apache Software Foundation" in text[:80] and "tvm_droplet" not in text
     for command in (["check"], ["format", "--check"]):
-        python(
-            patched,
-            "-m",
-            "ruff",
-            *command,
-            *make_patch.TVM_STYLE,
-            *files,
-            strategies / "search_strategy.py",
-        )
+        python(patched, "-m", "ruff", *command, *make_patch.TVM_STYLE, *added)
+
+
+def test_modules_that_define_the_same_name_are_not_joined(tmp_path):
+    for name in "first", "second":
+        (tmp_path / f"{name}.py").write_text("import math\n\n_LIMIT = math.inf\n")
+    with pytest.raises(SystemExit, match="_LIMIT"):
+        make_patch.joined(tmp_path)
 
 
 def test_this_package_still_works_there(patched):
     script = (
         "import tvm, tvm_droplet; from tvm.s_tir.meta_schedule import SearchStrategy;"
-        "from tvm.s_tir.meta_schedule.search_strategy import droplet;"
+        "from tvm.s_tir.meta_schedule.search_strategy import DropletSearch;"
         "assert type(SearchStrategy.create('droplet')) is tvm_droplet.DropletSearch;"
         f"print(tvm_droplet.tune('{SMALL_MATMUL}', trials=4))"
     )

@@ -1,28 +1,23 @@
-"""Print the patch that adds the strategy to apache/tvm. It is made from tvm_droplet/search/."""
+"""Print the patch that adds the strategy to apache/tvm. It is made from `search/core/`."""
 
 from __future__ import annotations
 
 import argparse
+import ast
 import difflib
+import graphlib
 import importlib.util
 import itertools
 import subprocess
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
 HERE = Path(__file__).parent
-PACKAGE = HERE.parent / "tvm_droplet"
-SEARCH = PACKAGE / "search"
-# By their paths in the patch. The fitted starts, plans and templates stand on some of `schedules`.
-_SCHEDULES = ("__init__.py", "inlining.py", "loop_nest.py", "registers.py", "plans/*.py")
-_SCHEDULES += ("dots.py", "vector_math.py", "templates/*.py")
-SOURCES = {path.relative_to(SEARCH): path for path in sorted(SEARCH.rglob("*.py"))} | {
-    path.relative_to(PACKAGE): path
-    for pattern in _SCHEDULES
-    for path in sorted(PACKAGE.glob(f"schedules/{pattern}"))
-}
+CORE = HERE.parent / "tvm_droplet" / "search" / "core"
 STRATEGIES = "s_tir/meta_schedule/search_strategy"
+MODULE = f"python/tvm/{STRATEGIES}/droplet_search.py"  # TVM has one file for each strategy
 TESTS = "tests/python/s_tir/meta_schedule/test_meta_schedule_droplet_search.py"
 TVM_STYLE = [
     "--isolated",
@@ -30,55 +25,102 @@ TVM_STYLE = [
     *("--target-version", "py310"),
     *("--config", "lint.select = ['E', 'F', 'I', 'UP', 'RUF']"),
     *("--config", "lint.isort.known-first-party = ['tvm']"),
+    *("--config", "lint.per-file-ignores = {'__init__.py' = ['F401']}"),
 ]
 
-_EXPORT = '\nfrom .strategy import DropletSearch\n\n__all__ = ["DropletSearch"]\n'
-# Each goes before the line that starts with its key. The import is late, as the package needs
-# all of MetaSchedule.
+_DOCSTRING = '"""Droplet Search Strategy"""\n\n'
+_IN_TVMS_WORDS = {
+    "from tvm.s_tir.meta_schedule.search_strategy.": "from .",
+    "from tvm.s_tir.meta_schedule import": "from .. import",
+    "  # noqa: SLF001": "",
+    "centre": "center",
+    "factorisation": "factorization",
+    "neighbour": "neighbor",
+}
+# By file. Each text goes before the line that starts with its key.
 _INSERTIONS = {
-    '        ] = "evolutionary",': '            "droplet",\n',
-    '        raise ValueError(f"Unknown SearchStrategy': (
-        '        if kind == "droplet":\n'
-        "            # pylint: disable-next=import-outside-toplevel\n"
-        "            from .droplet import DropletSearch\n"
-        "\n"
-        "            return DropletSearch(*args, **kwargs)\n"
-    ),
+    "__init__.py": {"from .evolutionary_search": "from .droplet_search import DropletSearch\n"},
+    "search_strategy.py": {
+        "        ],\n    ]": '            "droplet",\n',
+        '        ] = "evolutionary",': '            "droplet",\n',
+        "            EvolutionarySearch,": "            DropletSearch,\n",
+        '        raise ValueError(f"Unknown SearchStrategy': (
+            '        if kind == "droplet":\n            return DropletSearch(*args, **kwargs)\n'
+        ),
+    },
 }
 
 
 def make_patch(package: Path) -> str:
     """`package` is the folder of TVM's Python package, which gives the context and the header."""
-    factory = (package / STRATEGIES / "search_strategy.py").read_text()
+    parts = []
+    for name, insertions in _INSERTIONS.items():
+        old = (package / STRATEGIES / name).read_text()
+        parts += _diff(f"python/tvm/{STRATEGIES}/{name}", old, _inserted(name, old, insertions))
     header = _licence_header((package / STRATEGIES / "__init__.py").read_text())
-    folder = f"python/tvm/{STRATEGIES}"
-    added = {
-        f"{folder}/droplet/{name}": path.read_text().replace("..schedules", ".schedules")
-        for name, path in SOURCES.items()
+    added = {MODULE: joined(CORE), TESTS: (HERE / "droplet_search_tests.py").read_text()}
+    for path, text in added.items():
+        parts += _diff(path, None, header + _in_tvm_style(text))
+    return "".join(parts)
+
+
+def joined(folder: Path) -> str:
+    """The folder's modules as one, each after those that it imports."""
+    sources = {path.stem: path.read_text() for path in sorted(folder.glob("[!_]*.py"))}
+    needs = {
+        name: [node.module for node in ast.parse(source).body if _is_relative_import(node)]
+        for name, source in sources.items()
     }
-    added[f"{folder}/droplet/__init__.py"] += _EXPORT
-    added[TESTS] = (HERE / "droplet_search_tests.py").read_text()
-    parts = [_diff(f"{folder}/search_strategy.py", factory, _with_the_name(factory))]
-    parts += [_diff(path, None, header + _in_tvm_style(text)) for path, text in added.items()]
-    return "".join(itertools.chain(*parts))
+    imports, bodies = zip(
+        *(_split(sources[name]) for name in graphlib.TopologicalSorter(needs).static_order()),
+        strict=True,
+    )
+    body = "\n\n".join(bodies)
+    if twice := [name for name, count in Counter(_defined(body)).items() if count > 1]:
+        raise SystemExit(f"several modules of {folder} define {', '.join(twice)}")
+    future = "from __future__ import annotations\n"
+    return _DOCSTRING + "".join(dict.fromkeys([future, *itertools.chain(*imports)])) + "\n" + body
+
+
+def _is_relative_import(node: ast.stmt) -> bool:
+    return isinstance(node, ast.ImportFrom) and node.level > 0
+
+
+def _split(source: str) -> tuple[list[str], str]:
+    """A module's imports from elsewhere, and all that follows its imports."""
+    nodes = [n for n in ast.parse(source).body if isinstance(n, ast.Import | ast.ImportFrom)]
+    outside = [ast.unparse(node) + "\n" for node in nodes if not _is_relative_import(node)]
+    return outside, "".join(source.splitlines(True)[nodes[-1].end_lineno :]).lstrip("\n")
+
+
+def _defined(source: str) -> Iterator[str]:
+    for node in ast.parse(source).body:
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            yield node.name
+        elif isinstance(node, ast.Assign):
+            yield from (n.id for n in ast.walk(node.targets[0]) if isinstance(n, ast.Name))
 
 
 def _licence_header(source: str) -> str:
     return "".join(itertools.takewhile(lambda line: line.startswith("#"), source.splitlines(True)))
 
 
-def _with_the_name(factory: str) -> str:
-    for anchor, lines in _INSERTIONS.items():
-        if factory.count(f"\n{anchor}") != 1:
-            raise SystemExit(f"SearchStrategy.create has changed: no single line {anchor.strip()}")
-        factory = factory.replace(f"\n{anchor}", f"\n{lines}{anchor}")
-    return factory
+def _inserted(name: str, source: str, insertions: dict[str, str]) -> str:
+    for anchor, lines in insertions.items():
+        if source.count(f"\n{anchor}") != 1:
+            raise SystemExit(f"TVM's {name} has changed: no single line {anchor.strip()}")
+        source = source.replace(f"\n{anchor}", f"\n{lines}{anchor}")
+    return source
 
 
 def _in_tvm_style(source: str) -> str:
-    """TVM sorts its own imports apart from other packages'."""
-    command = [sys.executable, "-m", "ruff", "check", *TVM_STYLE, "--fix", "--quiet", "-"]
-    return subprocess.check_output(command, input=source, text=True)
+    """With TVM's spelling, and its imports merged and sorted as TVM does."""
+    for ours, theirs in _IN_TVMS_WORDS.items():
+        source = source.replace(ours, theirs)
+    for command in ["check", "--select", "I", "--fix"], ["format"]:
+        ruff = [sys.executable, "-m", "ruff", *command, *TVM_STYLE, "--quiet", "-"]
+        source = subprocess.check_output(ruff, input=source, text=True)
+    return source
 
 
 def _diff(path: str, old: str | None, new: str) -> Iterator[str]:

@@ -9,9 +9,9 @@ from support import make_context, matmul, random_inputs, run_kernel
 from tvm.s_tir import meta_schedule as ms
 
 from tvm_droplet.schedules.registers import vector_unit_of
+from tvm_droplet.search.axes import with_changes
 from tvm_droplet.search.batch import Batch
 from tvm_droplet.search.code_size import unrolled_size
-from tvm_droplet.search.core.axes import with_changes
 from tvm_droplet.search.history import History
 from tvm_droplet.search.space import Point, Space
 from tvm_droplet.targets.target import resolve_target

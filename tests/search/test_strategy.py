@@ -15,7 +15,7 @@ from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
 from tvm_droplet import DropletSearch
-from tvm_droplet.search.core.sketch import tiles_of
+from tvm_droplet.search.named_sketch import tiles_of
 from tvm_droplet.search.plans.sketch import plan_of
 from tvm_droplet.search.space import Point, Space
 

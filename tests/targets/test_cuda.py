@@ -20,7 +20,7 @@ from tvm_droplet import DropletSearch, InputError
 from tvm_droplet.compiler.build import apply_schedules, compile_module
 from tvm_droplet.measure.process.workers import Worker
 from tvm_droplet.runtime import cuda
-from tvm_droplet.search.core.sketch import tiles_of
+from tvm_droplet.search.named_sketch import tiles_of
 from tvm_droplet.search.space import Point, Space
 from tvm_droplet.targets.target import pass_context, resolve_target
 from tvm_droplet.tuner.contexts import make_context

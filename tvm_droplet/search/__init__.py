@@ -1,1 +1,1 @@
-"""The Droplet search strategy. It needs only TVM, NumPy and SciPy."""
+"""The Droplet search: `core` is a strategy in itself, and the rest extends it."""

@@ -1,14 +1,16 @@
-"""The candidates of one batch: each valid, postprocessed and never tried before."""
+"""The core's batch, without what is slow to compile, and with each candidate's origin."""
 
 from dataclasses import dataclass
 
 import numpy as np
 from tvm.s_tir import Schedule
 from tvm.s_tir.meta_schedule import MeasureCandidate
-from tvm.s_tir.meta_schedule.arg_info import ArgInfo
 
+from .core import batch as core
+from .core.batch import as_candidate as as_candidate
+from .core.space import Point
 from .history import History
-from .space import Point, Space
+from .space import Space
 
 EXPLORATION, DESCENT = "exploration", "descent"
 
@@ -24,44 +26,45 @@ class Proposal:
     move: str  # in words, for a step of the descent
 
 
-def as_candidate(schedule: Schedule) -> MeasureCandidate:
-    return MeasureCandidate(schedule, ArgInfo.from_entry_func(schedule.mod, remove_preproc=True))
+class Batch(core.Batch):
+    _space: Space
 
-
-class Batch:
-    def __init__(self, size: int, space: Space, history: History, rng: np.random.Generator) -> None:
+    def __init__(
+        self,
+        size: int,
+        space: Space,
+        history: History,
+        rng: np.random.Generator,
+        *,
+        any_step: bool = False,
+    ) -> None:
+        """With `any_step`, a step of the descent is taken however slow it is to compile."""
+        super().__init__(size, space, history, rng)
         self.proposals: list[Proposal] = []
         self.invalid = self.repeated = 0
-        self._size = size
-        self._space = space
-        self._history = history
-        self._rng = rng
+        self._any_step = any_step
 
-    @property
-    def room(self) -> int:
-        return self._size - len(self.proposals)
+    def offer(self, point: Point, centre: Point | None = None) -> bool:
+        self.repeated += point in self._history.claimed
+        return super().offer(point, centre)
 
-    def offer(self, point: Point, centre: Point | None = None, *, any_size: bool = False) -> bool:
-        """Add a point if it makes a new schedule that is quick to compile, or of `any_size`.
+    def offer_settled(self, candidate: MeasureCandidate) -> bool:
+        """Add another strategy's decisions, with our own postprocessing and limits."""
+        return self.offer(self._space.settled(self._space.locate(candidate.sch.trace)))
 
-        With a `centre`, it is a step from there.
-        """
-        if point in self._history.claimed:
-            self.repeated += 1
-            return False
-        replayed = self._space.replay(point, int(self._rng.integers(1, 2**31 - 1)))
-        if replayed and not any_size and self._is_too_large(*replayed, centre):
-            self.repeated += 1
-            return False
-        if None not in point.values:
-            self._history.claimed.add(point)
-        if replayed is None:
-            self.invalid += 1
-            return False
-        return self.offer_schedule(*replayed, centre)
+    def _replay(self, point: Point, centre: Point | None) -> tuple[Point, Schedule] | None:
+        replayed = super()._replay(point, centre)
+        is_limited = not (centre and self._any_step)
+        is_too_large = bool(replayed and is_limited and self._is_too_large(*replayed, centre))
+        # It may yet be a step from another centre, or TVM may draw other values for it.
+        if is_too_large or None in point.values:
+            self._history.claimed.discard(point)
+        self.repeated += is_too_large
+        self.invalid += replayed is None
+        return None if is_too_large else replayed
 
-    def offer_schedule(self, point: Point, schedule: Schedule, centre: Point | None = None) -> bool:
-        if point in self._history.timings or not self._history.claim(point, schedule):
+    def _add(self, point: Point, schedule: Schedule, centre: Point | None) -> bool:
+        if not super()._add(point, schedule, centre):
             self.repeated += 1
             return False
         phase, move = (
@@ -69,7 +72,7 @@ class Batch:
             if centre
             else (EXPLORATION, self._space.describe_start(point))
         )
-        self.proposals.append(Proposal(point, as_candidate(schedule), phase, move))
+        self.proposals.append(Proposal(point, self.candidates[-1], phase, move))
         return True
 
     def _is_too_large(self, point: Point, schedule: Schedule, centre: Point | None) -> bool:

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from .batch import Batch
-from .embedded import EmbeddedStrategy
+from .core.explorer import Explorer
+from .core.space import Point
 from .history import History
-from .space import Point, Space
+from .space import Space
 from .subspace import Subspace
 
 _OPENING_TRIALS = 12  # evolution needs measured parents and a model to pick their offspring
@@ -24,7 +25,7 @@ class Exploration:
     space: Space
     history: History
     rng: np.random.Generator
-    explorer: EmbeddedStrategy
+    explorer: Explorer
     leads: bool  # whether `explorer` goes alone for as long as it can, as a user's does
     exhausted: bool = False
 
@@ -35,13 +36,13 @@ class Exploration:
         """Add up to `count` candidates, and say how many."""
         goal = batch.room - count
         if self.leads:
-            self.explorer.fill(batch, count, self.space, verbatim=True)
+            self.explorer.fill(batch, count, batch.offer_candidate)
             if not self.explorer.finished:
                 return count - (batch.room - goal)
         best = self.history.best  # MetaSchedule's mutators cannot change a plan
         has_parents = best and best.sketch != self.space.plans
         if has_parents and len(self.history.timings) >= _OPENING_TRIALS:
-            self.explorer.fill(batch, (batch.room - goal) // 2, self.space, verbatim=False)
+            self.explorer.fill(batch, (batch.room - goal) // 2, batch.offer_settled)
         while batch.room > goal and not self.exhausted:
             self.exhausted = not self._draw(batch)
         return count - (batch.room - goal)

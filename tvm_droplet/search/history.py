@@ -1,7 +1,5 @@
-"""What has been tried for one task, in this run or an earlier one, and what that predicts."""
+"""The core's history, and what it predicts."""
 
-import math
-import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -10,26 +8,17 @@ import numpy as np
 import tvm_ffi
 from tvm.s_tir import Schedule, Trace
 
-from .core.sketch import tiles_of
+from .core import history as core
+from .core.history import Samples, mean_secs, samples_of
+from .core.space import Point
+from .named_sketch import tiles_of
 from .plans.sketch import plan_of
-from .space import Point, Space
+from .space import Space
 from .subspace import Subspace
 from .surrogate import Surrogate
 
-Samples = Sequence[float] | None  # `None` for a failure
-
-_FAILED_SECS = 1e9  # MetaSchedule stores a failure as 1e10 seconds
 _FASTEST_KEPT, _LATEST_KEPT = 120, 80  # the surrogate's cost is cubic in their sum
 _FEWEST_TO_PREDICT = 4
-
-
-def samples_of(run_secs: Any) -> Samples:
-    samples = [float(secs) for secs in run_secs or ()]
-    return samples if samples and all(0 < secs < _FAILED_SECS for secs in samples) else None
-
-
-def _mean(samples: Samples) -> float:
-    return statistics.fmean(samples) if samples else math.inf
 
 
 def _inner_tiles(trace: Trace) -> tuple[tuple[int, ...], ...]:
@@ -39,47 +28,25 @@ def _inner_tiles(trace: Trace) -> tuple[tuple[int, ...], ...]:
     return tuple(tile[2:] or tile[-1:] for tile in tiles_of(trace))
 
 
-class History:
+class History(core.History):
+    _space: Space
+
     def __init__(self, space: Space, records: Sequence[Any]) -> None:
-        """`records` are the task's stored ones."""
-        self.timings: dict[Point, Samples] = {}
-        self.best: Point | None = None
-        self._space = space
         self._secs: dict[Point, float] = {}
-        self.claimed: set[Point] = set()  # measured, in flight, or known to be invalid
-        self._hashes: set[int] = set()
         self._surrogates: dict[tuple[Subspace, int], Surrogate | None] = {}
-        records = sorted(records, key=lambda record: _mean(samples_of(record.run_secs)))
-        if records and not samples_of(records[0].run_secs):
-            records = []  # where all has failed, the cause was hardly the schedules: try them again
-        self.stored = len(records)
-        # Replaying every record would take as long again as opening the database. Equal modules
-        # have equal inner tiles, so a record is replayed only when a candidate has the same.
         self._unhashed: dict[Any, list[Any]] = defaultdict(list)
-        for record in records:
-            self._unhashed[_inner_tiles(record.trace)].append(record)
-        rest = records[_FASTEST_KEPT:]
-        for record in [*records[:_FASTEST_KEPT], *rest[:: len(rest) // _LATEST_KEPT + 1]]:
-            point = space.locate(record.trace)
-            if point not in self.timings:
-                self.add(point, samples_of(record.run_secs))
+        if not any(samples_of(record.run_secs) for record in records):
+            records = []  # where all has failed, the cause was hardly the schedules: try them again
+        super().__init__(space, records)
 
     def claim(self, point: Point, schedule: Schedule) -> bool:
-        """Reserve a schedule for measuring, unless the same module has been tried."""
-        self.claimed.add(point)
         for record in self._unhashed.pop(_inner_tiles(schedule.trace), ()):
             self._hashes.add(tvm_ffi.structural_hash(record.as_measure_candidate().sch.mod))
-        digest = tvm_ffi.structural_hash(schedule.mod)
-        is_new = digest not in self._hashes
-        self._hashes.add(digest)
-        return is_new
+        return super().claim(point, schedule)
 
     def add(self, point: Point, samples: Samples) -> None:
-        self.claimed.add(point)
-        self.timings[point] = samples
-        self._secs[point] = _mean(samples)
-        if samples and (self.best is None or self._secs[point] < self._secs[self.best]):
-            self.best = point
+        super().add(point, samples)
+        self._secs[point] = mean_secs(samples)
         self._surrogates.clear()
 
     def speed(self, point: Point) -> float:
@@ -100,6 +67,17 @@ class History:
             return fresh
         features = np.array([self._space.features(point) for point in fresh])
         return [fresh[index] for index in surrogate.rank(features, rng)]
+
+    def _restore(self, records: Sequence[Any]) -> None:
+        # Replaying every record would take as long again as opening the database. Equal modules
+        # have equal inner tiles, so a record is replayed only when a candidate has the same.
+        for record in records:
+            self._unhashed[_inner_tiles(record.trace)].append(record)
+        rest = records[_FASTEST_KEPT:]
+        for record in [*records[:_FASTEST_KEPT], *rest[:: len(rest) // _LATEST_KEPT + 1]]:
+            point = self._space.locate(record.trace)
+            if point not in self.timings:
+                self.add(point, samples_of(record.run_secs))
 
     def _surrogate(self, subspace: Subspace) -> Surrogate | None:
         key = subspace, len(subspace.sketches)  # each sketch has a feature of its own

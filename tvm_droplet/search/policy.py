@@ -1,4 +1,4 @@
-"""What one task tries next: explore, descend, and then share trials among restarts."""
+"""The core's policy, with several descents that share the trials with exploration."""
 
 import functools
 import math
@@ -8,11 +8,14 @@ from dataclasses import dataclass
 
 from numpy.random import Generator
 
-from .batch import Batch, Proposal
-from .core.descent import Descent
+from .batch import Batch
+from .core.history import Samples
+from .core.policy import Policy
+from .core.space import Point
+from .descent import TrackedDescent
 from .exploration import Exploration
-from .history import History, Samples
-from .space import Point, Space
+from .history import History
+from .space import Space
 
 # After the first descent has begun, each portion of a batch goes to the best bid. A descent bids
 # its centre's share of the best speed, less a little for each trial since it last moved, and
@@ -29,59 +32,31 @@ _WELL_EXPLAINED, _COLLAPSE = 0.6, 0.5  # modelled shares: of the peak, and of th
 
 
 @dataclass(eq=False)
-class SearchPolicy:
+class SearchPolicy(Policy):
     space: Space
     history: History
     exploration: Exploration
-    rng: Generator
-    explore_trials: int  # still to go before the first descent
-    descent_trials: int | None  # with a number there is one descent, and the search ends with it
-    pvalue: float
+    is_exact: bool  # otherwise `explore_trials` is rounded up to whole batches
 
     def __post_init__(self) -> None:
-        self._descents: list[Descent[Point]] = []
-        self._askers: dict[Point, Descent[Point]] = {}
+        super().__post_init__()
+        self._descents: list[TrackedDescent[Point]] = []
+        self._askers: dict[Point, TrackedDescent[Point]] = {}
         self._starts = [point for point, samples in self.history.timings.items() if samples]
-        self._shortfalls: dict[Descent[Point], float] = {}
+        self._shortfalls: dict[TrackedDescent[Point], float] = {}
         self._entered: set[object] = set()
         self._spent: set[Point] = set()  # centres with no neighbour left, at any stride
         self._follow_ups: dict[Point, list[Point]] = {}  # by the centre that they are tried from
         self._fruitless_exploration = 0
 
-    def propose(self, size: int) -> Batch:
-        """An empty batch ends the search."""
-        if self.explore_trials <= 0 and self.descent_trials is not None:
-            size = min(size, self.descent_trials)
-        batch = Batch(size, self.space, self.history, self.rng)
-        if self.explore_trials > 0:
-            explored = self.exploration.fill(batch, size)
-            self.explore_trials -= explored
-            if explored:
-                return batch
-            self.explore_trials = 0
-            return self.propose(size) if self.history.best else batch
-        if self.history.best is None:
-            self.exploration.fill(batch, size)
-        elif self.descent_trials is None:
-            self._share(batch)
-        elif size:
-            self._descend(
-                self._descents[0] if self._descents else self._start(self.history.best),
-                batch,
-                size,
-            )
-        if self.descent_trials is not None:
-            self.descent_trials -= len(batch.proposals)
-        return batch
-
-    def tell(self, proposals: Sequence[Proposal], timings: Sequence[Samples]) -> None:
+    def tell(self, points: Sequence[Point], timings: Sequence[Samples]) -> None:
         former_best = self.history.best
-        for proposal, samples in zip(proposals, timings, strict=True):
-            self.history.add(proposal.point, samples)
+        super().tell(points, timings)
+        for point, samples in zip(points, timings, strict=True):
             # A first plan may be behind a centre that has had many steps, and still lead further.
-            asker = self._askers.get(proposal.point)
-            if samples and not (asker and self.space.are_alike(asker.centre, proposal.point)):
-                self._starts.append(proposal.point)
+            asker = self._askers.get(point)
+            if samples and not (asker and self.space.are_alike(asker.centre, point)):
+                self._starts.append(point)
         for descent in self._descents:
             asked = [point for point, asker in self._askers.items() if asker is descent]
             former = descent.centre
@@ -97,6 +72,23 @@ class SearchPolicy:
             self._fruitless_exploration = 0
             self._entered.discard(self.space.basin(best))
         self._askers = {}
+
+    def _exploring(self, size: int) -> int:
+        return super()._exploring(size) if self.is_exact else size
+
+    def _new_batch(self, size: int) -> Batch:
+        return Batch(size, self.space, self.history, self.rng, any_step=self._is_thorough)
+
+    # The batches that these two get are those of `_new_batch`.
+    def _explore(self, batch: Batch) -> int:  # type: ignore[override]
+        return self.exploration.fill(batch, batch.room)
+
+    def _exploit(self, batch: Batch, best: Point) -> None:  # type: ignore[override]
+        if self.descent_trials is None:
+            self._share(batch)
+        else:
+            descent = self._descents[0] if self._descents else self._start(best)
+            self._descend(descent, batch, batch.room)
 
     def _combine(self, former: Point, centre: Point, asked: list[Point]) -> None:
         """A batch may find several gains, and the centre takes one. The others may add to it."""
@@ -126,16 +118,16 @@ class SearchPolicy:
                 added = winner.fill(batch, count)
                 self._fruitless_exploration += added
             else:
-                winner = winner if isinstance(winner, Descent) else self._start(winner)
+                winner = winner if isinstance(winner, TrackedDescent) else self._start(winner)
                 added = self._descend(winner, batch, count)
                 if added < count:
                     self._spent.add(winner.centre)
             if added < count:
                 closed.add(winner)
 
-    def _bids(self) -> dict[Descent[Point] | Point | Exploration, float]:
+    def _bids(self) -> dict[TrackedDescent[Point] | Point | Exploration, float]:
         speed = self.history.speed
-        bids: dict[Descent[Point] | Point | Exploration, float] = {
+        bids: dict[TrackedDescent[Point] | Point | Exploration, float] = {
             descent: speed(descent.centre)
             - _FATIGUE * descent.trials_since_move
             - _DISAPPOINTMENT * self._shortfalls.get(descent, 0.0)
@@ -151,26 +143,23 @@ class SearchPolicy:
         bids[self.exploration] = _EXPLORATION_BID - _FATIGUE * self._fruitless_exploration
         return bids
 
-    def _start(self, start: Point) -> Descent[Point]:
+    def _start(self, start: Point) -> TrackedDescent[Point]:
         # A bound method would make a cycle, and keep the task's schedules until the collector runs.
         neighbours = functools.partial(
             _neighbours, self.space, self.history, self.rng, self._follow_ups, self._is_thorough
         )
         self._descents.append(
-            Descent(start, self.history.timings[start] or (), neighbours, self.pvalue)
+            TrackedDescent(start, self.history.timings[start] or (), neighbours, self.pvalue)
         )
         self._entered.add(self.space.basin(start))
         return self._descents[-1]
 
-    def _descend(self, descent: Descent[Point], batch: Batch, count: int) -> int:
-        first = len(batch.proposals)
-        descent.ask(
-            count,
-            lambda point: batch.offer(point, descent.centre, any_size=self._is_thorough),
-            beyond=not self._is_thorough,
-        )
-        self._askers |= {proposal.point: descent for proposal in batch.proposals[first:]}
-        return len(batch.proposals) - first
+    def _descend(self, descent: TrackedDescent[Point], batch: Batch, count: int) -> int:
+        first = len(batch.points)
+        offer = functools.partial(batch.offer, centre=descent.centre)
+        descent.ask(count, offer, beyond=not self._is_thorough)
+        self._askers |= dict.fromkeys(batch.points[first:], descent)
+        return len(batch.points) - first
 
 
 def _neighbours(

@@ -1,7 +1,7 @@
-"""One task's design spaces as a single set of points."""
+"""The core's space, with a model of the hardware for each sketch, and with plans and templates."""
 
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from tvm.s_tir import Schedule, Trace
 from tvm.s_tir.meta_schedule import TuneContext
@@ -12,8 +12,10 @@ from ..schedules.registers import vector_unit_of
 from ..schedules.templates.catalogue import template_of
 from ..schedules.templates.template import DEFAULT_SCHEDULE
 from .code_size import unrolled_size
+from .core import space as core
 from .core.axes import Values
-from .core.sketch import signature_of
+from .core.space import Point
+from .named_sketch import signature_of
 from .plans.sketch import PlanSketch, plan_of
 from .plans.subspace import PlanSubspace
 from .starts.cpu import CpuSubspace
@@ -24,56 +26,31 @@ from .templates import TemplateSketch, TemplateSubspace, settings_of
 from .tiled_sketch import TiledSketch
 
 
-class Point(NamedTuple):
-    sketch: int
-    values: Values
-
-
-class Space:
+class Space(core.Space):
     def __init__(
         self, context: TuneContext, design_spaces: Sequence[Schedule], *, finishing: bool = False
     ) -> None:
         """With `finishing`, the builder takes the steps of `compiler.finishing`."""
-        self._mod, self._finishing = context.mod, finishing
+        self._finishing = finishing
         self._unit, self._gpu = vector_unit_of(context.target), gpu_of(context.target)
-        self._postprocs = list(context.space_generator.postprocs or ())
-        self._sketches: list[TiledSketch | PlanSketch | TemplateSketch] = []
-        self._by_signature: dict[Hashable, int] = {}
         self._subspaces: list[Subspace] = []  # by sketch
         self._locations: dict[Point, dict[int, tuple[int, ...]]] = {}
         self.plans: int | None = None  # the sketch that stands for all plans, or all settings
-        traces = [schedule.trace.simplified(remove_postproc=True) for schedule in design_spaces]
-        for trace in traces:
-            self._sketch_of(trace)
+        super().__init__(context, design_spaces)
         # A stored trace may add a sketch later, but only these are drawn from.
         self.design_sketches = range(len(self._sketches))
         # A design space of the user's own is not to be left.
+        traces = (schedule.trace.simplified(remove_postproc=True) for schedule in design_spaces)
         self._may_plan = self.plans is not None or any(map(_is_of_stock_rules, traces))
 
     def subspace(self, sketch: int) -> Subspace:
         return self._subspaces[sketch]
 
-    def locate(self, trace: Trace) -> Point:
-        sketch = self._sketch_of(trace)
-        return Point(sketch, self._sketches[sketch].read(trace))
-
-    def replay(self, point: Point, seed: int) -> tuple[Point, Schedule] | None:
-        """The schedule, and the point that it really is: TVM repairs decisions silently."""
-        sketch = self._sketches[point.sketch]
-        schedule = sketch.replay(point.values, self._postprocs, seed)
-        if schedule is None:
-            return None
-        return Point(point.sketch, sketch.read(schedule.trace)), schedule
-
     def neighbours(self, point: Point, stride: int) -> Iterator[Point]:
-        (sketch, values), subspace = point, self.subspace(point.sketch)
-        if point not in self._locations:
-            self._locations[point] = self._sketches[sketch].valid_locations(values)
-        for moved in subspace.moves(values, stride, self._locations[point]):
-            yield Point(sketch, moved)
+        yield from super().neighbours(point, stride)
         if stride == 1:
-            yield from (Point(other, values) for other in subspace.sketches if other != sketch)
-            yield from (Point(sketch, moved) for moved in subspace.paired_moves(values))
+            pairs = self.subspace(point.sketch).paired_moves(point.values)
+            yield from (Point(point.sketch, moved) for moved in pairs)
 
     def plans_like(self, point: Point) -> list[Point]:
         """The steps from a point of MetaSchedule's to the coordinates that it lacks."""
@@ -125,6 +102,14 @@ class Space:
         values = self.subspace(base.sketch).combined(base.values, first.values, second.values)
         return Point(second.sketch if first.sketch == base.sketch else first.sketch, values)
 
+    def _moves(self, point: Point, stride: int) -> Iterator[Values]:
+        if point not in self._locations:
+            self._locations[point] = self._sketches[point.sketch].valid_locations(point.values)
+        return self.subspace(point.sketch).moves(point.values, stride, self._locations[point])
+
+    def _alike(self, sketch: int) -> list[int]:
+        return self.subspace(sketch).sketches
+
     def _open_plans(self) -> int | None:
         if self.plans is not None or self._unit is None:
             return self.plans
@@ -144,23 +129,25 @@ class Space:
     def _sketch_of(self, trace: Trace) -> int:
         if (plan_of(trace) or settings_of(trace)) and (plans := self._open_plans()) is not None:
             return plans
-        signature = signature_of(trace)
-        if signature not in self._by_signature:
-            sketch = TiledSketch(self._mod, trace, on_cpu=self._unit is not None)
-            subspace = Subspace(sketch.axes, sketch.example)
-            if self._unit:
-                subspace = CpuSubspace(sketch, self._unit)
-            elif self._gpu:
-                subspace = GpuSubspace(sketch, self._gpu)
-            for other in self._subspaces:
-                is_tiled = not isinstance(other, PlanSubspace | TemplateSubspace)
-                if is_tiled and (other.axes, other.extents) == (subspace.axes, subspace.extents):
-                    subspace = other
-            subspace.sketches.append(len(self._sketches))
-            self._by_signature[signature] = len(self._sketches)
-            self._sketches.append(sketch)
-            self._subspaces.append(subspace)
-        return self._by_signature[signature]
+        return super()._sketch_of(trace)
+
+    def _signature(self, trace: Trace) -> Hashable:
+        return signature_of(trace)
+
+    def _new_sketch(self, trace: Trace) -> TiledSketch:
+        sketch = TiledSketch(self._mod, trace, on_cpu=self._unit is not None)
+        subspace = Subspace(sketch.axes, sketch.example)
+        if self._unit:
+            subspace = CpuSubspace(sketch, self._unit)
+        elif self._gpu:
+            subspace = GpuSubspace(sketch, self._gpu)
+        for other in self._subspaces:
+            is_tiled = not isinstance(other, PlanSubspace | TemplateSubspace)
+            if is_tiled and (other.axes, other.extents) == (subspace.axes, subspace.extents):
+                subspace = other
+        subspace.sketches.append(len(self._sketches))
+        self._subspaces.append(subspace)
+        return sketch
 
 
 def _is_of_stock_rules(trace: Trace) -> bool:

@@ -2,28 +2,19 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from .core.axes import (
-    INLINE,
-    ROOT,
-    Axis,
-    Choice,
-    Location,
-    Tile,
-    Values,
-    divisors,
-    prime_factors,
-    with_changes,
-)
+from .axes import NamedAxis, NamedChoice, NamedLocation, with_changes
+from .core.axes import INLINE, ROOT, Tile, Values, divisors, prime_factors, single_moves
 
 
 class Subspace:
     """It knows no hardware, and so rules out nothing. Its subclasses in `starts` do."""
 
-    def __init__(self, axes: Sequence[Axis], example: Values) -> None:
+    def __init__(self, axes: Sequence[NamedAxis], example: Values) -> None:
         self.axes, self.example = list(axes), example
         self.sketches: list[int] = []
         self.tiles = {i: axis for i, axis in enumerate(axes) if isinstance(axis, Tile)}
@@ -34,14 +25,13 @@ class Subspace:
         self, values: Values, stride: int, locations: Mapping[int, tuple[int, ...]]
     ) -> Iterator[Values]:
         """Change one axis."""
-        for index, axis in enumerate(self.axes):
-            if isinstance(axis, Location):
-                others: Iterator[Any] = axis.moves(values[index], stride, locations.get(index, ()))
-            else:
-                others = axis.moves(values[index], stride)
-            for other in others:
-                if moved := self.after_move(values, with_changes(values, {index: other})):
-                    yield moved
+        axes = [
+            replace(axis, valid=locations.get(i, ())) if isinstance(axis, NamedLocation) else axis
+            for i, axis in enumerate(self.axes)
+        ]
+        for moved in single_moves(axes, values, stride):
+            if kept := self.after_move(values, moved):
+                yield kept
 
     def paired_moves(self, values: Values) -> Iterator[Values]:
         """Change two axes at once, where either change alone would be a loss."""
@@ -81,7 +71,7 @@ class Subspace:
         return any(
             axis.options[value] > min(axis.options[other] for other in axis.possible)
             for axis, value in zip(self.axes, values, strict=True)
-            if isinstance(axis, Choice) and axis.name == "unroll"
+            if isinstance(axis, NamedChoice) and axis.name == "unroll"
         )
 
     def basin(self, values: Values) -> tuple[Any, ...]:
@@ -94,12 +84,12 @@ class Subspace:
         changes = {i: t for block in self.modelled for i, t in self._draw_tiles(block, rng).items()}
         outer_loops = max((2 * len(block.spatial) for block in self.modelled), default=4)
         for index, axis in enumerate(self.axes):
-            if isinstance(axis, Choice):
+            if isinstance(axis, NamedChoice):
                 is_unroll = axis.name == "unroll"
                 options = [axis.options[option] for option in axis.possible]
                 odds = np.array([self._odds_of_unroll(n) if is_unroll else 1.0 for n in options])
                 changes[index] = int(rng.choice(axis.possible, p=odds / odds.sum()))
-            elif isinstance(axis, Location):
+            elif isinstance(axis, NamedLocation):
                 # Deep inside its consumer, a block would be computed again and again.
                 changes[index] = (
                     ROOT if rng.random() < 0.5 else int(rng.integers(INLINE, outer_loops))

@@ -9,12 +9,14 @@ from tvm.s_tir import SBlockRealize, Schedule, Trace
 
 from ..schedules.loop_nest import STRUCTURE, Loop, LoopNest, nodes_of, repackable_tensors, uses
 from ..schedules.registers import is_power_of_two
-from .core.axes import Values, WholeVectors
-from .core.sketch import Sketch
+from .axes import WholeVectors
+from .core.axes import Values
+from .core.sketch import REFUSALS
+from .named_sketch import NamedSketch
 from .vector_split import MARK, split_odd_vectors
 
 
-class TiledSketch(Sketch):
+class TiledSketch(NamedSketch):
     def __init__(self, mod: tvm.IRModule, trace: Trace, on_cpu: bool) -> None:
         #: For each block with spatial loops inside its reductions: its loops, by their axes.
         self.blocks: dict[str, dict[int, Loop]] = {}
@@ -48,9 +50,14 @@ class TiledSketch(Sketch):
             for loops in self.blocks.values()
         ]
 
-    def _finish(self, schedule: Schedule, values: Values) -> None:
-        if self.vector_axes and not (values[-1] and self._is_odd(values)):
-            split_odd_vectors(schedule)
+    def replay(self, values: Values, postprocs: Sequence[Any], seed: int) -> Schedule | None:
+        schedule = super().replay(values, postprocs, seed)
+        if schedule is not None and self.vector_axes and not (values[-1] and self._is_odd(values)):
+            try:
+                split_odd_vectors(schedule)
+            except REFUSALS:
+                return None
+        return schedule
 
     def _is_odd(self, values: Sequence[Any]) -> bool:
         return not all(is_power_of_two(values[i][-1]) for i in self.vector_axes.values())

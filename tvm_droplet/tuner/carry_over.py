@@ -24,7 +24,7 @@ from ..schedules.templates.catalogue import note_settings, template_of
 from ..schedules.templates.template import Settings, Template
 from ..search.batch import as_candidate
 from ..search.core.axes import Tile, Values
-from ..search.core.sketch import tiles_of
+from ..search.named_sketch import tiles_of
 from ..search.plans.sketch import plan_of
 from ..search.plans.subspace import PlanSubspace
 from ..search.space import Point, Space

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from ..search.core.axes import Factors, Values, with_changes
+from ..search.axes import with_changes
+from ..search.core.axes import Factors, Values
 from ..search.subspace import Subspace
 
 

@@ -6,6 +6,7 @@ from scipy import stats
 
 from tvm_droplet.search.core.descent import Descent
 from tvm_droplet.search.core.significance import is_faster
+from tvm_droplet.search.descent import TrackedDescent
 
 
 def grid_neighbours(point, stride):
@@ -17,7 +18,7 @@ def grid_neighbours(point, stride):
 
 
 def descend(timings, start, batch=4, pvalue=0.05):
-    descent, asked = Descent(start, timings(start), grid_neighbours, pvalue), []
+    descent, asked = TrackedDescent(start, timings(start), grid_neighbours, pvalue), []
     while points := descent.ask(batch):
         assert len(points) <= batch
         asked += points

@@ -1,1 +1,5 @@
-"""Points, moves and the descent. It imports nothing else of this package."""
+"""A complete MetaSchedule strategy that imports nothing else of ours. It is what goes upstream.
+
+The rest of `search` extends its classes. `upstream/make_patch.py` joins its modules into one, so no
+two of them may define the same name.
+"""

@@ -1,4 +1,4 @@
-"""Droplet coordinate descent (Canesche et al., TACO 2024), as ask and tell over any points."""
+"""Droplet coordinate descent, as ask and tell over any points."""
 
 import statistics
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -14,7 +14,7 @@ MAX_STRIDE = 4
 
 @dataclass(eq=False)
 class Descent(Generic[P]):
-    """Move the centre to significantly faster neighbours, until there is none."""
+    """Move the centre to significantly faster neighbours (Canesche et al., ACM TACO 2024)."""
 
     centre: P
     samples: Sequence[float]  # its timings
@@ -24,15 +24,8 @@ class Descent(Generic[P]):
     pvalue: float  # the level of the test that a move must pass
 
     def __post_init__(self) -> None:
-        self.trials_since_move = 0
         self._visited = {self.centre}
-        self._exhausted: P | None = None
         self._batch_open = False
-
-    @property
-    def at_optimum(self) -> bool:
-        """No unvisited neighbour is left. The next `tell` can still move it."""
-        return self._exhausted == self.centre
 
     def ask(
         self, count: int, admit: Callable[[P], bool] = lambda _: True, *, beyond: bool = False
@@ -47,14 +40,9 @@ class Descent(Generic[P]):
             fresh = filter(admit, self._unvisited(stride))
             while len(batch) < count and (point := next(fresh, None)) is not None:
                 batch.append(point)
-            if len(batch) == count:
+            if len(batch) == count or not (batch or self._batch_open or beyond):
                 break
-            if stride == 1:
-                self._exhausted = self.centre
-                if not (batch or self._batch_open or beyond):
-                    break
         self._batch_open = self._batch_open or bool(batch)
-        self.trials_since_move += len(batch)
         return batch
 
     def tell(self, timings: Mapping[P, Sequence[float] | None]) -> bool:
@@ -64,7 +52,7 @@ class Descent(Generic[P]):
         measured = [(point, samples) for point, samples in timings.items() if samples]
         for point, samples in sorted(measured, key=lambda pair: statistics.fmean(pair[1])):
             if is_faster(samples, self.samples, self.pvalue):
-                self.centre, self.samples, self.trials_since_move = point, samples, 0
+                self.centre, self.samples = point, samples
                 return True
         return False
 

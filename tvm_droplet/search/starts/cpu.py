@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from ...schedules.registers import MOST_LOOP_STEPS, RegisterTile, VectorUnit, is_power_of_two
-from ..core.axes import Choice, Values
+from ..axes import NamedChoice
+from ..core.axes import Values
 from ..subspace import Subspace
 from ..tiled_sketch import TiledSketch
 
@@ -29,7 +30,9 @@ class CpuSubspace(Subspace):
             if all(self.extents[i] > 0 and self.tiles[i].levels > 1 for i in sketch.blocks[name]):
                 self.modelled.append(RegisterTile(sketch.blocks[name], vector, unit))
         self._unroll = {
-            i: a for i, a in enumerate(self.axes) if isinstance(a, Choice) and a.name == "unroll"
+            i: a
+            for i, a in enumerate(self.axes)
+            if isinstance(a, NamedChoice) and a.name == "unroll"
         }
 
     def best_efficiency(self) -> float:

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ..core.axes import Values, prime_factors, with_changes, with_factor_moved
+from ..axes import with_changes
+from ..core.axes import Values, prime_factors, with_factor_moved
 from ..subspace import Subspace
 from ..tiled_sketch import TiledSketch
 from .thread_tile import BLOCK, STRUCTURE, THREAD, VIRTUAL, Gpu, ThreadTile

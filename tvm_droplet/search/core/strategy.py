@@ -1,0 +1,182 @@
+"""The search as a MetaSchedule strategy."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+from tvm.ir.utils import derived_object
+from tvm.s_tir import meta_schedule as ms
+from tvm.s_tir.meta_schedule import _ffi_api
+from tvm.s_tir.meta_schedule.search_strategy.search_strategy import PySearchStrategy
+from tvm.s_tir.schedule import Schedule
+
+from .batch import Batch
+from .explorer import Explorer
+from .history import History, samples_of
+from .policy import Policy
+from .space import Space
+
+_UNLIMITED = 1 << 30  # the explorer's budget, since the real one is ours to keep
+# A logger that runs no Python code. TVM logs from a destructor, where Ctrl-C would abort.
+_DISCARD = "".format
+
+
+@dataclass
+class Run:
+    """The state from `pre_tuning` to `post_tuning`."""
+
+    context: ms.TuneContext
+    max_trials: int
+    batch_size: int
+    design_spaces: list[Schedule]
+    database: ms.Database
+    cost_model: ms.CostModel | None
+    trials: int = 0
+    policy: Policy | None = None
+    batch: Batch | None = None
+
+    def records(self) -> list[ms.database.TuningRecord]:
+        workload = self.database.commit_workload(self.context.mod)
+        return [r for r in self.database.get_all_tuning_records() if r.workload.same_as(workload)]
+
+    def embed(self, strategy: ms.SearchStrategy, batch_size: int, model: ms.CostModel) -> Explorer:
+        strategy._initialize_with_tune_context(self.context)  # noqa: SLF001
+        strategy.pre_tuning(_UNLIMITED, batch_size, self.design_spaces, self.database, model)
+        return Explorer(strategy, self.context, model)
+
+
+def is_number(value: Any, kind: type) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool)
+
+
+@derived_object
+class DropletSearch(PySearchStrategy):
+    """Explore with evolution, then run Droplet coordinate descent from the best schedule.
+
+    Parameters
+    ----------
+    explore_trials : Optional[int]
+        The trials of a task before its descent starts. Stored records count towards them.
+        By default a quarter of the task's budget, and at most 64.
+    descent_trials : Optional[int]
+        If given, the task ends after this many trials of descent, or at a local optimum.
+        By default it explores again at a local optimum, until the budget is spent.
+    pvalue : float
+        The level of the t-test that a move must pass.
+    explorer : Union[None, SearchStrategy, str]
+        The strategy that explores. By default "evolutionary".
+    """
+
+    # A strategy is not told its share of a budget that many tasks draw on, so the default has a
+    # cap that a small share crosses too.
+    _most_explore_trials = 64
+
+    def __init__(
+        self,
+        *,
+        explore_trials: int | None = None,
+        descent_trials: int | None = None,
+        pvalue: float = 0.05,
+        explorer: ms.SearchStrategy | str | None = None,
+    ) -> None:
+        for name, count in ("explore_trials", explore_trials), ("descent_trials", descent_trials):
+            if count is not None and not (is_number(count, Integral) and count >= 0):
+                raise ValueError(f"{name} must be a whole number of at least 0, not {count!r}")
+        if not (is_number(pvalue, Real) and 0 < pvalue < 1):
+            raise ValueError(f"pvalue must be between 0 and 1, not {pvalue!r}")
+        if isinstance(explorer, str):
+            explorer = ms.SearchStrategy.create(explorer)
+        if explorer is not None and not isinstance(explorer, ms.SearchStrategy):
+            raise TypeError(f"explorer must be a search strategy or its name, not {explorer!r}")
+        self._explore_trials, self._descent_trials = explore_trials, descent_trials
+        self._pvalue, self._explorer = pvalue, explorer
+        self._context: ms.TuneContext | None = None
+        self._run: Run | None = None
+
+    def _initialize_with_tune_context(self, context: ms.TuneContext) -> None:
+        if context.mod is None or context.space_generator is None:
+            raise ValueError("DropletSearch needs a TuneContext with a mod and a space_generator")
+        # A copy without the strategy: keeping the original would make a cycle through C++.
+        self._context = _ffi_api.TuneContext(
+            *(context.mod, context.target, context.space_generator, None, context.task_name),
+            *(context.num_threads, context.rand_state, _DISCARD),
+        )
+        self._run = None
+
+    def pre_tuning(
+        self,
+        max_trials: int,
+        num_trials_per_iter: int,
+        design_spaces: list[Schedule],
+        database: ms.Database | None = None,
+        cost_model: ms.CostModel | None = None,
+    ) -> None:
+        """Begin a run. The search is set up at its first batch, since a task may get none."""
+        if self._context is None:
+            raise ValueError("DropletSearch is not initialized: pass it to a TuneContext first")
+        database = ms.database.MemoryDatabase() if database is None else database
+        budget = max_trials, num_trials_per_iter
+        self._run = Run(self._context, *budget, list(design_spaces), database, cost_model)
+
+    def generate_measure_candidates(self) -> list[ms.MeasureCandidate] | None:
+        """The next batch, or None once the budget is spent or nothing is left to try."""
+        run = self._running()
+        size = min(self._batch_size(run), run.max_trials - run.trials)
+        if size <= 0 or not run.design_spaces:
+            return None
+        run.policy = run.policy or self._new_policy(run)
+        run.batch = run.policy.propose(size)
+        run.trials += len(run.batch.points)
+        return run.batch.candidates or None
+
+    def notify_runner_results(
+        self, measure_candidates: list[ms.MeasureCandidate], results: list[ms.runner.RunnerResult]
+    ) -> None:
+        """Take the results of the last batch."""
+        run = self._running()
+        if not (run.batch and run.policy) or len(results) != len(run.batch.points):
+            raise ValueError("the results do not match the last batch of candidates")
+        points, run.batch = run.batch.points, None
+        run.policy.tell(points, [None if r.error_msg else samples_of(r.run_secs) for r in results])
+        run.policy.explorer.tell(dict(zip(points, results, strict=True)))
+
+    def post_tuning(self) -> None:
+        """End the run."""
+        run, self._run = self._running(), None
+        if run.policy:
+            run.policy.explorer.close()
+
+    def clone(self) -> ms.SearchStrategy:
+        """A strategy with the same options, which is not yet initialized."""
+        return DropletSearch(
+            explore_trials=self._explore_trials,
+            descent_trials=self._descent_trials,
+            pvalue=self._pvalue,
+            explorer=self._explorer,
+        )
+
+    def _running(self) -> Run:
+        if self._run is None:
+            raise ValueError("call pre_tuning first")
+        return self._run
+
+    def _batch_size(self, run: Run) -> int:
+        return run.batch_size
+
+    def _threshold(self, max_trials: int) -> int:
+        default = min(math.ceil(max_trials / 4), self._most_explore_trials)
+        return default if self._explore_trials is None else int(self._explore_trials)
+
+    def _new_policy(self, run: Run) -> Policy:
+        space = Space(run.context, run.design_spaces)
+        history = History(space, run.records())
+        strategy = ms.SearchStrategy.create() if self._explorer is None else self._explorer.clone()
+        model = ms.cost_model.RandomModel() if run.cost_model is None else run.cost_model
+        explorer = run.embed(strategy, run.batch_size, model)
+        rng = np.random.default_rng(int(run.context.rand_state))
+        first = max(self._threshold(run.max_trials) - history.stored, history.best is None)
+        return Policy(space, history, explorer, rng, first, self._descent_trials, self._pvalue)
