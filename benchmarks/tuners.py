@@ -1,6 +1,6 @@
-"""Run one tuner on one kernel. ``kernels.py`` starts this in a process of its own.
+"""Run one tuner on one kernel. ``runs.py`` starts this in a process of its own.
 
-It also runs on earlier releases, so it imports only what is public.
+It also runs on earlier releases, so at its top it imports only what is public.
 
 Usage: python benchmarks/tuners.py TUNER KERNEL.json DIRECTORY SEED [SECONDS]
 """
@@ -8,6 +8,7 @@ Usage: python benchmarks/tuners.py TUNER KERNEL.json DIRECTORY SEED [SECONDS]
 from __future__ import annotations
 
 import sys
+from functools import partialmethod
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,11 @@ import tvm_droplet
 
 TRIALS = 256
 # Evolution has its own setting, which is its quickest. The descent moves once in a batch.
-_BATCHES = {"evolutionary": 64, "droplet": 16}
+# The core makes its own steps small.
+_BATCHES = {"evolutionary": 64, "droplet": 16, "core": 64}
+_POST_TRIALS = 100  # what `post_optimization=True` spends, which is taken out of `TRIALS`
+# A worker's imports alone can outlast TVM's limits, and the trials lost would be the peer's.
+_BUILD_SECS = 120
 
 
 def run(tuner: str, kernel: Any, folder: Path, seed: int, secs: float | None) -> None:
@@ -32,15 +37,34 @@ def run(tuner: str, kernel: Any, folder: Path, seed: int, secs: float | None) ->
             MECHANISMS[settings["without"]]()
         tvm_droplet.tune(kernel, work_dir=folder, seed=seed, time_limit=secs)
         return
-    strategy = settings["strategy"]
-    parts = _our_parts(strategy) if kind == "warm" else _stock_parts()
+    name, trials = settings["strategy"], int(settings.get("trials", TRIALS))
+    afterwards = trials * _POST_TRIALS // TRIALS if name == "post_optimization" else 0
+    name = "evolutionary" if name == "post_optimization" else name
+    parts = _our_parts(name) if kind == "warm" else _stock_parts()
     target = tvm_droplet.host_target()
-    ms.tune_tir(kernel, target, str(folder), TRIALS, strategy=strategy, seed=seed, **parts)
+    strategy = _core() if name == "core" else name
+    ms.tune_tir(
+        kernel, target, str(folder), trials - afterwards, strategy=strategy, seed=seed, **parts
+    )
+    if afterwards:
+        _post_optimise(folder, target, afterwards)
+
+
+def _core() -> Any:
+    from tvm_droplet.search.core.strategy import DropletSearch
+
+    return DropletSearch()
+
+
+def _post_optimise(folder: Path, target: tvm.target.Target, trials: int) -> None:
+    """What `post_optimization=True` does, always with a builder and a runner of its own."""
+    space = ms.post_optimization.space.Space
+    space.run = partialmethod(space.run, timeout=_BUILD_SECS)
+    ms.post_optimization.PostOpt(str(folder), target, trials).run()
 
 
 def _stock_parts() -> dict[str, Any]:
-    # A worker's imports alone can outlast the stock 30 s, and the trials lost would be the peer's.
-    return {"builder": ms.builder.LocalBuilder(timeout_sec=120)}
+    return {"builder": ms.builder.LocalBuilder(timeout_sec=_BUILD_SECS)}
 
 
 def _our_parts(strategy: str) -> dict[str, Any]:
