@@ -1,6 +1,7 @@
 """Test Meta Schedule DropletSearch"""
 
 import math
+import operator
 
 import pytest
 import tvm
@@ -11,11 +12,14 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.meta_schedule.testing import te_workload
 
 
+def _tiles(candidate):
+    trace = candidate.sch.trace
+    return [list(trace.decisions[i]) for i in trace.insts if i.kind.name == "SamplePerfectTile"]
+
+
 def _distance(candidate):
     """A made-up time, which is 1 where every innermost tile is 8."""
-    trace = candidate.sch.trace
-    tiles = [trace.decisions[i] for i in trace.insts if i.kind.name == "SamplePerfectTile"]
-    return 1 + sum(abs(math.log2(int(tile[-1]) / 8)) for tile in tiles)
+    return 1 + sum(abs(math.log2(int(tile[-1]) / 8)) for tile in _tiles(candidate))
 
 
 def _search(max_trials, secs, **options):
@@ -45,8 +49,9 @@ def test_meta_schedule_droplet_search_ends_at_the_optimum():
 
 
 def test_meta_schedule_droplet_search_stays_put_within_noise():
-    measured = _search(1000, lambda c: [_distance(c), 1000], explore_trials=2, descent_trials=500)
-    assert min(map(_distance, measured)) > 1
+    start, *steps = _search(500, lambda c: [_distance(c), 1e3], explore_trials=1, descent_trials=99)
+    changed = {sum(map(operator.ne, _tiles(start), _tiles(step))) for step in steps}
+    assert changed == {0, 1}
 
 
 @pytest.mark.parametrize("secs", [[1.0], [1e10]], ids=["flat", "failing"])

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from tvm_droplet.search.axes import NamedLocation
+from tvm_droplet.search.axes import NamedLocation, NamedTile
 from tvm_droplet.search.core.axes import INLINE, ROOT, Choice, Location, Tile
 from tvm_droplet.search.surrogate import Surrogate
 
@@ -14,7 +14,7 @@ factors = st.lists(st.integers(1, 24), min_size=2, max_size=5).map(tuple)
 @given(factors, st.integers(1, 64), st.integers(1, 4))
 def test_tile_moves_stay_factorisations_within_the_limit(tile, limit, stride):
     assume(tile[-1] <= limit)
-    for moved in Tile(len(tile), limit).moves(tile, stride):
+    for moved in NamedTile(len(tile), limit, name="i").moves(tile, stride):
         assert math.prod(moved) == math.prod(tile)
         assert moved != tile and len(moved) == len(tile)
         assert min(moved) >= 1 and moved[-1] <= limit
@@ -23,7 +23,7 @@ def test_tile_moves_stay_factorisations_within_the_limit(tile, limit, stride):
 @given(factors, st.integers(1, 4))
 def test_partitioned_tiles_keep_their_inner_multiple(tile, stride):
     tile = (*tile[:-1], 4 * tile[-1])
-    for moved in Tile(len(tile), partition=(1, 4)).moves(tile, stride):
+    for moved in NamedTile(len(tile), partition=(1, 4), name="i").moves(tile, stride):
         assert math.prod(moved) == math.prod(tile)
         assert math.prod(moved[1:]) % 4 == 0
 
