@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,17 +23,20 @@ from tvm_droplet.zoo.models import MODELS
 
 FOLDER = RUNS / "models"
 _MINILM = "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"
-_SHAPES = {"minilm": ["--shape", "input_ids=1x128"]}
+_SHAPES = {"minilm": ("input_ids=1x128",)}
 _MEMORY_POLL_SECS = 0.25
 
 
 def model_file(model: str) -> Path:
-    """A name such as `resnet50,qdq` is of a quantised form."""
+    """A name such as `resnet50,qdq` is of a quantised form, or of one whose sizes may vary."""
     name, _, form = model.partition(",")
+    if form == "dynamic":
+        return _exported(name, "dynamo,dynamic", " --dynamic")
     if form:
         if not (path := FOLDER / model / f"{name}.onnx").exists():
             path.parent.mkdir(parents=True, exist_ok=True)
-            quantising.write(name, form, model_file, draft := path.with_name("draft.onnx"))
+            write = _with_any_batch if form == "any batch" else quantising.write
+            write(name, form, model_file, draft := path.with_name("draft.onnx"))
             draft.rename(path)
         return path
     if model == "minilm":
@@ -40,9 +44,7 @@ def model_file(model: str) -> Path:
 
         return Path(hf_hub_download(*_MINILM, local_dir=FOLDER / model))
     if model not in MODELS:
-        if not (path := HERE / "runs" / "exports" / f"{model},dynamo" / "model.onnx").exists():
-            raise SystemExit(f"first run benchmarks/real_models/export.py --models {model}")
-        return path
+        return _exported(model, "dynamo")
     path = FOLDER / model / f"{model}.onnx"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -51,12 +53,27 @@ def model_file(model: str) -> Path:
     return path
 
 
+def _exported(model: str, kind: str, flags: str = "") -> Path:
+    if not (path := HERE / "runs" / "exports" / f"{model},{kind}" / "model.onnx").exists():
+        raise SystemExit(f"first run benchmarks/real_models/export.py --models {model}{flags}")
+    return path
+
+
+def _with_any_batch(name: str, _: str, file_of: Callable[[str], Path], path: Path) -> None:
+    model = onnx.load(file_of(name))
+    del model.graph.value_info[:]
+    for value in model.graph.input[0], *model.graph.output:
+        value.type.tensor_type.shape.dim[0].dim_param = "batch"
+    onnx.save(model, path)
+
+
 @dataclass(frozen=True)
 class Tuned(KeptRun):
     model: str
     label: str
     watches_memory: bool = False  # which would disturb the timing of trials
     script: str = ""  # that stands in for the command
+    shapes: tuple[str, ...] = ()  # in place of the model's usual ones
 
     @property
     def folder(self) -> Path:
@@ -102,7 +119,8 @@ class Tuned(KeptRun):
         program = [HERE / self.script] if self.script else ["-m", "tvm_droplet"]
         command = [*program, "tune", model_file(self.model), *budget, "--json"]
         command += ["--work-dir", self.folder, "-o", self.library]
-        command += _SHAPES.get(self.model.partition(",")[0], ())
+        for shape in self.shapes or _SHAPES.get(self.model.partition(",")[0], ()):
+            command += ["--shape", shape]
         return self._run("summary.json", *command)
 
     def _run(self, output: str, *arguments: object) -> dict[str, float]:

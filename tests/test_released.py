@@ -162,3 +162,13 @@ def test_a_model_of_library_format_4_runs_here_and_in_stock_tvm():
     np.testing.assert_array_equal(
         machine["main"](tvm.runtime.tensor(x)).numpy(), x[:, ::-1].clip(0)
     )
+
+
+@on_x86
+def test_a_model_of_library_format_5_takes_its_ranges():
+    library = tvm_droplet.load(LIBRARIES_1.with_name("libraries-5") / "model.so")
+    x = np.float32([[1, 0], [1, -1]])
+    assert library(x[:0], x[:1]).tolist() == [[1, 2]]
+    assert library(x, x).tolist() == [[1, 0], [1, -1], [1, 2], [-2, -2]]
+    with pytest.raises(tvm_droplet.InputError, match=r"'past' is 1 .* in steps of 2"):
+        library(x[:1], x)

@@ -119,3 +119,12 @@ def test_a_module_with_state_is_refused_and_left_as_it_was(target):
     with pytest.raises(InputError, match=r"updates its buffers \(calls\)"):
         read_workload(module := Counting(), target, inputs=torch.ones(3))
     assert module.calls.item() == 0
+
+
+def test_a_module_takes_ranges_by_its_parameters_names(tmp_path):
+    module = classifier().eval()
+    result = tvm_droplet.tune(module, shapes={"input": "1..9x3x6x6"}, trials=0, work_dir=tmp_path)
+    result.export(tmp_path / "any.so")
+    for batch in 1, 4, 9:
+        x = torch.randn(batch, 3, 6, 6)
+        assert_same(tvm_droplet.load(tmp_path / "any.so")(x.numpy()), module(x))
