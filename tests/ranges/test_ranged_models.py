@@ -258,6 +258,24 @@ def test_operators_on_shapes_and_along_a_range(compare):
     compare(model, {"x": "1..9x2..70"}, (2, 7), (8, 8), (3, 9), (4, 64), (5, 69))
 
 
+def test_padding_scans_and_extremes_along_a_range(compare):
+    model = parsed(
+        """(float[2, n] x) => (float[] y, int64[] best, float[] top, int64[] places) {
+            a = Pad<mode = "reflect">(x, pads)  b = Pad<mode = "edge">(a, pads)
+            c = Pad(b, crop, fill)  y = CumSum(c, one)
+            best = ArgMax<axis = 1>(x)  top, places = TopK(x, two)
+        }""",
+        **{
+            "pads": [0, 2, 0, 1],
+            "crop": [1, -1, 0, 3],
+            "fill": np.float32(7),
+            "one": 1,
+            "two": [2],
+        },
+    )
+    compare(model, {"n": "3..40"}, (4,), (16,), (39,))
+
+
 def test_a_quantised_matmul(compare):
     model = parsed(
         """(uint8[n, 32] x) => (int32[] y) { y = MatMulInteger(x, w, zero) }""",
@@ -290,7 +308,7 @@ def test_a_relax_module_with_a_symbolic_dimension(target, tmp_path):
     ("text", "constants", "reason"),
     [
         ("y = Conv(x, w)", {"w": (1, 1, 3)}, "at n=1, an end of a range: ONNX Runtime cannot"),
-        ('y = Pad<mode = "reflect">(x, p)', {"p": [0, 0, 1] * 2}, "Pad.* needs a fixed size"),
+        ("y = Hardmax(x)", {}, "Hardmax.* needs a fixed size"),
         ("y = Reshape(x, s)", {"s": [-1, 2]}, "Reshape.* needs a fixed size"),
     ],
 )

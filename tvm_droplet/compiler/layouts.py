@@ -8,7 +8,7 @@ import tvm_ffi
 from tvm import tirx
 
 from ..schedules.loop_nest import nodes_of
-from ..schedules.sizes import size_of
+from ..schedules.sizes import size_of, varies
 from ..schedules.templates.code import index
 
 
@@ -48,7 +48,8 @@ def with_plain_shapes(func: tirx.PrimFunc) -> tirx.PrimFunc:
     names: dict[Any, tvm.ir.Var] = {}
     for position, tensor in enumerate(func.params):
         is_formula = [not isinstance(n, tirx.IntImm | tvm.ir.Var) for n in tensor.shape]
-        if any(is_formula) and reads_by_element(func):
+        # Declaring it anew also drops a layout in which TVM has left a former variable.
+        if varies(tensor.shape) and reads_by_element(func):
             shape = [
                 names.setdefault(size_of(n), tvm.ir.Var("extent", n.ty)) if flag else n
                 for n, flag in zip(tensor.shape, is_formula, strict=True)

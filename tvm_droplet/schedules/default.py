@@ -14,7 +14,7 @@ from tvm.target import Target
 from .inlining import inline_cheap_blocks
 from .loop_nest import LoopNest, is_plain_nest, leaf_blocks, nodes_of, opaque_block
 from .registers import LEAST_LANES, RegisterTile, VectorUnit, vector_unit_of
-from .sizes import is_ranged, taking_sizes
+from .sizes import is_ranged, taking_sizes, vars_of
 from .tails import with_scalar_tails
 from .templates.catalogue import note_settings, template_of
 
@@ -59,6 +59,8 @@ def _block_by_block(schedule: Schedule, unit: VectorUnit) -> Schedule:
     plans = _across_rows, partial(_tile, epilogue=True), _tile, _parallel_only
     blocks = [block for block in leaf_blocks(schedule) if is_plain_nest(schedule, block)]
     done: set[str] = set()
+    # Where sizes vary, a primitive may also fail inside, on a formula that it cannot simplify.
+    refusals = [ScheduleError, _DoesNotFit, *[RuntimeError] * bool(vars_of(schedule.mod["main"]))]
     for nest in [LoopNest(schedule.get(block)) for block in blocks]:
         if nest.name in done or not nest.block.writes or not nest.iterations:
             continue
@@ -66,7 +68,7 @@ def _block_by_block(schedule: Schedule, unit: VectorUnit) -> Schedule:
         is_boolean = nest.reduced and str(nest.block.writes[0].source.dtype) == "bool"
         for plan in plans[-1:] if is_boolean or nest.starts_from_its_output else plans:
             attempt = schedule.copy()
-            with contextlib.suppress(ScheduleError, _DoesNotFit):
+            with contextlib.suppress(*refusals):
                 done.update(plan(attempt, attempt.get_sblock(nest.name), nest, unit))
                 schedule = attempt
                 break

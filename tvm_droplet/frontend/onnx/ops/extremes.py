@@ -97,7 +97,7 @@ def arg_extreme(x: te.Tensor, axis: int, is_max: bool, is_last: bool) -> te.Tens
         is_match = tirx.EQ(at(i, k), best(*i))
         if is_float:
             is_match = tirx.Select(tirx.isnan(at(i, 0)), tirx.EQ(k, k * 0), is_match)
-        none = tirx.const(0 if is_last else int(x.shape[axis]), "int64")
+        none = tirx.const(0, "int64") if is_last else x.shape[axis].astype("int64")
         return (te.max if is_last else te.min)(tirx.Select(is_match, k.astype("int64"), none), k)
 
     return te.compute(shape, lambda *i: place(*i), name="place")

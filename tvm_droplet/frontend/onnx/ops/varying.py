@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 from onnx import numpy_helper
-from tvm import relax, te
+from tvm import relax, te, tirx
 from tvm.relax import op
 
 from ....schedules.sizes import (
@@ -24,7 +24,7 @@ from ....schedules.sizes import (
     varies,
 )
 from ..counts import Counts, counted
-from .node import DependsOnData, Mismatch, Node, constant, constant_of, shape_of
+from .node import DependsOnData, Mismatch, Node, constant, constant_like, constant_of, shape_of
 
 VARYING: dict[str, Callable[[Node], Any]] = {}
 _ENDLESS = 2**31 - 1  # exporters write "to the end" as this or more
@@ -129,6 +129,47 @@ def _tile(node: Node) -> relax.Expr:
     apart = op.reshape(x, [n for size in old for n in (1, size)])
     copies = op.broadcast_to(apart, [n for pair in zip(times, old, strict=True) for n in pair])
     return op.reshape(copies, [a * b for a, b in zip(times, old, strict=True)])
+
+
+@_converts("Pad")
+def _pad(node: Node) -> relax.Expr:
+    x, mode = _tensor(node), node.attributes.get("mode", b"constant")
+    amounts = _sizes(node, 1, node.attributes.get("pads"))
+    axes = [axis % x.ty.ndim for axis in _sizes(node, 3, range(x.ty.ndim))]
+    ends = dict(zip(axes, zip(amounts, amounts[len(axes) :], strict=False), strict=True))
+    pads = [list(ends.get(axis, (0, 0))) for axis in range(x.ty.ndim)]
+    if mode != b"constant" and any(amount < 0 for pair in pads for amount in pair):
+        raise Varies
+    filler = node.optional(2)
+    filler = constant_like(x, node.attributes.get("value", 0)) if filler is None else filler
+
+    def pad(data: te.Tensor, fill: te.Tensor, amounts: list[Any]) -> te.Tensor:
+        def element(*i: Any) -> Any:
+            at, inside = list(i), []
+            for axis in (axis for axis, pair in enumerate(pads) if pair != [0, 0]):
+                place, size = i[axis] - amounts[axis][0], data.shape[axis]
+                at[axis] = _FOLDED_IN[mode](place, size)
+                inside += [place >= 0, place < size] * (mode == b"constant")
+            outside = fill(*[0] * fill.ndim)
+            return tirx.if_then_else(tirx.all(*inside), data(*at), outside) if inside else data(*at)
+
+        sizes = zip(data.shape, amounts, strict=True)
+        return te.compute([size + a + b for size, (a, b) in sizes], element, name="pad")
+
+    return node.builder.call_te(pad, x, filler, [list(map(expression_of, pair)) for pair in pads])
+
+
+def _reflected(place: Any, size: Any) -> Any:
+    period = tirx.max(2 * (size - 1), 1)
+    return tirx.min(place % period, period - place % period)
+
+
+_FOLDED_IN: dict[bytes, Callable[[Any, Any], Any]] = {
+    b"constant": lambda place, _: place,
+    b"edge": lambda place, size: tirx.min(tirx.max(place, 0), size - 1),
+    b"wrap": lambda place, size: place % size,
+    b"reflect": _reflected,
+}
 
 
 @_converts("Resize")
