@@ -13,6 +13,7 @@ import onnxruntime
 import pytest
 import tvm
 from onnx import numpy_helper
+from onnx.helper import make_node
 from tvm import relax
 
 import tvm_droplet
@@ -274,6 +275,23 @@ def test_padding_scans_and_extremes_along_a_range(compare):
         },
     )
     compare(model, {"n": "3..40"}, (4,), (16,), (39,))
+
+
+def test_fused_attention_with_a_cache(compare, make_model):
+    nodes = [
+        make_node("RotaryEmbedding", ["x", "at", "cos", "sin"], ["q"], domain="com.microsoft"),
+        make_node("Attention", ["q", "w", "b", "mask"], ["v"], domain="com.microsoft", num_heads=2),
+        make_node(
+            *("Attention", ["q", "v", "v", "", "past", "past"], ["y", "keys", "values"]),
+            **{"is_causal": 1, "q_num_heads": 2, "kv_num_heads": 2},
+        ),
+    ]
+    inputs = {"x": ["b", "n", 16], "mask": (["b", "n"], "int32"), "past": ["b", 2, "p", 8]}
+    constants = {"at": np.array([3]), "cos": (32, 4), "sin": (32, 4), "b": (48,)}
+    constants["w"] = np.random.default_rng(0).normal(0, 0.1, (16, 48)).astype("float32")
+    outputs = dict.fromkeys(["y", "keys", "values"], "float32")
+    model = make_model(nodes, inputs, constants, outputs=outputs, opset=23)
+    compare(model, {"b": "1..2", "n": "1..12", "p": "1..9"}, (2, 4, 6), (1, 9, 2), typical={"n": 6})
 
 
 def test_a_quantised_matmul(compare):

@@ -8,10 +8,12 @@ import numpy as np
 from tvm import relax
 from tvm.relax import op
 
+from ....schedules.sizes import varies
 from .caches import written_into
 from .indexing import gather
 from .node import (
     DependsOnData,
+    Mismatch,
     Node,
     constant,
     constant_like,
@@ -40,14 +42,14 @@ def _attention(node: Node) -> relax.Expr:
     if is_flat:
         q = _by_head(node, q, settings["q_num_heads"])
         k, v = (_by_head(node, x, settings["kv_num_heads"]) for x in (k, v))
-    offset = constant(0 if past_k is None else shape_of(past_k)[2], "int64")
+    offset = node.size(0 if past_k is None else shape_of(past_k)[2])
     k, v = _after(node, past_k, k), _after(node, past_v, v)
     queries, keys = shape_of(q)[2], shape_of(k)[2]
     biases = [] if mask is None else [_mask_bias(node, q, mask, keys)]
     if lengths is not None:
         lengths = node.emit(node.reshape(lengths, [-1, 1, 1, 1]))
-        biases.append(_bias(node, q, op.less(_steps(keys), lengths)))
-        offset = node.emit(op.subtract(lengths, constant(queries, "int64")))
+        biases.append(_bias(node, q, op.less(node.steps(keys), lengths)))
+        offset = node.emit(op.subtract(lengths, node.size(queries)))
     ahead = 0 if settings.get("is_causal") else settings.get("right_window_size", -1)
     biases += _window(node, q, keys, offset, settings.get("left_window_size", -1), ahead)
     stages = _attend(node, q, k, v, biases, may_mask_all=mask is not None or lengths is not None)
@@ -106,13 +108,15 @@ def _group_query_attention(node: Node) -> relax.Expr:
         q, k, v = _split(node, q, [n * shape_of(q)[2] // sum(heads) for n in heads])
     q, k, v = (_by_head(node, x, n) for x, n in zip((q, k, v), heads, strict=True))
     lengths = node.emit(op.add(op.astype(node.reshape(last, [-1]), "int64"), constant(1, "int64")))
-    starts = node.emit(op.subtract(lengths, constant(queries, "int64")))
+    starts = node.emit(op.subtract(lengths, node.size(queries)))
     if queries == total:  # the first prompt, which is padded at its end
         starts = constant(np.zeros(shape_of(lengths)), "int64")
     if settings.get("do_rotary"):
         if positions is None:
             positions = node.apply(
-                "Add", node.apply("Reshape", starts, constant([-1, 1], "int64")), _steps(queries)
+                "Add",
+                node.apply("Reshape", starts, constant([-1, 1], "int64")),
+                node.steps(queries),
             )
         cos, sin = (
             op.expand_dims(gather(node, table, positions, wraps=False), 1) for table in (cos, sin)
@@ -125,7 +129,7 @@ def _group_query_attention(node: Node) -> relax.Expr:
         settings.get("local_window_size", -1),
     )
     biases = _window(node, q, keys, offset, window - 1, 0)
-    biases.append(_bias(node, q, op.less(_steps(keys), node.reshape(lengths, [-1, 1, 1, 1]))))
+    biases.append(_bias(node, q, op.less(node.steps(keys), node.reshape(lengths, [-1, 1, 1, 1]))))
     biases += [] if added is None else [_mask_bias(node, q, added, keys)]
     return relax.Tuple([_joined(node, _attend(node, q, k, v, biases).output), k, v])
 
@@ -172,9 +176,10 @@ def _with_padding(
     if mask is not None:
         if mask.ty.ndim == 1:
             bounds = node.emit(op.astype(node.reshape(mask, [-1, 1, 1, 1]), "int64"))
-            is_open = op.less(_steps(keys), sliced(bounds, 0, 0, batch))
+            ends = bounds if shape_of(mask) == [batch] else sliced(bounds, 0, 0, int(batch))
+            is_open = op.less(node.steps(keys), ends)
             if shape_of(mask) == [2 * batch]:
-                has_begun = op.greater_equal(_steps(keys), sliced(bounds, 0, batch, 2 * batch))
+                has_begun = op.greater_equal(node.steps(keys), sliced(bounds, 0, batch, 2 * batch))
                 is_open = op.logical_and(is_open, has_begun)
         else:
             is_open = op.greater(
@@ -182,7 +187,7 @@ def _with_padding(
             )
         biases.append(_bias(node, q, is_open, node.attributes.get("mask_filter_value", -1e4)))
     if node.attributes.get("unidirectional"):
-        biases += _window(node, q, keys, constant(keys - queries, "int64"), -1, 0)
+        biases += _window(node, q, keys, node.size(keys - queries), -1, 0)
     return _joined(node, _attend(node, q, k, v, biases).output)
 
 
@@ -192,8 +197,9 @@ def _window(
     """The biases that hide the keys further from a query. A negative bound is none."""
     if behind < 0 and ahead < 0:
         return []
-    places = node.apply("Add", constant(np.arange(shape_of(q)[2])[:, None], "int64"), offset)
-    distance = node.apply("Sub", _steps(keys), places)
+    rows = node.apply("Reshape", node.steps(shape_of(q)[2]), constant([-1, 1], "int64"))
+    places = node.apply("Add", rows, offset)
+    distance = node.apply("Sub", node.steps(keys), places)
     bounds = [("Greater", -behind - 1)] * (behind >= 0) + [("Less", ahead + 1)] * (ahead >= 0)
     return [_bias(node, q, node.apply(test, distance, constant(n, "int64"))) for test, n in bounds]
 
@@ -205,6 +211,8 @@ def _mask_bias(node: Node, q: relax.Expr, mask: relax.Expr, keys: int) -> relax.
         else node.emit(op.astype(mask, str(q.ty.dtype)))
     )
     *others, covered = shape_of(bias)
+    if varies([covered]) and covered != keys:
+        raise Mismatch(covered, keys)
     if covered >= keys:
         return bias
     return op.concat([bias, constant_like(q, np.full([*others, keys - covered], -np.inf))], -1)
@@ -214,10 +222,6 @@ def _bias(node: Node, q: relax.Expr, is_open: relax.Expr, closed: float = -np.in
     return node.apply(
         "Where", node.builder.normalize(is_open), constant_like(q, 0), constant_like(q, closed)
     )
-
-
-def _steps(count: int) -> relax.Expr:
-    return constant(np.arange(count), "int64")
 
 
 def _after(node: Node, past: relax.Expr | None, new: relax.Expr) -> relax.Expr:

@@ -8,7 +8,6 @@ from tvm import relax, te, tirx
 from tvm.relax import op
 
 from ....schedules.sizes import is_at_most, varies
-from ..counts import Counts
 from .node import Node, along, constant, constant_like, constant_of, converts, shape_of
 
 _ALONG_AN_AXIS = ("GatherElements", "Scatter", "ScatterElements")
@@ -100,7 +99,7 @@ def gather(
         and is_at_most(known.max() + 1, length)
     ):
         return _take(node, table, indices, axis)
-    counted = op.add(indices, Counts(length, str(indices.ty.dtype)).expression)
+    counted = op.add(indices, op.astype(node.size(length), str(indices.ty.dtype)))
     places = node.emit(op.where(op.less(indices, constant_like(indices, 0)), counted, indices))
     return _take(node, table, places, axis)
 

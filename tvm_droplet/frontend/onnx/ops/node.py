@@ -1,15 +1,17 @@
 """The table of converters, and what each is given of one ONNX node."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import tvm
-from tvm import relax
+from tvm import relax, te
 from tvm.relax.frontend.onnx.onnx_frontend import _get_convert_map, onnx_input
 
-from ....schedules.sizes import Extent, size_of
+from ....schedules.sizes import Extent, Varies, expression_of, size_of, varies
+from ..counts import Counts
 
 STOCK = _get_convert_map()
 
@@ -58,7 +60,23 @@ class Node:
 
     def reshape(self, value: relax.Expr, shape: list[int]) -> relax.Expr:
         """TVM works out a size of -1 at once, from a type that a new expression lacks."""
-        return self.builder.normalize(relax.op.reshape(self.builder.normalize(value), shape))
+        value = self.builder.normalize(value)
+        shape = filled_in(shape, shape_of(value)) if varies(value.ty.shape) else shape
+        return self.builder.normalize(relax.op.reshape(value, shape))
+
+    def size(self, extent: Extent) -> relax.Expr:
+        """As a tensor of one int64."""
+        return Counts(extent).expression if varies([extent]) else constant(extent, "int64")
+
+    def steps(self, count: Extent, start: Extent = 0, step: Extent = 1) -> relax.Expr:
+        """So many evenly spaced int64."""
+        if not varies([count, start, step]):
+            return constant(start + step * np.arange(count), "int64")
+
+        def steps(count: Any, start: Any, step: Any) -> te.Tensor:
+            return te.compute([count], lambda i: start + i * step, name="steps")
+
+        return self.builder.emit_te(steps, *map(expression_of, (count, start, step)))
 
     def unless_skipped(self, value: relax.Expr, harmless: int) -> relax.Expr:
         """An index or a divisor must not raise in a branch that is not taken."""
@@ -108,6 +126,19 @@ def converts(*operators: str) -> Callable[[Converter], Converter]:
 
 def shape_of(value: relax.Expr) -> list[Extent]:
     return [size_of(size) for size in value.ty.shape]
+
+
+def filled_in(shape: list[Extent], old: list[Extent]) -> list[Extent]:
+    """With the size for any -1 that keeps the elements of an `old` shape."""
+    left, divisors = list(old), [size for size in shape if size != -1]
+    for size in list(divisors):  # also where such a factor is 0
+        if size in left:
+            left.remove(size)
+            divisors.remove(size)
+    shape = [math.prod(left) // math.prod(divisors) if size == -1 else size for size in shape]
+    if math.prod(shape) != math.prod(old):
+        raise Varies
+    return shape
 
 
 def constant_of(value: relax.Expr | None) -> np.ndarray | None:

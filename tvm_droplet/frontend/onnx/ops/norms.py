@@ -10,7 +10,7 @@ from tvm import relax, te, tirx, topi
 from tvm.relax import op
 
 from .indexing import gather
-from .node import Node, constant, constant_like, constant_of, converts, shape_of
+from .node import Node, constant_like, constant_of, converts, shape_of
 
 
 @converts("BatchNormalization")
@@ -112,13 +112,14 @@ def _embed_layer_norm(node: Node) -> relax.Expr:
     batch, length = shape_of(ids)
     mask, position_ids = node.optional(7), node.optional(8)
     if position_ids is None:
-        position_ids = constant(np.arange(length), "int64")
+        position_ids = node.steps(length)
     lookups = (words, ids), (positions, position_ids), (segments, segment_ids)
     # Its indices do not count from the end, and so a negative one must stay outside the table.
     rows = [gather(node, table, at, wraps=False) for table, at in lookups if at is not None]
     total = node.builder.emit(functools.reduce(op.add, rows))
-    counts = constant(np.zeros(batch), "int32")
-    if mask is not None:
+    if mask is None:
+        counts = op.zeros([batch], "int32")
+    else:
         counts = op.sum(op.astype(op.equal(mask, constant_like(mask, 1)), "int32"), axis=1)
     return relax.Tuple([_last_axis_norm(node, total, scale, bias)[0], counts, total])
 

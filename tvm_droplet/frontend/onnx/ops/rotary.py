@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import numpy as np
 from tvm import relax
 from tvm.relax import op
 
 from .indexing import gather
-from .node import Node, constant_like, converts, shape_of, sliced
+from .node import Node, constant, converts, shape_of, sliced
 
 
 @converts("RotaryEmbedding")
@@ -21,8 +20,8 @@ def _rotary_embedding_from_a_start(node: Node) -> relax.Expr:
     x, positions, cos, sin = node.inputs
     node.require_defaults(is_packed_batching=0)
     if positions.ty.ndim < 2:  # the first position alone
-        steps = np.arange(shape_of(x)[-2])[None]
-        positions = node.apply("Add", positions, constant_like(positions, steps))
+        steps = node.apply("Reshape", node.steps(shape_of(x)[-2]), constant([1, -1], "int64"))
+        positions = node.apply("Add", positions, steps)
     return _at_positions(node, x, cos, sin, positions)
 
 

@@ -24,7 +24,16 @@ from ....schedules.sizes import (
     varies,
 )
 from ..counts import Counts, counted
-from .node import DependsOnData, Mismatch, Node, constant, constant_like, constant_of, shape_of
+from .node import (
+    DependsOnData,
+    Mismatch,
+    Node,
+    constant,
+    constant_like,
+    constant_of,
+    filled_in,
+    shape_of,
+)
 
 VARYING: dict[str, Callable[[Node], Any]] = {}
 _ENDLESS = 2**31 - 1  # exporters write "to the end" as this or more
@@ -51,16 +60,7 @@ def _reshape(node: Node) -> relax.Expr:
     old = shape_of(x)
     if not node.attributes.get("allowzero"):
         shape = [old[axis] if size == 0 else size for axis, size in enumerate(shape)]
-    if -1 in shape:
-        left, divisors = list(old), [size for size in shape if size != -1]
-        for size in list(divisors):  # also where such a factor is 0
-            if size in left:
-                left.remove(size)
-                divisors.remove(size)
-        shape[shape.index(-1)] = math.prod(left) // math.prod(divisors)
-    if math.prod(shape) != math.prod(old):
-        raise Varies
-    return op.reshape(x, shape)
+    return op.reshape(x, filled_in(shape, old))
 
 
 @_converts("Flatten")
@@ -91,11 +91,8 @@ def _range(node: Node) -> relax.Expr:
     (start,), (stop,), (step,) = (_sizes(node, position) for position in range(3))
     dtype, length = next(x.dtype for x in node.inputs if isinstance(x, Counts)), stop - start
     length = larger(ceil_div(length, step) if step > 0 else ceil_div(-length, -step), 0)
-
-    def steps(start: Any, step: Any, length: Any) -> te.Tensor:
-        return te.compute([length], lambda i: (start + i * step).astype(dtype), name="steps")
-
-    return node.builder.call_te(steps, *map(expression_of, (start, step, length)))
+    steps = node.steps(length, start, step)
+    return steps if dtype == "int64" else op.astype(steps, dtype)
 
 
 @_converts("Slice")
