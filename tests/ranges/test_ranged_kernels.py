@@ -77,6 +77,17 @@ def test_only_independent_steps_are_cut_into_chunks(formula, expected, target):
     assert is_separable(workload.kernels["main"]) == expected
 
 
+def test_an_output_without_the_range_is_not_written_for_each_chunk(target):
+    a, b = te.placeholder((tvm.ir.Var("n", "int32"),), name="A"), te.placeholder((4,), name="B")
+
+    def doubled(x):
+        return lambda i: 2 * x[i]
+
+    outputs = (te.compute(x.shape, doubled(x), name=2 * x.name) for x in (a, b))
+    workload = read_workload(te.create_prim_func([a, b, *outputs]), target, shapes={"n": "0..9"})
+    assert not is_separable(workload.kernels["main"])
+
+
 def test_an_update_in_place_with_its_length_as_an_argument(tmp_path):
     n, step, axis = (tvm.ir.Var(name, "int32") for name in ("n", "i", "v"))
     y, x = (tvm.tirx.decl_buffer((n,), "float32", name) for name in "yx")

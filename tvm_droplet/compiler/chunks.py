@@ -48,7 +48,7 @@ def is_separable(kernel: RangedKernel) -> bool:
     loops = [loop for loop in nodes_of(func.body, tirx.For) if uses([loop.min, loop.extent], size)]
     if not all(loop.extent.same_as(size) and not uses(loop.min, size) for loop in loops):
         return False
-    return all(_keeps_to_its_slices(block, size) for block in blocks)
+    return all(_keeps_to_its_slices(block, size, func) for block in blocks)
 
 
 def assembled(
@@ -57,13 +57,12 @@ def assembled(
     """`scheduled` gives an instance its best schedule."""
     func, dimensions = kernel.func, kernel.dimensions
 
-    def body(sizes: Sizes, start: Any = None) -> tirx.Stmt | None:
-        own = finished(tvm.IRModule({"main": scheduled(kernel.at(sizes))}), target)["main"]
+    def body(sizes: Sizes, start: Any = None) -> tirx.Stmt:
+        own = scheduled(kernel.at(sizes))
         if not reads_by_element(own):  # an intrinsic takes its tensors' addresses
-            own = finished(tvm.IRModule({"main": for_any_size(kernel.at(sizes), target)}), target)[
-                "main"
-            ]
-        own = tvm.s_tir.renew_defs(own)
+            own = for_any_size(kernel.at(sizes), target)
+        # Now, since some of these steps need fixed sizes.
+        own = tvm.s_tir.renew_defs(finished(tvm.IRModule({"main": own}), target)["main"])
         for position, tensor in enumerate(func.params):
             own = with_tensor(own, position, tensor, _shifting(tensor, start))
         return own.body
@@ -81,12 +80,7 @@ def assembled(
     else:
         whole, exact = for_any_size(func, target).body, tuned_sizes(dimensions)
     for sizes in exact:
-        is_met = tirx.all(
-            *(
-                tirx.EQ(v := kernel.var_of(x), tirx.const(sizes[x.name], str(v.ty)))
-                for x in dimensions
-            )
-        )
+        is_met = tirx.all(*(kernel.var_of(x).equal(sizes[x.name]) for x in dimensions))
         whole = tirx.IfThenElse(is_met, body(sizes), whole)
     return func.with_body(opaque_block("sizes", whole)).with_attr("tirx.is_scheduled", True)
 
@@ -114,7 +108,7 @@ def _is_bound_plainly(realize: Any) -> bool:
     return is_whole and all(isinstance(x, tvm.ir.Var | tirx.IntImm) for x in realize.iter_values)
 
 
-def _keeps_to_its_slices(block: SBlock, size: tvm.ir.Var) -> bool:
+def _keeps_to_its_slices(block: SBlock, size: tvm.ir.Var, func: tirx.PrimFunc) -> bool:
     axes = [axis for axis in block.iter_vars if uses(axis.dom.extent, size)]
     if len(axes) > 1 or any(
         x.iter_type != x.DataPar or not x.dom.extent.same_as(size) for x in axes
@@ -128,8 +122,10 @@ def _keeps_to_its_slices(block: SBlock, size: tvm.ir.Var) -> bool:
             is_sliced = bool(axes) and extent.same_as(size) and index.same_as(axes[0].var)
             if uses(extent, size) and not is_sliced:
                 return False
-    if axes and not all(any(map(size.same_as, x.buffer.shape)) for x in stores):
-        return False
+    for tensor in (store.buffer for store in stores):
+        is_whole = not any(map(size.same_as, tensor.shape))  # and so written again for each chunk
+        if is_whole and (axes or any(map(tensor.same_as, func.params))):
+            return False
     # Without those slices, nothing may be left of the axis or of its length.
     blank = tvm.ir.TensorLoad, lambda load: _without_slices(load, size)
     rest = [
