@@ -117,5 +117,5 @@ def test_a_relax_batch_norm_folds_into_its_convolution(target):
 
 def test_a_symbolic_dimension_is_named(target):
     mod = relax_module((tvm.tirx.Var("N", "int64"), 8), relax.op.nn.relu)
-    with pytest.raises(InputError, match=r"symbolic dimension N; .*BindSymbolicVars"):
+    with pytest.raises(InputError, match=r"dynamic dimensions .N.; give their sizes or ranges"):
         read_workload(mod, target)

@@ -288,7 +288,7 @@ def scheduled():
 @pytest.mark.parametrize(
     ("workload", "options", "message"),
     [
-        (symbolic, {}, "symbolic size N.*specialize"),
+        (symbolic, {}, "dynamic dimensions .N.; give their sizes or ranges"),
         (with_scalar, {}, "argument 'alpha' of main is a scalar"),
         (scheduled, {}, "already scheduled"),
         (lambda: "matmul:m=900000,k=900000", {}, r"A 900000x900000: 3017\.5 GiB.*are free"),
