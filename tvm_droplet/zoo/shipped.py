@@ -7,7 +7,7 @@ import onnx
 from onnx import numpy_helper
 
 from ..errors import InputError
-from .weights import Weights
+from .weights import RESIDUAL_GAIN, Weights
 
 _FOLDER = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
 
@@ -56,7 +56,7 @@ def _draw(
         return kernel * 0.25 if readers[node.output[0]][0].op_type == "Softmax" else kernel
     if node.op_type == "BatchNormalization" and position == 1:
         following, _ = readers[node.output[0]]
-        return weights.scale(shape, residual=following.op_type in ("Sum", "Concat"))
+        return weights.scale(shape, RESIDUAL_GAIN if following.op_type in ("Sum", "Concat") else 1)
     if node.op_type == "Mul" or (node.op_type == "BatchNormalization" and position == 4):
         return weights.scale(shape)
     return weights.shift(shape)

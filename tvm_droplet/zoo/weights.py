@@ -5,6 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+#: The scale of a branch, where those of many blocks add up.
+RESIDUAL_GAIN = 0.4
+
 
 class Weights:
     def __init__(self) -> None:
@@ -14,9 +17,8 @@ class Weights:
         """Weights, outputs first, that keep the variance through a ReLU (He et al., 2015)."""
         return self.around(0.0, math.sqrt(6 / math.prod(shape[1:])), shape)
 
-    def scale(self, shape: Sequence[int], *, residual: bool = False) -> np.ndarray:
-        """A factor near 1, or a smaller one where the branches of many blocks add up."""
-        return self.around(0.4 if residual else 1.0, 0.1, shape)
+    def scale(self, shape: Sequence[int], gain: float = 1.0) -> np.ndarray:
+        return self.around(gain, 0.1, shape)
 
     def shift(self, shape: Sequence[int]) -> np.ndarray:
         return self.around(0.0, 0.1, shape)
