@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import json
 import time
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -17,8 +18,10 @@ from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
 import tvm_droplet
+from tvm_droplet.tuner.workload import Task
 
 _UNLIMITED = 1 << 30
+_STOCK_BATCH = 64
 
 
 @derived_object
@@ -37,17 +40,16 @@ class _Deadline(ms.measure_callback.PyMeasureCallback):
             raise TimeoutError
 
 
-def _tune(file: str, folder: str, strategy: Any, per_task: int, **parts: Any) -> None:
+def _tune(tasks: Sequence[Task], folder: str, strategy: Any, per_task: int, **parts: Any) -> None:
     target = tvm_droplet.host_target()
     extracted = [
-        ms.ExtractedTask(task.name, task.mod, target, [task.mod], int(task.calls))
-        for task in without_templates(file).tasks
+        ms.ExtractedTask(task.name, task.mod, target, [task.mod], int(task.calls)) for task in tasks
     ]
-    tasks, weights = ms.relax_integration.extracted_tasks_to_tune_contexts(
+    contexts, weights = ms.relax_integration.extracted_tasks_to_tune_contexts(
         extracted, folder, strategy=strategy, seed=1
     )
     ms.tune_tasks(
-        tasks=tasks,
+        tasks=contexts,
         task_weights=weights,
         work_dir=folder,
         max_trials_global=_UNLIMITED,
@@ -61,19 +63,27 @@ def all_stock(file: str, folder: str, secs: float) -> None:
     builder = ms.builder.LocalBuilder(timeout_sec=120)
     deadline = _Deadline(secs)
     parts = {"measure_callbacks": [*ms.MeasureCallback.create("default"), deadline]}
+    tasks = without_templates(file).tasks
     try:
-        _tune(file, folder, "evolutionary", _UNLIMITED, builder=builder, **parts)
+        _tune(tasks, folder, "evolutionary", _UNLIMITED, builder=builder, **parts)
     except Exception:  # TVM changes the type of a callback's error
         if not deadline.has_struck:
             raise
 
 
-def with_strategy(file: str, folder: str, name: str, per_task: int) -> None:
+def strategy_named(name: str) -> Any:
     # The default K is a whole batch, and would leave a budget of one batch no descent.
-    strategy = tvm_droplet.DropletSearch(explore_fraction=0.5) if name == "droplet" else name
+    return tvm_droplet.DropletSearch(explore_fraction=0.5) if name == "droplet" else name
+
+
+def with_strategy(
+    tasks: Sequence[Task], folder: str, strategy: Any, per_task: int, **parts: Any
+) -> None:
+    """With our scheduler, builder and runner. `parts` are further arguments of `ms.tune_tasks`."""
     scheduler = tvm_droplet.DynaTune(patience=per_task)
-    parts = {"builder": "warm", "runner": "adaptive", "task_scheduler": scheduler}
-    _tune(file, folder, strategy, per_task, num_trials_per_iter=per_task, **parts)
+    parts = {"builder": "warm", "runner": "adaptive", "task_scheduler": scheduler, **parts}
+    batch = min(per_task, _STOCK_BATCH)
+    _tune(tasks, folder, strategy, per_task, num_trials_per_iter=batch, **parts)
 
 
 def export(file: str, folder: str) -> None:
@@ -97,4 +107,5 @@ if __name__ == "__main__":
         all_stock(options.file, options.directory, options.stock)
     else:
         name, trials = options.strategy
-        with_strategy(options.file, options.directory, name, int(trials))
+        tasks = without_templates(options.file).tasks
+        with_strategy(tasks, options.directory, strategy_named(name), int(trials))

@@ -13,8 +13,9 @@ from tvm_droplet.frontend.onnx.sessions import reference_outputs
 from tvm_droplet.zoo.models import MODELS
 from tvm_droplet.zoo.weights import Weights
 
-# Those with hundreds of megabytes of weights take too long, but for the deepest.
-LARGE = {"alexnet", "densenet161", "resnet101", "vgg11", "vgg13", "vgg16", "vgg19", "zfnet512"}
+# These have hundreds of megabytes of weights, or a deeper sibling that is drawn by the same rules.
+LEFT_OUT = {"alexnet", "zfnet512", "densenet161", "densenet169", "resnet34", "resnet101"}
+LEFT_OUT |= {f"vgg{depth}" for depth in (11, 13, 16, 19)}
 # Parameters, and billions of multiply-adds, as torchvision 0.29 lists them.
 PUBLISHED = {
     "densenet161": (28_681_000, 7.728),
@@ -59,7 +60,7 @@ def test_a_released_model_keeps_its_graph_and_weights(name, digest):
     assert hashlib.sha1(MODELS[name]().SerializeToString()).hexdigest().startswith(digest)
 
 
-@pytest.mark.parametrize("name", sorted(set(MODELS) - LARGE))
+@pytest.mark.parametrize("name", sorted(set(MODELS) - LEFT_OUT))
 def test_the_output_is_in_range_and_depends_on_the_image(name):
     model = MODELS[name]()
     (image,) = model.graph.input

@@ -1,0 +1,167 @@
+"""One model of the paper's experiment under both strategies. ``paper.py`` starts this.
+
+Usage: python benchmarks/paper_runs.py MODEL (TRIALS_PER_TASK | paper)
+"""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tvm_ffi
+from model_tuners import strategy_named, with_strategy
+from plain_layers import without_templates
+from retiming import libraries_in_turns
+from runs import HERE, RUNS, TARGET, THREADS, KeptRun
+from tvm.s_tir import meta_schedule as ms
+
+from tvm_droplet import AdaptiveRunner, DropletSearch, WarmBuilder
+from tvm_droplet.targets.machine import TargetMachine
+from tvm_droplet.tuner.export import export
+from tvm_droplet.tuner.workload import Task
+from tvm_droplet.workdir.database import ranked_records
+
+FOLDER = RUNS / "paper"
+THEIRS, OURS = STRATEGIES = "evolutionary", "droplet"
+PAPER_BUDGET = "paper"
+_PAPER_TRIALS, _PAPER_K, _PAPER_N = 10_000, 300, 100  # for a model; then for each of its tasks
+
+
+@dataclass(frozen=True)
+class _TaskRun(KeptRun):
+    """Kept by the task's structure, so that every model with that task finds it."""
+
+    task: Task
+    strategy: str
+    trials: int
+    descent_trials: int = 0  # further ones, where the budget sets them apart
+
+    @property
+    def folder(self) -> Path:
+        budget = f"{self.trials}+{self.descent_trials}" if self.descent_trials else self.trials
+        digest = tvm_ffi.structural_hash(self.task.mod) % 2**64
+        return FOLDER / "tasks" / f"{digest:016x}" / f"{self.strategy},trials={budget}"
+
+    @property
+    def database(self) -> ms.Database:
+        return ms.database.JSONDatabase(work_dir=str(self.folder), allow_missing=False)
+
+    def ensure(self, **parts: Any) -> None:
+        if self.is_done:
+            return
+        self._begin()
+        strategy = (
+            DropletSearch(explore_trials=self.trials, descent_trials=self.descent_trials)
+            if self.descent_trials
+            else strategy_named(self.strategy)
+        )
+        start, trials = time.monotonic(), self.trials + self.descent_trials
+        with_strategy([self.task], str(self.folder), strategy, trials, **parts)
+        self._end({"wall_secs": time.monotonic() - start, "trials": len(self.database)})
+
+
+@dataclass(frozen=True)
+class ModelPair(KeptRun):
+    """Both strategies' libraries of one model, timed in turns."""
+
+    model: str
+    budget: str  # the trials for each task, or `PAPER_BUDGET`
+
+    @property
+    def folder(self) -> Path:
+        return FOLDER / "models" / self.model / f"trials={self.budget}"
+
+    def library(self, strategy: str) -> Path:
+        return self.folder / f"{strategy}.so"
+
+    def latency(self, strategy: str) -> float:
+        return self.facts[f"{strategy}_latency"]
+
+    def search_secs(self, strategy: str) -> float:
+        """Of all its tasks, those that an earlier model has paid for included."""
+        return self.facts[f"{strategy}_search_secs"]
+
+    def total(self, strategy: str, counted: str) -> int:
+        return int(self.facts[f"{strategy}_{counted}"])
+
+    @property
+    def tasks(self) -> int:
+        return int(self.facts["tasks"])
+
+    def ensure(self) -> ModelPair:
+        """Run it unless it is done, in a process of its own: a library is never unloaded."""
+        if self.is_done:
+            return self
+        self._begin()
+        with (path := self.folder / "output.log").open("w") as log:
+            command = [sys.executable, __file__, self.model, self.budget]
+            environment = {**os.environ, "PYTHONPATH": str(HERE.parent)}
+            if subprocess.run(command, env=environment, stdout=log, stderr=log).returncode:
+                raise subprocess.SubprocessError(f"{self.model} failed: see {path}")
+        return self
+
+    def _run(self) -> None:
+        workload = without_templates(self.model)
+        tasks = workload.tasks
+        runs = [self._task_run(task, name, len(tasks)) for task in tasks for name in STRATEGIES]
+        if due := [run for run in runs if not run.is_done]:
+            _tune(due)
+        facts: dict[str, float] = {"tasks": len(tasks)}
+        for name in STRATEGIES:
+            own = [run for run in runs if run.strategy == name]
+            winners = _winners(own)
+            # Not by `tune()`, which would put our default schedule in place of a slower winner.
+            export(workload, winners, TargetMachine(TARGET), self.library(name), {})
+            facts[f"{name}_search_secs"] = sum(run.wall_secs for run in own)
+            facts[f"{name}_trials"] = sum(run.facts["trials"] for run in own)
+            facts[f"{name}_untuned"] = len(tasks) - len(winners)
+        latencies = libraries_in_turns({name: self.library(name) for name in STRATEGIES})
+        self._end(facts | {f"{name}_latency": secs for name, secs in latencies.items()})
+
+    def _task_run(self, task: Task, strategy: str, tasks: int) -> _TaskRun:
+        if self.budget != PAPER_BUDGET:
+            return _TaskRun(task, strategy, int(self.budget))
+        share = _PAPER_TRIALS // tasks
+        if strategy == THEIRS:
+            return _TaskRun(task, strategy, share)
+        return _TaskRun(task, strategy, min(share, _PAPER_K), _PAPER_N)
+
+
+def _tune(runs: Sequence[_TaskRun]) -> None:
+    """Each strategy has one cost model for all these tasks, as in a whole model's run."""
+    models = {
+        name: ms.CostModel.create("xgb", num_tuning_cores=THREADS, tree_method="auto")
+        for name in STRATEGIES
+    }
+    with WarmBuilder() as builder, AdaptiveRunner() as runner:
+        parts = {"builder": builder, "runner": runner}
+        # Or the first task would be charged for the imports, and for starting the workers.
+        with tempfile.TemporaryDirectory() as folder:
+            small = without_templates("matmul:m=8,k=8,n=8").tasks
+            with_strategy(small, folder, OURS, THREADS, **parts)
+        for run in runs:
+            run.ensure(cost_model=models[run.strategy], **parts)
+
+
+def _winners(runs: Sequence[_TaskRun]) -> ms.Database:
+    winners = ms.database.MemoryDatabase()
+    for run in runs:
+        for record in ranked_records(run.database, run.task.mod, 1):
+            workload = winners.commit_workload(run.task.mod)
+            winners.commit_tuning_record(
+                ms.database.TuningRecord(
+                    record.trace, workload, record.run_secs, record.target, record.args_info
+                )
+            )
+    return winners
+
+
+if __name__ == "__main__":
+    ModelPair(*sys.argv[1:])._run()
