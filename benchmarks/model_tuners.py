@@ -40,13 +40,15 @@ class _Deadline(ms.measure_callback.PyMeasureCallback):
             raise TimeoutError
 
 
-def _tune(tasks: Sequence[Task], folder: str, strategy: Any, per_task: int, **parts: Any) -> None:
+def _tune(
+    tasks: Sequence[Task], folder: str, strategy: Any, per_task: int, seed: int = 1, **parts: Any
+) -> None:
     target = tvm_droplet.host_target()
     extracted = [
         ms.ExtractedTask(task.name, task.mod, target, [task.mod], int(task.calls)) for task in tasks
     ]
     contexts, weights = ms.relax_integration.extracted_tasks_to_tune_contexts(
-        extracted, folder, strategy=strategy, seed=1
+        extracted, folder, strategy=strategy, seed=seed
     )
     ms.tune_tasks(
         tasks=contexts,
@@ -79,7 +81,7 @@ def strategy_named(name: str) -> Any:
 def with_strategy(
     tasks: Sequence[Task], folder: str, strategy: Any, per_task: int, **parts: Any
 ) -> None:
-    """With our scheduler, builder and runner. `parts` are further arguments of `ms.tune_tasks`."""
+    """With our scheduler, builder and runner. `parts` are a `seed`, or for `ms.tune_tasks`."""
     scheduler = tvm_droplet.DynaTune(patience=per_task)
     parts = {"builder": "warm", "runner": "adaptive", "task_scheduler": scheduler, **parts}
     batch = min(per_task, _STOCK_BATCH)

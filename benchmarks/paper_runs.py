@@ -46,8 +46,11 @@ class _TaskRun(KeptRun):
     @property
     def folder(self) -> Path:
         budget = f"{self.trials}+{self.descent_trials}" if self.descent_trials else self.trials
-        digest = tvm_ffi.structural_hash(self.task.mod) % 2**64
-        return FOLDER / "tasks" / f"{digest:016x}" / f"{self.strategy},trials={budget}"
+        return FOLDER / "tasks" / f"{self._digest:016x}" / f"{self.strategy},trials={budget}"
+
+    @property
+    def _digest(self) -> int:
+        return tvm_ffi.structural_hash(self.task.mod) % 2**64
 
     @property
     def database(self) -> ms.Database:
@@ -62,8 +65,10 @@ class _TaskRun(KeptRun):
             if self.descent_trials
             else strategy_named(self.strategy)
         )
+        # With one seed for all, every task would repeat the same lucky or unlucky draws.
+        seed = 1 + self._digest % 2**30
         start, trials = time.monotonic(), self.trials + self.descent_trials
-        with_strategy([self.task], str(self.folder), strategy, trials, **parts)
+        with_strategy([self.task], str(self.folder), strategy, trials, seed=seed, **parts)
         self._end({"wall_secs": time.monotonic() - start, "trials": len(self.database)})
 
 
