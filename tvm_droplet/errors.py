@@ -55,7 +55,8 @@ def require_names(name: str, value: object, content: str) -> None:
 
 def cause(error: BaseException | str) -> str:
     """The gist of a long error of TVM, ONNX Runtime or a compiler, for a message of one line."""
-    text = str(error).strip()
+    # Before nvcc's words, TVM puts the whole source.
+    text = str(error).rpartition("\nCompilation error:\n")[2].strip()
     gist = text.splitlines()[-1] if "Traceback" in text else _SOURCE_NOISE.sub("", text)
     gist = " ".join(gist.split()) or type(error).__name__
     return gist if len(gist) <= _LONGEST_CAUSE else gist[: _LONGEST_CAUSE - 3] + "..."
