@@ -11,6 +11,7 @@ from tvm.support.cc import create_shared
 from ..compiler.finishing import finished
 from ..runtime import cuda
 from ..schedules.loop_nest import nodes_of
+from ..targets.identifiers import with_plain_names
 from ..targets.linker import link_library
 from ..targets.target import pass_context
 from . import repacking
@@ -36,6 +37,7 @@ class Compiler:
                 self.import_intrinsics()
         repacking.save(mod, folder)
         timed = RemoveWeightLayoutRewriteBlock(skip_tensor_rewrite=True)(mod)
+        timed = with_plain_names(timed, target)
         # The arguments are made from this very module, so their checks need not be compiled.
         with pass_context(target, **{"tirx.disable_assert": True}):
             built = tvm.tirx.build(finished(timed, target) if finishing else timed, target)
