@@ -17,6 +17,7 @@ from ..schedules.default import default_schedule
 from ..schedules.dots import features_of
 from ..schedules.loop_nest import is_scheduled, nodes_of, opaque_block
 from ..schedules.templates.catalogue import written_out
+from ..targets.identifiers import with_plain_names
 from ..targets.target import pass_context
 from ..verify.guards import guarded
 from ..verify.nan import keeping_nan
@@ -80,7 +81,7 @@ def ready_kernel(
     on_cpu = target.kind.name == "llvm"
     func = written_out(func, features_of(target)) if on_cpu else func
     mod = guarded(tvm.IRModule({name: func}), can_raise=on_cpu)
-    mod = finished(mod, target)
+    mod = with_plain_names(finished(mod, target), target)
     return (keeping_nan(mod) if is_of_model else mod)[name]
 
 
