@@ -1,4 +1,5 @@
-// Stands in for libcuda and libcudart, as far as TVM uses them: one sm_90 device, on the CPU.
+// Stands in for libcuda and libcudart, as far as TVM uses them: one device, on the CPU. It is an
+// sm_75, since TVM's kernels for later ones have inline PTX.
 //
 // It keeps the rules that a host can break. The host cannot touch the device's memory, nor a kernel
 // the host's; a fault is reported late and for good; a fork of a user of the device cannot use it.
@@ -55,7 +56,7 @@ int cuDeviceGetName(char *name, int size, int device) {
 }
 int cudaDeviceGetAttribute(int *value, int attribute, int device) {
   // Threads and shared bytes of a block, a warp, and the architecture's two numbers.
-  static const int known[][2] = {{1, 1024}, {8, 48 << 10}, {10, 32}, {75, 9}, {76, 0}};
+  static const int known[][2] = {{1, 1024}, {8, 48 << 10}, {10, 32}, {75, 7}, {76, 5}};
   for (size_t i = 0; i < sizeof known / sizeof *known; i++)
     if (known[i][0] == attribute) return *value = known[i][1], started();
   return INVALID;
