@@ -46,7 +46,7 @@ def steps_of(stage: str, work: Path, trials: int) -> Iterator[Step]:
     if name == "machine":
         yield Step(name, "check", _MACHINE, [HERE / "gpu_machine.py"])
     elif name == "tests":
-        workers = min(len(os.sched_getaffinity(0)) // 3, 5)
+        workers = min(len(os.sched_getaffinity(0)) // 2, 8)
         options = ["-v", "-ra", "--tb=short", "--durations=0", f"--basetemp={work / name}"]
         options += ["-p", "xdist.plugin", f"-n{workers}", "-m", "gpu", "tests/targets"]
         alone = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}  # the machine may have any number of them
