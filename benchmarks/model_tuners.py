@@ -1,6 +1,6 @@
 """Tune a model's tasks through MetaSchedule's own entry point. ``models.py`` starts this.
 
-Usage: python benchmarks/model_tuners.py FILE DIRECTORY (--stock SECONDS | --strategy NAME TRIALS)
+Usage: python benchmarks/model_tuners.py FILE DIRECTORY (--stock SECONDS | --export)
 """
 
 from __future__ import annotations
@@ -100,14 +100,9 @@ if __name__ == "__main__":
     parser.add_argument("directory")
     tuner = parser.add_mutually_exclusive_group(required=True)
     tuner.add_argument("--stock", type=float, metavar="SECONDS")
-    tuner.add_argument("--strategy", nargs=2, metavar=("NAME", "TRIALS"))
     tuner.add_argument("--export", action="store_true")
     options = parser.parse_args()
     if options.export:
         export(options.file, options.directory)
-    elif options.stock:
-        all_stock(options.file, options.directory, options.stock)
     else:
-        name, trials = options.strategy
-        tasks = without_templates(options.file).tasks
-        with_strategy(tasks, options.directory, strategy_named(name), int(trials))
+        all_stock(options.file, options.directory, options.stock)

@@ -16,8 +16,7 @@ from tvm_droplet.measure.libraries import Comparison, compare
 from tvm_droplet.zoo.built import BUILDERS
 from tvm_droplet.zoo.models import MODELS
 
-PAPER_MODELS = ("alexnet", "resnet18", "densenet121")
-SHIPPED = [name for name in MODELS if name not in BUILDERS]
+SHIPPED = [name for name in MODELS if name not in (*BUILDERS, "googlenet")]  # it has two names
 SHORT_TRIALS = 16
 TIMING_SECS = 20.0
 STOCK_TIMINGS = 3
@@ -26,11 +25,6 @@ LATENCY_COLUMNS = "tasks tuned", "trials", "ours (alone)", "ONNX Runtime (alone)
 
 def _for_minutes(model: str, minutes: int) -> Tuned:
     return Tuned(model, f"droplet,minutes={minutes}").by_command("--time", f"{minutes}m")
-
-
-def _with_strategy(model: str, name: str, trials: int) -> Tuned:
-    run = Tuned(model, f"{name},trials_per_task={trials}")
-    return run.by_metaschedule("--strategy", name, trials)
 
 
 def _timed(run: Tuned) -> Comparison:
@@ -60,20 +54,6 @@ def stock(_: argparse.Namespace) -> None:
         row(*cells, f"{secs[theirs] / secs[ours]:.2f}x")
 
 
-def paper(options: argparse.Namespace) -> None:
-    trials = options.trials_per_task
-    pairs = [
-        [_with_strategy(model, name, trials) for name in ("evolutionary", "droplet")]
-        for model in options.models or PAPER_MODELS
-    ]
-    header("model", "tasks", '`"evolutionary"`', '`"droplet"`', "faster model", "less time")
-    for theirs, ours in pairs:
-        secs = libraries_in_turns({run: run.library for run in (theirs, ours)})
-        cells = (f"{1000 * secs[run]:.1f} ms ({run.wall_secs:.0f} s)" for run in (theirs, ours))
-        gains = secs[theirs] / secs[ours], theirs.wall_secs / ours.wall_secs
-        row(ours.model, len(ours.tasks), *cells, *(f"{gain:.2f}x" for gain in gains))
-
-
 def graphs(options: argparse.Namespace) -> None:
     """The command fails unless the library agrees with ONNX Runtime."""
     header("compiled and verified", "tasks", "tuned")
@@ -83,13 +63,12 @@ def graphs(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    figures = {f.__name__: f for f in (stock, paper, graphs)}
+    figures = {f.__name__: f for f in (stock, graphs)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--figures", nargs="+", choices=figures, default=list(figures))
     parser.add_argument(
         "--models", nargs="+", choices=[*MODELS, "minilm"], help="some of a figure's"
     )
-    parser.add_argument("--trials-per-task", type=int, default=16, help="in the paper's figure")
     parser.add_argument("--fresh", action="store_true", help="run our side again; keep the peers")
     options = parser.parse_args()
     if options.fresh:

@@ -10,7 +10,8 @@ from tvm import te, tirx
 
 import tvm_droplet
 from tvm_droplet.compiler import export as writing
-from tvm_droplet.compiler.passes import Form, graph_passes
+from tvm_droplet.compiler.choices import Choices
+from tvm_droplet.compiler.passes import Form, as_kernels, prepared
 from tvm_droplet.frontend.onnx.importer import import_model
 from tvm_droplet.frontend.onnx.normalise import normalised
 from tvm_droplet.targets.machine import TargetMachine
@@ -128,7 +129,8 @@ def test_a_fault_in_a_model_is_caught(fault, make_model, target, tmp_path):
     workload = read_workload(right, target)
     specs = workload.model.inputs
     with normalised(wrong, specs) as folded:
-        faulty = graph_passes(import_model(folded, specs)[0], target, Form())
+        graph = prepared(import_model(folded, specs)[0], Form())
+        faulty, _ = as_kernels(graph, target, Form(), Choices(), {})
     planted = replace(workload, model=replace(workload.model, mod=faulty))
     with pytest.raises(tvm_droplet.TuningError, match="is wrong"):
         export(planted, None, TargetMachine(target), tmp_path / "model.so", {})

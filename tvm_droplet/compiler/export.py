@@ -51,20 +51,11 @@ def write_library(
 ) -> None:
     """Build, link and check a scheduled module beside `path`, and only then replace that."""
     (mod, program, _), target = scheduled, machine.target
-    linker, on_cpu = find_linker(machine.cc, target), device_kind(target) == "cpu"
-    metadata = Metadata(
-        "model" if has_graph(mod) else "kernels",
-        signatures,
-        threads_of(target) if on_cpu else 1,
-        architecture_of(target),
-        cpu_name(target),
-        required_features(target),
-        gpu=None if on_cpu else str(target.attrs["arch"]),
-    )
+    linker = find_linker(machine.cc, target)
+    metadata = metadata_for(signatures[0], target) if program else _for_tvm(mod, signatures, target)
     with scratch_beside(path) as folder:
         draft = folder / "library.so"
         if program:
-            metadata = metadata_for(signatures[0], target)
             _require_room(folder, 2 * _CODE_BYTES)
             link_model(Build(program, target), mod["main"], metadata, linker, draft)
         else:
@@ -78,6 +69,19 @@ def write_library(
         if fault:
             raise TuningError(f"{path} was not written, for {fault}")
         os.replace(draft, path)
+
+
+def _for_tvm(mod: tvm.IRModule, signatures: Sequence[Signature], target: Target) -> Metadata:
+    on_cpu = device_kind(target) == "cpu"
+    return Metadata(
+        "model" if has_graph(mod) else "kernels",
+        signatures,
+        threads_of(target) if on_cpu else 1,
+        architecture_of(target),
+        cpu_name(target),
+        required_features(target),
+        gpu=None if on_cpu else str(target.attrs["arch"]),
+    )
 
 
 def _link_for_tvm(

@@ -126,11 +126,6 @@ def as_kernels(
     return _run(steps, mod), packings
 
 
-def graph_passes(mod: tvm.IRModule, target: Target, form: Form) -> tvm.IRModule:
-    """With every choice made by rule."""
-    return as_kernels(prepared(mod, form), target, form, Choices(), {})[0]
-
-
 def _run(steps: Iterable[Callable], mod: tvm.IRModule) -> tvm.IRModule:
     with Target("llvm"):  # constants are folded, and the result is first checked, on this CPU
         for step in steps:

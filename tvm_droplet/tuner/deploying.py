@@ -20,7 +20,8 @@ from ..targets.target import architecture_of, cpu_name, features, resolve_target
 from ..workdir.database import best_secs
 from ..workdir.directory import open_directory
 from ..workdir.manifest import read_manifest
-from .export import interface_of, scheduled
+from .export import scheduled
+from .interface import interface_of
 from .resuming import as_stored
 from .workload import Workload
 
