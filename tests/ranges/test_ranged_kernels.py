@@ -102,6 +102,13 @@ def test_an_update_in_place_with_its_length_as_an_argument(tmp_path):
     np.testing.assert_allclose(tvm_droplet.load(tmp_path / "update.so")(x, x), 3 * x, rtol=1e-6)
 
 
+def test_a_range_that_makes_a_size_negative(target):
+    a = te.placeholder((tvm.ir.Var("n", "int32"),), name="A")
+    steps = te.compute((a.shape[0] - 1,), lambda i: a[i + 1] - a[i])
+    with pytest.raises(InputError, match="at n=0, a tensor of main has a negative size"):
+        read_workload(te.create_prim_func([a, steps]), target, shapes={"n": "0..9"})
+
+
 def test_one_size_makes_an_ordinary_kernel_and_none_is_refused(target):
     workload = read_workload(rows(product), target, shapes={"n": 12})
     assert not workload.kernels and list(workload.tasks[0].func.params[0].shape) == [12, 16]

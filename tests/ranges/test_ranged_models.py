@@ -277,6 +277,21 @@ def test_padding_scans_and_extremes_along_a_range(compare):
     compare(model, {"n": "3..40"}, (4,), (16,), (39,))
 
 
+def test_norms_and_resizing_of_images_of_any_size(compare):
+    model = parsed(
+        """(float[n, 4, h, w] x) => (float[] y, float[] half, float[] near, float[] means) {
+            a = InstanceNormalization(x, scale, scale)
+            b = LayerNormalization<axis = 2>(a, one)
+            y = Resize<mode = "linear", coordinate_transformation_mode = "align_corners">(b, , up)
+            half = Resize<mode = "linear">(x, , down)  near = Resize(x, , up)
+            pooled = GlobalAveragePool(x)  means = Squeeze(pooled)
+        }""",
+        **{"scale": (4,), "one": (1, 1), "up": np.float32([1, 1, 2, 1.5])},
+        down=np.float32([1, 1, 0.5, 0.5]),
+    )
+    compare(model, {"x": "2..3x4x2..12x2..12"}, (2, 4, 9), (3, 11, 6))
+
+
 def test_fused_attention_with_a_cache(compare, make_model):
     nodes = [
         make_node("RotaryEmbedding", ["x", "at", "cos", "sin"], ["q"], domain="com.microsoft"),
@@ -312,7 +327,7 @@ def test_a_relax_module_with_a_symbolic_dimension(target, tmp_path):
     weight = np.random.default_rng(0).normal(size=(16, 16)).astype("float32")
     with builder.function("main", [x]):
         builder.emit_func_output(builder.emit(relax.op.matmul(x, relax.const(weight))))
-    workload = read_workload(builder.get(), target, shapes={"n": "1..20"})
+    workload = read_workload(builder.get(), target, shapes={"n": "2..20:2"})
     export(workload, None, TargetMachine(target), tmp_path / "model.so", {})
     rows = np.ones((14, 16), "float32")
     np.testing.assert_allclose(
@@ -325,7 +340,7 @@ def test_a_relax_module_with_a_symbolic_dimension(target, tmp_path):
 @pytest.mark.parametrize(
     ("text", "constants", "reason"),
     [
-        ("y = Conv(x, w)", {"w": (1, 1, 3)}, "at n=1, an end of a range: ONNX Runtime cannot"),
+        ("y = Conv(x, w)", {"w": (1, 1, 3)}, "at n=1, an end of a range .*: ONNX Runtime cannot"),
         ("y = Hardmax(x)", {}, "Hardmax.* needs a fixed size"),
         ("y = Reshape(x, s)", {"s": [-1, 2]}, "Reshape.* needs a fixed size"),
     ],

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tvm_droplet import InputError
+from tvm_droplet.frontend.onnx.inputs import inputs_of
 from tvm_droplet.frontend.ranges import awkward_sizes, ends, fitted_sizes, ladder, tuned_sizes
 from tvm_droplet.frontend.shapes import settle
 from tvm_droplet.runtime.dimensions import Dimension, evaluate
@@ -45,6 +46,12 @@ def test_a_misnamed_dimension_is_given_by_others():
     assert settle(declared, shapes, {}).shapes["mask"] == (1, ("+", "past", 3))
 
 
+def test_a_question_mark_or_a_number_is_no_shared_name(make_model):
+    graph = make_model([], {"x": ["?", 3, "?"], "z": ["?", 3], "w": ["2"]}).graph
+    specs, _ = inputs_of(graph, {"x": (4, 3, 8)}, {})
+    assert [spec.shape for spec in specs] == [(4, 3, 8), (1, 3), (1,)]
+
+
 def test_the_users_arrays_give_the_usual_sizes_and_fix_the_rest():
     settled = settle(DECODER, {"past": "0..31"}, {"ids": (2, 5), "cache": (2, 4, 7)})
     assert settled.shapes["ids"] == (2, 5)
@@ -56,6 +63,7 @@ def test_the_users_arrays_give_the_usual_sizes_and_fix_the_rest():
     [
         ({"sequenze": "1..8"}, {}, "no input 'sequenze'.*'batch', 'sequence'"),
         ({"sequence": "8..1"}, {}, "must go up"),
+        ({"sequence": range(2**70)}, {}, "must end below"),
         ({"sequence": "1..8:0"}, {}, "multiple of its step"),
         ({"sequence": "3..32:8"}, {}, "start on a multiple"),
         ({"sequence": "1..."}, {}, "no size of dimension 'sequence'"),

@@ -9,7 +9,7 @@ from ..measure.libraries import Comparison, compare
 from ..report.summary import aligned
 from ..report.units import latency
 from ..runtime.dimensions import format_sizes
-from .options import path, sizes
+from .options import by_name, path, sizes
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -28,8 +28,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     if several := [name for name, values in args.shape if len(values) > 1]:
-        raise InputError(f"--shape holds {several[0]!r} at one size")
-    timed = compare(path(args.library), args.against, fixed={x: n for x, (n,) in args.shape})
+        raise InputError(
+            f"here --shape takes a dimension and one size, not a shape for {several[0]!r}"
+        )
+    fixed = {name: size for name, (size,) in by_name("--shape", args.shape).items()}
+    timed = compare(path(args.library), args.against, fixed=fixed)
     if args.json:
         print(json.dumps(asdict(timed)))
         return

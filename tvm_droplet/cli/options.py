@@ -3,8 +3,11 @@
 import os
 import re
 from argparse import ArgumentTypeError
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+from ..errors import InputError
 from ..frontend.shapes import RANGE
 
 _SIZE = re.compile(r" *(0|[1-9]\d{0,9}) *", re.ASCII)
@@ -49,6 +52,14 @@ def sizes(text: str) -> tuple[str, tuple[int, ...]]:
     if not name or not all(map(_SIZE.fullmatch, words := _words(given))):
         raise ArgumentTypeError(f"must be like length=16, not {text!r}")
     return name, tuple(map(int, words))
+
+
+def by_name(flag: str, entries: Sequence[tuple[str, Any]]) -> dict[str, Any]:
+    """The values of a flag that may be repeated."""
+    names = [name for name, _ in entries]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise InputError(f"{flag} gives {twice[0]!r} twice")
+    return dict(entries)
 
 
 def address(text: str) -> tuple[str, int]:

@@ -12,8 +12,8 @@ from ..compiler.export import check_exportable
 from ..errors import InputError, cause
 from ..targets.target import resolve_target
 from ..tuner.api import tune
+from .options import by_name, shape, sizes
 from .options import path as expanded
-from .options import shape, sizes
 from .running import add_run_arguments, run_and_print
 
 
@@ -55,14 +55,15 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    for flag, entries in ("--shape", args.shape), ("--typical", args.typical):
-        names = [name for name, _ in entries]
-        if twice := [name for name in names if names.count(name) > 1]:
-            raise InputError(f"{flag} gives {twice[0]!r} twice")
+    shapes, typical = by_name("--shape", args.shape), by_name("--typical", args.typical)
     inputs = _read_inputs(args.inputs) if args.inputs else None
     output = args.output and _library_path(args.output, args.workload)
-    options = {"target": args.target, "work_dir": args.work_dir, "shapes": dict(args.shape)}
-    options["typical"] = dict(args.typical)
+    options = {
+        "target": args.target,
+        "work_dir": args.work_dir,
+        "shapes": shapes,
+        "typical": typical,
+    }
     outputs = None if args.outputs is None else args.outputs.split(",")
     if args.also_for and not args.deploy:
         raise InputError("--also-for goes with --deploy")

@@ -54,7 +54,11 @@ def lower(model: Model, target: Target) -> Model:
     except Unsound as failure:
         # It names the layer or the sizes, and rounding is no excuse.
         if failure.reference.tolerance.steps or not failure.reference.is_excusable:
-            raise InputError(f"the model is not supported: {failure}") from failure
+            is_empty = not all(array.size for array in failure.reference.inputs.values())
+            advice = "; if it takes a mean of an empty input, start that range at 1"
+            raise InputError(
+                f"the model is not supported: {failure}{advice * is_empty}"
+            ) from failure
         case, verdicts = failure.reference.case, list(_verdicts(model, failure.reference, target))
         if faults := list(filter(None, verdicts)):
             raise InputError("; ".join(faults)) from failure

@@ -14,6 +14,7 @@ from ..runtime.dimensions import Dimension
 from ..runtime.metadata import Signature
 from ..runtime.on_tvm import model_of
 from ..runtime.tensors import Arrays, TensorSpec
+from ..schedules.loop_nest import nodes_of
 from ..schedules.sizes import Varies, as_formula, expression_of, size_of, varies
 from ..targets.target import reference_target, threads_of
 from ..verify.agreement import Tolerance
@@ -79,7 +80,15 @@ def _with_sizes(mod: tvm.IRModule, settled: Settled) -> tvm.IRModule:
     """With numbers, or the dimensions' variables, for its own."""
     sizes = extents_of(list(settled.meanings.values()), settled.dimensions)
     mod, values = mod.clone(), dict(zip(settled.meanings, map(expression_of, sizes), strict=True))
-    mod["main"] = mod["main"].bind_symbolic_vars(values)
+    main, shapes = mod["main"], [list(x.ty.shape) for x in mod["main"].params]
+    # TVM binds only variables that a parameter shows alone, and only to others of those.
+    shown = dict.fromkeys(nodes_of([shapes, list(values.values())], tvm.ir.Var))
+    parameters = [relax.Var("sizes", relax.ShapeType(list(shown))), *main.params]
+    bound = relax.Function(parameters, main.body, main.ret_ty, main.is_pure, main.attrs)
+    bound = bound.bind_symbolic_vars({x: values[x.name] for x in shown if x.name in values})
+    mod["main"] = relax.Function(
+        bound.params[1:], bound.body, bound.ret_ty, main.is_pure, main.attrs
+    )
     return relax.transform.Normalize()(mod)
 
 

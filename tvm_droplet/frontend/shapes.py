@@ -22,7 +22,7 @@ Typical = Mapping[str, int | Sequence[int]]
 #: Each input's shape as its file has it, with a name for each open size. `None` if it has none.
 Declared = Mapping[str, Sequence[Formula] | None]
 RANGE = re.compile(r" *(\d{1,10}) *\.\. *(\d{1,10}) *(?:: *(\d{1,10}) *)?", re.ASCII)
-_EXAMPLE_SIZE = 128
+_EXAMPLE_SIZE, _LARGEST = 128, 2**31
 
 
 class Settled(NamedTuple):
@@ -116,6 +116,8 @@ def size_from(value: Any, subject: str) -> int | range:
         raise InputError(
             f"{value!r} is no size of {subject}: give a number, or a range like 1..512"
         )
+    if max(value.start, value.stop) > _LARGEST:
+        raise InputError(f"the range of {subject} must end below {_LARGEST}")
     if not value or value.start < 0 or value.step < 1:
         raise InputError(f"the range of {subject} must go up from 0 or more, and not be empty")
     if value.start % value.step:
@@ -161,7 +163,8 @@ def _meaning(label: str, value: Any, labels: list[str]) -> Any:
 def _sum(text: str, labels: list[str], own: str) -> Formula | None:
     """Of numbers and dimensions other than its `own`. Exporters give names such as "past + 1"."""
     terms = [int(x) if x.isdecimal() else x for x in map(str.strip, text.split("+"))]
-    if not all(isinstance(x, int) or (x in labels and x != own) for x in terms):
+    names = {x for x in terms if isinstance(x, str)}
+    if not names or not names <= set(labels) - {own}:
         return None
     return functools.reduce(lambda a, b: ("+", a, b), terms)  # type: ignore[arg-type,return-value]
 

@@ -55,7 +55,8 @@ class SizedChecks:
             return compute_reference(run, specs, given, (), Tolerance(), seed=self._seed)
         except InputError as error:
             if sizes in self._ends:
-                raise InputError(f"at {format_sizes(sizes)}, an end of a range: {error}") from None
+                where = f"at {format_sizes(sizes)}, an end of a range that may be too wide"
+                raise InputError(f"{where}: {error}") from None
         return None
 
 

@@ -27,7 +27,9 @@ class Varies(Exception):
     """Something needs a number, or an answer, that is the same for all sizes."""
 
     def __init__(self) -> None:
-        super().__init__("it needs a fixed size where one has a range")
+        super().__init__(
+            "it needs a fixed size where one has a range, or else a step or a narrower one"
+        )
 
 
 class Variable(NamedTuple):

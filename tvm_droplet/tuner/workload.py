@@ -22,7 +22,7 @@ from ..frontend.kernel import RangedKernel, read_kernels, symbolic_vars
 from ..frontend.model import Model
 from ..frontend.ranges import ends, tuned_sizes, values_at
 from ..frontend.shapes import Shapes, Typical
-from ..runtime.dimensions import Sizes, format_sizes
+from ..runtime.dimensions import Sizes, evaluate, format_sizes
 from ..runtime.tensors import require_known_names
 from ..schedules.loop_nest import is_scheduled, nests_of, untunable_loop
 from ..schedules.sizes import vars_of
@@ -142,6 +142,8 @@ def _of_ranged_kernels(name: str, kernels: Mapping[str, RangedKernel], inputs: G
         if is_scheduled(kernel.func):
             raise InputError(f"{own} is already scheduled: tune the function as it was before")
         for sizes in ends(kernel.dimensions):
+            if any(evaluate(n, sizes) < 0 for shape in kernel.shapes.values() for n in shape):
+                raise InputError(f"at {format_sizes(sizes)}, a tensor of {own} has a negative size")
             _check_parameters(own, kernel.at(sizes))
         parameters = parameters_of(kernel.at({x.name: x.usual for x in kernel.dimensions}))
         shown = {size for x in parameters if not x.is_output for size in kernel.shapes[x.name]}

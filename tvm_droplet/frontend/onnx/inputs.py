@@ -40,6 +40,8 @@ def _declared_shape(value: onnx.ValueInfoProto) -> list[int | str] | None:
     return [
         size.dim_value
         if size.HasField("dim_value") and size.dim_value >= 0
-        else size.dim_param or unnamed(value.name, axis)
+        else unnamed(value.name, axis)
+        if size.dim_param in ("", "?")
+        else size.dim_param
         for axis, size in enumerate(value.type.tensor_type.shape.dim)
     ]

@@ -23,8 +23,7 @@ from .alone import definition_of, evaluated, has_definition
 from .converters import attributes_of, convert, has_converter
 from .counts import Counts, folded
 from .graphs import describe, needed_for, nodes_in, read_by, subgraphs_of
-from .ops.node import DependsOnData, Mismatch, Node, shape_of
-from .ops.varying import VARYING
+from .ops.node import VARYING, DependsOnData, Mismatch, Node, shape_of
 from .qdq import with_quantised_products
 from .refusal import Fault, Refusal
 from .sessions import opset_of
@@ -42,7 +41,7 @@ from .values import (
 from .weights import array_of, folder_of
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
-_HOW_TO_SAY = "if they are, give one by others, as in --shape total=past+sequence, or a step"
+_HOW_TO_SAY = "give one by others, as in --shape total=past+sequence, or a step, or narrow them"
 _INDEX_TYPES = ("int32", "int64")
 _MOVE_VALUES = [f"relax.{op}" for op in ("expand_dims", "permute_dims", "reshape", "squeeze")]
 
@@ -146,7 +145,7 @@ class Walker:
                 label, dtype = describe(node.name, node.op_type), str(result.ty.dtype)
                 require_memory([], [TensorSpec(label, largest_checked(shape_of(result)), dtype)])
             elif node.op_type != "If":
-                raise (is_open and _mismatch_among(inputs)) or DependsOnData()
+                raise _mismatch_among(inputs) or Varies() if is_open else DependsOnData()
         return list(map(known_if_empty, results))
 
     def _counted(self, node: onnx.NodeProto, inputs: list[Value]) -> list[Value] | None:

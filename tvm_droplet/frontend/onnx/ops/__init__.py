@@ -16,5 +16,7 @@ from . import (  # noqa: F401 (they register)
     rotary,
     shapes,
     spectra,
+    varying,
+    varying_resize,
     windows,
 )

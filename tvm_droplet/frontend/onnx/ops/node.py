@@ -112,6 +112,8 @@ class Node:
 
 Converter = Callable[[Node], relax.Expr]
 CONVERTERS: dict[str, Converter] = {}
+#: These take their place where an input's sizes vary, and may be given `Counts`.
+VARYING: dict[str, Converter] = {}
 
 
 def converts(*operators: str) -> Callable[[Converter], Converter]:
@@ -122,6 +124,10 @@ def converts(*operators: str) -> Callable[[Converter], Converter]:
         return function
 
     return register
+
+
+def converts_varying(operator: str) -> Callable[[Converter], Converter]:
+    return lambda function: VARYING.setdefault(operator, function)
 
 
 def shape_of(value: relax.Expr) -> list[Extent]:

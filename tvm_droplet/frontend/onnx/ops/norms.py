@@ -2,13 +2,14 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 from tvm import relax, te, tirx, topi
 from tvm.relax import op
 
+from ....schedules.sizes import varies
 from .indexing import gather
 from .node import Node, constant_like, constant_of, converts, shape_of
 
@@ -155,7 +156,11 @@ def _moments(node: Node, data: relax.Expr, axes: list[int]) -> list[relax.Expr]:
     The sums are of distances from one of the values, which stay small when all are far from zero.
     """
     emit = node.builder.emit
-    origin = emit(op.strided_slice(data, axes, [0] * len(axes), [1] * len(axes)))
+    origin = emit(
+        op.strided_slice(
+            data, axes, [0] * len(axes), [1] * len(axes), assume_inbound=varies(data.ty.shape)
+        )
+    )
     near = emit(op.subtract(data, origin))
     offset = emit(op.mean(near, axes, keepdims=True))
     centred = emit(op.subtract(near, offset))
@@ -192,7 +197,7 @@ def layer_norm(
     ``scale`` and ``bias`` broadcast against ``x``.
     """
     rows, extents = x.shape[:first_axis], x.shape[first_axis:]
-    share = tirx.const(1.0 / math.prod(map(int, extents)), x.dtype)
+    share = _share_of_each(extents, x.dtype)
 
     def near(*i: tirx.Expr) -> tirx.Expr:
         return x(*i) - x(*i[:first_axis], *[0] * len(extents))
@@ -220,7 +225,7 @@ def layer_norm(
 
 def rms_norm(x: te.Tensor, scale: te.Tensor, first_axis: int, epsilon: float) -> te.Tensor:
     rows, extents = x.shape[:first_axis], x.shape[first_axis:]
-    share = tirx.const(1.0 / math.prod(map(int, extents)), x.dtype)
+    share = _share_of_each(extents, x.dtype)
     axes = [te.reduce_axis((0, extent), name="k") for extent in extents]
     squares = te.compute(
         rows, lambda *i: te.sum(x(*i, *axes) * x(*i, *axes), axis=axes), name="squares"
@@ -232,3 +237,9 @@ def rms_norm(x: te.Tensor, scale: te.Tensor, first_axis: int, epsilon: float) ->
     )
     normalised = te.compute(x.shape, lambda *i: x(*i) * inverse(*i[:first_axis]), name="normalised")
     return topi.multiply(normalised, scale)
+
+
+def _share_of_each(extents: Sequence[tirx.Expr], dtype: str) -> tirx.Expr:
+    if varies(extents):
+        return tirx.const(1.0, dtype) / functools.reduce(tirx.Mul, extents).astype(dtype)
+    return tirx.const(1.0 / math.prod(map(int, extents)), dtype)

@@ -1,7 +1,4 @@
-"""The operators that take or make shapes, where sizes vary.
-
-Their inputs may be `Counts`, which other converters get only as tensors.
-"""
+"""The operators that take or make shapes, where sizes vary."""
 
 import itertools
 import math
@@ -20,7 +17,6 @@ from ....schedules.sizes import (
     expression_of,
     larger,
     smaller,
-    usual,
     varies,
 )
 from ..counts import Counts, counted
@@ -31,74 +27,72 @@ from .node import (
     constant,
     constant_like,
     constant_of,
+    converts_varying,
     filled_in,
     shape_of,
 )
 
-VARYING: dict[str, Callable[[Node], Any]] = {}
 _ENDLESS = 2**31 - 1  # exporters write "to the end" as this or more
 
 
-def _converts(operator: str) -> Callable[[Callable], Callable]:
-    return lambda function: VARYING.setdefault(operator, function)
-
-
-@_converts("Shape")
+@converts_varying("Shape")
 def _shape(node: Node) -> Any:
     start, end = node.attributes.get("start"), node.attributes.get("end")
     return counted(shape_of(_tensor(node))[start:end], "int64")
 
 
-@_converts("Size")
+@converts_varying("Size")
 def _size(node: Node) -> Any:
     return counted(math.prod(shape_of(_tensor(node))), "int64")
 
 
-@_converts("Reshape")
+@converts_varying("Reshape")
 def _reshape(node: Node) -> relax.Expr:
-    x, shape = _tensor(node), _sizes(node, 1)
+    x, shape = _tensor(node), sizes_in(node, 1)
     old = shape_of(x)
     if not node.attributes.get("allowzero"):
         shape = [old[axis] if size == 0 else size for axis, size in enumerate(shape)]
     return op.reshape(x, filled_in(shape, old))
 
 
-@_converts("Flatten")
+@converts_varying("Flatten")
 def _flatten(node: Node) -> relax.Expr:
     shape, axis = shape_of(x := _tensor(node)), node.attributes.get("axis", 1)
     return op.reshape(x, [math.prod(shape[:axis]), math.prod(shape[axis:])])
 
 
-@_converts("Expand")
+@converts_varying("Expand")
 def _expand(node: Node) -> relax.Expr:
     x, shape = _tensor(node), list[Extent]()
-    for own, wanted in itertools.zip_longest(shape_of(x)[::-1], _sizes(node, 1)[::-1], fillvalue=1):
+    for own, wanted in itertools.zip_longest(
+        shape_of(x)[::-1], sizes_in(node, 1)[::-1], fillvalue=1
+    ):
         if own != wanted and 1 not in (own, wanted):
             raise Mismatch(own, wanted)
         shape.insert(0, own if wanted == 1 else wanted)
     return x if shape == shape_of(x) else op.broadcast_to(x, shape)
 
 
-@_converts("ConstantOfShape")
+@converts_varying("ConstantOfShape")
 def _constant_of_shape(node: Node) -> relax.Expr:
     given = node.attributes.get("value")
     value = np.float32(0) if given is None else numpy_helper.to_array(given).reshape(())
-    return op.broadcast_to(constant(value, value.dtype.name), _sizes(node, 0))
+    return op.broadcast_to(constant(value, value.dtype.name), sizes_in(node, 0))
 
 
-@_converts("Range")
+@converts_varying("Range")
 def _range(node: Node) -> relax.Expr:
-    (start,), (stop,), (step,) = (_sizes(node, position) for position in range(3))
+    (start,), (stop,), (step,) = (sizes_in(node, position) for position in range(3))
     dtype, length = next(x.dtype for x in node.inputs if isinstance(x, Counts)), stop - start
     length = larger(ceil_div(length, step) if step > 0 else ceil_div(-length, -step), 0)
     steps = node.steps(length, start, step)
     return steps if dtype == "int64" else op.astype(steps, dtype)
 
 
-@_converts("Slice")
+@converts_varying("Slice")
 def _slice(node: Node) -> relax.Expr:
-    x, starts, stops = _tensor(node), _sizes(node, 1), _sizes(node, 2)
-    axes, steps = _sizes(node, 3, range(len(starts))), _sizes(node, 4, [1] * len(starts))
+    x, starts, stops = _tensor(node), sizes_in(node, 1), sizes_in(node, 2)
+    axes, steps = sizes_in(node, 3, range(len(starts))), sizes_in(node, 4, [1] * len(starts))
     shape, windows = shape_of(x), {}
     for axis, start, stop, step in zip(axes, starts, stops, map(int, steps), strict=True):
         size, back = shape[axis], int(step < 0)
@@ -108,31 +102,31 @@ def _slice(node: Node) -> relax.Expr:
     return _window(node, x, windows)
 
 
-@_converts("Split")
+@converts_varying("Split")
 def _split(node: Node) -> relax.Expr:
     x = _tensor(node)
     axis, count = node.attributes.get("axis", 0) % x.ty.ndim, node.output_count
     size = shape_of(x)[axis]
     even = [ceil_div(size, count)] * (count - 1)
-    parts = _sizes(node, 1, node.attributes.get("split", [*even, size - sum(even)]))
+    parts = sizes_in(node, 1, node.attributes.get("split", [*even, size - sum(even)]))
     starts = itertools.accumulate(parts, initial=0)
     pieces = [_window(node, x, {axis: (a, 1, n)}) for a, n in zip(starts, parts, strict=False)]
     return relax.Tuple(pieces)
 
 
-@_converts("Tile")
+@converts_varying("Tile")
 def _tile(node: Node) -> relax.Expr:
-    old, times = shape_of(x := _tensor(node)), _sizes(node, 1)
+    old, times = shape_of(x := _tensor(node)), sizes_in(node, 1)
     apart = op.reshape(x, [n for size in old for n in (1, size)])
     copies = op.broadcast_to(apart, [n for pair in zip(times, old, strict=True) for n in pair])
     return op.reshape(copies, [a * b for a, b in zip(times, old, strict=True)])
 
 
-@_converts("Pad")
+@converts_varying("Pad")
 def _pad(node: Node) -> relax.Expr:
     x, mode = _tensor(node), node.attributes.get("mode", b"constant")
-    amounts = _sizes(node, 1, node.attributes.get("pads"))
-    axes = [axis % x.ty.ndim for axis in _sizes(node, 3, range(x.ty.ndim))]
+    amounts = sizes_in(node, 1, node.attributes.get("pads"))
+    axes = [axis % x.ty.ndim for axis in sizes_in(node, 3, range(x.ty.ndim))]
     ends = dict(zip(axes, zip(amounts, amounts[len(axes) :], strict=False), strict=True))
     pads = [list(ends.get(axis, (0, 0))) for axis in range(x.ty.ndim)]
     if mode != b"constant" and any(amount < 0 for pair in pads for amount in pair):
@@ -169,28 +163,12 @@ _FOLDED_IN: dict[bytes, Callable[[Any, Any], Any]] = {
 }
 
 
-@_converts("Resize")
-def _resize(node: Node) -> relax.Expr:
-    """Of images: bilinear to any size, or to the nearest pixel by a whole factor."""
-    x, settings = _tensor(node), node.attributes
-    node.require_defaults(antialias=0, axes=None, keep_aspect_ratio_policy=b"stretch")
-    old, scales = shape_of(x), _sizes(node, 2, [])
-    new = [a * b for a, b in zip(old, scales, strict=True)] if scales else _sizes(node, 3)
-    placing = settings.get("coordinate_transformation_mode", b"half_pixel").decode()
-    rules = settings.get("mode", b"nearest"), placing, settings.get("nearest_mode")
-    is_whole = all(b == a * (usual(b) // usual(a)) for a, b in zip(old, new, strict=True))
-    is_linear = rules[0] == b"linear" and placing.endswith(("half_pixel", "corners", "asymmetric"))
-    if len(old) != 4 or old[:2] != new[:2]:
-        raise Varies
-    if not (is_linear or (is_whole and rules == (b"nearest", "asymmetric", b"floor"))):
-        raise Varies
-    return op.image.resize2d(
-        x,
-        relax.ShapeExpr(new[2:]),
-        method="linear" if is_linear else "nearest_neighbor",
-        coordinate_transformation_mode=placing,
-        rounding_method="floor",
-    )
+@converts_varying("Squeeze")
+def _squeeze(node: Node) -> relax.Expr:
+    x = _tensor(node)
+    if node.optional(1) is None and "axes" not in node.attributes:
+        return op.reshape(x, [size for size in shape_of(x) if size > 1])
+    return op.squeeze(x, sizes_in(node, 1, node.attributes.get("axes")))
 
 
 def _window(node: Node, x: relax.Expr, windows: dict[int, tuple[Extent, int, Extent]]) -> Any:
@@ -220,7 +198,7 @@ def _tensor(node: Node) -> relax.Expr:
     return value.expression if isinstance(value, Counts) else value
 
 
-def _sizes(node: Node, position: int, default: Any = None) -> list[Extent]:
+def sizes_in(node: Node, position: int, default: Any = None) -> list[Extent]:
     if (value := node.optional(position)) is None:
         return list(default)
     if isinstance(value, Counts):
