@@ -93,7 +93,7 @@ def test_what_cannot_be_meant(shapes, typical, reason):
 def test_typical_sizes_are_tuned_and_far_ones_still_get_settings():
     dimensions = settle({"x": ["n"]}, {"n": "1..512"}, {}, {"n": [32, 16]}).dimensions
     assert tuned_sizes(dimensions) == [{"n": 16}, {"n": 32}]
-    assert [x["n"] for x in fitted_sizes(dimensions)] == [16, 32, 1, 201]
+    assert [x["n"] for x in fitted_sizes(dimensions)] == [16, 32, 1, 512]
 
 
 @given(
@@ -115,7 +115,7 @@ def test_all_chosen_sizes_are_in_range(spans):
 def test_the_check_has_sizes_that_are_odd_and_untuned():
     dimensions = settle({"x": ["h", "w"]}, {"h": "1..512", "w": "1..512"}, {}).dimensions
     *near, _ = awkward_sizes(dimensions, 0)
-    assert near == [{"h": 3, "w": 5}, {"h": 29, "w": 31}, {"h": 211, "w": 223}]
+    assert near == [{"h": h, "w": w} for h, w in [(3, 5), (5, 7), (11, 13), (29, 31), (109, 113)]]
 
 
 _RULES = [operator.add, operator.sub, operator.mul, smaller, larger]

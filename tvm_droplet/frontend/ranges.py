@@ -11,7 +11,7 @@ from ..runtime.dimensions import Dimension, Formula, Sizes, evaluate
 from ..schedules.sizes import Extent, Size, Variable, from_formula
 from .shapes import spread
 
-_SPREAD = 0.0, 0.5, 0.85  # of the way through a range, for one that has no typical sizes
+_MOST_POINTS, _WIDEST_GAP = 4, 8  # beyond 512 times the least work, the settings hardly change
 _FAR = 4  # times as large or as small, from which on a size wants settings of its own
 
 
@@ -104,7 +104,12 @@ def ladder(dimension: Dimension) -> list[int]:
 
 
 def _spread_sizes(dimensions: Sequence[Dimension]) -> list[Sizes]:
-    return _distinct({x.name: spread(x.sizes, share) for x in dimensions} for share in _SPREAD)
+    """From the lower ends on, all growing together, each with some times the work of the last."""
+    whole = math.prod(x.most / spread(x.sizes, 0) for x in dimensions)
+    gap = min(math.log(_WIDEST_GAP) / math.log(max(whole, 2)), 0.4)
+    shares = [n * gap for n in range(_MOST_POINTS) if n * gap < 1.001]
+    shares += [0.75] * (shares[-1] < 0.5)  # the lower ends were far smaller than the sizes in use
+    return _distinct({x.name: spread(x.sizes, share) for x in dimensions} for share in shares)
 
 
 def _distinct(points: Iterable[Sizes]) -> list[Sizes]:

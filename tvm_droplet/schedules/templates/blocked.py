@@ -14,7 +14,7 @@ from ..loop_nest import LoopNest
 from ..registers import VectorUnit
 from ..sizes import Extent, ceil_div, varies
 from .code import Code, Expr, index
-from .template import LEAST, Settings, Template, nearest
+from .template import LEAST, MOST, Settings, Template, nearest
 from .tiles import Rows, Tile, cycles, panels, spaced, tiles_for
 
 _NEAR_BYTES, _FAR_BYTES = 24 << 10, 256 << 10  # what a core can count on in its first two caches
@@ -114,7 +114,8 @@ class Blocked(Template):
         if blocks <= (self.unit.cores if is_by_rows else 1):
             best = int(self._best_block * (1 if is_by_rows else 2))
             most = max(usual, best - best % self.row_group)
-        return {**settings, "blocks": (usual, most)}
+        is_one_tile = settings["tile"][0] >= self.rows  # and so too low for any more rows
+        return {**settings, "blocks": (usual, most), **({MOST: self.rows} if is_one_tile else {})}
 
     def write(self, code: Code, settings: Settings) -> None:
         tile, (blocks, rows_of) = Tile(*settings["tile"]), self._blocks(code, settings)

@@ -19,7 +19,7 @@ from .attention import Attention
 from .code import Code, index
 from .formulas import ROLE, Formulas
 from .product import Product
-from .template import LEAST, Settings, Template
+from .template import LEAST, MOST, Settings, Template
 from .transformed import Strassen, Winograd
 from .window import Window
 
@@ -103,7 +103,9 @@ def _nearest(size: Extent, variants: Sequence[Any]) -> Iterator[tuple[Any, Setti
     """When each variant is the nearest by ratio. Those alike but for their blocks share code."""
     alike = itertools.groupby(variants, key=lambda variant: {**variant[1], "blocks": None})
     runs = [list(run) for _, run in alike]
-    limits = [math.isqrt(a[-1][0] * b[0][0]) + 1 for a, b in itertools.pairwise(runs)]
+    limits = [
+        a[-1][1].get(MOST, math.isqrt(a[-1][0] * b[0][0])) + 1 for a, b in itertools.pairwise(runs)
+    ]
     for run, low, high in zip(runs, [None, *limits], [*limits, None], strict=True):
         bounds = [] if low is None else [index(size) >= low]
         bounds += [] if high is None else [index(size) < high]

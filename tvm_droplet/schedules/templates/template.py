@@ -11,7 +11,7 @@ from .code import Code, Expr
 from .formulas import Evaluation, Formulas, written
 
 DEFAULT_SCHEDULE = "default schedule"  # as the trial log names it
-LEAST = "least"  # among the settings for a range of sizes: the least measure that they serve
+LEAST, MOST = "least", "most"  # among the settings for a range: the measures that they serve
 Settings = Mapping[str, Any]
 #: Takes the indices of an element and its value.
 Sink = Callable[[Sequence[Expr], Expr], None]
