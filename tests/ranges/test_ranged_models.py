@@ -15,6 +15,7 @@ import tvm
 from onnx import numpy_helper
 from onnx.helper import make_node
 from tvm import relax
+from tvm.s_tir import Schedule
 
 import tvm_droplet
 from tvm_droplet import InputError
@@ -23,7 +24,9 @@ from tvm_droplet.compiler import build, lowering
 from tvm_droplet.compiler.passes import forms_for
 from tvm_droplet.frontend.onnx.read import read_onnx
 from tvm_droplet.runtime.metadata import read_metadata
+from tvm_droplet.schedules.registers import vector_unit_of
 from tvm_droplet.schedules.sizes import varies
+from tvm_droplet.schedules.templates.catalogue import note_settings, template_of
 from tvm_droplet.schedules.templates.code import Code
 from tvm_droplet.targets.machine import TargetMachine
 from tvm_droplet.tuner.export import export
@@ -201,8 +204,8 @@ def test_bench_profile_and_report_show_latency_against_size(tuned, capsys, monke
     assert "<td>batch=1, sequence=40, past=20</td>" in (tuned[0] / "report.html").read_text()
 
 
-def test_images_of_any_batch_height_and_width(compare):
-    model = parsed(
+def images():
+    return parsed(
         """(float[n, 3, h, w] x) => (float[] y, float[] features) {
             a = Conv<strides = [2, 2], pads = [1, 1, 1, 1]>(x, w1)
             b = Conv<pads = [1, 1, 1, 1]>(a, w2)  c = Add(a, b)
@@ -215,10 +218,39 @@ def test_images_of_any_batch_height_and_width(compare):
         w2=(32, 32, 3, 3),
         w3=(32, 1, 3, 3),
     )
+
+
+@pytest.fixture
+def random_settings(monkeypatch):
+    """In place of the records, so that whatever a search may find must serve other sizes too."""
+    rng = np.random.default_rng(0)
+
+    def scheduled(name, func, database, target):
+        template = template_of(func, vector_unit_of(target))
+        settings = {key: x[rng.integers(len(x))] for key, x in template.options.items()}
+        return note_settings(Schedule(tvm.IRModule({"main": func})), template, settings).mod["main"]
+
+    monkeypatch.setattr(build, "scheduled_kernel", scheduled)
+
+
+def test_images_of_any_batch_height_and_width(compare, random_settings):
+    model = images()
     # In this order, so that a border which an earlier call has left would show.
     points = (2, 64, 64), (1, 9, 50), (1, 50, 9), (2, 1, 2), (2, 64, 64), (1, 33, 34)
     workload = compare(model, {"x": "1..2x3x1..64x1..64"}, *points, typical={"h": 48, "w": 48})
     assert any(task.name.startswith("winograd") for task in workload.tasks)
+
+
+def test_a_fused_depthwise_layer_at_any_batch(compare, random_settings):
+    model = parsed(
+        """(float[n, 8, 13, 11] x) => (float[] y) {
+            a = Conv<group = 8, pads = [1, 1, 1, 1]>(x, w1)  b = Relu(a)  y = Conv(b, w2)
+        }""",
+        w1=(8, 1, 3, 3),
+        w2=(20, 8, 1, 1),
+    )
+    workload = compare(model, {"n": "1..12"}, (2,), (7,), (10,), typical={"n": 4})
+    assert workload.tasks[0].name.startswith("depthwise_relu_conv2d")
 
 
 def unet():
@@ -292,7 +324,7 @@ def test_norms_and_resizing_of_images_of_any_size(compare):
     compare(model, {"x": "2..3x4x2..12x2..12"}, (2, 4, 9), (3, 11, 6))
 
 
-def test_fused_attention_with_a_cache(compare, make_model):
+def test_fused_attention_with_a_cache(compare, make_model, random_settings):
     nodes = [
         make_node("RotaryEmbedding", ["x", "at", "cos", "sin"], ["q"], domain="com.microsoft"),
         make_node("Attention", ["q", "w", "b", "mask"], ["v"], domain="com.microsoft", num_heads=2),

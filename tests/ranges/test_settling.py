@@ -113,9 +113,9 @@ def test_all_chosen_sizes_are_in_range(spans):
 
 
 def test_the_check_has_sizes_that_are_odd_and_untuned():
-    dimensions = settle({"x": ["h", "w"]}, {"h": "1..512", "w": "1..512"}, {}).dimensions
+    dimensions = settle({"x": ["h", "w"]}, {"h": "1..1024", "w": "1..1024"}, {}).dimensions
     *near, _ = awkward_sizes(dimensions, 0)
-    assert near == [{"h": h, "w": w} for h, w in [(3, 5), (5, 7), (11, 13), (29, 31), (109, 113)]]
+    assert near == [{"h": h, "w": w} for h, w in [(3, 5), (5, 7), (11, 13), (29, 31), (191, 193)]]
 
 
 _RULES = [operator.add, operator.sub, operator.mul, smaller, larger]

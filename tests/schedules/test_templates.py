@@ -1,5 +1,7 @@
 """Every setting of a template computes what the unscheduled kernel does."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import tvm
@@ -105,3 +107,16 @@ def test_random_settings(name, cpu, cores, make_model, target):
 )
 def test_no_tile_is_left_with_a_few_rows(rows, tallest, expected):
     assert heights(rows, tallest) == expected
+
+
+def test_one_block_of_rows_stays_one_at_other_sizes(make_model, target):
+    """The cores have shared its panels. With a block each, both would read all the weights."""
+    graph = read_onnx(
+        make_model([node("MatMul", ["x", "w"], ["y"])], {"x": [8, 64]}, {"w": (64, 96)}), {}, {}
+    ).mod
+    form = forms_for(graph, target)[0]
+    (func,) = kernels(as_kernels(prepared(graph, form), target, form, Choices(), {})[0]).values()
+    template = template_of(func, replace(vector_unit_of(target), cores=2))
+    for blocks, shared in (1, "columns"), (2, "rows"):
+        settings = {**template.default, "blocks": blocks, "shared": "rows"}
+        assert template.for_any_size(settings)["shared"] == shared

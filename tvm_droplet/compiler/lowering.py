@@ -147,7 +147,7 @@ def _fastest_sound_form(model: Model, target: Target) -> Model:
 def _checked(model: Model, target: Target, form: Form) -> Model:
     reference = model.reference
     with _blaming(reference):
-        lowerings = Lowerings(prepared(model.mod, form), target, form)
+        lowerings = Lowerings(prepared(model.mod, form), target, form, model.dimensions)
         mod = lowerings(choices := Choices())
     passed = [p for func in kernels(mod).values() for p in func.params if tvm.tirx.is_buffer_var(p)]
     tolerance = model_tolerance(str(tensor.dtype) for tensor in (*passed, *reference.outputs))

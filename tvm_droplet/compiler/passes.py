@@ -5,7 +5,7 @@ seed the new kernels: see `tuner.carry_over`.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -14,6 +14,8 @@ from tvm import relax, tirx
 from tvm.relax import transform
 from tvm.target import Target
 
+from ..frontend.ranges import tuned_sizes, values_at
+from ..runtime.dimensions import Dimension
 from ..schedules.dots import best_dot, features_of
 from ..schedules.loop_nest import nests_of
 from ..schedules.registers import vector_unit_of
@@ -94,7 +96,12 @@ def prepared(mod: tvm.IRModule, form: Form) -> tvm.IRModule:
 
 
 def as_kernels(
-    mod: tvm.IRModule, target: Target, form: Form, choices: Choices, earlier: Packings
+    mod: tvm.IRModule,
+    target: Target,
+    form: Form,
+    choices: Choices,
+    earlier: Packings,
+    dimensions: Sequence[Dimension] = (),
 ) -> tuple[tvm.IRModule, Packings]:
     """Lower a prepared module to fused kernels, whose weights are packed or may be."""
     packings = Packings()
@@ -105,6 +112,7 @@ def as_kernels(
             choices,
             earlier,
             may_transform=form.transforms,
+            points=[values_at(dimensions, sizes) for sizes in tuned_sizes(dimensions)],
         )
         mod, packings = layers.apply(mod), layers.packings
     steps = [

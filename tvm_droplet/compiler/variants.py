@@ -1,5 +1,6 @@
 """One model, lowered and scheduled under any choices."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
 from ..frontend.model import Model
+from ..runtime.dimensions import Dimension
 from .build import apply_schedules
 from .choices import Choices
 from .layers.rules import Packings
@@ -27,8 +29,11 @@ class _Lowering(NamedTuple):
 class Lowerings:
     """Call it with choices, for the prepared graph as kernels."""
 
-    def __init__(self, prepared: tvm.IRModule, target: Target, form: Form) -> None:
+    def __init__(
+        self, prepared: tvm.IRModule, target: Target, form: Form, dimensions: Sequence[Dimension]
+    ) -> None:
         self._prepared, self._target, self._form = prepared, target, form
+        self._dimensions = dimensions
         self._kept: list[_Lowering] = []
 
     def __call__(self, choices: Choices) -> tvm.IRModule:
@@ -36,9 +41,8 @@ class Lowerings:
         if found is None:
             own = Choices(choices.chosen)
             earlier = {key: x for lowering in self._kept for key, x in lowering.packings.items()}
-            found = _Lowering(
-                own, *as_kernels(self._prepared, self._target, self._form, own, earlier)
-            )
+            graph = self._prepared, self._target, self._form
+            found = _Lowering(own, *as_kernels(*graph, own, earlier, self._dimensions))
         self._kept = [found, *(x for x in self._kept if x is not found)][:_KEPT]
         choices.sites |= found.choices.sites
         return found.mod

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ..runtime.dimensions import Dimension, Formula, Sizes, evaluate
-from ..schedules.sizes import Extent, Size, Variable, from_formula
+from ..runtime.dimensions import Dimension, Formula, Sizes
+from ..schedules.sizes import Extent, Size, Variable, from_formula, value_at
 from .shapes import spread
 
 _MOST_POINTS, _WIDEST_GAP = 4, 8  # beyond 512 times the least work, the settings hardly change
@@ -51,8 +51,7 @@ def largest_checked(shape: Sequence[Extent]) -> tuple[int, ...]:
     variables = {x for size in shape if isinstance(size, Size) for x in size.variables}
     lows = {x.name: x.least for x in variables}
     ends = [lows, *(lows | {x.name: x.most} for x in variables)]
-    formulas = [size.formula if isinstance(size, Size) else size for size in shape]
-    return max((tuple(evaluate(x, end) for x in formulas) for end in ends), key=math.prod)
+    return max((tuple(value_at(size, end) for size in shape) for end in ends), key=math.prod)
 
 
 def tuned_sizes(dimensions: Sequence[Dimension]) -> list[Sizes]:

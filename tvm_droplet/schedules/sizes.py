@@ -166,6 +166,11 @@ def usual(extent: Any) -> int:
     return size.usual if isinstance(size, Size) else int(size)
 
 
+def value_at(extent: Extent, values: Mapping[str, int]) -> int:
+    """`values` go by the variables' names."""
+    return int(evaluate(extent.formula, values) if isinstance(extent, Size) else extent)
+
+
 def varies(extents: Iterable[Any]) -> bool:
     return not all(isinstance(x, int | tirx.IntImm) for x in extents)
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from tvm import relax, tirx
 
 from ...runtime.tensors import format_shape
 from ...schedules.dots import Dot
-from ...schedules.sizes import usual, varies
+from ...schedules.sizes import Extent, value_at, varies
 from ...schedules.templates.algorithms import WINDOW
 from ..algebra import axes_of, cancel_casts, has_channels_last, is_pointwise, pass_scales
 from ..choices import Choices
@@ -42,10 +42,18 @@ Packings = dict[tuple[Any, str], relax.Expr]
 
 class Layers:
     def __init__(
-        self, lanes: int, dot: Dot, choices: Choices, earlier: Packings, *, may_transform: bool
+        self,
+        lanes: int,
+        dot: Dot,
+        choices: Choices,
+        earlier: Packings,
+        *,
+        may_transform: bool,
+        points: Sequence[Mapping[str, int]],
     ) -> None:
         self._lanes, self._choices, self._may_transform = lanes, choices, may_transform
         self._earlier, self.packings = earlier, Packings()
+        self._points = points  # the variables' values at each size that is tuned
         self._integers = IntegerLayers(lanes, dot, self._packed, choices)
         self._spare_bytes, self._tables = 0, set[tuple[int, ...]]()
 
@@ -135,18 +143,19 @@ class Layers:
             return [DIRECT]
         channels, filters = weights.shape[2:]
 
-        def cost(planes: int, rows: int, transformed: int) -> float:
-            products = channels * filters * (max(usual(rows), _WEIGHT_COST) + 3)
-            return planes * (products + _TRANSFORM_COST * usual(rows) * transformed)
+        def cost(planes: int, rows: Extent, transformed: int) -> np.ndarray:
+            counts = np.array([value_at(rows, point) for point in self._points])
+            products = channels * filters * (np.maximum(counts, _WEIGHT_COST) + 3)
+            return planes * (products + _TRANSFORM_COST * counts * transformed)
 
-        costs = {DIRECT: cost(WINDOW**2, math.prod(sliding.shape[:-1]), 0) / _LEAST_GAIN}
+        by_size = {DIRECT: cost(WINDOW**2, math.prod(sliding.shape[:-1]), 0) / _LEAST_GAIN}
         for name, side in _WINOGRAD.items():
-            planes, rows = (
-                (side + WINDOW - 1) ** 2,
-                math.prod(transforms.squares(sliding.shape, side)),
-            )
+            planes, squares = (side + WINDOW - 1) ** 2, transforms.squares(sliding.shape, side)
             if self._may_grow(weights, planes / WINDOW**2):
-                costs[name] = cost(planes, rows, channels + filters)
+                by_size[name] = cost(planes, math.prod(squares), channels + filters)
+        # One packing serves all sizes, so each counts by the size at which it is furthest behind.
+        best = np.min(list(by_size.values()), axis=0)
+        costs = {name: float(np.max(own / best)) for name, own in by_size.items()}
         ranked = sorted(costs, key=costs.__getitem__)
         return [name for name in ranked if costs[name] <= _HOPELESS * costs[ranked[0]]]
 

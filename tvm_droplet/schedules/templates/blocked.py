@@ -109,7 +109,10 @@ class Blocked(Template):
 
     def for_any_size(self, settings: Settings) -> Settings:
         """The blocks keep their height, unless that was only as low as the rows were few."""
-        blocks, is_by_rows = settings["blocks"], settings["shared"] == "rows"
+        blocks = settings["blocks"]
+        # With fewer blocks than cores, it is the panels that were shared.
+        is_by_rows = settings["shared"] == "rows" and blocks >= self.unit.cores
+        settings = {**settings, "shared": "rows" if is_by_rows else "columns"}
         usual = most = self._block_rows(blocks)
         if blocks <= (self.unit.cores if is_by_rows else 1):
             best = int(self._best_block * (1 if is_by_rows else 2))
