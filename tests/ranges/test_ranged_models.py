@@ -5,6 +5,7 @@ import json
 import logging
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -23,12 +24,16 @@ from tvm_droplet.cli import main
 from tvm_droplet.compiler import build, lowering
 from tvm_droplet.compiler.passes import forms_for
 from tvm_droplet.frontend.onnx.read import read_onnx
+from tvm_droplet.measure.profiling import Timing
+from tvm_droplet.runtime.deployed import NativeEngine
 from tvm_droplet.runtime.metadata import read_metadata
+from tvm_droplet.runtime.snapshot import snapshot_of
 from tvm_droplet.schedules.registers import vector_unit_of
 from tvm_droplet.schedules.sizes import varies
 from tvm_droplet.schedules.templates.catalogue import note_settings, template_of
 from tvm_droplet.schedules.templates.code import Code
 from tvm_droplet.targets.machine import TargetMachine
+from tvm_droplet.tuner import model_descent
 from tvm_droplet.tuner.export import export
 from tvm_droplet.tuner.reading import read_workload
 from tvm_droplet.verify.inputs import draw_inputs
@@ -202,6 +207,20 @@ def test_bench_profile_and_report_show_latency_against_size(tuned, capsys, monke
     assert "along 'past', at batch=1, sequence=1:" in capsys.readouterr().out
     main(["report", str(tuned[0])])
     assert "<td>batch=1, sequence=40, past=20</td>" in (tuned[0] / "report.html").read_text()
+
+
+def test_a_step_of_the_model_is_judged_at_every_tuned_size(tuned, monkeypatch):
+    """The rival is a tenth faster at 24 tokens, and half as fast at one."""
+
+    def in_rounds(clocks, rounds, _):
+        is_short = clocks[0].inputs[0].shape[1] == 1
+        return [Timing(np.full(rounds, x), None) for x in (1.0, 2.0 if is_short else 0.9)]
+
+    monkeypatch.setattr(model_descent, "in_rounds", in_rounds)
+    with snapshot_of(tuned[0] / "model.so") as file:
+        clock = SimpleNamespace(engine=NativeEngine(file, None))
+    built = SimpleNamespace(model=tuned[1]._workload.model, clock=clock)
+    assert model_descent._at_all_sizes(built, built, np.ones(6)).tolist() == [1.45] * 6
 
 
 def images():

@@ -1,5 +1,6 @@
 """The descent on a whole model, and the timing of that model."""
 
+import contextlib
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -16,11 +17,14 @@ from ..compiler.native.models import in_memory
 from ..compiler.variants import schedule, with_choices
 from ..errors import InputError, TuningError
 from ..frontend.model import Model
+from ..frontend.ranges import tuned_sizes
+from ..frontend.sized_checks import stretched
 from ..measure.profiling import ModelClock, Timing, in_rounds, profile_of, with_sizes
 from ..measure.turns import in_turns
 from ..search.core.descent import Descent
 from ..search.whole_model import Changes, helpful, without_spikes
 from ..targets.target import threads_of
+from ..verify.inputs import draw_inputs
 from ..workdir.directory import WorkDirectory
 from ..workdir.models import Latencies, ModelRecord, ModelStep
 
@@ -94,7 +98,7 @@ class ModelDescent:
         for point in descent.ask(1):
             if rival := self._attempt(dict(point)):
                 before, after = in_rounds([centre.clock, rival.clock], *_CONFIRMATION)
-                ratios = without_spikes(after.calls / before.calls)
+                ratios = without_spikes(_at_all_sizes(centre, rival, after.calls / before.calls))
                 if descent.tell({point: ratios}) and (kind != "algorithm" or _is_right(rival)):
                     self._move(rival, after, 1 / float(np.mean(ratios)))
         self._directory.store_models()
@@ -178,6 +182,21 @@ class ModelDescent:
 
 def _nodes(built: _Built) -> list[list[str]]:
     return [kernel["nodes"] for kernel in built.clock.kernels]
+
+
+def _at_all_sizes(centre: _Built, rival: _Built, usual: np.ndarray) -> np.ndarray:
+    """Each round's ratio of their times. With ranges, it is the mean over the tuned sizes."""
+    if not (model := centre.model).ranges:
+        return usual
+    ratios = []
+    for sizes in tuned_sizes(model.dimensions):
+        specs = signature_of(model).at(sizes).inputs
+        inputs = list(draw_inputs(specs, stretched(model.reference.inputs, specs)).values())
+        with contextlib.suppress(InputError):  # the model may not take these sizes together
+            clocks = [ModelClock(built.clock.engine, inputs) for built in (centre, rival)]
+            before, after = in_rounds(clocks, _CONFIRMATION[0], 0.0)
+            ratios.append(after.calls / before.calls)
+    return np.asarray(np.mean(ratios, axis=0)) if ratios else usual
 
 
 def _is_right(built: _Built) -> bool:
