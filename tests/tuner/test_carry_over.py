@@ -82,7 +82,8 @@ def test_settings_carry_over_to_another_shape(make_model, tmp_path, target):
 
     old = settings_of(records(tune(dense(48), tmp_path, 8))[0].trace)
     seeds = [settings_of(record.trace) for record in records(tune(dense(96), tmp_path))]
-    assert len(seeds) == 2 and any(all(x[k] == old[k] for k in ("unroll", "copy")) for x in seeds)
+    assert len(seeds) in (2, 3)  # the default schedule is stored again if it wins its last timing
+    assert any(all(x[k] == old[k] for k in ("unroll", "copy")) for x in seeds)
 
 
 @pytest.mark.skipif(architecture() != "x86_64", reason="the fixture was tuned for x86-64")

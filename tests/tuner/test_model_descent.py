@@ -96,7 +96,9 @@ def test_the_summary_the_report_and_the_profile_are_of_whole_calls(model, tmp_pa
     profile = json.loads(capsys.readouterr().out)
     (conv,) = (kernel for kernel in profile["kernels"] if "winograd" in kernel["name"])
     assert conv["nodes"] == ["<b>conv", "tanh"] and conv["flop"] == 2 * 36 * 36 * 96 * 96
-    assert conv["limited_by"] == "arithmetic" and conv["limit_secs"] > 0
+    computing = conv["flop"] / profile["limits"]["flops"]  # the limits are timed on the spot
+    assert conv["limit_secs"] >= computing > 0
+    assert conv["limited_by"] == ("arithmetic" if conv["limit_secs"] == computing else "bandwidth")
     assert sum(kernel["secs"] for kernel in profile["kernels"]) <= profile["secs"]
 
 
