@@ -30,7 +30,7 @@ _MEMORY_POLL_SECS = 0.25
 def model_file(model: str) -> Path:
     """A name such as `resnet50,qdq` is of a quantised form, or of one whose sizes may vary."""
     name, _, form = model.partition(",")
-    if form == "dynamic":
+    if form == "any length":
         return _exported(name, "dynamo,dynamic", " --dynamic")
     if form:
         if not (path := FOLDER / model / f"{name}.onnx").exists():

@@ -99,7 +99,7 @@ def generate(run: Callable[[dict], list], first: dict[str, np.ndarray]) -> list[
 
 def decoder() -> None:
     shapes = "batch=1", "sequence=1..64", "past=0..959", "total=past+sequence"
-    run = ranged("distilgpt2,dynamic", "2m", *shapes)
+    run = ranged("distilgpt2,any length", "2m", *shapes)
     session, first = open_session(model_file(run.model), THREADS), inputs_at(run.library, 1, 0)
     sides = {OURS: tvm_droplet.load(run.library).run, ORT: partial(session.run, None)}
     calls: dict[str, Call] = {name: partial(generate, side, first) for name, side in sides.items()}
