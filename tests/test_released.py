@@ -124,6 +124,23 @@ def test_a_script_that_names_every_local_flag(model_file, capsys):
     }
 
 
+def test_a_script_and_a_program_with_ranges_and_a_cut(model_file, capsys):
+    def printed(command):
+        assert main([*command.split(), "--json"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    tuned = printed(f"tune {model_file} --trials 1 --shape n=1..8 --typical n=4 -o gram.so")
+    assert tuned["model"]["sizes"] == {"n": 4}
+    held = printed("bench gram.so --shape n=3")
+    assert held["sizes"] == {"n": 3} and "by_size" in held
+    profile = printed("profile gram.so")
+    assert profile["sizes"] == {"n": 4}
+    assert profile["by_size"][0].keys() >= {"dimension", "sizes", "secs", "kernel_secs"}
+    options = {"shapes": {"n": range(1, 9)}, "typical": {"n": [4]}, "outputs": ["t"]}
+    tvm_droplet.tune(model_file, trials=0, work_dir="cut", **options).export("cut.so")
+    np.testing.assert_array_equal(tvm_droplet.load("cut.so")(X[:, :3]), X[:, :3].T)
+
+
 @on_x86
 def test_a_model_of_library_format_1_runs():
     model, rows = tvm_droplet.load(LIBRARIES_1 / "model.so"), np.array([2, 0, 1, 2])
