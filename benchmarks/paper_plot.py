@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import isclose
 from pathlib import Path
 
 from matplotlib import ticker
@@ -14,6 +15,15 @@ _COLUMNS = (
     (ModelPair.latency, 1000, "latency (ms)", "times faster"),
     (ModelPair.search_secs, 1 / 60, "search time (min)", "times less search time"),
 )
+
+
+def _labels(pairs: Sequence[ModelPair], ratios: Sequence[float]) -> dict[tuple[int, float], str]:
+    """Models that share their tasks fall on one spot, and get one label."""
+    names: dict[tuple[int, float], list[str]] = {}
+    for pair, ratio in zip(pairs, ratios, strict=True):
+        near = (at for at in names if at[0] == pair.tasks and isclose(at[1], ratio, rel_tol=0.02))
+        names.setdefault(next(near, (pair.tasks, ratio)), []).append(pair.model)
+    return {where: ", ".join(models) for where, models in names.items()}
 
 
 def plot(pairs: Sequence[ModelPair], path: Path) -> None:
@@ -32,10 +42,9 @@ def plot(pairs: Sequence[ModelPair], path: Path) -> None:
         ratios = [their / our for their, our in zip(theirs, ours, strict=True)]
         below.axhline(1, color=_STYLES[THEIRS]["color"], linewidth=1)
         below.scatter(tasks, ratios, s=24, **_STYLES[OURS])
-        for pair, ratio in zip(pairs, ratios, strict=True):
-            where = pair.tasks, ratio
-            below.annotate(pair.model, where, (4, 2), textcoords="offset points", fontsize=7)
-        below.set(xlabel="tasks", ylabel=f'"{OURS}": {gain}', xlim=(0, 1.15 * max(tasks)))
+        for where, label in _labels(pairs, ratios).items():
+            below.annotate(label, where, (4, 2), textcoords="offset points", fontsize=7)
+        below.set(xlabel="tasks", ylabel=f'"{OURS}": {gain}', xlim=(0, 1.2 * max(tasks)))
     grid[0, 0].legend()
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path)
