@@ -62,9 +62,10 @@ def test_the_command_takes_a_saved_program_at_another_size(tmp_path):
 
 
 def test_a_module_in_a_script_is_not_called_to_read_it(tmp_path, target):
-    (tmp_path / "net.py").write_text("import torch\nnet = torch.nn.Linear(8, 4)\n")
+    # Whole vectors on any CPU: a narrower layer may get no template, and then its bias counts too.
+    (tmp_path / "net.py").write_text("import torch\nnet = torch.nn.Linear(8, 32)\n")
     workload = read_workload(f"{tmp_path}/net.py:net", target, shapes={"input": (2, 8)})
-    assert [task.flop for task in workload.tasks] == [2 * 2 * 8 * 4]
+    assert [task.flop for task in workload.tasks] == [2 * 2 * 8 * 32]
     assert workload.model.reference.inputs["input"].std() > 0.5
 
 
