@@ -83,11 +83,16 @@ def test_a_program_that_names_every_argument(model_file):
     np.testing.assert_allclose(y, X @ X.T)
 
 
-def test_a_script_that_names_every_local_flag(model_file, capsys):
-    def printed(command):
+@pytest.fixture
+def printed(capsys):
+    def run(command):
         assert main([*command.split(), "--json"]) == 0
         return json.loads(capsys.readouterr().out)
 
+    return run
+
+
+def test_a_script_that_names_every_local_flag(model_file, printed):
     np.savez("x.npz", x=X)
     common = "--time 1m --threads 1 --seed 1 --cc cc"
     tuned = printed(
@@ -124,11 +129,7 @@ def test_a_script_that_names_every_local_flag(model_file, capsys):
     }
 
 
-def test_a_script_and_a_program_with_ranges_and_a_cut(model_file, capsys):
-    def printed(command):
-        assert main([*command.split(), "--json"]) == 0
-        return json.loads(capsys.readouterr().out)
-
+def test_a_script_and_a_program_with_ranges_and_a_cut(model_file, printed):
     tuned = printed(f"tune {model_file} --trials 1 --shape n=1..8 --typical n=4 -o gram.so")
     assert tuned["model"]["sizes"] == {"n": 4}
     held = printed("bench gram.so --shape n=3")
