@@ -16,7 +16,7 @@ from typing import TypeVar
 
 from paper_frameworks import FORMS, BesidePyTorch
 from paper_plot import plot
-from paper_runs import FOLDER, OURS, PAPER_BUDGET, STRATEGIES, THEIRS, ModelPair
+from paper_runs import FOLDER, MOST_TASKS, OURS, PAPER_BUDGET, STRATEGIES, THEIRS, ModelPair
 from runs import forget
 from tables import header, row
 
@@ -36,12 +36,15 @@ TRIALS_PER_TASK = 16
 
 def _strategies_table(pairs: Sequence[ModelPair]) -> None:
     sides = (f'`"{name}"`' for name in STRATEGIES)
-    header("ms (search time, trials)", "tasks", *sides, "faster model", "less time")
+    header(
+        "ms (search time, trials)", "tasks (FLOPs searched)", *sides, "faster model", "less time"
+    )
     gains = []
     for pair in sorted(pairs, key=lambda pair: pair.tasks):
         gains.append([secs(THEIRS) / secs(OURS) for secs in (pair.latency, pair.search_secs)])
         cells = (_cell(pair, name) for name in STRATEGIES)
-        row(pair.model, pair.tasks, *cells, *(f"{gain:.2f}x" for gain in gains[-1]))
+        tasks = f"{pair.tasks} ({pair.searched_share:.0%})"
+        row(pair.model, tasks, *cells, *(f"{gain:.2f}x" for gain in gains[-1]))
     means = (f"**{geometric_mean(column):.2f}x**" for column in zip(*gains, strict=True))
     row(f"geometric mean of {len(pairs)}", "", "", "", *means)
 
@@ -80,7 +83,10 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS, metavar="NAME")
     budget = parser.add_mutually_exclusive_group()
     budget.add_argument(
-        "--trials-per-task", type=int, default=TRIALS_PER_TASK, help="default: %(default)s"
+        "--trials-per-task",
+        type=int,
+        default=TRIALS_PER_TASK,
+        help=f"for each of a model's {MOST_TASKS} heaviest; default: %(default)s",
     )
     budget.add_argument(
         "--paper-budget",

@@ -12,6 +12,7 @@ import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from heapq import nlargest
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,7 @@ FOLDER = RUNS / "paper"
 THEIRS, OURS = STRATEGIES = "evolutionary", "droplet"
 PAPER_BUDGET = "paper"
 _PAPER_TRIALS, _PAPER_K, _PAPER_N = 10_000, 300, 100  # for a model; then for each of its tasks
+MOST_TASKS = 32  # a round of evolution costs the same whatever its batch, so tasks set the hours
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,11 @@ class ModelPair(KeptRun):
     def tasks(self) -> int:
         return int(self.facts["tasks"])
 
+    @property
+    def searched_share(self) -> float:
+        """Of the model's arithmetic. The rest has the default schedule on both sides."""
+        return self.facts["searched_share"]
+
     def ensure(self) -> ModelPair:
         """Run it unless it is done, in a process of its own: a library is never unloaded."""
         if self.is_done:
@@ -115,10 +122,14 @@ class ModelPair(KeptRun):
     def _run(self) -> None:
         workload = without_templates(self.model)
         tasks = workload.tasks
+        if self.budget != PAPER_BUDGET:
+            heaviest = {task.name for task in nlargest(MOST_TASKS, tasks, key=_arithmetic)}
+            tasks = [task for task in tasks if task.name in heaviest]
         runs = [self._task_run(task, name, len(tasks)) for task in tasks for name in STRATEGIES]
         if due := [run for run in runs if not run.is_done]:
             _tune(due)
-        facts: dict[str, float] = {"tasks": len(tasks)}
+        share = sum(map(_arithmetic, tasks)) / sum(map(_arithmetic, workload.tasks))
+        facts: dict[str, float] = {"tasks": len(workload.tasks), "searched_share": share}
         for name in STRATEGIES:
             own = [run for run in runs if run.strategy == name]
             winners = _winners(own)
@@ -137,6 +148,10 @@ class ModelPair(KeptRun):
         if strategy == THEIRS:
             return _TaskRun(task, strategy, share)
         return _TaskRun(task, strategy, min(share, _PAPER_K), _PAPER_N)
+
+
+def _arithmetic(task: Task) -> float:
+    return task.calls * task.flop
 
 
 def _tune(runs: Sequence[_TaskRun]) -> None:
