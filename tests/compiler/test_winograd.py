@@ -3,10 +3,16 @@
 import numpy as np
 import pytest
 from onnx.helper import make_node as node
+from support import run_kernel
+from tvm.s_tir import Schedule
 
+from tvm_droplet.compiler.finishing import finished
 from tvm_droplet.compiler.layers import rules
 from tvm_droplet.compiler.relax_graph import call_counts
+from tvm_droplet.schedules.registers import vector_unit_of
+from tvm_droplet.schedules.templates.catalogue import note_settings, template_of
 from tvm_droplet.tuner.reading import read_workload
+from tvm_droplet.verify.unscheduled import UnscheduledKernel
 
 
 def convolution(make_model, image, filters, window=3, **attributes):
@@ -48,6 +54,21 @@ def test_the_epilogue_joins_the_last_transform(make_model, target, compile_and_c
     (task,) = read_workload(model, target).tasks
     assert task.name == "winograd_add_add_tir_sigmoid_multiply_1"
     compile_and_compare(model)
+
+
+@pytest.mark.parametrize("squash", ["Tanh", "Sigmoid", "HardSigmoid"])
+def test_a_right_kernel_passes_whatever_squashes_its_sums(squash, make_model, target):
+    nodes = [node("Conv", ["x", "w"], ["a"], pads=[1] * 4), node(squash, ["a"], ["y"])]
+    model = make_model(nodes, {"x": [1, 64, 24, 24]}, {"w": (64, 64, 3, 3)})
+    (task,) = read_workload(model, target).tasks
+    assert task.name.startswith("winograd")
+    reference = UnscheduledKernel(task.mod).reference({})
+    *inputs, _ = reference.inputs.values()
+    template = template_of(task.func, vector_unit_of(target))
+    scheduled = note_settings(Schedule(task.mod), template, template.default).mod
+    output = run_kernel(finished(scheduled, target), target, *inputs)
+    assert reference.mismatch([output]) is None
+    assert np.mean(abs(abs(output) - 0.5) < 0.49) > 0.5  # or the check would see only the bounds
 
 
 @pytest.mark.parametrize(

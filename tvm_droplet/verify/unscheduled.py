@@ -1,6 +1,7 @@
 """A kernel as it was given: the reference for every schedule of it."""
 
 import json
+import math
 import time
 from dataclasses import replace
 
@@ -9,6 +10,8 @@ import tvm
 
 from ..runtime.tensors import Arrays
 from ..schedules.loop_nest import nests_of, nodes_of, tensor_dtypes
+from ..schedules.templates.algorithms import winograd_gain
+from ..schedules.templates.formulas import Formulas
 from .agreement import Tolerance, epsilon_of, schedule_tolerance
 from .guards import guarded
 from .inputs import Given, draw_inputs, is_float, kernel_integers
@@ -33,6 +36,7 @@ class UnscheduledKernel:
         if "tirx.nearbyint" in operators:  # a fused multiply-add may tip a value over a tie
             tolerance = tolerance._replace(steps=1)
         names = [parameter.name for parameter in self.parameters if parameter.is_output]
+        given = {**self._winograd_weights(given), **given}
         reference = compute_reference(
             self.run, self.parameters, given, names, tolerance, kernel_integers
         )
@@ -67,6 +71,18 @@ class UnscheduledKernel:
         function(*tensors.values())
         self.secs = time.perf_counter() - start
         return [tensors[p.name].numpy() for p in self.parameters if p.is_output]
+
+    def _winograd_weights(self, given: Given) -> Arrays:
+        """Small enough for sums near 1. Larger sums' rounding would show through a ``tanh``."""
+        roles = Formulas(self.func).roles
+        if "winograd" not in roles:
+            return {}
+        strips = roles["planes"].factors[1]
+        position = next(i for i, tensor in enumerate(self.func.params) if tensor.same_as(strips))
+        if position in given or not is_float((spec := self.parameters[position]).dtype):
+            return {}
+        size = winograd_gain(spec.shape[0]) * math.sqrt(roles["planes"].terms)
+        return {spec.name: draw_inputs([spec], {}, seed=1)[spec.name] / np.float32(size)}
 
     def _run_wide(self, inputs: Arrays) -> list[np.ndarray] | None:
         """With float32 for every narrower type. One that handles their bits has no such form."""

@@ -1,5 +1,6 @@
 """Ways to multiply less. Each transforms both operands, multiplies planes, and transforms back."""
 
+import math
 import operator
 from collections.abc import Sequence
 from functools import cache, reduce
@@ -34,6 +35,12 @@ def winograd(side: int) -> Matrices:
     # Fractions move to the weights, where they cost nothing at run time.
     scales = np.array([[row[row != 0][-1]] for row in image])
     return Matrices(evaluation(side).T, (image / scales).round(6), evaluation(WINDOW) * scales)
+
+
+def winograd_gain(planes: int) -> float:
+    """How much the transforms of the image and of the output magnify random values together."""
+    matrices = winograd(math.isqrt(planes) - WINDOW + 1)
+    return math.prod(float((m**2).sum() / len(m)) for m in (matrices.image, matrices.output))
 
 
 def _signs(*rows: str) -> np.ndarray:
