@@ -1,5 +1,6 @@
 """Our tensor intrinsics, as users of `tune_tir` get them."""
 
+import importlib
 import platform
 import subprocess
 import sys
@@ -17,11 +18,11 @@ from tvm_droplet.schedules.registers import vector_unit_of
 from tvm_droplet.targets.target import resolve_target
 
 
-def dense(left="uint8", right="int8", depth=128):
-    a, b = te.placeholder((12, depth), left, "a"), te.placeholder((8, depth), right, "b")
+def dense(left="uint8", right="int8", depth=128, columns=8):
+    a, b = te.placeholder((12, depth), left, "a"), te.placeholder((columns, depth), right, "b")
     k = te.reduce_axis((0, depth), "k")
     c = te.compute(
-        (12, 8), lambda i, j: te.sum(a[i, k].astype("int32") * b[j, k].astype("int32"), k)
+        (12, columns), lambda i, j: te.sum(a[i, k].astype("int32") * b[j, k].astype("int32"), k)
     )
     return tvm.IRModule({"main": te.create_prim_func([a, b, c])})
 
@@ -55,6 +56,20 @@ def test_the_target_chooses_the_instruction(spec, left, instruction):
 
 def test_a_sum_that_fills_no_vector_has_no_such_space(target):
     assert space(dense(depth=7), target) is None
+
+
+@pytest.mark.parametrize("cpu", ["skylake-avx512", "cascadelake"])
+def test_tvms_unsound_intrinsics_stay_out_of_our_space(cpu):
+    importlib.import_module("tvm.s_tir.tensor_intrin")
+    target = resolve_target(f"llvm -mtriple=x86_64-linux-gnu -mcpu={cpu}", 2, remote=True)
+
+    def traces(name):
+        context = ms.TuneContext(dense(columns=32), target=target, space_generator=name)
+        return " ".join(str(schedule.trace) for schedule in context.clone().generate_design_space())
+
+    assert "dot_16x4" in traces("post-order-apply")
+    assert "dot_16x4" not in (ours := traces("droplet"))
+    assert "SSRSRS" in ours
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="elsewhere it needs signed bytes")

@@ -73,10 +73,30 @@ class _FittedPlans(ms.space_generator.PySpaceGenerator):
         return _FittedPlans(self._count, self._unit, self._features)
 
 
+@derived_object
+class _StockSpaces(ms.space_generator.PySpaceGenerator):
+    """``"post-order-apply"`` with the target's own rules, unless their intrinsics are unsound."""
+
+    def __init__(self, stock: Any = None) -> None:
+        self._stock = stock
+        self.sch_rules = self.postprocs = self.mutator_probs = "from-target"
+
+    def _initialize_with_tune_context(self, context: ms.TuneContext) -> None:
+        is_unsound = _has_unsound_intrinsics(context.target)
+        rules = ms.ScheduleRule.create("llvm") if is_unsound else "from-target"
+        self._stock = ms.space_generator.PostOrderApply(sch_rules=rules)
+        self._stock._initialize_with_tune_context(context)  # noqa: SLF001
+
+    def generate_design_space(self, mod: tvm.IRModule) -> list[Schedule]:
+        return self._stock.generate_design_space(mod)
+
+    def clone(self) -> Any:
+        return _StockSpaces(self._stock and self._stock.clone())
+
+
 def droplet_space() -> ms.SpaceGenerator:
-    """With the target's own rules, as ``"post-order-apply"`` has them."""
-    stock, ours = ms.space_generator.PostOrderApply(), _FittedPlans(_PLANS_FOR_OTHER_STRATEGIES)
-    return ms.space_generator.SpaceGeneratorUnion([stock, ours])
+    spaces = [_StockSpaces(), _FittedPlans(_PLANS_FOR_OTHER_STRATEGIES)]
+    return ms.space_generator.SpaceGeneratorUnion(spaces)
 
 
 def space_generator(func: PrimFunc, target: Target) -> ms.SpaceGenerator:
@@ -97,6 +117,10 @@ def _needs_intrinsics(func: PrimFunc, target: Target, *, on_cpu: bool) -> bool:
     dtypes = tensor_dtypes(func)
     has_bytes = bool(dtypes & BYTES)
     if on_cpu:
-        # TVM's x86 dot-product intrinsics saturate or fail to build; others are for bytes only.
-        return has_bytes and "sse2" not in codegen.llvm_get_cpu_features(target)
+        return has_bytes and not _has_unsound_intrinsics(target)
     return has_bytes or "float16" in dtypes  # for tensor cores
+
+
+def _has_unsound_intrinsics(target: Target) -> bool:
+    """TVM's dot products for x86 saturate (AVX-512), or fail to build (VNNI)."""
+    return target.kind.name == "llvm" and "sse2" in codegen.llvm_get_cpu_features(target)
