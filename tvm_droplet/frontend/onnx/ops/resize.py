@@ -10,12 +10,17 @@ from tvm.relax import op
 from .node import Node, along, constant, constant_like, converts, shape_of
 
 _MOST_UNROLLED_TAPS = 4
-_ROUNDING: dict[bytes, Any] = {
-    b"round_prefer_floor": lambda x: np.ceil(x - 0.5),
-    b"round_prefer_ceil": lambda x: np.floor(x + 0.5),
-    b"floor": np.floor,
-    b"ceil": np.ceil,
-}
+
+
+def nearest(node: Node, place: Any, maths: Any = np) -> Any:
+    """The input that is read for a place. `maths` has ``floor`` and ``ceil`` for its type."""
+    rounded, shift = {
+        b"round_prefer_floor": (maths.ceil, -0.5),
+        b"round_prefer_ceil": (maths.floor, 0.5),
+        b"floor": (maths.floor, 0.0),
+        b"ceil": (maths.ceil, 0.0),
+    }[node.attributes.get("nearest_mode", b"round_prefer_floor")]
+    return rounded(place + shift)
 
 
 @converts("Resize")
@@ -39,8 +44,7 @@ def _resize(node: Node) -> relax.Expr:
     for i in changed:
         places = _places(node, before[i], after[i], scales[i], i)
         if is_nearest:
-            nearest = _ROUNDING[node.attributes.get("nearest_mode", b"round_prefer_floor")](places)
-            x = node.emit(_taken(x, nearest, axes[i]))
+            x = node.emit(_taken(x, nearest(node, places), axes[i]))
         else:
             x = node.emit(_filtered(x, axes[i], *_taps(node, places, before[i], scales[i])))
         outside.append(((places < 0) | (places > before[i] - 1)).reshape(along(axes[i], rank)))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 from tvm import relax, te, tirx
@@ -9,6 +10,7 @@ from tvm.relax import op
 
 from ....schedules.sizes import Varies, expression_of, usual
 from .node import Node, constant_of, converts_varying, shape_of
+from .resize import nearest
 from .varying import sizes_in
 
 _FINEST_SCALE = 1 << 10  # a float32 size times any other rounds in ways that no formula has
@@ -20,12 +22,6 @@ _PLACES: dict[bytes, Callable[..., Any]] = {
     ),
     b"align_corners": lambda i, _, old, new: i * (old - 1) / tirx.max(new - 1, 1.0),
     b"asymmetric": lambda i, scale, *_: i / scale,
-}
-_ROUNDING: dict[bytes, Callable[[Any], Any]] = {
-    b"round_prefer_floor": lambda x: tirx.ceil(x - 0.5),
-    b"round_prefer_ceil": lambda x: tirx.floor(x + 0.5),
-    b"floor": tirx.floor,
-    b"ceil": tirx.ceil,
 }
 
 
@@ -53,7 +49,7 @@ def _resize(node: Node) -> relax.Expr:
         return op.image.resize2d(x, size, None, "NCHW", method, placing.decode(), "floor")
     for axis in (axis for axis in range(len(old)) if old[axis] != new[axis]):
         scale = float(scales[axis]) if scales else None
-        rule = _PLACES[placing], _ROUNDING[rounding] if mode == b"nearest" else None
+        rule = _PLACES[placing], partial(nearest, node, maths=tirx) if mode == b"nearest" else None
         x = node.builder.emit_te(_along(axis, scale, *rule), x, expression_of(new[axis]))
     return x
 
