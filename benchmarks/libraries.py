@@ -43,10 +43,9 @@ def model_file(model: str) -> Path:
         from huggingface_hub import hf_hub_download
 
         return Path(hf_hub_download(*_MINILM, local_dir=FOLDER / model))
-    if model not in MODELS:
-        return _exported(model, "dynamo")
-    path = FOLDER / model / f"{model}.onnx"
-    if not path.exists():
+    if not (path := FOLDER / model / f"{model}.onnx").exists():
+        if model not in MODELS:
+            return _exported(model, "dynamo")
         path.parent.mkdir(parents=True, exist_ok=True)
         onnx.save(MODELS[model](), draft := path.with_name("draft.onnx"))
         draft.rename(path)
