@@ -36,11 +36,6 @@ LAYERS = {
         {"x": [2, 48, 22, 19]},
         {"w": (80, 48, 3, 3)},
     ),
-    "strassen": (
-        [node("MatMul", ["x", "w"], ["a"]), node("Add", ["a", "bias"], ["y"])],
-        {"x": [3, 35, 96]},
-        {"w": (96, 160), "bias": (160,)},
-    ),
     "depthwise_relu_conv2d": (
         [
             node("Conv", ["x", "v"], ["a"], group=21, strides=[1, 2], **SAME),
@@ -71,11 +66,6 @@ LAYERS = {
 }
 
 
-class PreferringStrassen(Choices):
-    def choose(self, kind, subject, options, origin):
-        return "Strassen" if "Strassen" in options else options[0]
-
-
 @pytest.mark.parametrize("name", LAYERS)
 @pytest.mark.parametrize(("cpu", "cores"), [("haswell", 2), ("skylake-avx512", 3), ("nehalem", 1)])
 def test_random_settings(name, cpu, cores, make_model, target):
@@ -85,7 +75,7 @@ def test_random_settings(name, cpu, cores, make_model, target):
     )
     graph = read_onnx(make_model(*LAYERS[name]), {}, {}).mod
     form = forms_for(graph, theirs)[0]
-    mod, _ = as_kernels(prepared(graph, form), theirs, form, PreferringStrassen(), {})
+    mod, _ = as_kernels(prepared(graph, form), theirs, form, Choices(), {})
     (func,) = (f for key, f in kernels(mod).items() if key.name_hint.startswith(name))
     kernel = tvm.IRModule({"main": func.with_attr("global_symbol", "main")})
     reference, template = (

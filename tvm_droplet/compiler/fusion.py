@@ -88,8 +88,8 @@ def _without_growing_epilogues(mod: tvm.IRModule) -> tvm.IRModule:
 def _operands(func: tirx.PrimFunc, formulas: Formulas) -> list[int]:
     """The parameters that it could make itself."""
     roles = formulas.roles
-    if "strassen" in roles or "product" in roles:
-        reader = roles.get("gathered") or roles["product"]
+    if "product" in roles:
+        reader = roles["product"]
         source, rows = reader.block.reads[0].source, shape_of(func.params[-1])[:-1]
         is_pointwise = len(reader.reduced) <= 1 and shape_of(source)[:-1] == rows
     elif "window" in roles:

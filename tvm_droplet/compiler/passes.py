@@ -49,7 +49,7 @@ _ARITHMETIC = {
 class Form(NamedTuple):
     channels_last: bool = False
     templates: bool = False
-    transforms: bool = False  # Winograd's and Strassen's
+    winograd: bool = False
     fallback: str = ""  # what a model keeps if this form fails its check
 
 
@@ -60,7 +60,7 @@ def forms_for(mod: tvm.IRModule, target: Target) -> list[Form]:
     if target.kind.name == "llvm":
         fastest = Form(has_images, True, True, "its slower convolutions; with Winograd's")
         direct = Form(has_images, True, False, "its layers as TVM writes them; with templates")
-        forms = [fastest, direct, *forms] if has_images else [direct._replace(transforms=True)]
+        forms = [fastest, direct, *forms] if has_images else [direct]
     return [*forms, Form()]
 
 
@@ -111,7 +111,7 @@ def as_kernels(
             best_dot(unit.lanes(), features_of(target)),
             choices,
             earlier,
-            may_transform=form.transforms,
+            may_transform=form.winograd,
             points=[values_at(dimensions, sizes) for sizes in tuned_sizes(dimensions)],
         )
         mod, packings = layers.apply(mod), layers.packings

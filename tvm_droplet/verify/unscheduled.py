@@ -10,7 +10,7 @@ import tvm
 
 from ..runtime.tensors import Arrays
 from ..schedules.loop_nest import nests_of, nodes_of, tensor_dtypes
-from ..schedules.templates.algorithms import winograd_gain
+from ..schedules.templates.winograd_matrices import winograd_gain
 from ..schedules.templates.formulas import Formulas
 from .agreement import Tolerance, epsilon_of, schedule_tolerance
 from .guards import guarded

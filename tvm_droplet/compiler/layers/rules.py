@@ -13,7 +13,7 @@ from tvm import relax, tirx
 from ...runtime.tensors import format_shape
 from ...schedules.dots import Dot
 from ...schedules.sizes import Extent, value_at, varies
-from ...schedules.templates.algorithms import WINDOW
+from ...schedules.templates.winograd_matrices import WINDOW
 from ..algebra import axes_of, cancel_casts, has_channels_last, is_pointwise, pass_scales
 from ..choices import Choices
 from ..constants import constant
@@ -25,7 +25,7 @@ from .assembly import Assembly, Part, padded
 from .integers import IntegerLayers
 from .kernels import WIDEST_WINDOW, Sliding, named
 
-DIRECT, STRASSEN = "direct", "Strassen"
+DIRECT = "direct"
 _WINOGRAD = {"Winograd 2x2": 2, "Winograd 4x4": 4}  # larger squares lose too many digits
 # In multiply-adds: fetching a weight that is in no cache, and transforming one value.
 _WEIGHT_COST, _TRANSFORM_COST = 16, 20
@@ -33,7 +33,6 @@ _LEAST_GAIN = 1.2  # the estimate is rough, and the transformed weights take mor
 _HOPELESS = 1.6  # times the estimate of the best, from which on an algorithm is not even timed
 _MOST_WEIGHT_BYTES = 1 << 30
 _MOST_INTEGER_GROWTH = 0.25  # people also quantise for the size
-_LEAST_STRASSEN = 96  # along each axis; in less, its additions cost more than it saves
 _MOST_PLANES = 4  # an image with so few channels is read as the user has laid it out
 
 #: Packed weights, by the constant that they come from and by their form.
@@ -78,18 +77,9 @@ class Layers:
         return self._dense(graph, call, weights, "matmul")
 
     def _dense(self, graph: Graph, call: relax.Call, weights: Any, name: str) -> relax.Expr | None:
-        (x, key), (depth, columns) = call.args, weights.shape
+        (x, key), columns = call.args, weights.shape[1]
         if 2 * columns < self._lanes:
             return None
-        rows, options = math.prod(whole_numbers(x.ty.shape)[:-1]), [DIRECT]
-        halves = depth % (2 * self._lanes) == columns % (2 * self._lanes) == 0
-        if halves and not varies([rows]) and min(rows, depth, columns) >= _LEAST_STRASSEN:
-            options += [STRASSEN] * self._may_grow(weights, 7 / 4)
-        subject = f"{rows}x{depth} by {depth}x{columns}"
-        if self._choices.choose("algorithm", subject, options, graph.origin) == STRASSEN:
-            pack = partial(transforms.strassen_weights, weights, self._lanes)
-            packed = self._packed(key, STRASSEN, pack)
-            return graph.call_te(transforms.strassen_matmul, x, packed, **named("strassen"))
         packed = self._packed(key, DIRECT, partial(kernels.in_strips, weights, self._lanes))
         return graph.call_te(partial(kernels.dense, columns), x, packed, **named(name))
 

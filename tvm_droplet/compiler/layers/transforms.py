@@ -1,4 +1,4 @@
-"""Winograd's convolution (Lavin and Gray, 2016) and Strassen's matmul in TE, and their weights."""
+"""Winograd's convolution (Lavin and Gray, 2016) in TE, and its weights."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ import numpy as np
 from tvm import te, tirx
 
 from ...schedules.sizes import ceil_div
-from ...schedules.templates.algorithms import STRASSEN, WINDOW, weighted_sum, winograd
+from ...schedules.templates.winograd_matrices import WINDOW, weighted_sum, winograd
 from ...schedules.templates.code import shape_of, unravelled
 from ...schedules.templates.formulas import role
 from .kernels import Sliding, in_strips
@@ -22,7 +22,8 @@ def squares(shape: Sequence[int], side: int) -> list[int]:
 def suits_winograd(sliding: Sliding, weights: np.ndarray, lanes: int) -> bool:
     *window, channels, filters = weights.shape
     is_plain = window == [WINDOW, WINDOW] and {*sliding.strides, *sliding.dilation} == {1}
-    return is_plain and channels % lanes == filters % lanes == 0
+    # The transform would spread a weight that is not finite over its whole window.
+    return is_plain and channels % lanes == filters % lanes == 0 and np.isfinite(weights).all()
 
 
 def winograd_reach(shape: Sequence[int], side: int) -> list[int]:
@@ -71,35 +72,6 @@ def winograd_convolution(
         ),
         **role("winograd"),
     )
-
-
-def strassen_weights(weights: np.ndarray, lanes: int) -> np.ndarray:
-    halves = (np.hsplit(half, 2) for half in np.vsplit(weights, 2))
-    quarters = np.stack([in_strips(quarter, lanes) for half in halves for quarter in half])
-    return np.tensordot(STRASSEN.weights.astype(weights.dtype), quarters, 1)
-
-
-def strassen_matmul(x: te.Tensor, strips: te.Tensor) -> te.Tensor:
-    *rows, depth = shape_of(x)
-    count = math.prod(rows)
-
-    def combined(e: Any, pair: Any, k: Any) -> Any:
-        def quarter(number: int) -> Any:
-            row = tirx.min(2 * pair + number // 2, count - 1)
-            return x(*unravelled(row, rows), number % 2 * (depth // 2) + k)
-
-        return _row_times(STRASSEN.image, e, quarter)
-
-    shape = len(STRASSEN.image), math.ceil(count / 2), depth // 2
-    sums = _planes(te.compute(shape, combined, **role("gathered")), strips)
-    half = int(sums.shape[-1])
-
-    def element(*i: Any) -> Any:
-        row = sum(step * math.prod(rows[axis + 1 :]) for axis, step in enumerate(i[:-1]))
-        number = row % 2 * 2 + i[-1] // half
-        return _row_times(STRASSEN.output, number, lambda e: sums(e, row // 2, i[-1] % half))
-
-    return te.compute([*rows, 2 * half], element, **role("strassen"))
 
 
 def _planes(operand: te.Tensor, strips: te.Tensor) -> te.Tensor:

@@ -19,6 +19,7 @@ from .tiles import Rows, Tile, cycles, panels, spaced, tiles_for
 
 _NEAR_BYTES, _FAR_BYTES = 24 << 10, 256 << 10  # what a core can count on in its first two caches
 _REUSE = 64  # rows for each weight, from which on its fetching is hidden
+_LEAST_BLOCK = 96  # rows, where the weights come from afar
 _LEAST_PARALLEL_WORK = 1 << 16
 
 
@@ -31,7 +32,6 @@ class Blocked(Template):
 
     sums: LoopNest
     planes = 1
-    least_block = 96  # rows, where the weights come from afar
     row_group = 1  # the rows that are prepared together
 
     @cached_property
@@ -134,7 +134,7 @@ class Blocked(Template):
         if settings["shared"] == "rows" and self.prepares(settings):
             with jobs(blocks) as (block,):
                 first, rows = rows_of(block)
-                operand = self._operand(code, rows.most)
+                operand = self.new_operand(code, rows.most)
                 with code.loop(rows.height // self.row_group) as group:
                     row = group * self.row_group
                     self.prepare(code, settings, first + row, operand, row)
@@ -143,7 +143,7 @@ class Blocked(Template):
             return
         operand = None
         if self.prepares(settings):
-            operand = self._operand(code, self.rows)
+            operand = self.new_operand(code, self.rows)
             with jobs(self.rows // self.row_group) as (group,):
                 row = group * self.row_group
                 self.prepare(code, settings, row, operand, row)
@@ -201,7 +201,8 @@ class Blocked(Template):
     ) -> None:
         """The results of a block from its `first` row, which is at an `offset` in the operand."""
 
-    def _operand(self, code: Code, rows: Extent) -> Any:
+    def new_operand(self, code: Code, rows: Extent) -> Any:
+        """Scratch for so many rows, as `prepare` and `write_panel` take it."""
         length = spaced(self.depth)
         if self.planes > 1 and (varies([rows]) or rows * length % 256 == 0):
             rows += 1 - rows % 2 * varies([rows])  # or the planes would compete in the caches
@@ -218,7 +219,7 @@ class Blocked(Template):
         row_bytes = self.sums.factors[0].dtype.itemsize * self.planes * self.depth
         if self._are_near:
             return float(max(_NEAR_BYTES / row_bytes, 24))
-        return float(max(_FAR_BYTES / row_bytes, self.least_block))
+        return float(max(_FAR_BYTES / row_bytes, _LEAST_BLOCK))
 
     def _is_even(self, blocks: int) -> bool:
         return self.unit.balance(blocks) > 0.97

@@ -20,8 +20,8 @@ from .code import Code, index
 from .formulas import ROLE, Formulas
 from .product import Product
 from .template import LEAST, MOST, Settings, Template
-from .transformed import Strassen, Winograd
 from .window import Window
+from .winograd import Winograd
 
 # Work directories store it, so another meaning of the settings needs another name.
 SETTINGS = "droplet.settings.1"
@@ -29,7 +29,6 @@ _BY_SIZE = "by size"  # in place of the settings, which no record then stores
 _BY_ANCHOR: dict[str, Any] = {
     "attention": Attention,
     "winograd": Winograd,
-    "strassen": Strassen,
     "product": Product,
     "window": Window,
 }

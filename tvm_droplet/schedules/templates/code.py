@@ -11,6 +11,7 @@ from tvm import tirx
 from ..sizes import Extent, Size, expression_of, size_of, varies
 
 Expr = Any
+Tensor = Any  # one of TIR's buffers
 Kind = tirx.ForKind
 HELD = "droplet.held"  # the name of scratch whose value comes from the sizes, and not from data
 _LARGEST_COUNT = 2**40 - 1  # as a mask, it tells TVM that a count is not negative
