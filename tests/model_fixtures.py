@@ -100,6 +100,16 @@ def assert_agrees():
 
 
 @pytest.fixture
+def compile_library(target, tmp_path):
+    def run(model, **options):
+        path = tmp_path / "model.so"
+        export(read_workload(model, target, **options), None, TargetMachine(target), path, {})
+        return load(path)
+
+    return run
+
+
+@pytest.fixture
 def compile_and_compare(target, tmp_path, assert_agrees):
     def run(model, **options):
         workload = read_workload(model, target, **options)

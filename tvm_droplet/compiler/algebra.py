@@ -14,6 +14,8 @@ from .patterns import Graph, array_of, sizes_of, whole_numbers
 from .relax_graph import operator_of
 
 _DEQUANTISING_STEPS = 4
+_LARGEST_MERGED_TERM = 2.0**12  # a larger one may be added, and taken off again, in order to round
+_WIDEST_EXPONENT = 40  # of two factors that are merged; beyond it, their order decides an overflow
 _ELEMENTWISE = {
     *("add", "subtract", "multiply", "divide", "erf", "sigmoid", "tanh"),
     *("nn.gelu", "nn.gelu_tanh", "nn.relu", "nn.silu"),
@@ -191,7 +193,8 @@ def fold_scales(graph: Graph, call: relax.Call) -> relax.Expr | None:
             factor = 1 / array if operator_of(call) == "divide" else array
         return _scaled(graph, source, factor) if np.isfinite(factor).all() else None
     earlier = graph.producer(source, "add")
-    if earlier and (inner := _with_constant(earlier)) and _takes_scales(graph, inner[0]):
+    inner = _with_constant(earlier) if earlier else None
+    if inner and _takes_scales(graph, inner[0]) and abs(inner[1]).max() <= _LARGEST_MERGED_TERM:
         return op.add(inner[0], constant(inner[1] + array))
     return None
 
@@ -254,7 +257,13 @@ def _scaled(graph: Graph, value: relax.Expr, factor: np.ndarray) -> relax.Expr |
     call = graph.producer(value, "multiply", "matmul", "nn.conv2d")
     assert call is not None
     source, array = _with_constant(call) or (call.args[0], array_of(call.args[1]))
+    if operator_of(call) == "multiply" and not (_is_moderate(array) and _is_moderate(factor)):
+        return None
     with np.errstate(all="ignore"):
         scaled = array * factor
     is_safe = np.isfinite(scaled).all()
     return relax.Call(call.op, [source, constant(scaled)], call.attrs) if is_safe else None
+
+
+def _is_moderate(factors: np.ndarray) -> bool:
+    return bool(np.abs(np.frexp(factors)[1]).max() <= _WIDEST_EXPONENT)

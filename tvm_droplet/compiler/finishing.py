@@ -1,6 +1,6 @@
 """What `tune()` does to a scheduled kernel beyond stock TVM, in its trials and in its libraries.
 
-A record gives the same results without these steps, but may run slower.
+Without these steps a record gives the same results on finite values, but may run slower.
 """
 
 import tvm
@@ -8,6 +8,7 @@ from tvm import tirx
 from tvm.target import Target
 
 from ..schedules.dots import features_of
+from ..schedules.exact_floats import all_with_exact_floats, with_exact_floats
 from ..schedules.loop_nest import fits_32_bits, has_wide_loops, nodes_of
 from ..schedules.plans.loops import PARTITION
 from ..schedules.templates.catalogue import written_out
@@ -16,11 +17,12 @@ from ..schedules.vector_math import with_vector_math
 
 def finished(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     if target.kind.name != "llvm":
-        return mod
+        return all_with_exact_floats(mod)
     mod = mod.clone()
     for name, func in mod.functions_items():
         if isinstance(func, tirx.PrimFunc):
-            mod[name] = with_vector_math(_partitionable(written_out(func, features_of(target))))
+            func = _partitionable(written_out(func, features_of(target)))
+            mod[name] = with_vector_math(with_exact_floats(func))
     return mod
 
 

@@ -147,7 +147,8 @@ def _fastest_sound_form(model: Model, target: Target) -> Model:
 def _checked(model: Model, target: Target, form: Form) -> Model:
     reference = model.reference
     with _blaming(reference):
-        lowerings = Lowerings(prepared(model.mod, form), target, form, model.dimensions)
+        graph = prepared(model.mod, form, is_quantised=reference.tolerance.is_quantised)
+        lowerings = Lowerings(graph, target, form, model.dimensions)
         mod = lowerings(choices := Choices())
     passed = [p for func in kernels(mod).values() for p in func.params if tvm.tirx.is_buffer_var(p)]
     tolerance = model_tolerance(str(tensor.dtype) for tensor in (*passed, *reference.outputs))

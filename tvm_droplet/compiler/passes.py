@@ -29,8 +29,11 @@ from .instances import in_the_models_terms, with_carrier, without_carrier
 from .layers.attention import fuse_attention
 from .layers.rules import Layers, Packings
 from .legalize import vectorisable_rules
+from .observed import observed_calls
 from .patterns import rewritten
+from .reductions import long_sum_rules
 from .relax_graph import calls_of, operator_of, rewrite_calls
+from .roundings import hide_zeros, round_products, unless_observed
 from .scans import GPU_FORMS
 from .tied_weights import share_transposed
 
@@ -64,8 +67,18 @@ def forms_for(mod: tvm.IRModule, target: Target) -> list[Form]:
     return [*forms, Form()]
 
 
-def prepared(mod: tvm.IRModule, form: Form) -> tvm.IRModule:
+def prepared(mod: tvm.IRModule, form: Form, *, is_quantised: bool = False) -> tvm.IRModule:
     """The passes that have no choices, and so are run once."""
+    mod = _laid_out(mod, form)
+    if form.templates:
+        mod = _with_less_work(mod, is_quantised)
+    mod = rewritten(mod, hide_zeros)
+    if observed := observed_calls(mod, is_quantised=is_quantised):
+        mod = rewritten(mod, partial(round_products, observed))
+    return mod
+
+
+def _laid_out(mod: tvm.IRModule, form: Form) -> tvm.IRModule:
     tidying = [transform.CanonicalizeBindings(), transform.DeadCodeElimination()]
     steps = [
         transform.InlinePrivateFunctions(),
@@ -83,13 +96,16 @@ def prepared(mod: tvm.IRModule, form: Form) -> tvm.IRModule:
         partial(rewrite_calls, rule=rearrange_weights),
         *tidying,
     ]
-    mod = _run(steps, mod)
-    if not form.templates:
-        return mod
+    return _run(steps, mod)
+
+
+def _with_less_work(mod: tvm.IRModule, is_quantised: bool) -> tvm.IRModule:
     mod = rewritten(mod, algebra.keep_rows_apart, algebra.cancel_moves, algebra.postpone_moves)
     if calls_of(mod, "astype"):
         mod = rewritten(mod, algebra.widen_in_each_reader)
-    mod = rewritten(mod, algebra.cancel_moves, algebra.fold_scales, algebra.pool_before_convolving)
+    observed = observed_calls(mod, is_quantised=is_quantised)
+    reordering = algebra.fold_scales, algebra.pool_before_convolving
+    mod = rewritten(mod, algebra.cancel_moves, *(unless_observed(observed, x) for x in reordering))
     if calls_of(mod, "nn.softmax"):
         mod = rewritten(rewritten(mod, fuse_attention), algebra.cancel_moves)
     return mod
@@ -118,7 +134,7 @@ def as_kernels(
     steps = [
         *[_scans_for_gpus] * (unit is None),
         relax.backend.DispatchSortScan(),
-        transform.LegalizeOps(vectorisable_rules()),
+        transform.LegalizeOps(vectorisable_rules() | long_sum_rules()),
         transform.FoldConstant(),
         transform.AnnotateTIROpPattern(),
         with_carrier,

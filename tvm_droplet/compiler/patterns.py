@@ -29,7 +29,8 @@ class Graph:
 
     def __init__(self, builder: relax.BlockBuilder, readers: Counter) -> None:
         self.builder, self._readers = builder, readers
-        self.origin = ""  # of the call that is being rewritten
+        self.original: relax.Call | None = None  # the call that is being rewritten, as it was
+        self.origin = ""  # of that call
 
     def producer(self, value: Any, *operators: str, readers: float = 1) -> Found | None:
         """The call that makes a value, if it is one of these and has no more `readers`."""
@@ -102,6 +103,6 @@ class _Rewriter(relax.PyExprMutator):
 
     def visit_call_(self, old: relax.Call) -> relax.Expr:
         graph = Graph(self.builder_, self._readers)
-        graph.origin = self._origins.get(old, "")
+        graph.original, graph.origin = old, self._origins.get(old, "")
         call = self.builder_.normalize(self.visit_expr_post_order(old))
         return next((new for rule in self._rules if (new := rule(graph, call)) is not None), call)

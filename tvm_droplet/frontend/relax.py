@@ -14,6 +14,7 @@ from ..runtime.dimensions import Dimension
 from ..runtime.metadata import Signature
 from ..runtime.on_tvm import model_of
 from ..runtime.tensors import Arrays, TensorSpec
+from ..schedules.exact_floats import all_with_exact_floats
 from ..schedules.loop_nest import nodes_of
 from ..schedules.sizes import Varies, as_formula, expression_of, size_of, varies
 from ..targets.target import reference_target, threads_of
@@ -60,7 +61,7 @@ def read_relax(
             legal = relax.transform.LegalizeOps()(
                 relax.transform.DecomposeOpsForInference()(original)
             )
-        plain = relax.build(keeping_nan(guarded(legal)), target=host).mod
+        plain = relax.build(keeping_nan(all_with_exact_floats(guarded(legal))), target=host).mod
     except Exception as error:
         raise InputError(f"the Relax module does not compile: {cause(error)}") from error
     signature = Signature("main", "main", general, dimensions=dimensions)

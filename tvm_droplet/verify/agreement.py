@@ -27,6 +27,10 @@ class Tolerance(NamedTuple):
     is_coarse: bool = False  # the scale is the largest magnitude, and bytes count as rounded
     steps: int = 0  # that a quantised value may be off by
 
+    @property
+    def is_quantised(self) -> bool:
+        return self.is_coarse or self.steps > 0
+
 
 QUANTISED = Tolerance(5e-2, 1e-3, is_coarse=True)
 TO_A_STEP = Tolerance(1e-3, 1e-3, steps=1)

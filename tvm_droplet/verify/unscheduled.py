@@ -9,9 +9,10 @@ import numpy as np
 import tvm
 
 from ..runtime.tensors import Arrays
+from ..schedules.exact_floats import all_with_exact_floats
 from ..schedules.loop_nest import nests_of, nodes_of, tensor_dtypes
-from ..schedules.templates.winograd_matrices import winograd_gain
 from ..schedules.templates.formulas import Formulas
+from ..schedules.templates.winograd_matrices import winograd_gain
 from .agreement import Tolerance, epsilon_of, schedule_tolerance
 from .guards import guarded
 from .inputs import Given, draw_inputs, is_float, kernel_integers
@@ -23,7 +24,7 @@ class UnscheduledKernel:
     def __init__(self, mod: tvm.IRModule, target: str = "llvm") -> None:
         (self.func,) = mod.functions.values()
         self.parameters = parameters_of(self.func)
-        self.module = tvm.tirx.build(guarded(mod), tvm.target.Target(target))
+        self.module = tvm.tirx.build(all_with_exact_floats(guarded(mod)), tvm.target.Target(target))
         self.secs = 0.0  # of its latest call
         self._mod, self._target = mod, target
 

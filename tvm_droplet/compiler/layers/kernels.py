@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from tvm import te, tirx
+from tvm import te
 
 from ...schedules.templates.formulas import role
 
@@ -80,8 +80,10 @@ def max_pool(sliding: Sliding, x: te.Tensor) -> te.Tensor:
 
 def mean_pool(sliding: Sliding, x: te.Tensor) -> te.Tensor:
     total = _over_window(sliding, x, te.sum, lambda value, _: value)
-    share = tirx.const(1 / math.prod(sliding.window), "float32")
-    return te.compute(total.shape, lambda *i: total(*i) * share, name="mean")
+    count = math.prod(sliding.window)
+    if count.bit_count() == 1:  # only then is a product with its inverse rounded as the quotient is
+        return te.compute(total.shape, lambda *i: total(*i) * (1 / count), name="mean")
+    return te.compute(total.shape, lambda *i: total(*i) / float(count), name="mean")
 
 
 def _over_window(sliding: Sliding, x: te.Tensor, combine: Any, term: Callable) -> te.Tensor:

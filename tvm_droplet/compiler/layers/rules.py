@@ -17,6 +17,7 @@ from ...schedules.templates.winograd_matrices import WINDOW
 from ..algebra import axes_of, cancel_casts, has_channels_last, is_pointwise, pass_scales
 from ..choices import Choices
 from ..constants import constant
+from ..observed import observed_calls
 from ..patterns import Graph, array_of, rewritten, sizes_of, whole_numbers
 from ..relax_graph import calls_of, constant_bytes, operator_of
 from ..tied_weights import lookup_shapes
@@ -55,12 +56,14 @@ class Layers:
         self._points = points  # the variables' values at each size that is tuned
         self._integers = IntegerLayers(lanes, dot, self._packed, choices)
         self._spare_bytes, self._tables = 0, set[tuple[int, ...]]()
+        self._observed: set[relax.Call] = set()
 
     def apply(self, mod: tvm.IRModule) -> tvm.IRModule:
         self._spare_bytes = _MOST_WEIGHT_BYTES - constant_bytes(mod)
         # Quantised weights are int32 here, and a byte each in the file.
         self._integers.spare_bytes = _MOST_INTEGER_GROWTH * constant_bytes(mod) / 4
         self._tables = lookup_shapes(mod)
+        self._observed = observed_calls(mod) if self._may_transform else set()
         rules = self._matmul, self._convolution, self._pooling, self._concatenation
         mod = rewritten(mod, *rules, self._integers.product, self._integers.blocked)
         return rewritten(mod, cancel_casts, pass_scales) if calls_of(mod, "astype") else mod
@@ -107,7 +110,8 @@ class Layers:
         subject = (
             f"{format_shape(source)} by {format_shape(weights.shape)} to {format_shape(shape)}"
         )
-        options = self._algorithms(sliding, weights)
+        is_observed = graph.original in self._observed
+        options = [DIRECT] if is_observed else self._algorithms(sliding, weights)
         algorithm = self._choices.choose("algorithm", subject, options, graph.origin)
         if side := _WINOGRAD.get(algorithm):
             reach = transforms.winograd_reach(shape, side)

@@ -8,9 +8,9 @@ import numpy as np
 from tvm import te, tirx
 
 from ...schedules.sizes import ceil_div
-from ...schedules.templates.winograd_matrices import WINDOW, weighted_sum, winograd
 from ...schedules.templates.code import shape_of, unravelled
 from ...schedules.templates.formulas import role
+from ...schedules.templates.winograd_matrices import WINDOW, weighted_sum, winograd
 from .kernels import Sliding, in_strips
 
 

@@ -81,8 +81,10 @@ def fold_constants(model: onnx.ModelProto) -> onnx.ModelProto:
         options.add_session_config_entry(
             f"session.optimized_model_external_initializers_{key}", str(value)
         )
-    # This rewrite puts reshapes between a matmul and its activation, which stops their fusion.
-    _session(model, options, disabled_optimizers=["MatMulAddFusion"])
+    # The first puts reshapes between a matmul and its activation, which stops their fusion. The
+    # others change how a result is rounded, and only our own passes know where that is safe.
+    unwanted = ["MatMulAddFusion", "ConvAddFusion", "ConvMulFusion", "DivMulFusion"]
+    _session(model, options, disabled_optimizers=unwanted)
     folded = onnx.load(path, load_external_data=False)
     set_folder(folded, path.parent)
     return folded

@@ -10,6 +10,7 @@ from tvm import relax, te, tirx, topi
 from tvm.relax import op
 
 from ....schedules.sizes import varies
+from ...long_sums import row_sums
 from .indexing import gather
 from .node import Node, constant_like, constant_of, converts, shape_of
 
@@ -153,14 +154,11 @@ def _mean_variance_norm(node: Node) -> relax.Expr:
 def _moments(node: Node, data: relax.Expr, axes: list[int]) -> list[relax.Expr]:
     """The values less their mean, that mean, and the variance.
 
-    The sums are of distances from one of the values, which stay small when all are far from zero.
+    A first mean is only as exact as a float of its size, which far from zero may be coarser than
+    the values' spread. So the distances from it are summed too, and correct it.
     """
     emit = node.builder.emit
-    origin = emit(
-        op.strided_slice(
-            data, axes, [0] * len(axes), [1] * len(axes), assume_inbound=varies(data.ty.shape)
-        )
-    )
+    origin = emit(op.mean(data, axes, keepdims=True))
     near = emit(op.subtract(data, origin))
     offset = emit(op.mean(near, axes, keepdims=True))
     centred = emit(op.subtract(near, offset))
@@ -192,51 +190,46 @@ def _local_response_norm(node: Node) -> relax.Expr:
 def layer_norm(
     x: te.Tensor, scale: te.Tensor, bias: te.Tensor, first_axis: int, epsilon: float
 ) -> te.Tensor:
-    """Normalise in two passes, from each row's first value as `_moments` does.
+    """Normalise with a corrected mean, as `_moments` does.
 
     ``scale`` and ``bias`` broadcast against ``x``.
     """
-    rows, extents = x.shape[:first_axis], x.shape[first_axis:]
-    share = _share_of_each(extents, x.dtype)
+    rough = row_sums("rough", x, first_axis, lambda value, _: value)
 
-    def near(*i: tirx.Expr) -> tirx.Expr:
-        return x(*i) - x(*i[:first_axis], *[0] * len(extents))
+    def near(value: tirx.Expr, row: tuple) -> tirx.Expr:
+        return value - _mean_from(rough(*row), x, first_axis)
 
-    def row_sums(name: str, term: Callable[[tirx.Expr, tuple], tirx.Expr]) -> te.Tensor:
-        axes = [te.reduce_axis((0, extent), name="k") for extent in extents]
-        return te.compute(rows, lambda *i: te.sum(term(near(*i, *axes), i), axis=axes), name=name)
+    offsets = row_sums("offsets", x, first_axis, near)
 
-    total = row_sums("total", lambda value, _: value)
-    squares = row_sums(
-        "squares", lambda value, i: (value - total(*i) * share) * (value - total(*i) * share)
-    )
-    inverse_deviation = te.compute(
-        rows,
-        lambda *i: te.rsqrt(squares(*i) * share + tirx.const(epsilon, x.dtype)),
-        name="inverse_deviation",
-    )
-    normalised = te.compute(
-        x.shape,
-        lambda *i: (near(*i) - total(*i[:first_axis]) * share) * inverse_deviation(*i[:first_axis]),
-        name="normalised",
-    )
+    def centred(value: tirx.Expr, row: tuple) -> tirx.Expr:
+        return near(value, row) - _mean_from(offsets(*row), x, first_axis)
+
+    normalised = _over_root_mean_square(x, first_axis, centred, epsilon)
     return topi.add(topi.multiply(normalised, scale), bias)
 
 
 def rms_norm(x: te.Tensor, scale: te.Tensor, first_axis: int, epsilon: float) -> te.Tensor:
-    rows, extents = x.shape[:first_axis], x.shape[first_axis:]
-    share = _share_of_each(extents, x.dtype)
-    axes = [te.reduce_axis((0, extent), name="k") for extent in extents]
-    squares = te.compute(
-        rows, lambda *i: te.sum(x(*i, *axes) * x(*i, *axes), axis=axes), name="squares"
-    )
+    return topi.multiply(_over_root_mean_square(x, first_axis, lambda v, _: v, epsilon), scale)
+
+
+def _over_root_mean_square(
+    x: te.Tensor, first_axis: int, term: Callable[[tirx.Expr, tuple], tirx.Expr], epsilon: float
+) -> te.Tensor:
+    squares = row_sums("squares", x, first_axis, lambda v, row: term(v, row) * term(v, row))
     inverse = te.compute(
-        rows,
-        lambda *i: te.rsqrt(squares(*i) * share + tirx.const(epsilon, x.dtype)),
+        squares.shape,
+        lambda *i: te.rsqrt(_mean_from(squares(*i), x, first_axis) + tirx.const(epsilon, x.dtype)),
         name="inverse",
     )
-    normalised = te.compute(x.shape, lambda *i: x(*i) * inverse(*i[:first_axis]), name="normalised")
-    return topi.multiply(normalised, scale)
+    return te.compute(
+        x.shape,
+        lambda *i: term(x(*i), i[:first_axis]) * inverse(*i[:first_axis]),
+        name="normalised",
+    )
+
+
+def _mean_from(total: tirx.Expr, x: te.Tensor, first_axis: int) -> tirx.Expr:
+    return (total * _share_of_each(x.shape[first_axis:], str(total.ty))).astype(x.dtype)
 
 
 def _share_of_each(extents: Sequence[tirx.Expr], dtype: str) -> tirx.Expr:
