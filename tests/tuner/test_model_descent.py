@@ -74,13 +74,16 @@ def test_a_faster_step_that_fails_the_check_is_not_taken(
     assert not record.chosen and list(record.tried.values()) == [["direct", "Winograd 4x4"]]
 
 
-def test_stored_choices_that_other_inputs_spoil_are_dropped(
-    model, timid_rule, target, tmp_path, caplog
+def test_stored_choices_that_no_longer_pass_are_dropped(
+    model, timid_rule, target, tmp_path, caplog, monkeypatch
 ):
-    first_step(model, target, tmp_path)
-    x = np.ones((1, 96, 24, 24), "float32")
-    x[0, 0, 5, 5] = 1e14
-    assert tune(model, tmp_path, trials=0, inputs={"x": x}).tasks[0].name.startswith("conv2d")
+    with open_directory(tmp_path, target) as directory:
+        (site,) = (key for key in read_workload(model, target).model.sites if "algorithm" in key)
+        directory.models["small"] = ModelRecord({site: "Winograd 4x4"})
+        directory.store_models()
+    pack = rules.transforms.winograd_weights
+    monkeypatch.setattr(rules.transforms, "winograd_weights", lambda *x: 1.5 * pack(*x))
+    assert tune(model, tmp_path, trials=0).tasks[0].name.startswith("conv2d")
     assert "stored choices are dropped" in caplog.text
 
 
@@ -126,12 +129,18 @@ def test_a_damaged_file_is_set_aside_and_a_newer_one_refused(target, tmp_path):
 
 
 @pytest.mark.skipif(architecture() != "x86_64", reason="the fixture was tuned for x86-64")
-def test_the_choices_and_settings_of_a_release_still_apply(tmp_path, caplog):
+def test_a_directory_that_chose_an_algorithm_which_is_gone_still_opens(tmp_path, caplog):
+    """Its matmul took Strassen's. The records stay, and seed the direct form."""
     from fixtures.make_model_directory import OPTIONS, make_model
 
     folder = shutil.copytree(FIXTURE, tmp_path / "run")
+    assert "strassen_relu_1" in write_report(folder).read_text()
+    stored = (folder / "database_tuning_record.json").read_text()
     result = tune(make_model(), folder, trials=0, **OPTIONS)
-    assert [(t.name, t.secs is not None) for t in result.tasks] == [("strassen_relu_1", True)]
-    assert result.model.secs == read_models(FIXTURE)["dense"].latencies.secs
+    assert [(t.name, t.secs is not None) for t in result.tasks] == [("matmul_relu_1", True)]
+    assert "have seeded 1 new kernel" in caplog.text and "dropped" not in caplog.text
+    assert (folder / "database_tuning_record.json").read_text().startswith(stored)
     result.export(tmp_path / "model.so")
-    assert "Inside a call" in write_report(folder).read_text() and "dropped" not in caplog.text
+    x = np.ones((96, 96), "float32")
+    x[4, 7] = np.nan
+    assert np.isnan(tvm_droplet.load(tmp_path / "model.so")(x)).any(axis=1).nonzero()[0] == [4]

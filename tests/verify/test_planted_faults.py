@@ -6,17 +6,24 @@ import numpy as np
 import pytest
 import tvm
 from onnx.helper import make_node as node
-from tvm import te, tirx
+from tvm import relax, te, tirx
 
 import tvm_droplet
 from tvm_droplet.compiler import export as writing
 from tvm_droplet.compiler.choices import Choices
+from tvm_droplet.compiler.layers.kernels import OPAQUE
+from tvm_droplet.compiler.lowering import lower
 from tvm_droplet.compiler.passes import Form, as_kernels, prepared
+from tvm_droplet.frontend.model import Model
 from tvm_droplet.frontend.onnx.importer import import_model
 from tvm_droplet.frontend.onnx.normalise import normalised
+from tvm_droplet.runtime.tensors import specs_of
+from tvm_droplet.schedules.templates.code import index
 from tvm_droplet.targets.machine import TargetMachine
 from tvm_droplet.tuner.export import export
 from tvm_droplet.tuner.reading import read_workload
+from tvm_droplet.verify.agreement import Tolerance
+from tvm_droplet.verify.reference import Reference
 
 RANDOM = np.random.default_rng(0)
 WEIGHTS = {
@@ -38,6 +45,12 @@ CONSTANTS = WEIGHTS | {
     "nearly_one": np.float32(1.005),
     "six": np.float32(6),
     "floor": np.float32(-1e30),
+    "lowest": np.finfo("float32").min,
+    "ten": np.float32(10),
+    "hundred": np.float32(100),
+    "under_a_tenth": np.float32(10) * np.float32(0.01),
+    "faint": np.float32(2e-7),
+    "first": np.array([0]),
     "tiny": np.float32(1e-2),
     "zero": np.float32(0),
     "last": np.array([3]),
@@ -72,6 +85,7 @@ ARGMAX = then(one("ArgMax", axis=3), "Cast", to=1)
 CENTRED = [node("ReduceMean", ["x"], ["mean"], axes=[3]), node("Sub", ["x", "mean"], ["d"])]
 MEAN_SQUARE = then(one("Mul", "x"), "ReduceMean", axes=[3])
 EXPONENTIALS = [node("Exp", ["x"], ["e"]), node("ReduceSum", ["e", "last"], ["sum"])]
+ROW_SUMS = node("ReduceSum", ["x", "other"], ["sum"])
 LOOKUP = [node("Gather", ["table", "ids"], ["rows"]), node("Add", ["x", "rows"], ["y"])]
 # The right nodes, and those that are compiled in their place.
 MODEL_FAULTS = {
@@ -106,6 +120,29 @@ MODEL_FAULTS = {
         then(one("Greater", "zero"), "Cast", to=1),
     ),
     "a mask made finite": (one("Min", "six"), then(one("Max", "floor"), "Min", "six")),
+    "a rounding that a floor sees": (
+        then(then(one("Mul", "ten"), "Div", "hundred"), "Floor"),
+        then(one("Mul", "under_a_tenth"), "Floor"),
+    ),
+    "small results lost": (one("Identity"), then(one("Add", "six"), "Sub", "six")),
+    "a NaN that reaches other rows": (
+        one("Relu"),
+        then([ROW_SUMS, node("Mul", ["sum", "zero"], ["z"]), *one("Add", "z")], "Relu"),
+    ),
+    "an outlier that reaches other rows": (
+        pool("MaxPool"),
+        [ROW_SUMS, node("Mul", ["sum", "faint"], ["z"]), *then(pool("MaxPool"), "Add", "z")],
+    ),
+    "an odd first value that reaches other rows": (
+        [*CENTRED, node("Identity", ["d"], ["y"])],
+        [
+            node("Gather", ["x", "first"], ["origin"], axis=2),
+            node("Mul", ["origin", "faint"], ["z"]),
+            *CENTRED,
+            node("Add", ["d", "z"], ["y"]),
+        ],
+    ),
+    "the lowest float for -inf": (one("Min", "six"), then(one("Max", "lowest"), "Min", "six")),
     "the table's last row": (
         LOOKUP,
         [node("Min", ["ids", "top"], ["at"]), node("Gather", ["table", "at"], ["rows"]), LOOKUP[1]],
@@ -135,6 +172,29 @@ def test_a_fault_in_a_model_is_caught(fault, make_model, target, tmp_path):
     with pytest.raises(tvm_droplet.TuningError, match="is wrong"):
         export(planted, None, TargetMachine(target), tmp_path / "model.so", {})
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("is_last", [True, False])
+def test_a_value_that_stays_unwritten_is_caught(is_last, target):
+    """Zero is right there, and is also what fresh memory holds."""
+
+    def all_but_the_last(inputs, outputs):
+        step = tvm.ir.Var("i", "int64")
+        store = tirx.BufferStore(outputs[0], inputs[0][step], [step])
+        return tirx.For(step, *map(index, (0, 7)), tirx.ForKind.SERIAL, store)
+
+    def copy(x):
+        return te.extern(x.shape, [x], all_but_the_last, dtype="float32")
+
+    builder, x = relax.BlockBuilder(), relax.Var("x", relax.TensorType([8], "float32"))
+    with builder.function("main", [x]):
+        y = builder.emit_te(copy, x, primfunc_attrs={"op_pattern": OPAQUE})
+        builder.emit_func_output(y if is_last else builder.emit(relax.op.abs(y)))
+    inputs = {"x": np.zeros(8, "float32")}
+    reference = Reference(inputs, [inputs["x"]], ["y"], Tolerance())
+    model = Model("copy", builder.get(), specs_of(inputs, inputs.values()), None, reference)
+    with pytest.raises(tvm_droplet.InputError, match="1 of 8 values, such as nan for 0"):
+        lower(model, target)
 
 
 def product(dtype, depth, spoil=None, skipped=0):

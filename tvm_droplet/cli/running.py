@@ -35,22 +35,29 @@ def run_and_print(call: Callable[..., Result], args: Namespace, output: str | No
             result = call(time_limit=args.time, rpc=rpc, **options)
     except Interrupted as interrupt:
         if args.json:
-            _print_json(interrupt.result, None, [])
+            _print_json(interrupt.result, None, [], [])
         raise
     if not args.json:
         print(result, flush=True)
+    unchecked: list[str] = []
     if output:
         result.export(output)
+        unchecked += result.unchecked
     if output and not args.json:
-        print(f"  verified library in {output}", flush=True)
+        label = "library, checked only in part," if unchecked else "verified library"
+        print(f"  {label} in {output}", flush=True)
     where = getattr(args, "deploy", None)
     deployed = list(map(str, result.deploy(where, also_for=args.also_for))) if where else []
+    unchecked += [gap for gap in result.unchecked if gap not in unchecked]
     if args.json:
-        _print_json(result, output, deployed)
+        _print_json(result, output, deployed, unchecked)
     elif deployed:
         print(f"  deployed as {', '.join(deployed)}")
 
 
-def _print_json(result: Result, library: str | None, deployed: list[str]) -> None:
+def _print_json(
+    result: Result, library: str | None, deployed: list[str], unchecked: list[str]
+) -> None:
     figures = {field.name: getattr(result, field.name) for field in fields(Summary)}
-    print(json.dumps({**figures, "library": library, "deployed": deployed}, default=asdict))
+    written = {"library": library, "deployed": deployed, "unchecked": unchecked}
+    print(json.dumps(figures | written, default=asdict))

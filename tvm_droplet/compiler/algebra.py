@@ -257,6 +257,7 @@ def _scaled(graph: Graph, value: relax.Expr, factor: np.ndarray) -> relax.Expr |
     call = graph.producer(value, "multiply", "matmul", "nn.conv2d")
     assert call is not None
     source, array = _with_constant(call) or (call.args[0], array_of(call.args[1]))
+    assert array is not None
     if operator_of(call) == "multiply" and not (_is_moderate(array) and _is_moderate(factor)):
         return None
     with np.errstate(all="ignore"):

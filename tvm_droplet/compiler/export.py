@@ -11,14 +11,16 @@ import tvm
 from tvm.target import Target
 
 from ..errors import InputError, TuningError, cause
-from ..runtime.library import Library
+from ..runtime.deployed import NativeEngine
 from ..runtime.loading import load
 from ..runtime.metadata import Metadata, Signature, as_c_source
 from ..runtime.on_tvm import library_of
+from ..runtime.snapshot import snapshot_of
 from ..targets.linker import find_linker, link_library
 from ..targets.machine import TargetMachine
 from ..targets.rpc import load_remotely
 from ..targets.target import architecture_of, cpu_name, device_kind, required_features, threads_of
+from ..verify.on_trial import OnTrial
 from ..verify.reference import Reference
 from .build import compile_module
 from .native.linking import Build
@@ -48,8 +50,11 @@ def write_library(
     references: Iterable[Iterable[Reference]],
     machine: TargetMachine,
     path: Path,
-) -> None:
-    """Build, link and check a scheduled module beside `path`, and only then replace that."""
+) -> list[str]:
+    """Build, link and check a scheduled module beside `path`, and only then replace that.
+
+    Returns the probes that had to be dropped.
+    """
     (mod, program, _), target = scheduled, machine.target
     linker = find_linker(machine.cc, target)
     metadata = metadata_for(signatures[0], target) if program else _for_tvm(mod, signatures, target)
@@ -61,7 +66,7 @@ def write_library(
         else:
             _link_for_tvm(mod, target, metadata, linker, draft)
         try:
-            fault = first_fault(_open(draft, metadata, machine), signatures, references)
+            fault, dropped = examine(_open(draft, metadata, machine), signatures, references)
         except (TuningError, InputError):
             raise
         except Exception as error:  # TVM and its RPC client raise many types
@@ -69,6 +74,7 @@ def write_library(
         if fault:
             raise TuningError(f"{path} was not written, for {fault}")
         os.replace(draft, path)
+    return dropped
 
 
 def _for_tvm(mod: tvm.IRModule, signatures: Sequence[Signature], target: Target) -> Metadata:
@@ -122,19 +128,28 @@ def _require_room(folder: Path, size: int) -> None:
             file.write(bytes(_CODE_BYTES))
 
 
-def _open(path: Path, metadata: Metadata, machine: TargetMachine) -> Library:
-    if machine.tracker is None:
-        return load(path)
-    session = machine.tracker.wait_for_server(_CHECK_LEASE_SECS)
-    return library_of(load_remotely(session, path), metadata, session.device(metadata.device), None)
+def _open(path: Path, metadata: Metadata, machine: TargetMachine) -> OnTrial:
+    if machine.tracker is not None:
+        session = machine.tracker.wait_for_server(_CHECK_LEASE_SECS)
+        module, device = load_remotely(session, path), session.device(metadata.device)
+        return OnTrial(library_of(module, metadata, device, None))
+    if not metadata.prefix:
+        return OnTrial(load(path))
+    with snapshot_of(path) as file:
+        return OnTrial.native(metadata.functions[0], NativeEngine(file, None))
 
 
-def first_fault(
-    library: Library, signatures: Sequence[Signature], references: Iterable[Iterable[Reference]]
-) -> str | None:
+def examine(
+    trial: OnTrial, signatures: Sequence[Signature], references: Iterable[Iterable[Reference]]
+) -> tuple[str | None, list[str]]:
+    """The first fault, if there is one, and the probes that had to be dropped."""
+    dropped: list[str] = []
     for signature, its_references in zip(signatures, references, strict=True):
-        for reference in its_references:
+        for reference in trial.rounds(its_references):
             inputs = {spec.name: reference.inputs[spec.name] for spec in signature.inputs}
-            if fault := reference.mismatch(library[signature.name].run(inputs)):
-                return f"{signature.name} is wrong: {fault}"
-    return None
+            verdict = reference.verdict(trial.library[signature.name].run(inputs))
+            if verdict.fault:
+                return f"{signature.name} is wrong: {verdict.fault}", dropped
+            if verdict.dropped:
+                dropped.append(verdict.dropped)
+    return None, dropped

@@ -2,10 +2,9 @@
 
 import contextlib
 import logging
-import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
+from typing import NamedTuple
 
 import tvm
 from tvm.s_tir import meta_schedule as ms
@@ -15,26 +14,23 @@ from ..errors import InputError, cause
 from ..frontend.model import Model
 from ..frontend.origins import ancestry_of
 from ..frontend.ranges import formula_of
-from ..runtime.library import Library
 from ..runtime.metadata import Signature
 from ..runtime.on_tvm import model_of
 from ..runtime.tensors import TensorSpec, specs_of
 from ..schedules.sizes import size_of
 from ..targets.target import device_kind, host_target, runs_here, threads_of
 from ..verify.agreement import model_tolerance
-from ..verify.probes import PROBES
-from ..verify.reference import Reference
+from ..verify.on_trial import OnTrial
+from ..verify.reference import Kind, Reference
 from .build import compile_module
 from .choices import Choices
+from .layers.rules import DIRECT
 from .native.models import has_native_runtime, in_memory, tensors_in
 from .passes import Form, forms_for, prepared
 from .relax_graph import kernels
 from .variants import Lowerings, schedule
 
 logger = logging.getLogger(__name__)
-
-# Its transforms lose this much precision. That shows where large sums meet a function like tanh.
-_WINOGRAD_ERROR = 30
 
 
 class Unsound(Exception):
@@ -52,33 +48,37 @@ def lower(model: Model, target: Target) -> Model:
     try:
         return _fastest_sound_form(model, target)
     except Unsound as failure:
-        # It names the layer or the sizes, and rounding is no excuse.
-        if failure.reference.tolerance.steps or not failure.reference.is_excusable:
-            is_empty = not all(array.size for array in failure.reference.inputs.values())
-            advice = "; if it takes a mean of an empty input, start that range at 1"
-            raise InputError(
-                f"the model is not supported: {failure}{advice * is_empty}"
-            ) from failure
-        case, verdicts = failure.reference.case, list(_verdicts(model, failure.reference, target))
-        if faults := list(filter(None, verdicts)):
-            raise InputError("; ".join(faults)) from failure
-        if not verdicts or case == model.reference.case:
-            raise InputError(f"the model is not supported: {failure}") from failure
-        # A comparison or a rounding step can turn the last bit of a sum into any difference.
-        reason = "every node alone is right, so the model magnifies rounding or makes a NaN there"
-        logger.warning("%s; %s", failure, reason)
-    return lower(replace(model, excused=model.excused | {case}), target)
+        raise InputError(_refusal(model, failure, target)) from failure
 
 
-def check(model: Model, database: ms.Database | None, target: Target) -> None:
-    """Build a lowered model, and raise `Unsound` unless it passes all its references."""
+def check(model: Model, database: ms.Database | None, target: Target) -> list[str]:
+    """Build a lowered model, and raise `Unsound` if it fails a reference.
+
+    Returns the probes that had to be dropped.
+    """
     with _blaming(model.reference):
-        function = _runnable(model, database, target)
-    for reference in model.references():
+        trial = _on_trial(model, database, target)
+    dropped = []
+    for reference in trial.rounds(model.references()):
         with _blaming(reference):
-            fault = reference.mismatch(function.run(reference.inputs))
-        if fault:
-            raise Unsound(fault, reference)
+            verdict = reference.verdict(trial.library.run(reference.inputs))
+        if verdict.fault:
+            raise Unsound(verdict.fault, reference)
+        if verdict.dropped:
+            dropped.append(verdict.dropped)
+    return dropped
+
+
+def _refusal(model: Model, failure: Unsound, target: Target) -> str:
+    reference = failure.reference
+    # The failure names a quantised layer, or the sizes, already.
+    if not reference.tolerance.steps and reference.kind is not Kind.OTHER_SIZES:
+        faults = list(filter(None, _verdicts(model, reference, target)))
+        return "; ".join(faults) or f"the model is not supported: {failure}"
+    if all(array.size for array in reference.inputs.values()):
+        return f"the model is not supported: {failure}"
+    advice = "if it takes a mean of an empty input, start that range at 1"
+    return f"the model is not supported: {failure}; {advice}"
 
 
 def signature_of(model: Model) -> Signature:
@@ -102,7 +102,7 @@ def _blaming(reference: Reference) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        where = f"with {reference.case}, " * (not reference.is_excusable)
+        where = f"with {reference.case}, " if reference.kind is Kind.OTHER_SIZES else ""
         raise Unsound(f"{where}it does not compile and run: {cause(error)}", reference) from error
 
 
@@ -117,34 +117,48 @@ def _verdicts(model: Model, reference: Reference, target: Target) -> Iterator[st
             yield from inner or [f"{part.name} is not supported: {fault}"]
 
 
-def _runnable(model: Model, database: ms.Database | None, target: Target) -> Library:
+def _on_trial(model: Model, database: ms.Database | None, target: Target) -> OnTrial:
     (mod, program, _), signature = schedule(model, database, target), signature_of(model)
     if program:
         # So that the check can tell if they are not the reference's.
         signature = replace(signature, outputs=tuple(_outputs_of(model)))
-        return Library([signature], {signature.name: in_memory(program, signature, target)})
+        return OnTrial.native(signature, in_memory(program, signature, target))
     device = tvm.device(device_kind(target))
-    return model_of(compile_module(mod, target), signature, device, threads_of(target))
+    return OnTrial(model_of(compile_module(mod, target), signature, device, threads_of(target)))
+
+
+class _Checked(NamedTuple):
+    model: Model
+    dropped: list[str]
 
 
 def _fastest_sound_form(model: Model, target: Target) -> Model:
     forms, setback = forms_for(model.mod, target), None
     for form in forms:
         try:
-            lowered = _checked(model, target, form)
+            checked = _checked(model, target, form)
             break
         except Unsound as failure:
-            # No layout is wrong on some values alone.
-            is_by_values = failure.reference.case in (probe.name for probe in PROBES)
-            if form is forms[-1] or (is_by_values and not form.templates):
+            if form is forms[-1]:
                 raise
             setback = f"the model keeps {form.fallback}, {failure}"
+    # Winograd's rounding errors are the larger ones, so the direct form may lose fewer probes.
+    if checked.dropped and form.winograd and _has_other_algorithms(checked.model):
+        with contextlib.suppress(Unsound):
+            direct = _checked(model, target, form._replace(winograd=False))
+            if len(direct.dropped) < len(checked.dropped):
+                setback = f"the model keeps {form.fallback}, the check would leave out "
+                checked, setback = direct, setback + checked.dropped[0]
     if setback:
         logger.warning("%s", setback)
-    return lowered
+    return checked.model
 
 
-def _checked(model: Model, target: Target, form: Form) -> Model:
+def _has_other_algorithms(model: Model) -> bool:
+    return any(site.kind == "algorithm" and site.value != DIRECT for site in model.sites.values())
+
+
+def _checked(model: Model, target: Target, form: Form) -> _Checked:
     reference = model.reference
     with _blaming(reference):
         graph = prepared(model.mod, form, is_quantised=reference.tolerance.is_quantised)
@@ -157,20 +171,10 @@ def _checked(model: Model, target: Target, form: Form) -> Model:
     lowered = replace(
         lowered, lowerings=lowerings, sites=choices.sites, ancestry=ancestry_of(model.mod)
     )
-    if any(re.search("(?<!integer_)winograd", name.name_hint) for name in kernels(mod)):
-        lowered = replace(lowered, probes=partial(_loosened, model.probes))
     if model.by_layer:
         _checked(model.by_layer, target, form)
-    check(lowered, None, target if runs_here(target) else host_target())
-    return replace(
-        lowered, switchable=model.switchable and _checked(model.switchable, target, form)
-    )
-
-
-def _loosened(
-    probes: Callable[[Reference], Iterable[Reference]], ordinary: Reference
-) -> Iterable[Reference]:
-    relative = max(
-        ordinary.tolerance.relative, _WINOGRAD_ERROR * model_tolerance(["float32"]).relative
-    )
-    return probes(replace(ordinary, tolerance=ordinary.tolerance._replace(relative=relative)))
+    dropped = check(lowered, None, target if runs_here(target) else host_target())
+    if model.switchable:
+        branches = _checked(model.switchable, target, form)
+        lowered, dropped = replace(lowered, switchable=branches.model), dropped + branches.dropped
+    return _Checked(lowered, dropped)

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ..compiler.export import first_fault, scratch_beside
+from ..compiler.export import examine, scratch_beside
 from ..compiler.native.linking import Build, glibc_of, link, rendered
 from ..errors import TuningError, cause
 from ..runtime.deployed import NativeEngine
-from ..runtime.library import Library
 from ..runtime.metadata import DEPLOYMENT, Metadata, Signature
 from ..runtime.snapshot import snapshot_of
 from ..targets.linker import find_linker
 from ..targets.target import architecture_of, host_target, required_features, runs_here, threads_of
+from ..verify.on_trial import OnTrial
 from ..verify.reference import References
 from .files import Files
 from .wheel import wheels_in, write_wheel
@@ -28,8 +28,12 @@ def write_deployment(
     references: References,
     cc: str | None,
     files: Files,
-) -> list[Path]:
-    """Returns the library, the header and the wheel. The builds come best first."""
+) -> tuple[list[Path], list[str]]:
+    """Returns the library, the header and the wheel, and the probes that had to be dropped.
+
+    The builds come best first.
+    """
+    dropped: list[str] = []
     with scratch_beside(files.library) as folder:
         draft = files._replace(folder=folder)
         _link(builds, signature, find_linker(cc, builds[0].target), draft)
@@ -48,7 +52,9 @@ def write_deployment(
                 twin.folder.mkdir()
                 _link([stand_in], signature, find_linker(), twin)
                 library, cpu = twin.library, stand_in.cpu
-            if fault := _fault(library, cpu, signature, references):
+            fault, its_dropped = _examine(library, cpu, signature, references)
+            dropped += its_dropped
+            if fault:
                 raise TuningError(f"{files.library} was not written, for on {build.cpu} {fault}")
         written, older = [draft.library, draft.header, write_wheel(draft)], wheels_in(files)
         for path in written:
@@ -56,7 +62,7 @@ def write_deployment(
         for path in older:  # pip refuses a folder's wheels if two have one name
             if path.name != written[-1].name:
                 path.unlink()
-    return [files.folder / path.name for path in written]
+    return [files.folder / path.name for path in written], dropped
 
 
 def _link(builds: Sequence[Build], signature: Signature, linker: list[str], files: Files) -> None:
@@ -67,10 +73,12 @@ def _link(builds: Sequence[Build], signature: Signature, linker: list[str], file
     files.header.write_text(rendered("public.h", metadata, glibc=glibc_of(files.library)))
 
 
-def _fault(path: Path, cpu: str, signature: Signature, references: References) -> str | None:
+def _examine(
+    path: Path, cpu: str, signature: Signature, references: References
+) -> tuple[str | None, list[str]]:
     with snapshot_of(path) as file:
-        library = Library([signature], {signature.name: NativeEngine(file, None, cpu)})
+        trial = OnTrial.native(signature, NativeEngine(file, None, cpu))
     try:
-        return first_fault(library, [signature], references())
+        return examine(trial, [signature], references())
     except RuntimeError as error:
-        return f"it does not run: {cause(error)}"
+        return f"it does not run: {cause(error)}", []

@@ -36,8 +36,8 @@ class Model:
     switchable: "Model | None" = None
     #: If it is quantised: the model cut into its layers, which can be held to a tight tolerance.
     by_layer: "Model | None" = None
-    #: The probes that this model magnifies rounding on, although each of its nodes passes them.
-    excused: frozenset[str] = field(default_factory=frozenset)
+    #: The branches that run on none of the inputs, and so have no reference.
+    unchecked: tuple[str, ...] = ()
     #: ONNX Runtime at its fastest, on a number of threads.
     open_peer: Callable[[int], Run] | None = None
     ranges: Ranges | None = None
@@ -54,4 +54,4 @@ class Model:
     def references(self) -> Iterator[Reference]:
         yield self.reference
         yield from self.ranges.references(self.reference) if self.ranges else ()
-        yield from (r for r in self.probes(self.reference) if r.case not in self.excused)
+        yield from self.probes(self.reference)

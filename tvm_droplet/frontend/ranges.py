@@ -79,7 +79,10 @@ def ends(dimensions: Sequence[Dimension]) -> list[Sizes]:
 
 
 def awkward_sizes(dimensions: Sequence[Dimension], seed: int) -> list[Sizes]:
-    """Distinct primes just above each fitted size, so that all code runs, and one drawn size."""
+    """Distinct primes just above each fitted size, so that all code runs, and one drawn size.
+
+    Code may also take a short cut where sizes are multiples of 8, or are equal.
+    """
     points = []
     for near in fitted_sizes(dimensions):
         point: dict[str, int] = {}
@@ -91,6 +94,10 @@ def awkward_sizes(dimensions: Sequence[Dimension], seed: int) -> list[Sizes]:
     rng = np.random.default_rng(seed)
     shares = rng.dirichlet(np.ones(len(dimensions) + 1))  # so that it is no larger than an end
     points.append({x.name: spread(x.sizes, s) for x, s in zip(dimensions, shares, strict=False)})
+    points.append({x.name: next((n for n in x.sizes if _is_round(n)), x.usual) for x in dimensions})
+    common = (n for n in dimensions[0].sizes if n > 1 and all(n in x.sizes for x in dimensions))
+    if len(dimensions) > 1 and (equal := next(common, None)):
+        points.append({x.name: equal for x in dimensions})
     return [point for point in _distinct(points) if point not in ends(dimensions)]
 
 
@@ -113,6 +120,10 @@ def _spread_sizes(dimensions: Sequence[Dimension]) -> list[Sizes]:
 
 def _distinct(points: Iterable[Sizes]) -> list[Sizes]:
     return list({tuple(point.items()): point for point in points}.values())
+
+
+def _is_round(size: int) -> bool:
+    return size > 0 and size % 8 == 0
 
 
 def _is_odd_prime(number: int) -> bool:

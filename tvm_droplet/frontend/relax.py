@@ -2,7 +2,6 @@
 
 import contextlib
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import tvm
@@ -22,8 +21,9 @@ from ..verify.agreement import Tolerance
 from ..verify.guards import guarded
 from ..verify.inputs import check_given
 from ..verify.nan import keeping_nan
-from ..verify.probes import ZEROS_AND_TIES
-from ..verify.reference import compute_reference, probe_references
+from ..verify.probes import MULTIPLES, ZEROS_AND_TIES
+from ..verify.probing import Probing
+from ..verify.reference import compute_reference
 from .memory import require_memory
 from .model import Model, Ranges
 from .origins import bindings_of, graphs_of, with_origins
@@ -68,7 +68,7 @@ def read_relax(
     run = model_of(plain, signature, tvm.cpu(), threads_of(host)).run
     reference = compute_reference(run, specs, given, (), Tolerance(), seed=seed)
     # Without a second opinion on rounding, only inputs that add none can be judged.
-    probes = partial(probe_references, run, specs, probes=[ZEROS_AND_TIES], seed=seed)
+    probes = Probing(lambda: run, specs, [ZEROS_AND_TIES, MULTIPLES], seed)
     names = {b.var: b.var.name for _, func in graphs_of(mod) for b in bindings_of(func)}
     model = Model("main", with_origins(mod, names), specs, run, reference, probes)
     if not dimensions:

@@ -10,7 +10,7 @@ from ..errors import InputError
 from ..runtime.dimensions import Dimension, Sizes, format_sizes, sizes_in
 from ..runtime.tensors import Arrays, Specs, TensorSpec
 from ..verify.agreement import Tolerance
-from ..verify.reference import Reference, Run, compute_reference
+from ..verify.reference import Kind, Reference, Run, compute_reference
 from .memory import require_memory
 from .ranges import awkward_sizes, ends
 
@@ -44,7 +44,11 @@ class SizedChecks:
                 self._kept[number] = found
             case = format_sizes(sizes)
             yield replace(
-                ordinary, inputs=found.inputs, outputs=found.outputs, case=case, is_excusable=False
+                ordinary,
+                inputs=found.inputs,
+                outputs=found.outputs,
+                case=case,
+                kind=Kind.OTHER_SIZES,
             )
 
     def _at(self, sizes: Sizes, run: Run) -> Reference | None:

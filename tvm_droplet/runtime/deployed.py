@@ -67,6 +67,10 @@ class NativeEngine:
             raise self._error(status)
         return outputs
 
+    def poison(self, is_on: bool) -> None:
+        """While it is on, a call first fills its outputs and its scratch memory with NaN."""
+        self._code[f"{self._prefix}_poison"](is_on)
+
     def kernels(self) -> list[dict[str, Any]] | None:
         """What each entry of a profile stands for. An earlier release's library has none."""
         if (describe := getattr(self._code, f"{self._prefix}_kernels", None)) is None:

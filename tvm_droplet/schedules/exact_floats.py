@@ -13,7 +13,6 @@ from tvm import tirx
 from .loop_nest import nodes_of
 
 COMPARISONS = tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE
-_Expr = tvm.ir.Expr
 
 
 def all_with_exact_floats(mod: tvm.IRModule) -> tvm.IRModule:
@@ -29,24 +28,24 @@ def with_exact_floats(func: tirx.PrimFunc) -> tirx.PrimFunc:
     return func.with_body(tvm_ffi.structural_map(func.body, rules))
 
 
-def is_float_value(value: _Expr) -> bool:
+def is_float_value(value: tirx.Expr) -> bool:
     """Of the types that CPUs compute in, alone or in a vector."""
     return str(value.ty).partition("x")[0] in ("float16", "float32", "float64")
 
 
-def _difference(node: tirx.Sub) -> _Expr:
+def _difference(node: tirx.Sub) -> tirx.Expr:
     if is_float_value(node) and _may_cancel(node.a, node.b):
         return tirx.Sub(node.a, _opaque(node.b))
     return node
 
 
-def _product(node: tirx.Mul | tirx.Div) -> _Expr:
+def _product(node: tirx.Mul | tirx.Div) -> tirx.Expr:
     if not is_float_value(node):
         return node
     return type(node)(*(_opaque(x) if _is_zero(x) else x for x in (node.a, node.b)))
 
 
-def _comparison(node: _Expr) -> _Expr:
+def _comparison(node: tirx.Expr) -> tirx.Expr:
     if not is_float_value(node.a):
         return node
     if not isinstance(node, tirx.EQ | tirx.NE):
@@ -56,10 +55,10 @@ def _comparison(node: _Expr) -> _Expr:
     return is_equal if isinstance(node, tirx.EQ) else tirx.Not(is_equal)
 
 
-def _may_cancel(a: _Expr, b: _Expr) -> bool:
+def _may_cancel(a: tirx.Expr, b: tirx.Expr) -> bool:
     """Whether they have a tensor, a name or a number in common."""
 
-    def leaves(value: _Expr) -> set[object]:
+    def leaves(value: tirx.Expr) -> set[object]:
         loads = nodes_of(value, tvm.ir.TensorLoad)
         names = filter(is_float_value, nodes_of(value, tvm.ir.Var))
         numbers = nodes_of(value, tirx.FloatImm)
@@ -68,15 +67,15 @@ def _may_cancel(a: _Expr, b: _Expr) -> bool:
     return not leaves(a).isdisjoint(leaves(b))
 
 
-def _is_zero(value: _Expr) -> bool:
+def _is_zero(value: tirx.Expr) -> bool:
     value = value.value if isinstance(value, tirx.Broadcast) else value
     return isinstance(value, tirx.FloatImm) and value.value == 0
 
 
-def _opaque(value: _Expr) -> _Expr:
+def _opaque(value: tirx.Expr) -> tirx.Expr:
     dtype = str(value.ty)
     return tirx.reinterpret(dtype, tirx.reinterpret(dtype.replace("float", "uint"), value))
 
 
-def _opaque_truth(value: _Expr) -> _Expr:
+def _opaque_truth(value: tirx.Expr) -> tirx.Expr:
     return tirx.bitwise_or(value, tirx.const(False, "bool"))

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
@@ -20,12 +21,17 @@ from ..targets.target import architecture_of, cpu_name, features, resolve_target
 from ..workdir.database import best_secs
 from ..workdir.directory import open_directory
 from ..workdir.manifest import read_manifest
-from .export import scheduled
+from .export import check_branches, scheduled
 from .interface import interface_of
 from .resuming import as_stored
 from .workload import Workload
 
 AlsoFor = Sequence[str | os.PathLike[str]]
+
+
+class _Checked(NamedTuple):
+    program: Program
+    unchecked: list[str]  # of its branches
 
 
 def deploy(
@@ -34,19 +40,19 @@ def deploy(
     machine: TargetMachine,
     path: Path,
     also_for: AlsoFor = (),
-) -> list[Path]:
+) -> tuple[list[Path], list[str]]:
+    """Returns the files, and what the check had to leave out."""
     if not workload.model and len(workload.kernels or workload.tasks) > 1:
         raise InputError(f"a deployment holds one model or kernel, and {workload.name} has several")
     others, files = other_targets(machine.target, also_for), Files.at(path)
     (signature,), references = interface_of(workload, {})
     own = _program(workload, database, machine.target, signature, files.library)
-    builds = [Build(own, machine.target)]
+    programs = [(own, machine.target)]
     for target, folder in others:
-        builds.append(
-            Build(_tuned_in(folder, workload, target, signature) if folder else own, target)
-        )
-    builds.sort(key=_merit, reverse=True)
-    return write_deployment(builds, signature, references, machine.cc, files)
+        programs.append((_tuned_in(folder, workload, target, signature) if folder else own, target))
+    builds = sorted((Build(x.program, target) for x, target in programs), key=_merit, reverse=True)
+    paths, dropped = write_deployment(builds, signature, references, machine.cc, files)
+    return paths, [*(gap for x, _ in programs for gap in x.unchecked), *dropped]
 
 
 def other_targets(own: Target, also_for: AlsoFor) -> list[tuple[Target, Path | None]]:
@@ -76,7 +82,7 @@ def _other_target(own: Target, text: str) -> tuple[Target, Path | None]:
     return resolve_target(config, threads_of(own), remote=True), None
 
 
-def _tuned_in(folder: Path, workload: Workload, target: Target, signature: Signature) -> Program:
+def _tuned_in(folder: Path, workload: Workload, target: Target, signature: Signature) -> _Checked:
     if workload.model and workload.for_target:
         workload = workload.for_target(target)
     with open_directory(folder, lambda _: target) as directory:
@@ -92,9 +98,10 @@ def _program(
     target: Target,
     signature: Signature,
     path: Path,
-) -> Program:
-    mod, program, choices = scheduled(workload, database, target, path)
-    return program or program_of(mod, signature, choices, {})
+) -> _Checked:
+    unchecked = check_branches(workload, database, target, path)
+    mod, program, choices = scheduled(workload, database, target)
+    return _Checked(program or program_of(mod, signature, choices, {}), unchecked)
 
 
 def _merit(build: Build) -> tuple[int, int]:

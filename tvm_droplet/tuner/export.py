@@ -18,7 +18,7 @@ from ..errors import TuningError
 from ..frontend.kernel import RangedKernel
 from ..runtime.tensors import Arrays
 from ..targets.machine import TargetMachine
-from ..targets.target import runs_here
+from ..targets.target import device_kind, host_target, runs_here
 from .interface import interface_of, symbols_of
 from .workload import Workload
 
@@ -29,25 +29,39 @@ def export(
     machine: TargetMachine,
     path: Path,
     given: Arrays,
-) -> None:
-    """It is checked on the `given` arrays, and for the other inputs on those of the run."""
+) -> list[str]:
+    """It is checked on the `given` arrays, and for the other inputs on those of the run.
+
+    Returns what the check had to leave out.
+    """
     check_exportable(path)
     signatures, references = interface_of(workload, given)
-    mod = scheduled(workload, database, machine.target, path)
-    write_library(mod, signatures, references(), machine, path)
+    unchecked = check_branches(workload, database, machine.target, path)
+    mod = scheduled(workload, database, machine.target)
+    return unchecked + write_library(mod, signatures, references(), machine, path)
 
 
-def scheduled(
+def check_branches(
     workload: Workload, database: ms.Database | None, target: Target, path: Path
-) -> Scheduled:
-    """The module for the library at `path`, with its functions under their symbols."""
-    if model := workload.model:
-        if model.switchable and runs_here(target):
-            try:
-                check(model.switchable, database, target)
-            except Unsound as fault:
-                raise TuningError(f"{path} was not written, for {fault}") from None
-        return schedule(model, database, target)
+) -> list[str]:
+    """Take each branch of a model under its tuned schedules. Returns what had to be left out."""
+    if (model := workload.model) is None:
+        return []
+    if model.switchable is None:
+        return list(model.unchecked)
+    if not runs_here(target) and device_kind(target) != "cpu":
+        return [*model.unchecked, "the branches that its inputs do not take, on the GPU"]
+    try:
+        dropped = check(model.switchable, database, target if runs_here(target) else host_target())
+    except Unsound as fault:
+        raise TuningError(f"{path} was not written, for {fault}") from None
+    return [*model.unchecked, *dropped]
+
+
+def scheduled(workload: Workload, database: ms.Database | None, target: Target) -> Scheduled:
+    """The module for a library, with its functions under their symbols."""
+    if workload.model:
+        return schedule(workload.model, database, target)
     if workload.kernels:
         return Scheduled(_with_ranges(workload.kernels, database, target), None, Choices())
     symbols = symbols_of([task.name for task in workload.tasks])

@@ -200,12 +200,11 @@ def _at_all_sizes(centre: _Built, rival: _Built, usual: np.ndarray) -> np.ndarra
 
 
 def _is_right(built: _Built) -> bool:
-    return not any(
-        reference.mismatch(
-            built.clock.engine([s.array(reference.inputs[s.name]) for s in built.model.inputs], {})
-        )
-        for reference in built.model.references()
-    )
+    for reference in built.model.references():
+        inputs = [spec.array(reference.inputs[spec.name]) for spec in built.model.inputs]
+        if reference.verdict(built.clock.engine(inputs, {})).fault:
+            return False
+    return True
 
 
 def _peer(model: Model, threads: int) -> list[partial]:

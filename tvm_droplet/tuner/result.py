@@ -1,8 +1,9 @@
 """What `tune()` and `refine()` return."""
 
+import logging
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from ..workdir.manifest import Manifest
 from .export import export
 from .workload import Workload
 
+logger = logging.getLogger(__name__)
+
 
 @dataclass(eq=False, repr=False)
 class Result(Summary):
@@ -27,6 +30,9 @@ class Result(Summary):
     _machine: TargetMachine
     _folder: Path
     _manifest: Manifest | None  # a later run in the directory replaces the file
+    #: What the check of the latest `export` or `deploy` had to leave out. Only a library for which
+    #: this is empty is verified.
+    unchecked: list[str] = field(default_factory=list)
 
     def export(
         self,
@@ -50,7 +56,8 @@ class Result(Summary):
         """
         require_names("inputs", inputs, "arrays")
         machine = replace(self._machine, cc=cc or self._machine.cc)
-        export(self._workload, self.database, machine, Path(path).expanduser(), inputs or {})
+        library = Path(path).expanduser()
+        self._note(library, export(self._workload, self.database, machine, library, inputs or {}))
 
     def deploy(
         self,
@@ -75,7 +82,10 @@ class Result(Summary):
         from .deploying import deploy  # or every worker would import its templates' engine
 
         machine = replace(self._machine, cc=cc or self._machine.cc)
-        return deploy(self._workload, self.database, machine, Path(path).expanduser(), also_for)
+        name = Path(path).expanduser()
+        files, unchecked = deploy(self._workload, self.database, machine, name, also_for)
+        self._note(files[0], unchecked)
+        return files
 
     def plot(self) -> Any:
         """Latency against tuning time, with the phases marked, as a matplotlib figure."""
@@ -83,6 +93,11 @@ class Result(Summary):
         from ..report.reading import read_history
 
         return latency_figure(read_history(self._folder, self._manifest))
+
+    def _note(self, library: Path, unchecked: list[str]) -> None:
+        self.unchecked = list(dict.fromkeys(unchecked))
+        for gap in self.unchecked:
+            logger.warning("%s is not verified: the check left out %s", library, gap)
 
     def __repr__(self) -> str:
         return render(self)

@@ -62,7 +62,7 @@ def schedule_tolerance(dtypes: Iterable[str], terms: int) -> Tolerance:
 
 def mismatch(actual: np.ndarray, expected: np.ndarray, tolerance: Tolerance) -> str | None:
     """Describe how `actual` is wrong, if it is. Shapes, types and integers must be equal."""
-    return _other_type(actual, expected) or _describe(
+    return other_type(actual, expected) or _describe(
         _differing(actual, expected, tolerance), actual, expected
     )
 
@@ -74,7 +74,7 @@ def excess_error(
 
     `exact` is the same computation in higher precision. The `tolerance` comes on top.
     """
-    if fault := _other_type(actual, expected):
+    if fault := other_type(actual, expected):
         return fault
     scale, are_floats = _scale(exact, tolerance), is_float(expected.dtype.name)
     worst, mean = _relative_errors(expected, exact, scale) if are_floats else (0.0, 0.0)
@@ -90,7 +90,37 @@ def excess_error(
     return None
 
 
-def _other_type(actual: np.ndarray, expected: np.ndarray) -> str | None:
+def disturbed_parts(
+    expected: np.ndarray, undisturbed: np.ndarray, tolerance: Tolerance
+) -> list[tuple[np.ndarray, Tolerance]]:
+    """The values that one odd input leaves as they were, and the others, each with its tolerance.
+
+    The first must be as exact as ever. The errors of the others follow their own size.
+    """
+    # An activation gives zero for many values, so a zero that stays shows no independence.
+    stays = np.asarray((expected == undisturbed) & (expected != 0))
+    moved = expected[~stays].astype(np.float64)
+    moved = moved[np.isfinite(moved)]
+    size = math.sqrt(moved @ moved / moved.size) if moved.size else 0.0
+    usual = _scale(undisturbed, tolerance)
+    return [
+        (stays, tolerance._replace(least_scale=usual)),
+        (~stays, tolerance._replace(least_scale=max(usual, size))),
+    ]
+
+
+def departure(values: np.ndarray, start: np.ndarray, tolerance: Tolerance) -> tuple[float, float]:
+    """The largest relative difference and their root mean square. None counts as more than 1."""
+    scale, largest, squares = _scale(start, tolerance), 0.0, 0.0
+    for new, old in _chunks(values, start):
+        with np.errstate(all="ignore"):
+            errors = np.fmin(np.abs(new - old) / (np.abs(old) + scale), 1.0)
+        errors[(new == old) | (np.isnan(new) & np.isnan(old))] = 0.0
+        largest, squares = max(largest, errors.max(initial=0.0)), squares + errors @ errors
+    return largest, math.sqrt(squares / max(values.size, 1))
+
+
+def other_type(actual: np.ndarray, expected: np.ndarray) -> str | None:
     if actual.shape != expected.shape:
         return f"has the shape {format_shape(actual.shape)}, not {format_shape(expected.shape)}"
     return f"is {actual.dtype}, not {expected.dtype}" if actual.dtype != expected.dtype else None
@@ -115,10 +145,8 @@ def _differing(actual: np.ndarray, expected: np.ndarray, tolerance: Tolerance) -
         return unequal
     # Where terms cancel, the error follows their size and not the result's.
     margin = tolerance.relative * _scale(expected, tolerance)
-    # Some kernels start a maximum from the lowest finite number, and others from -inf.
-    most = float(ml_dtypes.finfo(actual.dtype).max) if is_float(dtype) else math.inf
-    clipped = ([x.clip(-most, most) for x in pair] for pair in _chunks(actual, expected))
-    close = [np.isclose(a, b, tolerance.relative, margin, equal_nan=True) for a, b in clipped]
+    pairs = _chunks(actual, expected)
+    close = [np.isclose(a, b, tolerance.relative, margin, equal_nan=True) for a, b in pairs]
     return ~np.concatenate(close)
 
 

@@ -1,23 +1,58 @@
 """Inputs, and the outputs that a kernel or a model has to give for them."""
 
 import contextlib
+import enum
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from ..errors import InputError
 from ..runtime.tensors import Arrays, TensorSpec
-from .agreement import Tolerance, excess_error, mismatch
+from .agreement import (
+    Tolerance,
+    departure,
+    disturbed_parts,
+    excess_error,
+    mismatch,
+    other_type,
+)
 from .inputs import Given, Integers, draw_inputs, model_integers
-from .probes import Probe, inputs_for
 
 #: Computes a kernel's or a model's outputs.
 Run = Callable[[Arrays], list[np.ndarray]]
 #: The same in higher precision, if that can be had.
 RunExactly = Callable[[Arrays], list[np.ndarray] | None]
+#: The same as it is, and then several times with other last bits wherever those are not defined.
+RunNudged = Callable[[Arrays], Iterator[list[np.ndarray]]]
 #: Makes the references of each function in a library. They are too large to keep.
 References = Callable[[], Iterable[Iterable["Reference"]]]
+
+_NOISE_MARGIN = 2.0  # a few nudged runs need not hit the worst case
+
+
+class Kind(enum.Enum):
+    ORDINARY = enum.auto()
+    OTHER_SIZES = enum.auto()
+    PROBE = enum.auto()
+
+
+class Verdict(NamedTuple):
+    fault: str | None = None
+    #: A probe on which the outputs differ, but no more than the reference does from itself.
+    dropped: str | None = None
+
+
+class _Part(NamedTuple):
+    """Values of one output that are judged together."""
+
+    output: int
+    where: np.ndarray | None  # all of them
+    tolerance: Tolerance
+
+    def of(self, outputs: Sequence[np.ndarray]) -> np.ndarray:
+        return outputs[self.output] if self.where is None else outputs[self.output][self.where]
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,33 +63,79 @@ class Reference:
     tolerance: Tolerance
     #: What is special about the inputs, as in "large values".
     case: str = ""
+    kind: Kind = Kind.ORDINARY
     #: For types so narrow that only the reference's own error can set the limit.
     exact_outputs: Sequence[np.ndarray] | None = None
-    #: It is slow, and so is asked only about outputs that exceed the tolerance.
+    #: These two are slow, and so are asked only about outputs that exceed the tolerance.
     run_exactly: RunExactly | None = None
-    #: Whether a failure may be put down to rounding, if every node alone is right.
-    is_excusable: bool = True
+    run_nudged: RunNudged | None = None
+    #: Where a probe has changed one value of the inputs: the outputs without that change.
+    undisturbed: Sequence[np.ndarray] | None = None
+
+    def verdict(self, outputs: Sequence[np.ndarray]) -> Verdict:
+        if (fault := self.mismatch(outputs)) is None:
+            return Verdict()
+        if self.kind is Kind.PROBE and self._is_as_unstable(outputs):
+            reason = "a change of the last bits moves the model's outputs as far as ours differ"
+            return Verdict(dropped=f"the probe with {self.case}, for {reason}")
+        return Verdict(fault)
 
     def mismatch(self, outputs: Sequence[np.ndarray]) -> str | None:
         """Describe the first of these outputs that is wrong, if any is."""
+        fault = self._wrong_form(outputs)
+        if fault is None:
+            fault = self._first_fault(outputs, self.exact_outputs)
+            if fault and self.run_exactly and (exact := self.run_exactly(self.inputs)):
+                fault = self._first_fault(outputs, exact)
+        return f"with {self.case}, {fault}" if fault and self.case else fault
+
+    def _wrong_form(self, outputs: Sequence[np.ndarray]) -> str | None:
         if len(outputs) != len(self.outputs):
             return f"there are {len(outputs)} outputs instead of {len(self.outputs)}"
-        fault = self._first_fault(outputs, self.exact_outputs)
-        if fault and self.run_exactly and (exact := self.run_exactly(self.inputs)):
-            fault = self._first_fault(outputs, exact)
-        return f"with {self.case}, {fault}" if fault and self.case else fault
+        for number, pair in enumerate(zip(outputs, self.outputs, strict=True)):
+            if fault := other_type(*pair):
+                return f"output {self.output_names[number]!r} {fault}"
+        return None
 
     def _first_fault(
         self, outputs: Sequence[np.ndarray], exact: Sequence[np.ndarray] | None
     ) -> str | None:
-        for i, (actual, expected) in enumerate(zip(outputs, self.outputs, strict=True)):
+        for part in self._parts():
+            actual, expected = part.of(outputs), part.of(self.outputs)
             if exact:
-                fault = excess_error(actual, expected, exact[i], self.tolerance)
+                fault = excess_error(actual, expected, part.of(exact), part.tolerance)
             else:
-                fault = mismatch(actual, expected, self.tolerance)
+                fault = mismatch(actual, expected, part.tolerance)
             if fault:
-                return f"output {self.output_names[i]!r} {fault}"
+                return f"output {self.output_names[part.output]!r} {fault}"
         return None
+
+    def _parts(self) -> Iterator[_Part]:
+        for number, expected in enumerate(self.outputs):
+            if self.undisturbed is None:
+                yield _Part(number, None, self.tolerance)
+                continue
+            for where, own in disturbed_parts(expected, self.undisturbed[number], self.tolerance):
+                yield _Part(number, where, own)
+
+    def _is_as_unstable(self, outputs: Sequence[np.ndarray]) -> bool:
+        """Whether other last bits move the reference as far as each wrong part is from it."""
+        if self.run_nudged is None or self._wrong_form(outputs):
+            return False
+        wrong = [
+            x for x in self._parts() if mismatch(x.of(outputs), x.of(self.outputs), x.tolerance)
+        ]
+
+        def departures(moved: Sequence[np.ndarray], start: Sequence[np.ndarray]) -> np.ndarray:
+            return np.array([departure(x.of(moved), x.of(start), x.tolerance) for x in wrong])
+
+        ours, runs = departures(outputs, self.outputs), self.run_nudged(self.inputs)
+        plain, noise = next(runs, []), np.zeros_like(ours)
+        for nudged in runs:
+            noise = np.maximum(noise, departures(nudged, plain))
+            if np.all(ours <= _NOISE_MARGIN * noise):
+                return True
+        return False
 
 
 def compute_reference(
@@ -83,25 +164,6 @@ def compute_reference(
     names = output_names or [f"output{index}" for index in range(len(outputs))]
     case = "" if _are_finite(inputs.values()) else "the NaN or infinity in the given inputs"
     return Reference(inputs, outputs, names, tolerance, case)
-
-
-def probe_references(
-    run: Run, specs: Sequence[TensorSpec], ordinary: Reference, probes: Iterable[Probe], seed: int
-) -> Iterator[Reference]:
-    """One at a time, for they may be large. Inputs that are not valid for the model are left out.
-
-    That is so where `run` refuses them, or makes NaN of numbers: whether that survives a maximum
-    or a comparison is up to each implementation.
-    """
-    for probe in probes:
-        for inputs in inputs_for(probe, specs, seed):
-            try:
-                outputs = run(inputs)
-            except InputError:
-                continue
-            if not any(np.isnan(array).any() for array in outputs):
-                yield replace(ordinary, inputs=inputs, outputs=outputs, case=probe.name)
-                break
 
 
 def _are_finite(arrays: Iterable[np.ndarray]) -> bool:

@@ -7,6 +7,7 @@ from model_fixtures import branch
 from onnx.helper import make_node as node
 from onnx.helper import make_opsetid
 
+from tvm_droplet.compiler.lowering import check
 from tvm_droplet.errors import InputError
 from tvm_droplet.frontend.onnx.ops.node import CONVERTERS
 from tvm_droplet.tuner.reading import read_workload
@@ -81,7 +82,7 @@ def test_a_model_whose_rounding_exceeds_the_tolerance_is_judged_in_float64(make_
     nodes = [node("Concat", ["x", "x"], ["twice"], axis=1), node("MatMul", ["twice", "w"], ["y"])]
     model = make_model(nodes, {"x": [16, 512]}, {"w": np.vstack([half, -0.999 * half])})
     lowered = read_workload(model, target).model
-    assert not lowered.excused
+    assert not check(lowered, None, target)
     exact = lowered.reference.run_exactly(lowered.reference.inputs)
     assert exact[0].dtype == "float64"
     assert lowered.reference.mismatch([lowered.reference.outputs[0] * np.float32(1.05)])

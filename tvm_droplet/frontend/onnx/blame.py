@@ -7,7 +7,6 @@ from functools import partial
 
 import numpy as np
 import onnx
-from onnx import helper
 
 from ...errors import InputError
 from ...runtime.tensors import Arrays, specs_of
@@ -17,7 +16,7 @@ from .alone import model_of
 from .graphs import describe, graphs_in
 from .importer import import_model
 from .precision import ExactRun
-from .sessions import reference_outputs
+from .sessions import exposing_all, reference_outputs
 
 _GROUP, _AS_INPUT = 64, " (as an input)"
 
@@ -29,11 +28,8 @@ def single_nodes(model: onnx.ModelProto, whole: Reference) -> Iterator[Model]:
     """
     if len(list(graphs_in(model.graph))) > 1:
         return
-    names = [name for node in model.graph.node for name in node.output if name]
-    exposed = onnx.ModelProto()
-    exposed.CopyFrom(model)
-    del exposed.graph.output[:]
-    exposed.graph.output.extend(map(helper.make_empty_tensor_value_info, names))
+    exposed = exposing_all(model)
+    names = [value.name for value in exposed.graph.output]
     try:
         computed = reference_outputs(exposed, whole.inputs)
     except InputError:

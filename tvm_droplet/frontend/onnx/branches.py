@@ -1,6 +1,5 @@
 """Reach the branches that no drawn input would take, by making each condition an input."""
 
-import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,16 +10,16 @@ import onnx
 from ...errors import InputError
 from ...runtime.tensors import Arrays, Specs, TensorSpec
 from ...verify.probes import Probe
-from ...verify.reference import Reference, Run, compute_reference, probe_references
+from ...verify.probing import Probing
+from ...verify.reference import Reference, Run, compute_reference
 from ..model import Model
 from .graphs import describe, nodes_in, subgraphs_of
 from .importer import import_model
 from .inputs import value_info
+from .nudging import nudged_runs
 from .precision import ExactRun
 from .sessions import open_reference, reference_outputs
 from .weights import embedded
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -37,10 +36,10 @@ def switchable(
     seed: int,
     *,
     has_users_inputs: bool,
-) -> Model | None:
-    """Its references take every branch. `None` for a model without any."""
+) -> tuple[Model | None, tuple[str, ...]]:
+    """A model whose references take every branch that can be taken, and what the others are."""
     if all(node.op_type != "If" for node in nodes_in(proto.graph)):
-        return None
+        return None, ()
     proto = embedded(proto)
     branches = list(_replace_conditions(proto.graph, {}, []))
     names = dict.fromkeys(name for branch in branches for name in branch.conditions)
@@ -49,35 +48,40 @@ def switchable(
     run, firsts = open_reference(proto), []
     pending = sorted(branches, key=lambda branch: -len(branch.conditions))
     taken: list[_Branch] = []
+    unchecked: list[str] = []
     for branch in pending:
         if any(branch.conditions.items() <= other.conditions.items() for other in taken):
             continue
         if first := _reference_in(branch, run, (*specs, *switches), whole, seed):
             taken.append(branch)
-            firsts.append(replace(first, run_exactly=ExactRun(proto, first)))
+            exact, nudged = ExactRun(proto, first), partial(nudged_runs, proto)
+            firsts.append(replace(first, run_exactly=exact, run_nudged=nudged))
         elif has_users_inputs:  # it may be one that always fails, as an assertion's does
-            logger.warning("%s is not checked: it does not run on these inputs", branch.label)
+            unchecked.append(f"{branch.label}, which runs on none of the inputs")
         else:
             raise InputError(
                 f"{branch.label} cannot be checked, for it runs on no drawn inputs: "
                 "give some that suit it with --inputs"
             )
     if not firsts:
-        return None
+        return None, tuple(unchecked)
+
+    def probing(first: Reference) -> Probing:
+        fixed = {name: first.inputs[name] for name in names}
+        return Probing(lambda: partial(_with, open_reference(proto), fixed), specs, probes, seed)
+
+    probings = list(map(probing, firsts))
 
     def all_references(ordinary: Reference) -> Iterator[Reference]:
-        run = open_reference(proto)
-        for first in (replace(first, tolerance=ordinary.tolerance) for first in firsts):
+        for first, harder in zip(firsts, probings, strict=True):
+            first = replace(first, tolerance=ordinary.tolerance)
             yield first
-            fixed = {name: first.inputs[name] for name in names}
-            switched = partial(_with, run, fixed)
-            for hard in probe_references(switched, specs, first, probes, seed):
-                case = f"{hard.case} and {first.case}"
-                yield replace(hard, inputs={**hard.inputs, **fixed}, case=case)
+            yield from harder(first)
 
     mod, _ = import_model(proto, (*specs, *switches))
     again = partial(reference_outputs, proto)
-    return Model("main", mod, (*specs, *switches), again, firsts[0], all_references)
+    model = Model("main", mod, (*specs, *switches), again, firsts[0], all_references)
+    return model, tuple(unchecked)
 
 
 def _with(run: Run, fixed: Arrays, inputs: Arrays) -> list[np.ndarray]:

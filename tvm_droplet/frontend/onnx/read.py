@@ -14,8 +14,8 @@ from ...errors import InputError
 from ...runtime.tensors import Arrays, Specs
 from ...verify.agreement import QUANTISED, Tolerance
 from ...verify.inputs import draw_inputs
-from ...verify.probes import PROBES
-from ...verify.reference import Reference, Run, compute_reference, probe_references
+from ...verify.probing import Probing
+from ...verify.reference import Reference, Run, compute_reference
 from ..model import Model, Ranges
 from ..shapes import Shapes, Typical
 from ..sized_checks import SizedChecks, at_usual_sizes
@@ -28,7 +28,9 @@ from .graphs import nodes_in
 from .importer import import_model
 from .inputs import dtype_of, inputs_of
 from .normalise import normalised
+from .nudging import nudged_runs
 from .precision import ExactRun
+from .probes import probes_for
 from .refusal import Refusal
 from .saturation import with_unsigned_weights
 from .sessions import (
@@ -43,20 +45,6 @@ from .sessions import (
 logger = logging.getLogger(__name__)
 
 _QUANTISING = "Quant", "QLinear", "QGemm"  # not "Dequantize": weights alone round nothing
-# Elsewhere -inf is no valid input: how far its NaN spreads depends on the algorithm.
-_READ_MASKS = {
-    *("ArgMax", "ArgMin", "Attention", "Hardmax", "LogSoftmax", "Max", "Min", "ReduceLogSumExp"),
-    *("ReduceMax", "ReduceMin", "Softmax", "TopK"),
-}
-_READ_IMAGES = {
-    "Conv",
-    "ConvTranspose",
-    "GridSample",
-    "MaxRoiPool",
-    "Resize",
-    "RoiAlign",
-    "Upsample",
-}
 
 
 def read_onnx(
@@ -78,8 +66,7 @@ def read_onnx(
     computed = {name for node in proto.graph.node for name in node.output}
     operators = {node.op_type for node in nodes_in(proto.graph)}
     is_quantised = any(mark in operator for operator in operators for mark in _QUANTISING)
-    has_masks = operators & _READ_MASKS and not operators & _READ_IMAGES
-    kinds = [probe for probe in PROBES if has_masks or not probe.is_mask]
+    kinds = probes_for(proto.graph)
     run = judge or partial(reference_outputs, original)
     tolerance = QUANTISED if is_quantised else Tolerance()
     folding = normalised(proto, declared)
@@ -91,19 +78,25 @@ def read_onnx(
             raise refusal.with_advice(computed) from None
         specs, given = at_usual_sizes(general, dimensions, given)
         reference = compute_reference(run, specs, given, names, tolerance, seed=seed)
-        reference = replace(reference, run_exactly=ExactRun(original, reference))
+        reference = replace(
+            reference,
+            run_exactly=ExactRun(original, reference),
+            run_nudged=partial(_nudged, original, specs),
+        )
         with contextlib.ExitStack() as stack:
             if dimensions and (is_quantised or "If" in operators):  # these checks take one size
                 folded = stack.enter_context(normalised(_open(original, ())[0], specs))
-            branches = switchable(
+            branches, unchecked = switchable(
                 folded, specs, reference, kinds, seed, has_users_inputs=bool(given)
             )
             layers = by_layer(folded, specs, reference) if is_quantised else None
 
+    probing = Probing(lambda: judge or open_reference(original), specs, kinds, seed)
+
     def probes(ordinary: Reference) -> Iterator[Reference]:
         if judge and given:
             yield from _beside_the_example(judge, specs, ordinary, seed)
-        yield from probe_references(judge or open_reference(original), specs, ordinary, kinds, seed)
+        yield from probing(ordinary)
 
     def nodes(whole: Reference) -> Iterator[Model]:
         with normalised(_open(original, ())[0], specs) as again:
@@ -121,7 +114,12 @@ def read_onnx(
             lambda: judge or open_reference(original), general, dimensions, given, seed
         )
         model = replace(model, ranges=Ranges(dimensions, general, checks))
-    return replace(model, open_peer=open_peer)
+    return replace(model, open_peer=open_peer, unchecked=unchecked)
+
+
+def _nudged(source: Source, specs: Specs, inputs: Arrays) -> Iterator[list[np.ndarray]]:
+    with normalised(_open(source, ())[0], specs) as folded:
+        yield from nudged_runs(folded, inputs)
 
 
 def _warn_if_saturating(open_peer: Callable[[int], Run], reference: Reference) -> None:
@@ -137,7 +135,7 @@ def _warn_if_saturating(open_peer: Callable[[int], Run], reference: Reference) -
 def _beside_the_example(
     judge: Run, specs: Specs, ordinary: Reference, seed: int
 ) -> list[Reference]:
-    """An export may be right on its example alone. Unlike a probe, this is never excused."""
+    """An export may be right on its example alone. Unlike a probe, this is never dropped."""
     inputs = draw_inputs(specs, {}, seed=seed)
     with contextlib.suppress(InputError):
         outputs = judge(inputs)

@@ -70,6 +70,21 @@ def open_reference(source: Source) -> Run:
     return functools.partial(run_session, _session(source, _options(_Level.ORT_DISABLE_ALL)))
 
 
+def exposing_all(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy whose outputs are those of all its nodes, in their order."""
+    exposed = copy.deepcopy(model)
+    names = [name for node in model.graph.node for name in node.output if name]
+    del exposed.graph.output[:]
+    exposed.graph.output.extend(map(helper.make_empty_tensor_value_info, names))
+    return exposed
+
+
+def output_types(source: Source) -> dict[str, str]:
+    """As in ``tensor(float)``. Unlike onnx, ONNX Runtime can infer those of its own operators."""
+    session = _session(source, _options(_Level.ORT_DISABLE_ALL))
+    return {output.name: output.type for output in session.get_outputs()}
+
+
 def fold_constants(model: onnx.ModelProto) -> onnx.ModelProto:
     """Fold constants, shape arithmetic and batch norms, and drop what inference does not need.
 

@@ -81,6 +81,12 @@ static int fit_arena(Call *call, const Variant *variant, const int64_t *sizes) {
   return 1;
 }
 
+static void poison_call(Call *call) {
+  for (int i = INPUTS; i < TENSORS; i++) poison(call->io[i], call->bytes[i]);
+  poison(call->arena, call->arena_room);
+  *call->arena = 0; /* the borders are gone too */
+}
+
 static int run_call(Call *call, const Variant *variant, char *const *given, const int64_t *sizes) {
   const size_t *bytes = call->bytes;
   for (int i = 0; i < TENSORS; i++) {
@@ -92,6 +98,7 @@ static int run_call(Call *call, const Variant *variant, char *const *given, cons
     if (i < INPUTS && given[i]) memcpy(call->io[i], given[i], bytes[i]);
   }
   if (!fit_arena(call, variant, sizes)) return FAILED;
+  if (is_poisoning) poison_call(call);
   int status = run_team(call->team, variant, call->io, call->arena, sizes);
   for (int i = INPUTS; i < TENSORS && !status; i++)
     if (given[i] && call->io[i] != given[i]) memcpy(given[i], call->io[i], bytes[i]);
@@ -176,6 +183,9 @@ PUBLIC(model) *PUBLIC(create_for)(int threads, const char *cpu) {
   }
   return NULL;
 }
+
+/* For the check too. It holds for the whole library, so no call may be under way. */
+void PUBLIC(poison)(int is_on) { is_poisoning = is_on; }
 
 PUBLIC(model) *PUBLIC(create)(int threads) { return PUBLIC(create_for)(threads, NULL); }
 

@@ -60,6 +60,8 @@ void destroy_team(Team *team);
 typedef struct Block Block;
 extern _Thread_local Block **own_blocks;
 void blocks_free(Block **blocks);
+extern int is_poisoning; /* for the check: memory then starts as NaN, or as -1 in integers */
+void poison(void *memory, size_t bytes);
 
 /* launch.c: call a kernel on some numbers, and on tensors of these types, which lie at these
  * addresses. Where the thread has `launch_secs`, the time is added to the launch's entry. */

@@ -1,5 +1,6 @@
 /* The scratch memory that kernels ask for. A block only grows, so they soon fit every call. */
 #include <stdlib.h>
+#include <string.h>
 
 #include "runtime.h"
 
@@ -11,6 +12,9 @@ struct Block {
 };
 
 _Thread_local Block **own_blocks;
+int is_poisoning;
+
+void poison(void *memory, size_t bytes) { memset(memory, 0xFF, bytes); }
 
 static void *take(int device_type, int device, uint64_t bytes, int type_code, int bits) {
   Block **link = own_blocks;
@@ -23,6 +27,7 @@ static void *take(int device_type, int device, uint64_t bytes, int type_code, in
     *link = larger;
   }
   (*link)->is_taken = 1;
+  if (is_poisoning) poison((*link)->data, bytes);
   return (*link)->data;
 }
 

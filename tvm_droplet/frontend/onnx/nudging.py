@@ -1,0 +1,122 @@
+"""How far ONNX Runtime's own outputs move when the bits that nothing defines are changed.
+
+Those are the last bits of what goes into a sum or a function like ``exp`` and of what comes out,
+and whether a maximum keeps a NaN. Like the model in float64, this shares no code with our compiler.
+"""
+
+import copy
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper, shape_inference
+
+from ...errors import InputError
+from ...runtime.tensors import Arrays
+from .graphs import graphs_in
+from .probes import (
+    ARITHMETIC,
+    COMPARING,
+    FLOAT_TYPES,
+    KEEPING_NAN,
+    MOVING,
+    RANKING,
+    ROUNDING,
+    has_steps,
+)
+from .sessions import exposing_all, open_reference, output_types
+
+_RUNS = 8
+_ULPS = 4  # at the most; a long sum in another order differs by as much
+_SELECTING = {"Cast", "GlobalMaxPool", "MaxPool", "ReduceMax", "ReduceMin"}
+_EXACT = MOVING | COMPARING | ROUNDING | RANKING | _SELECTING
+
+
+def nudged_runs(model: onnx.ModelProto, inputs: Arrays) -> Iterator[list[np.ndarray]]:
+    """The outputs of a normalised model, and then those of its nudged runs, if it has any."""
+    try:
+        yield open_reference(model)(inputs)
+        run = open_reference(_nudged(model))
+        for _ in range(_RUNS):
+            yield run(inputs)  # each call draws new numbers
+    except InputError:
+        return
+
+
+def _nudged(model: onnx.ModelProto) -> onnx.ModelProto:
+    types, model = _types_in(model), copy.deepcopy(model)
+    graphs = list(graphs_in(model.graph))
+    weights = {tensor.name: tensor.data_type for graph in graphs for tensor in graph.initializer}
+    # Before a step, arithmetic has to be exact. Elsewhere it may be folded or fused.
+    exact = _EXACT | ARITHMETIC if has_steps(model.graph) else _EXACT
+    numbers = itertools.count()
+    for graph in reversed(graphs):  # inner ones first, for nodes are copied
+        writer = _Writer(types | weights, numbers)
+        for node in graph.node:
+            # A quantised operator has no floats but its scales.
+            is_quantised = node.op_type.startswith(("QLinear", "QGemm"))
+            moved = [name for name in node.input if is_quantised or name not in weights]
+            writer.write(node, moved, is_exact=node.op_type in exact)
+        del graph.node[:]
+        graph.node.extend(writer.nodes)
+    return model
+
+
+def _types_in(model: onnx.ModelProto) -> dict[str, int]:
+    """Of its tensors. ONNX Runtime tells only those outside the bodies of loops and branches."""
+    graphs = graphs_in(shape_inference.infer_shapes(model).graph)
+    values = (x for graph in graphs for x in (*graph.input, *graph.output, *graph.value_info))
+    types = {value.name: value.type.tensor_type.elem_type for value in values}
+    floats = {f"tensor({TensorProto.DataType.Name(kind).lower()})": kind for kind in FLOAT_TYPES}
+    told = output_types(exposing_all(model))
+    return types | {name: floats[text] for name, text in told.items() if text in floats}
+
+
+class _Writer:
+    def __init__(self, types: dict[str, int], numbers: Iterator[int]) -> None:
+        self._types, self._numbers = types, numbers
+        self.nodes: list[onnx.NodeProto] = []
+
+    def write(self, original: onnx.NodeProto, moved: list[str], *, is_exact: bool) -> None:
+        node = copy.deepcopy(original)
+        for position, name in enumerate(original.input):
+            if name in moved and (kind := self._types.get(name)) in FLOAT_TYPES:
+                value = name if node.op_type in KEEPING_NAN else self._without_nan(name, kind)
+                node.input[position] = value if is_exact else self._nudge(value, kind)
+        floats = [name for name in node.output if self._types.get(name) in FLOAT_TYPES]
+        before = {} if is_exact else {name: self._fresh() for name in floats}
+        node.output[:] = [before.get(name, name) for name in original.output]
+        self.nodes.append(node)
+        for name, unmoved in before.items():
+            self._nudge(unmoved, self._types[name])
+            self.nodes[-1].output[0] = name
+
+    def _nudge(self, value: str, kind: int) -> str:
+        # Narrower types are computed in float32, and rounded once.
+        ulps = 1 if kind == TensorProto.FLOAT16 else _ULPS
+        most = ulps * float(np.finfo(helper.tensor_dtype_to_np_dtype(kind)).eps)
+        factor = self._add("Add", self._noise(value, kind, most), self._number(1, kind))
+        return self._add("Mul", value, factor)
+
+    def _without_nan(self, value: str, kind: int) -> str:
+        either_infinity = self._add("Div", self._noise(value, kind, 1), self._number(0, kind))
+        return self._add("Where", self._add("IsNaN", value), either_infinity, value)
+
+    def _noise(self, like: str, kind: int, most: float) -> str:
+        limits = {"low": -float(most), "high": float(most), "seed": float(next(self._numbers))}
+        drawn = self._add("RandomUniformLike", like, dtype=TensorProto.FLOAT, **limits)
+        return self._add("Cast", drawn, to=kind)
+
+    def _number(self, value: float, kind: int) -> str:
+        array = np.array(value, helper.tensor_dtype_to_np_dtype(kind))
+        return self._add("Constant", value=numpy_helper.from_array(array))
+
+    def _add(self, operator: str, *inputs: str, **attributes: Any) -> str:
+        name = self._fresh()
+        self.nodes.append(helper.make_node(operator, inputs, [name], **attributes))
+        return name
+
+    def _fresh(self) -> str:
+        return f"tvm_droplet_nudge_{next(self._numbers)}"
