@@ -15,7 +15,7 @@ from .code import Code, Expr, Kind, Tensor, index, shape_of
 from .formulas import Evaluation, Formulas, written
 from .template import Settings
 from .tiles import Rows, Tile, fetching, multiply, row_tiles
-from .winograd_matrices import WINDOW, image_transform, on_both_sides, output_transform
+from .winograd_matrices import WINDOW, along_rows, image_transform, on_both_sides, output_transform
 from .winograd_outliers import Contrast, direct_square
 
 _LIGHT = 8  # instructions of an epilogue that is written out for each result
@@ -61,10 +61,13 @@ class Winograd(Blocked):
         contrast = Contrast(code, self._side) if self._rounds else None
         transform = image_transform(self._side, code.let)
         for channel in code.in_lanes(self.depth):
-            pixels = [code.let(self._pixel(square, y, x, channel)) for y in span for x in span]
-            if contrast:
-                contrast.add(pixels)
-            for plane, value in enumerate(on_both_sides(transform, pixels, code.let)):
+            columns = []
+            for x in span:  # one at a time, or its pixels would not fit in the registers
+                pixels = [code.let(self._pixel(square, y, x, channel)) for y in span]
+                if contrast:
+                    contrast.add(x, pixels)
+                columns.append(list(map(code.let, transform(pixels))))
+            for plane, value in enumerate(along_rows(transform, columns)):
                 code.store(operand.planes, (plane, place, channel), value)
         if contrast:
             is_mild = contrast.is_mild(partial(self._has_output, square))
@@ -137,7 +140,7 @@ class Winograd(Blocked):
         self, code: Code, planes: Sequence[Expr], square: _Square, column: Expr
     ) -> None:
         side = self._side
-        values = on_both_sides(output_transform(side, code.let), planes, code.let)
+        values = list(on_both_sides(output_transform(side, code.let), planes, code.let))
         # In a tensor, so that each is computed once, and a long epilogue can loop over them.
         results = code.vectors(len(values), str(values[0].ty.dtype))
         for position, value in enumerate(values):

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, reduce
 from typing import NamedTuple
 
@@ -104,8 +104,13 @@ def output_transform(side: int, let: Let) -> Transform:
     return transform
 
 
-def on_both_sides(transform: Transform, square: Sequence[Expr], let: Let) -> list[Expr]:
+def on_both_sides(transform: Transform, square: Sequence[Expr], let: Let) -> Iterator[Expr]:
     """Down the columns of a square in row-major order, and then along its rows."""
     size = math.isqrt(len(square))
-    columns = [list(map(let, transform(square[x::size]))) for x in range(size)]
-    return [value for row in zip(*columns, strict=True) for value in transform(row)]
+    return along_rows(transform, [list(map(let, transform(square[x::size]))) for x in range(size)])
+
+
+def along_rows(transform: Transform, columns: Sequence[Sequence[Expr]]) -> Iterator[Expr]:
+    """Lazily, so that each row's results can be stored before the next is begun."""
+    for row in zip(*columns, strict=True):
+        yield from transform(row)

@@ -34,27 +34,25 @@ class Contrast:
     def __init__(self, code: Code, side: int) -> None:
         self._code, self._side = code, side
         self._corners = list(itertools.product(range(0, side, 2), repeat=2))  # of 2x2 outputs
-        span = side + WINDOW - 1
-        cores = [
-            [(top + y) * span + left + x for y in (1, 2) for x in (1, 2)]
-            for top, left in self._corners
-        ]
-        border = sorted(set(range(span * span)).difference(*cores))
-        self._groups = [*cores, border]
-        self._sums = code.scratch((len(self._groups), code.lanes))
-        for group in range(len(self._groups)):
-            code.store(self._sums, (group, code.vector(0)), code.spread(_float(0)))
+        self._cores = {
+            (top + y, left + x): number
+            for number, (top, left) in enumerate(self._corners)
+            for y, x in itertools.product((1, 2), repeat=2)
+        }
+        self._border = len(self._corners)  # the number of the sum for all other pixels
+        self._sums = code.scratch((self._border + 1, code.lanes))
+        for number in range(self._border + 1):
+            code.store(self._sums, (number, code.vector(0)), code.spread(_float(0)))
 
-    def add(self, pixels: Sequence[Expr]) -> None:
-        """One channel of each pixel, inside `Code.in_lanes`."""
-        for group, members in enumerate(self._groups):
-            at = group, self._code.lane
-            squares = reduce(operator.add, (pixels[i] * pixels[i] for i in members))
-            self._code.store(self._sums, at, self._sums[at] + squares)
+    def add(self, x: int, column: Sequence[Expr]) -> None:
+        """One channel of a column of pixels, inside `Code.in_lanes`."""
+        for y, pixel in enumerate(column):
+            at = self._cores.get((y, x), self._border), self._code.lane
+            self._code.store(self._sums, at, pixel * pixel + self._sums[at])
 
     def is_mild(self, has_output: Callable[[int, int], Expr | bool]) -> Expr:
         """False for any NaN or infinity too. Outputs beyond the image's edge do not count."""
-        *cores, border = map(self._over_lanes, range(len(self._groups)))
+        *cores, border = map(self._over_lanes, range(self._border + 1))
         limit = _float(_FLOAT.max)
         for corner, core in zip(self._corners, cores, strict=True):
             # With the smallest number on top, a square of zeros is mild.
@@ -63,8 +61,8 @@ class Contrast:
             limit = self._code.let(own if is_stored is True else tirx.Select(is_stored, own, limit))
         return reduce(operator.add, cores, border) < limit
 
-    def _over_lanes(self, group: int) -> Expr:
-        total, width = self._code.let(self._sums[group, self._code.vector(0)]), self._code.lanes
+    def _over_lanes(self, number: int) -> Expr:
+        total, width = self._code.let(self._sums[number, self._code.vector(0)]), self._code.lanes
         while width > 1:
             width //= 2
             low, high = (tirx.Shuffle([total], list(range(i, i + width))) for i in (0, width))
