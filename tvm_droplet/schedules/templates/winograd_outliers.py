@@ -59,7 +59,9 @@ class Contrast:
             own = tirx.min(core * _MOST_CONTRAST[self._side] ** 2 + _float(_FLOAT.tiny), limit)
             is_stored = has_output(*corner)
             limit = self._code.let(own if is_stored is True else tirx.Select(is_stored, own, limit))
-        return reduce(operator.add, cores, border) < limit
+        # By their bits, in which a NaN is above all, however LLVM turns the comparison around.
+        total = reduce(operator.add, cores, border)
+        return tirx.reinterpret("uint32", total) < tirx.reinterpret("uint32", limit)
 
     def _over_lanes(self, number: int) -> Expr:
         total, width = self._code.let(self._sums[number, self._code.vector(0)]), self._code.lanes
