@@ -19,7 +19,11 @@ class TrackedDescent(Descent[P]):
     def ask(
         self, count: int, admit: Callable[[P], bool] = lambda _: True, *, beyond: bool = False
     ) -> list[P]:
-        batch = super().ask(count, admit, beyond=beyond)
+        """With `beyond`, an optimum too has points, at longer strides."""
+        was_open = self._batch_open
+        self._batch_open = was_open or beyond  # the core takes longer strides to fill an open batch
+        batch = super().ask(count, admit)
+        self._batch_open = was_open or bool(batch)
         self.trials_since_move += len(batch)
         return batch
 

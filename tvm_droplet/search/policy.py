@@ -39,7 +39,6 @@ class SearchPolicy(Policy):
     is_exact: bool  # otherwise `explore_trials` is rounded up to whole batches
 
     def __post_init__(self) -> None:
-        super().__post_init__()
         self._descents: list[TrackedDescent[Point]] = []
         self._askers: dict[Point, TrackedDescent[Point]] = {}
         self._starts = [point for point, samples in self.history.timings.items() if samples]

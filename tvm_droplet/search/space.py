@@ -47,10 +47,12 @@ class Space(core.Space):
         return self._subspaces[sketch]
 
     def neighbours(self, point: Point, stride: int) -> Iterator[Point]:
-        yield from super().neighbours(point, stride)
+        sketch, values = point
+        subspace = self.subspace(sketch)
+        yield from (Point(sketch, moved) for moved in self._moves(point, stride))
         if stride == 1:
-            pairs = self.subspace(point.sketch).paired_moves(point.values)
-            yield from (Point(point.sketch, moved) for moved in pairs)
+            yield from (Point(other, values) for other in subspace.sketches if other != sketch)
+            yield from (Point(sketch, moved) for moved in subspace.paired_moves(values))
 
     def plans_like(self, point: Point) -> list[Point]:
         """The steps from a point of MetaSchedule's to the coordinates that it lacks."""
@@ -106,9 +108,6 @@ class Space(core.Space):
         if point not in self._locations:
             self._locations[point] = self._sketches[point.sketch].valid_locations(point.values)
         return self.subspace(point.sketch).moves(point.values, stride, self._locations[point])
-
-    def _alike(self, sketch: int) -> list[int]:
-        return self.subspace(sketch).sketches
 
     def _open_plans(self) -> int | None:
         if self.plans is not None or self._unit is None:

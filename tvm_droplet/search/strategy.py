@@ -4,18 +4,25 @@ import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from numbers import Real
-from typing import TYPE_CHECKING
+from numbers import Integral, Real
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from tvm.ir.utils import derived_object
-from tvm.s_tir.meta_schedule import MeasureCandidate, SearchStrategy, TuneContext
+from tvm.s_tir import Schedule
+from tvm.s_tir.meta_schedule import (
+    CostModel,
+    Database,
+    MeasureCandidate,
+    SearchStrategy,
+    TuneContext,
+)
 from tvm.tirx import PrimFunc
 
 from ..schedules.loop_nest import untunable_loop
 from .batch import Batch
 from .core import strategy as core
-from .core.strategy import Run, is_number
+from .core.strategy import Run
 from .evolution import SurrogateModel, small_evolution
 from .exploration import Exploration
 from .history import History
@@ -76,6 +83,13 @@ class DropletSearch(_CoreSearch):
         pvalue: float = 0.05,
         explorer: SearchStrategy | str | None = None,
     ) -> None:
+        for name, count in ("explore_trials", explore_trials), ("descent_trials", descent_trials):
+            if count is not None and not (_is_number(count, Integral) and count >= 0):
+                raise ValueError(f"{name} must be a whole number of at least 0, not {count!r}")
+        if not (_is_number(pvalue, Real) and 0 < pvalue < 1):
+            raise ValueError(f"pvalue must be between 0 and 1, not {pvalue!r}")
+        if not isinstance(explorer, SearchStrategy | str | None):
+            raise TypeError(f"explorer must be a search strategy or its name, not {explorer!r}")
         super().__init__(
             explore_trials=explore_trials,
             descent_trials=descent_trials,
@@ -85,7 +99,7 @@ class DropletSearch(_CoreSearch):
         if explore_fraction is not None:
             if explore_trials is not None:
                 raise ValueError("give explore_trials or explore_fraction, not both")
-            if not (is_number(explore_fraction, Real) and 0 <= explore_fraction <= 1):
+            if not (_is_number(explore_fraction, Real) and 0 <= explore_fraction <= 1):
                 raise ValueError(f"explore_fraction must be from 0 to 1, not {explore_fraction!r}")
         self._explore_fraction = explore_fraction
         self.hooks = SearchHooks()
@@ -94,8 +108,21 @@ class DropletSearch(_CoreSearch):
         require_tunable(context)
         super()._initialize_with_tune_context(context)
 
+    def pre_tuning(
+        self,
+        max_trials: int,
+        num_trials_per_iter: int,
+        design_spaces: list[Schedule],
+        database: Database | None = None,
+        cost_model: CostModel | None = None,
+    ) -> None:
+        self._usual_batch_size = num_trials_per_iter
+        super().pre_tuning(max_trials, num_trials_per_iter, design_spaces, database, cost_model)
+
     def generate_measure_candidates(self) -> list[MeasureCandidate] | None:
         run = self._running()
+        if self.hooks.batch_size:
+            run.batch_size = self.hooks.batch_size()
         former, candidates = run.batch, super().generate_measure_candidates()
         if isinstance(batch := run.batch, Batch) and batch is not former:
             if self.hooks.on_batch:
@@ -117,9 +144,6 @@ class DropletSearch(_CoreSearch):
             twin._initialize_with_tune_context(self._context)
         return twin
 
-    def _batch_size(self, run: Run) -> int:
-        return self.hooks.batch_size() if self.hooks.batch_size else run.batch_size
-
     def _threshold(self, max_trials: int) -> int:
         if self._explore_fraction is None:
             return super()._threshold(max_trials)
@@ -131,10 +155,10 @@ class DropletSearch(_CoreSearch):
         history = History(space, run.records())
         surrogate = SurrogateModel(space, history)
         if self._explorer is None:
-            size = max(run.batch_size // 4, _SMALLEST_EVOLUTION_BATCH)
+            size = max(self._usual_batch_size // 4, _SMALLEST_EVOLUTION_BATCH)
             strategy, model = small_evolution(size), surrogate
         else:
-            size, strategy = run.batch_size, self._explorer.clone()
+            size, strategy = self._usual_batch_size, self._explorer.clone()
             model = surrogate if run.cost_model is None else run.cost_model
         explorer = run.embed(strategy, size, model)
         k = max(self._threshold(run.max_trials) - history.stored, history.best is None)
@@ -149,6 +173,10 @@ class DropletSearch(_CoreSearch):
             exploration=Exploration(space, history, rng, explorer, self._explorer is not None),
             is_exact=self._explore_trials is not None or self._explore_fraction is not None,
         )
+
+
+def _is_number(value: Any, kind: type) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool)
 
 
 def require_tunable(context: TuneContext) -> None:

@@ -35,11 +35,6 @@ def prime_factors(number: int) -> Factors:
     return (smallest, *prime_factors(number // smallest))
 
 
-def nearest_divisor(number: int, wanted: float, limit: float = math.inf) -> int:
-    allowed = (d for d in divisors(number) if d <= limit)
-    return min(allowed, key=lambda d: abs(math.log(d / wanted)))
-
-
 @dataclass(frozen=True)
 class Tile:
     """The factors of a loop's extent, outermost first."""
@@ -75,7 +70,8 @@ class Tile:
         """The factorisation of `extent` nearest to `factors`; the outermost takes the rest."""
         inner: list[int] = []
         for wanted in reversed(factors[1:]):
-            inner.append(nearest_divisor(extent, wanted, math.inf if inner else innermost_limit))
+            allowed = [d for d in divisors(extent) if inner or d <= innermost_limit]
+            inner.append(min((abs(math.log(d / wanted)), d) for d in allowed)[1])
             extent //= inner[-1]
         return (extent, *reversed(inner))
 

@@ -27,20 +27,17 @@ class Descent(Generic[P]):
         self._visited = {self.centre}
         self._batch_open = False
 
-    def ask(
-        self, count: int, admit: Callable[[P], bool] = lambda _: True, *, beyond: bool = False
-    ) -> list[P]:
+    def ask(self, count: int, admit: Callable[[P], bool] = lambda _: True) -> list[P]:
         """Up to `count` unvisited points, of those that `admit` accepts.
 
-        Where the neighbours do not fill the batch, points at longer strides do (speculation).
-        At an optimum there are none, unless it is to look `beyond` that.
+        Where there are neighbours, but too few, points at longer strides follow (speculation).
         """
         batch: list[P] = []
         for stride in range(1, MAX_STRIDE + 1):
             fresh = filter(admit, self._unvisited(stride))
             while len(batch) < count and (point := next(fresh, None)) is not None:
                 batch.append(point)
-            if len(batch) == count or not (batch or self._batch_open or beyond):
+            if len(batch) == count or not (batch or self._batch_open):
                 break
         self._batch_open = self._batch_open or bool(batch)
         return batch

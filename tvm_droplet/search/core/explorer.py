@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tvm.s_tir import meta_schedule as ms
 
@@ -22,11 +22,9 @@ class Explorer:
     context: ms.TuneContext  # the strategy may hold only a raw pointer to it
     cost_model: ms.CostModel
     finished: bool = False
-
-    def __post_init__(self) -> None:
-        self._waiting: deque[ms.MeasureCandidate] = deque()
-        self._in_flight: dict[Point, ms.MeasureCandidate] = {}
-        self._measured: list[tuple[ms.MeasureCandidate, ms.runner.RunnerResult]] | None = None
+    _waiting: deque[ms.MeasureCandidate] = field(default_factory=deque)
+    _in_flight: dict[Point, ms.MeasureCandidate] = field(default_factory=dict)
+    _measured: list[tuple[ms.MeasureCandidate, ms.runner.RunnerResult]] | None = None
 
     def fill(self, batch: Batch, count: int, offer: Callable[[ms.MeasureCandidate], bool]) -> int:
         """`offer` candidates until it has added `count` to the batch, and say how many it did."""
@@ -47,8 +45,6 @@ class Explorer:
         if self._measured is not None:
             self._measured += [(c, results[point]) for point, c in self._in_flight.items()]
         self._in_flight = {}
-        if not self._waiting:
-            self._report()
 
     def close(self) -> None:
         self._report()

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -26,9 +26,7 @@ class Policy:
     explore_trials: int  # still to go before the descent
     descent_trials: int | None  # with a number, the search ends with the descent
     pvalue: float
-
-    def __post_init__(self) -> None:
-        self._descent: Descent[Point] | None = None
+    _descent: Descent[Point] | None = field(default=None, init=False)
 
     def propose(self, size: int) -> Batch:
         """An empty batch ends the search."""

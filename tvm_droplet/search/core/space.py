@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tvm.s_tir import meta_schedule as ms
@@ -36,23 +36,16 @@ class Space:
         """The schedule, and the point that it really is: TVM repairs decisions silently."""
         sketch = self._sketches[point.sketch]
         schedule = sketch.replay(point.values, self._postprocs, seed)
-        if schedule is None:
-            return None
-        return Point(point.sketch, sketch.read(schedule.trace)), schedule
+        return (Point(point.sketch, sketch.read(schedule.trace)), schedule) if schedule else None
 
     def neighbours(self, point: Point, stride: int) -> Iterator[Point]:
         """Those that differ in one decision, or that have the same ones in another design space."""
         sketch, values = point
-        yield from (Point(sketch, moved) for moved in self._moves(point, stride))
-        if stride == 1:
-            yield from (Point(other, values) for other in self._alike(sketch) if other != sketch)
-
-    def _moves(self, point: Point, stride: int) -> Iterable[Values]:
-        return single_moves(self._sketches[point.sketch].axes, point.values, stride)
-
-    def _alike(self, sketch: int) -> Iterable[int]:
         axes = self._sketches[sketch].axes
-        return [index for index, other in enumerate(self._sketches) if other.axes == axes]
+        yield from (Point(sketch, moved) for moved in single_moves(axes, values, stride))
+        for index, other in enumerate(self._sketches):
+            if stride == 1 and index != sketch and other.axes == axes:
+                yield Point(index, values)
 
     def _sketch_of(self, trace: Trace) -> int:
         signature = self._signature(trace)

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from numbers import Integral, Real
-from typing import Any
 
 import numpy as np
 from tvm.ir.utils import derived_object
@@ -49,10 +47,6 @@ class Run:
         return Explorer(strategy, self.context, model)
 
 
-def is_number(value: Any, kind: type) -> bool:
-    return isinstance(value, kind) and not isinstance(value, bool)
-
-
 @derived_object
 class DropletSearch(PySearchStrategy):
     """Explore with evolution, then run Droplet coordinate descent from the best schedule.
@@ -83,15 +77,8 @@ class DropletSearch(PySearchStrategy):
         pvalue: float = 0.05,
         explorer: ms.SearchStrategy | str | None = None,
     ) -> None:
-        for name, count in ("explore_trials", explore_trials), ("descent_trials", descent_trials):
-            if count is not None and not (is_number(count, Integral) and count >= 0):
-                raise ValueError(f"{name} must be a whole number of at least 0, not {count!r}")
-        if not (is_number(pvalue, Real) and 0 < pvalue < 1):
-            raise ValueError(f"pvalue must be between 0 and 1, not {pvalue!r}")
         if isinstance(explorer, str):
             explorer = ms.SearchStrategy.create(explorer)
-        if explorer is not None and not isinstance(explorer, ms.SearchStrategy):
-            raise TypeError(f"explorer must be a search strategy or its name, not {explorer!r}")
         self._explore_trials, self._descent_trials = explore_trials, descent_trials
         self._pvalue, self._explorer = pvalue, explorer
         self._context: ms.TuneContext | None = None
@@ -125,7 +112,7 @@ class DropletSearch(PySearchStrategy):
     def generate_measure_candidates(self) -> list[ms.MeasureCandidate] | None:
         """The next batch, or None once the budget is spent or nothing is left to try."""
         run = self._running()
-        size = min(self._batch_size(run), run.max_trials - run.trials)
+        size = min(run.batch_size, run.max_trials - run.trials)
         if size <= 0 or not run.design_spaces:
             return None
         run.policy = run.policy or self._new_policy(run)
@@ -136,7 +123,6 @@ class DropletSearch(PySearchStrategy):
     def notify_runner_results(
         self, measure_candidates: list[ms.MeasureCandidate], results: list[ms.runner.RunnerResult]
     ) -> None:
-        """Take the results of the last batch."""
         run = self._running()
         if not (run.batch and run.policy) or len(results) != len(run.batch.points):
             raise ValueError("the results do not match the last batch of candidates")
@@ -145,27 +131,19 @@ class DropletSearch(PySearchStrategy):
         run.policy.explorer.tell(dict(zip(points, results, strict=True)))
 
     def post_tuning(self) -> None:
-        """End the run."""
         run, self._run = self._running(), None
         if run.policy:
             run.policy.explorer.close()
 
     def clone(self) -> ms.SearchStrategy:
         """A strategy with the same options, which is not yet initialized."""
-        return DropletSearch(
-            explore_trials=self._explore_trials,
-            descent_trials=self._descent_trials,
-            pvalue=self._pvalue,
-            explorer=self._explorer,
-        )
+        trials = {"explore_trials": self._explore_trials, "descent_trials": self._descent_trials}
+        return DropletSearch(**trials, pvalue=self._pvalue, explorer=self._explorer)
 
     def _running(self) -> Run:
         if self._run is None:
             raise ValueError("call pre_tuning first")
         return self._run
-
-    def _batch_size(self, run: Run) -> int:
-        return run.batch_size
 
     def _threshold(self, max_trials: int) -> int:
         default = min(math.ceil(max_trials / 4), self._most_explore_trials)
