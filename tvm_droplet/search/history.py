@@ -35,6 +35,7 @@ class History(core.History):
         self._secs: dict[Point, float] = {}
         self._surrogates: dict[tuple[Subspace, int], Surrogate | None] = {}
         self._unhashed: dict[Any, list[Any]] = defaultdict(list)
+        records = [record for record in records if not space.hazards.unsound_steps(record.trace)]
         if not any(samples_of(record.run_secs) for record in records):
             records = []  # where all has failed, the cause was hardly the schedules: try them again
         super().__init__(space, records)

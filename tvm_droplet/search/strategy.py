@@ -27,6 +27,7 @@ from .evolution import SurrogateModel, small_evolution
 from .exploration import Exploration
 from .history import History
 from .policy import SearchPolicy
+from .sound_spaces import sound_spaces
 from .space import Space
 
 if TYPE_CHECKING:
@@ -117,6 +118,8 @@ class DropletSearch(_CoreSearch):
         cost_model: CostModel | None = None,
     ) -> None:
         self._usual_batch_size = num_trials_per_iter
+        if self._context is not None:
+            design_spaces = sound_spaces(self._context.mod, design_spaces)
         super().pre_tuning(max_trials, num_trials_per_iter, design_spaces, database, cost_model)
 
     def generate_measure_candidates(self) -> list[MeasureCandidate] | None:

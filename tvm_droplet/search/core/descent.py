@@ -18,8 +18,7 @@ class Descent(Generic[P]):
 
     centre: P
     samples: Sequence[float]  # its timings
-    #: Gives the points at a stride from a point, the most promising first. It is called for every
-    #: `ask`, so it may learn in between.
+    #: The points at a stride from a point, the most promising first. It may learn between calls.
     neighbours: Callable[[P, int], Iterable[P]]
     pvalue: float  # the level of the test that a move must pass
 

@@ -40,12 +40,12 @@ class History:
         self._restore(sorted(records, key=lambda record: mean_secs(samples_of(record.run_secs))))
 
     def claim(self, point: Point, schedule: Schedule) -> bool:
-        """Reserve a schedule for measuring, unless the same module has been tried."""
+        """Reserve a schedule for measuring, unless it is unsound or its module has been tried."""
         self.claimed.add(point)
         digest = tvm_ffi.structural_hash(schedule.mod)
         is_new = digest not in self._hashes
         self._hashes.add(digest)
-        return is_new
+        return is_new and not self._space.hazards.unsound_steps(schedule.trace)
 
     def add(self, point: Point, samples: Samples) -> None:
         self.claimed.add(point)

@@ -18,9 +18,8 @@ class Sketch:
 
     def __init__(self, mod: IRModule, trace: Trace) -> None:
         self._mod = mod
-        self._instructions = list(
-            itertools.takewhile(lambda inst: inst.kind.name != "EnterPostproc", trace.insts)
-        )
+        steps = itertools.takewhile(lambda inst: inst.kind.name != "EnterPostproc", trace.insts)
+        self._instructions = list(steps)
         # Every replay makes new instruction objects, so axes are addressed by position.
         axes = [self._axis_of(inst) for inst in self._instructions]
         self._positions = [position for position, axis in enumerate(axes) if axis]

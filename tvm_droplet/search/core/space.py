@@ -9,6 +9,7 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.schedule import Schedule, Trace
 
 from .axes import Values, single_moves
+from .hazards import Hazards
 from .sketch import Sketch
 
 
@@ -21,7 +22,7 @@ class Space:
     """One task's design spaces as a single set of points."""
 
     def __init__(self, context: ms.TuneContext, design_spaces: Sequence[Schedule]) -> None:
-        self._mod = context.mod
+        self._mod, self.hazards = context.mod, Hazards(context.mod)
         self._postprocs = list(context.space_generator.postprocs or ())
         self._sketches: list[Any] = []  # a stored trace may add one later
         self._by_signature: dict[Hashable, int] = {}

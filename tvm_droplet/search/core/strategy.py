@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from tvm.ir.utils import derived_object
@@ -14,6 +15,7 @@ from tvm.s_tir.schedule import Schedule
 
 from .batch import Batch
 from .explorer import Explorer
+from .hazards import Hazards
 from .history import History, samples_of
 from .policy import Policy
 from .space import Space
@@ -77,10 +79,10 @@ class DropletSearch(PySearchStrategy):
         pvalue: float = 0.05,
         explorer: ms.SearchStrategy | str | None = None,
     ) -> None:
-        if isinstance(explorer, str):
-            explorer = ms.SearchStrategy.create(explorer)
         self._explore_trials, self._descent_trials = explore_trials, descent_trials
-        self._pvalue, self._explorer = pvalue, explorer
+        self._pvalue = pvalue
+        is_name = isinstance(explorer, str)
+        self._explorer: Any = ms.SearchStrategy.create(explorer) if is_name else explorer
         self._context: ms.TuneContext | None = None
         self._run: Run | None = None
 
@@ -106,8 +108,9 @@ class DropletSearch(PySearchStrategy):
         if self._context is None:
             raise ValueError("DropletSearch is not initialized: pass it to a TuneContext first")
         database = ms.database.MemoryDatabase() if database is None else database
-        budget = max_trials, num_trials_per_iter
-        self._run = Run(self._context, *budget, list(design_spaces), database, cost_model)
+        hazards = Hazards(self._context.mod)
+        sound = [space for space in design_spaces if not hazards.unsound_steps(space.trace)]
+        self._run = Run(self._context, max_trials, num_trials_per_iter, sound, database, cost_model)
 
     def generate_measure_candidates(self) -> list[ms.MeasureCandidate] | None:
         """The next batch, or None once the budget is spent or nothing is left to try."""
@@ -136,7 +139,6 @@ class DropletSearch(PySearchStrategy):
             run.policy.explorer.close()
 
     def clone(self) -> ms.SearchStrategy:
-        """A strategy with the same options, which is not yet initialized."""
         trials = {"explore_trials": self._explore_trials, "descent_trials": self._descent_trials}
         return DropletSearch(**trials, pvalue=self._pvalue, explorer=self._explorer)
 
