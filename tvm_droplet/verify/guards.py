@@ -2,11 +2,11 @@
 
 The guards go in after scheduling, so they change neither a task nor its records. A guard that
 trips skips its access and sets a flag, and the kernel raises once its loops are done: TVM's thread
-pool loses or garbles an error from inside a parallel loop. A GPU's kernel cannot raise, and only
-skips.
+pool loses or garbles an error from inside a parallel loop. `gpu_guards` has a GPU's way to raise.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import tvm
@@ -19,29 +19,58 @@ from ..errors import InputError
 from ..schedules.loop_nest import nodes_of, opaque_block
 from ..schedules.templates.code import HELD
 
-_FAULTS = _BAD_INDEX, _ZERO_DIVISOR = "an index is outside its table", "an integer is divided by 0"
+FAULTS = _BAD_INDEX, _ZERO_DIVISOR = "an index is outside its table", "an integer is divided by 0"
 _QUOTIENTS, _REMAINDERS = (tirx.Div, tirx.FloorDiv), (tirx.Mod, tirx.FloorMod)
 
 
-def guarded(mod: tvm.IRModule, *, can_raise: bool = True) -> tvm.IRModule:
+def guarded(mod: tvm.IRModule) -> tvm.IRModule:
+    """For a CPU."""
     mod = mod.clone()
     for name, func in mod.functions_items():
         if isinstance(func, tirx.PrimFunc):
-            mod[name] = _Guards(func, can_raise).insert(name.name_hint)
+            mod[name] = _with_guards(func, name.name_hint)
     return mod
 
 
-class _Guards:
-    def __init__(self, func: tirx.PrimFunc, can_raise: bool) -> None:
-        self._func, self._can_raise = func, can_raise
-        self._flags = tirx.decl_buffer((len(_FAULTS),), "int8", "faults")
+def raising(is_clear: Any, fault: str, kernel: str) -> tirx.Stmt:
+    message = StringImm(f"with these inputs {fault}, in the kernel {kernel}")
+    # In this order, whatever its signature says.
+    return tirx.AssertStmt(is_clear, StringImm(InputError.__name__), [message])
+
+
+def _with_guards(func: tirx.PrimFunc, name: str) -> tirx.PrimFunc:
+    flags = tirx.decl_buffer((len(FAULTS),), "int8", "faults")
+
+    def set_flag(fault: str) -> Any:
+        flag = tirx.address_of(flags[FAULTS.index(fault)])
+        address = tirx.call_extern("int64", "memset", flag, 1, tirx.const(1, "int64"))
+        return tirx.EQ(address, tirx.const(0, "int64"))
+
+    if (body := Guards(func, set_flag).guarded_body()) is None:
+        return func
+    clears = [tirx.BufferStore(flags, _byte(0), [i]) for i in range(len(FAULTS))]
+    checks = [raising(tirx.EQ(flags[i], _byte(0)), fault, name) for i, fault in enumerate(FAULTS)]
+    body = tirx.SeqStmt([tirx.AllocBuffer(flags), *clears, body, *checks])
+    if isinstance(func.body, SBlockRealize):  # TVM's passes count on a root block
+        body = opaque_block("guarded", body)
+    return func.with_body(body)
+
+
+class Guards:
+    def __init__(self, func: tirx.PrimFunc, set_flag: Callable[[str], Any]) -> None:
+        """`set_flag` gives an expression that notes a fault and is false.
+
+        It cannot be a store, since TIR has those only as statements.
+        """
+        self._func, self._set_flag = func, set_flag
         self._count = 0
         self._from_data: set[Any] = set()
         self._unguarded: dict[Any, Any] = {}
         binders = tirx.Bind, tirx.Let, tirx.For, SBlockRealize
         tvm_ffi.structural_walk(func.body, (binders, self._note_binding), order="pre")
 
-    def insert(self, name: str) -> tirx.PrimFunc:
+    def guarded_body(self) -> tirx.Stmt | None:
+        """`None` if nothing needs a guard."""
         rules = [
             (TensorLoad, self._load),
             (tirx.BufferStore, self._store),
@@ -50,22 +79,7 @@ class _Guards:
             (tvm.ir.Call, self._address),
         ]
         body = tvm_ffi.structural_map(self._func.body, rules)
-        if not self._count:
-            return self._func
-        if self._can_raise:
-            clears = [tirx.BufferStore(self._flags, _byte(0), [i]) for i in range(len(_FAULTS))]
-            checks = [
-                tirx.AssertStmt(  # in this order, whatever its signature says
-                    tirx.EQ(self._flags[i], _byte(0)),
-                    StringImm(InputError.__name__),
-                    [StringImm(f"with these inputs {fault}, in the kernel {name}")],
-                )
-                for i, fault in enumerate(_FAULTS)
-            ]
-            body = tirx.SeqStmt([tirx.AllocBuffer(self._flags), *clears, body, *checks])
-            if isinstance(self._func.body, SBlockRealize):  # TVM's passes count on a root block
-                body = opaque_block("guarded", body)
-        return self._func.with_body(body)
+        return body if self._count else None
 
     def _note_binding(self, node: Any) -> None:
         if isinstance(node, SBlockRealize):
@@ -133,13 +147,8 @@ class _Guards:
         return call
 
     def _trip(self, fault: str) -> Any:
-        """An expression that sets the flag and is false. TIR has stores only as statements."""
         self._count += 1
-        if not self._can_raise:
-            return tirx.const(False, "bool")
-        flag = tirx.address_of(self._flags[_FAULTS.index(fault)])
-        address = tirx.call_extern("int64", "memset", flag, 1, tirx.const(1, "int64"))
-        return tirx.EQ(address, tirx.const(0, "int64"))
+        return self._set_flag(fault)
 
 
 def _byte(value: int) -> Any:

@@ -29,6 +29,8 @@ struct ushort4 { unsigned short x, y, z, w; };
 template <class A, class B> static auto max(A a, B b) { return a > b || b != b ? a : b; }
 template <class A, class B> static auto min(A a, B b) { return a < b || b != b ? a : b; }
 
+static int atomicOr(int *word, int bits) { return __atomic_fetch_or(word, bits, __ATOMIC_RELAXED); }
+
 static Extent threadIdx, blockIdx;
 
 namespace stand_in {

@@ -22,6 +22,7 @@ enum { FROM_DEVICE = 2, TO_DEVICE = 1 };  // the bits of a cudaMemcpyKind
 
 static pid_t user;
 static int has_faulted;
+static size_t allocated;  // ever, so that a test can see memory that is not used again
 static sigjmp_buf after_kernel;
 
 static int started(void) {
@@ -62,11 +63,14 @@ int cudaDeviceGetAttribute(int *value, int attribute, int device) {
   return INVALID;
 }
 
-int cudaMemGetInfo(size_t *free, size_t *total) { return *free = *total = 1 << 30, state(); }
+int cudaMemGetInfo(size_t *free, size_t *total) {
+  return *total = 1 << 30, *free = *total - allocated % *total, state();
+}
 int cudaMalloc(void **address, size_t size) {
   void *memory;
   if (state()) return state();
   if (posix_memalign(&memory, 256, size)) return NO_MEMORY;
+  allocated += size;
   return *address = other_side(memset(memory, 0xff, size)), OK;  // NaN, until it is written
 }
 int cudaFree(void *address) {
