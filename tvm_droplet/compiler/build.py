@@ -23,6 +23,7 @@ from ..schedules.sizes import vars_of
 from ..schedules.templates.catalogue import has_template, note_by_size, written_out
 from ..targets.identifiers import with_plain_names
 from ..targets.target import pass_context
+from ..verify.gpu_guards import guarded_on_gpu
 from ..verify.guards import guarded
 from ..verify.nan import keeping_nan
 from .choices import Choices
@@ -104,7 +105,8 @@ def compile_module(mod: tvm.IRModule, target: Target) -> tvm.runtime.Module:
 
 
 def ready_to_build(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
-    mod, is_model = mod.clone(), has_graph(mod)
+    is_model = has_graph(mod)
+    mod = mod.clone() if target.kind.name == "llvm" else guarded_on_gpu(mod)
     for name, func in kernels(mod).items():
         mod[name] = ready_kernel(name.name_hint, func, target, is_of_model=is_model)
     return mod
@@ -116,7 +118,8 @@ def ready_kernel(
     """With all that follows scheduling, and is no part of a record."""
     on_cpu = target.kind.name == "llvm"
     func = written_out(func, features_of(target)) if on_cpu else func
-    mod = guarded(tvm.IRModule({name: func}), can_raise=on_cpu)
+    mod = tvm.IRModule({name: func})
+    mod = guarded(mod) if on_cpu else mod  # a GPU's guards add functions to the whole module
     mod = with_plain_names(finished(mod, target), target)
     return (keeping_nan(mod) if is_of_model else mod)[name]
 
