@@ -187,7 +187,7 @@ def _by_label(name: str, shape: Sequence[Any], in_file: Any) -> list[tuple[str, 
         for size, wanted in zip(shape, in_file, strict=True)
     ):
         raise InputError(
-            f"the shape {format_shape(list(map(_as_given, shape)))} for input {name!r} contradicts "
+            f"the shape {format_shape(list(map(as_given, shape)))} for input {name!r} contradicts "
             f"the file, which says [{', '.join(map(as_text, in_file))}]"
         )
     return [(x, size) for x, size in zip(in_file, shape, strict=True) if isinstance(x, str)]
@@ -195,11 +195,11 @@ def _by_label(name: str, shape: Sequence[Any], in_file: Any) -> list[tuple[str, 
 
 def _agree(known: dict[str, Any], label: str, size: Any) -> None:
     if known.setdefault(label, size) != size:
-        both = f"{_as_given(known[label])} and {_as_given(size)}"
+        both = f"{as_given(known[label])} and {as_given(size)}"
         raise InputError(f"dimension {label!r} is given as both {both}")
 
 
-def _as_given(size: Any) -> str:
+def as_given(size: Any) -> str:
     if not isinstance(size, range):
         return as_text(size)
     return f"{size[0]}..{size[-1]}" + f":{size.step}" * (size.step > 1)

@@ -1,6 +1,6 @@
 """References at the sizes where code for a whole range goes wrong."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -34,6 +34,12 @@ class SizedChecks:
         self._kept: dict[int, Reference] = {}
         for sizes in self._ends:
             require_memory(spec.at(sizes) for spec in specs)
+
+    def add(self, points: Iterable[Sizes]) -> None:
+        """Also check at these sizes."""
+        for sizes in points:
+            if sizes not in self._points:
+                self._points.append(sizes)
 
     def __call__(self, ordinary: Reference) -> Iterator[Reference]:
         open_run = cache(self._open_run)
