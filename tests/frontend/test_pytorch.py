@@ -129,3 +129,174 @@ def test_a_module_takes_ranges_by_its_parameters_names(tmp_path):
     for batch in 1, 4, 9:
         x = torch.randn(batch, 3, 6, 6)
         assert_same(tvm_droplet.load(tmp_path / "any.so")(x.numpy()), module(x))
+
+
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x, y=None):
+        return self.function(x) if y is None else self.function(x, y)
+
+
+def library_of(source, folder, **options):
+    result = tvm_droplet.tune(source, trials=0, work_dir=folder, progress=False, **options)
+    result.export(folder / "net.so")
+    return tvm_droplet.load(folder / "net.so")
+
+
+def test_arithmetic_is_exact_where_the_exporters_would_round(tmp_path):
+    large = 2**53 + 1
+
+    def arithmetic(x, y):
+        return [
+            *(torch.div(x, by, rounding_mode=m) for by in (1000, y) for m in ("trunc", "floor")),
+            torch.div(x.int(), y.int(), rounding_mode="trunc"),
+            *(x // y, large // y, x % y, large % y, torch.fmod(x, y)),
+            *(y**21, 3 ** (y.abs() * 5), y ** (y * 3), 2 ** (y > 0)),
+            torch.addcmul(x, y, y, value=2**25 + 1),
+            nn.functional.hardtanh(x, -large, large),
+            *(y.float() // 0.1, x.double() // 7.3, x.float() % 0.7),
+            torch.div(y.float(), 0.3, rounding_mode="trunc"),
+        ]
+
+    small = {"x": torch.arange(6), "y": torch.ones(6, dtype=torch.int64)}
+    library = library_of(Function(arithmetic), tmp_path, inputs=small)
+    x = torch.tensor([large, -large, 1_700_000_000_999, -(2**24) - 1, large + 2, -3000])
+    y = torch.tensor([7, -7, 3, -1, 1, 5])
+    for ours, right in zip(library(x.numpy(), y.numpy()), arithmetic(x, y), strict=True):
+        np.testing.assert_array_equal(ours, right.numpy(), strict=True)
+
+
+class Adapted(nn.Linear):
+    """As LoRA's layers: for evaluation, the adapter is merged into the weights."""
+
+    def __init__(self):
+        super().__init__(4, 4)
+        self.adapter, self.is_merged = nn.Parameter(torch.randn(4, 4)), False
+
+    def train(self, mode=True):
+        super().train(mode)
+        if self.is_merged == mode:
+            self.weight.data += -self.adapter if mode else self.adapter
+            self.is_merged = not mode
+
+    def forward(self, x):
+        return super().forward(x) + (x @ self.adapter.T if self.training else 0)
+
+
+def test_a_modules_own_train_is_called_but_not_on_the_users_module(tmp_path):
+    layers = Adapted(), nn.Dropout(), nn.utils.weight_norm(nn.Linear(4, 4)), Adapted()
+    module, x = nn.Sequential(*layers), torch.randn(3, 4)
+    module[3].eval()
+    before = {name: value.clone() for name, value in module.state_dict().items()}
+    library = library_of(module, tmp_path, inputs=x)
+    assert [part.training for part in module.modules()] == [True, True, True, True, False]
+    assert [module[0].is_merged, module[3].is_merged] == [False, True]
+    assert all(torch.equal(value, before[name]) for name, value in module.state_dict().items())
+    assert_same(library(x.numpy()), module.eval()(x))
+
+
+def doubling_if(condition):
+    return Function(
+        lambda *xs: xs[0] * 2 if condition(*map(lambda x: x.shape[0], xs)) else xs[0] + 1
+    )
+
+
+@pytest.mark.parametrize(
+    ("condition", "ranges", "message"),
+    [
+        (
+            lambda n: n % 8 == 0,
+            ["2..100"],
+            r"x.shape\[0\] % 8 != 0.* = 8; 8..96:8 for x.* would do",
+        ),
+        (lambda n: 40 < n < 44, ["2..100"], r"<= 40.* = 41; 2..40 for x.* would do"),
+        (lambda n: n == 77, ["2..100"], r"!= 77.* = 77; 2..76 for x.* would do"),
+        (lambda n: n == 1, ["0..9"], r">= 2.* = 1; 2..9 for x.* would do"),
+        (lambda n, m: n == m, ["2..9", "5..99"], r"x.shape\[0\] != y.shape\[0\].* would do"),
+        (lambda n, m: n == m, ["2..9", "2..9"], r"x.shape\[0\] == y.shape\[0\], although"),
+        (lambda n, m: n / m > 2.5, ["2..9", "3..9"], r"<= 2.5.* 4..9 for y.* would do"),
+        (lambda n, m: n == 1 and m == 6, ["1..9", "2..9"], r"y.shape\[0\] != 6"),
+    ],
+)
+def test_sizes_that_take_another_way_through_a_module_are_refused(
+    condition, ranges, message, target
+):
+    with pytest.raises(InputError, match=message):
+        read_workload(doubling_if(condition), target, shapes=dict(zip("xy", ranges, strict=False)))
+
+
+def test_a_size_that_only_changes_a_number_is_refused(target):
+    for function in (
+        lambda x: x * (x.shape[0] if x.shape[0] < 50 else 50),
+        lambda x: x * torch.tensor(2.0 if x.shape[0] < 50 else 3.0),
+        lambda x: x[:50] * 2,
+    ):
+        with pytest.raises(InputError, match=r"< 50.* 50..100 for x.* would do"):
+            read_workload(Function(function), target, shapes={"x": "2..100"})
+
+
+def test_guards_that_hold_or_change_nothing_refuse_no_range(tmp_path):
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.convolution = nn.Conv2d(1, 2, 3, stride=8)
+
+        def forward(self, x, y):
+            rows, gain = x.shape[2], 2 if x.shape[2] % 8 == 0 else 3
+            # PyTorch has guards of its own on whether the convolution leaves one row.
+            halves = x.reshape(-1, 2, rows // 2, 3)
+            return self.convolution(x + y) * gain, halves, x * -(-rows // 16)
+
+    module, shapes = Net(), dict.fromkeys("xy", "1..3x1x8..32:8x3")
+    library = library_of(module, tmp_path, shapes=shapes)
+    for batch, rows in (1, 8), (2, 8), (1, 24), (3, 32):
+        x = torch.randn(batch, 1, rows, 3)
+        for pair in zip(library(x.numpy(), x.numpy()), module(x, x), strict=True):
+            assert_same(*pair)
+
+
+def test_a_saved_programs_conditions_are_held_against_the_ranges(tmp_path, target):
+    def checked(x):
+        torch._check(x.shape[0] % 3 != 1)
+        return x + 1
+
+    def saved(module, dimension, **options):
+        path, example = tmp_path / "net.pt2", (torch.zeros(24),)
+        program = torch.export.export(module, example, dynamic_shapes=({0: dimension},), **options)
+        torch.export.save(program, path)
+        return path
+
+    dim, plain = torch.export.Dim, Function(torch.neg)
+    asserting = {"prefer_deferred_runtime_asserts_over_guards": True}
+    for module, dimension, options, message in [
+        (plain, dim("n", min=5, max=60), {}, r">= 5.* 5..60 for x"),
+        (plain, 8 * dim("blocks"), {}, r"8..96:8 for x"),
+        (Function(checked), dim.DYNAMIC, asserting, r"% 3 != 1.* 3..99:3 for x"),
+        (doubling_if(lambda n: n % 8 == 0), dim.DYNAMIC, {}, r"% 8 == 0.* 8..96:8 for x"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            read_workload(saved(module, dimension, **options), target, shapes={"x": "2..100"})
+    library = library_of(tmp_path / "net.pt2", tmp_path / "run", shapes={"x": "8..96:8"})
+    assert library(np.ones(40, "float32")).tolist() == [2] * 40
+
+
+def test_a_guard_on_a_nested_input_has_that_inputs_name(target):
+    class Nested(nn.Module):
+        def forward(self, named, *others):
+            return named["a"] * (2 if others[1].shape[0] > 4 else 3)
+
+    varying, example = torch.export.ShapesCollection(), ({"a": torch.ones(3)}, 1, torch.ones(9))
+    varying[example[2]] = {0: torch.export.Dim.DYNAMIC}
+    program = torch.export.export(Nested(), example, dynamic_shapes=varying)
+    with pytest.raises(InputError, match=r"others_1.shape\[0\] > 4.* 5..20 for others_1"):
+        read_workload(program, target, shapes={"others_1": "2..20"})
+
+
+def test_a_program_is_checked_at_the_size_that_its_exporter_passed_over(target):
+    varying = ({0: torch.export.Dim("n")},)
+    program = torch.export.export(Function(torch.neg), (torch.ones(5),), dynamic_shapes=varying)
+    model = read_workload(program, target, shapes={"x": "0..900"}).model
+    assert (1,) in [reference.inputs["x"].shape for reference in model.references()]

@@ -1,0 +1,121 @@
+"""Export a module from the user's example, or from that example at other sizes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...errors import InputError
+from ..shapes import Shapes, has_ranges, shape_from, spread
+from .conditions import LEAST_GENERAL_SIZE, ProgramSizes, user_inputs
+from .evaluation import Evaluated
+from .steps import step
+
+InputShapes = Mapping[str, tuple[int, ...]]
+
+
+class Exporter:
+    def __init__(self, module: torch.nn.Module, inputs: Any, shapes: Shapes) -> None:
+        self.name = type(module).__name__
+        self._args, self.keywords = _example(inputs, shapes)
+        self._blank = (
+            [name for name in shapes if name not in (inputs or {})] if self.keywords else []
+        )
+        self._ranged_axes = {
+            name: [i for i, n in enumerate(shape_from(name, shape)) if isinstance(n, range)]
+            for name, shape in (shapes if has_ranges(shapes) else {}).items()
+        }
+        self.evaluated = Evaluated(module)
+
+    def program(self) -> Any:
+        return self._exported(self.keywords, torch.export.Dim.DYNAMIC)
+
+    def export(self, shapes: InputShapes) -> ProgramSizes:
+        """Here the exporter may also fix a size, as it does after ``if n == 7``."""
+        program = self._exported(self._resized(shapes), torch.export.Dim.AUTO)
+        return ProgramSizes(program, input_names(program, list(self.keywords)))
+
+    def drawn(self, shapes: InputShapes) -> dict[str, Any]:
+        """With seeded values for the inputs that the user gave none for."""
+        inputs, generator = self._resized(shapes), torch.Generator().manual_seed(0)
+        return inputs | {x: torch.rand(inputs[x].shape, generator=generator) for x in self._blank}
+
+    def run(self, inputs: Mapping[str, Any]) -> Any:
+        with step(f"run {self.name}"), self.evaluated.in_use() as module, torch.no_grad():
+            return module(**copied(inputs))
+
+    def runs_at(self, shapes: InputShapes) -> bool:
+        try:
+            self.run(self.drawn(shapes))
+        except InputError:
+            return False
+        return True
+
+    def _resized(self, shapes: InputShapes) -> dict[str, Any]:
+        return self.keywords | {
+            x: _resized(x, self.keywords[x], shapes[x]) for x in self._ranged_axes
+        }
+
+    def _exported(self, keywords: dict[str, Any], kind: Any) -> Any:
+        varying = torch.export.ShapesCollection()
+        for name, axes in self._ranged_axes.items():
+            general = [i for i in axes if keywords[name].shape[i] >= LEAST_GENERAL_SIZE]
+            varying[keywords[name]] = dict.fromkeys(general, kind)
+        with step(f"export {self.name}"), self.evaluated.in_use() as module:
+            return torch.export.export(
+                module, self._args, keywords, dynamic_shapes=varying if self._ranged_axes else None
+            )
+
+
+def input_names(program: Any, keywords: Sequence[str] = ()) -> list[str]:
+    """The program's own are in lower case."""
+    own = [node.name for node in user_inputs(program)]
+    return list(keywords) if len(keywords) == len(own) else own
+
+
+def positional(inputs: Any) -> Sequence[Any]:
+    return inputs if isinstance(inputs, tuple | list) else [inputs]
+
+
+def copied(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: _tensor(value) for name, value in inputs.items()}
+
+
+def _example(inputs: Any, shapes: Shapes) -> tuple[tuple, dict[str, Any]]:
+    if inputs is None and not shapes:
+        raise InputError(
+            "a PyTorch module needs an example: give inputs (--inputs FILE.npz), or the shapes of "
+            "float32 ones (--shape x=1x3x224x224), by the names of forward()'s parameters"
+        )
+    if inputs is not None and not isinstance(inputs, Mapping):
+        if has_ranges(shapes):
+            raise InputError("with ranges, give the inputs by the names of forward()'s parameters")
+        return tuple(map(_tensor, positional(inputs))), {}
+    with step("make tensors of these shapes"):
+        blanks = {name: torch.zeros(_example_shape(name, shape)) for name, shape in shapes.items()}
+    examples = copied(inputs or {})
+    for name in blanks.keys() & examples.keys() if has_ranges(shapes) else ():
+        examples[name] = _resized(name, examples[name], blanks[name].shape)
+    return (), blanks | examples
+
+
+def _example_shape(name: str, shape: Any) -> tuple[int, ...]:
+    """The exporter takes a size of 1 for a constant."""
+    sizes = shape_from(name, shape)
+    return tuple(
+        max(spread(n, 0.5), LEAST_GENERAL_SIZE) if isinstance(n, range) else n for n in sizes
+    )
+
+
+def _resized(name: str, example: Any, shape: Sequence[int]) -> Any:
+    with step(f"give the example of {name} a size in its range"):
+        places = [torch.arange(new) % old for new, old in zip(shape, example.shape, strict=True)]
+        return example[torch.meshgrid(*places, indexing="ij")] if places else example
+
+
+def _tensor(value: Any) -> Any:
+    """A copy, for the exporter takes one tensor that is given twice for one input."""
+    if isinstance(value, torch.Tensor):
+        return value.detach().clone()
+    return torch.tensor(value) if isinstance(value, np.ndarray) else value

@@ -1,0 +1,115 @@
+"""Export a module, translate the program to ONNX, and keep PyTorch as the reference."""
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import _pytree as pytree
+
+from ...errors import InputError, writing_to
+from ...runtime.dimensions import sizes_in
+from ...runtime.tensors import Arrays
+from ..model import Model
+from ..onnx.read import read_onnx
+from ..shapes import Shapes, Typical, has_ranges
+from ..sized_checks import SizedChecks
+from .arithmetic import FOR_NEGATIVE_SIZES, TRANSLATIONS
+from .conditions import ProgramSizes
+from .coverage import Coverage
+from .evaluation import Evaluated
+from .exporting import Exporter, input_names, positional
+from .steps import step
+
+
+def read_pytorch(
+    source: Any, shapes: Shapes, inputs: Any, seed: int = 0, typical: Typical | None = None
+) -> Model:
+    """`source` is a module, an exported program, or the path of one."""
+    exporter = None
+    if isinstance(source, torch.nn.Module):
+        exporter = Exporter(source, inputs, shapes)
+        name, program = exporter.name, exporter.program()
+        call = _Call(exporter.evaluated, program, list(exporter.keywords))
+        given = {key: _array(x) for key, x in call.examples.items() if key not in shapes}
+    else:
+        name = source.stem if isinstance(source, Path) else "program"
+        program = _load(source) if isinstance(source, Path) else source
+        if program.example_inputs is None:
+            raise InputError(f"{name} has no example inputs; export it again with some")
+        call = _Call(Evaluated(program.module()), program)
+        if inputs is not None and not isinstance(inputs, Mapping):
+            inputs = dict(zip(call.examples, positional(inputs), strict=False))
+        given = {key: _array(x) for key, x in (inputs or {}).items()}
+    example_shapes = {key: tuple(x.shape) for key, x in call.examples.items() if key not in given}
+    coverage = None
+    if has_ranges(shapes):
+        example_shapes = {}  # the inputs that have no range are fixed, or share a dimension
+        arrays = {key: array.shape for key, array in given.items()}
+        coverage = Coverage(name, ProgramSizes(program, call.names), shapes, arrays, typical)
+        if exporter is None:
+            coverage.require_of_program()
+    path = Path(call.folder.name, f"{name}.onnx")
+    signed = FOR_NEGATIVE_SIZES if coverage and coverage.divides_negative_sizes() else {}
+    _translate(program, list(call.examples), TRANSLATIONS | signed, path)
+    if coverage and exporter:
+        coverage.require_of_module(exporter)  # it runs the module, now known to keep no state
+    doubtful = coverage.shapes_to_check() if coverage else []
+    del program, coverage
+    model = read_onnx(path, {**example_shapes, **shapes}, given, seed, judge=call, typical=typical)
+    if model.ranges:
+        assert isinstance(model.ranges.references, SizedChecks)
+        declared = {spec.name: spec.shape for spec in model.ranges.inputs}
+        model.ranges.references.add(sizes_in(model.dimensions, declared, x) for x in doubtful)
+    return model
+
+
+def _translate(program: Any, names: list[str], translations: dict[Any, Any], path: Path) -> None:
+    with step(f"translate {path.stem} to ONNX"):
+        translated = torch.onnx.export(
+            program, input_names=names, verbose=False, custom_translation_table=translations
+        )
+        translated.save(path, external_data=True)
+    if updated := translated.exported_program.graph_signature.buffers_to_mutate.values():
+        raise InputError(
+            f"{path.stem} updates its buffers ({', '.join(updated)}), and a library keeps no "
+            "state: take them as inputs, and return them"
+        )
+
+
+class _Call:
+    """From arrays by name to a flat list of arrays, whatever the module nests them in."""
+
+    def __init__(self, module: Evaluated, program: Any, keywords: Sequence[str] = ()) -> None:
+        self._module = module
+        self._leaves, self._structure = pytree.tree_flatten(program.example_inputs)
+        self.names = input_names(program, keywords)
+        named = zip(self.names, self._leaves, strict=True)
+        self.examples = {name: leaf for name, leaf in named if isinstance(leaf, torch.Tensor)}
+        with writing_to("the temporary folder"):
+            #: For the ONNX file, which is read again as long as the model is in use.
+            self.folder = tempfile.TemporaryDirectory()
+
+    def __call__(self, arrays: Arrays) -> list[np.ndarray]:
+        leaves = [
+            torch.tensor(arrays[name]) if name in self.examples else leaf
+            for name, leaf in zip(self.names, self._leaves, strict=True)
+        ]
+        args, kwargs = pytree.tree_unflatten(leaves, self._structure)
+        with step("run the model on its inputs"), self._module.in_use() as module, torch.no_grad():
+            results = pytree.tree_leaves(module(*args, **kwargs))
+        return [_array(result) for result in results if isinstance(result, torch.Tensor)]
+
+
+def _load(path: Path) -> Any:
+    if not path.is_file():
+        raise InputError(f"{path} does not exist")
+    with step(f"read {path}"), path.open("rb") as file:
+        return torch.export.load(file)
+
+
+def _array(value: Any) -> np.ndarray:
+    with step("turn a tensor into an array"):
+        return value.numpy(force=True) if isinstance(value, torch.Tensor) else np.asarray(value)
