@@ -17,14 +17,13 @@ from types import ModuleType
 
 import numpy as np
 import onnx
-import onnxruntime
 import psutil
 from libraries import FOLDER, Tuned, model_file
 from runs import THREADS
 from tables import header, row
 
 import tvm_droplet
-from tvm_droplet.frontend.onnx.sessions import open_session
+from tvm_droplet.frontend.onnx.sessions import onnxruntime, open_session
 from tvm_droplet.measure.turns import in_turns
 
 SITE = FOLDER / "site"

@@ -8,7 +8,11 @@ from pathlib import Path
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
-from onnxruntime import quantization
+
+from tvm_droplet.targets.telemetry import switch_off_telemetry
+
+switch_off_telemetry()
+from onnxruntime import quantization  # noqa: E402 (it reads the switch as it loads)
 
 _OPSET = 13  # the first with a scale for each channel
 _SIDE, _BLOCK = 4096, 32

@@ -10,7 +10,9 @@ import tvm_droplet
 from tvm_droplet.measure.process import workers
 from tvm_droplet.measure.process.fork_client import ForkServer
 from tvm_droplet.runtime import cuda
+from tvm_droplet.targets.telemetry import switch_off_telemetry
 
+switch_off_telemetry()  # before the fixtures and the tests import ONNX Runtime
 pytest_plugins = ["model_fixtures"]
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)

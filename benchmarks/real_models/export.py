@@ -6,12 +6,14 @@ It needs PyTorch, onnxscript, transformers, timm and torchvision. Files that exi
 from __future__ import annotations
 
 import argparse
+import os
 import shutil
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # the exporters may load ONNX Runtime
 import torch
 import transformers
 

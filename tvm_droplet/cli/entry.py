@@ -12,6 +12,7 @@ from ..errors import InputError, TuningError, suggest
 from ..report.summary import ADVICE, describe_machine
 from ..schedules.registers import vector_unit_of
 from ..targets.target import host_target, target_config
+from ..targets.telemetry import switch_off_telemetry
 from ..tuner.result import Interrupted
 from . import bench, listing, profile, refine, report, tune
 from .interruption import EXIT_STATUS, prompt_exit
@@ -28,6 +29,7 @@ _COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    switch_off_telemetry()  # before a user's script or PyTorch can load ONNX Runtime
     try:
         with prompt_exit():
             arguments = parse(sys.argv[1:] if argv is None else argv)

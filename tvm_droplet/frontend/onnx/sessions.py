@@ -7,14 +7,17 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime
 from google.protobuf.message import EncodeError
 from onnx import helper, version_converter
 
 from ...errors import InputError, cause
 from ...runtime.tensors import Arrays
+from ...targets.telemetry import switch_off_telemetry
 from ...verify.reference import Run
 from .weights import LARGEST_INSIDE, folder_of, set_folder
+
+switch_off_telemetry()
+import onnxruntime  # noqa: E402 (it reads the switch as it loads)
 
 Source = Path | onnx.ModelProto
 _Level = onnxruntime.GraphOptimizationLevel

@@ -17,6 +17,7 @@ from typing import ClassVar
 
 from ...errors import TuningError, writing_to
 from ...runtime.cores import allowed_cpus
+from ...targets.telemetry import NO_TELEMETRY
 
 # For a process that forks users of the GPU. Where PyTorch is installed, importing TVM would start
 # CUDA, which no child could then use.
@@ -116,6 +117,7 @@ class ForkServer:
                 stdout=log,
                 stderr=log,
                 env={
+                    **NO_TELEMETRY,
                     **os.environ,
                     **FORK_SAFE,
                     "OPENBLAS_NUM_THREADS": "1",
