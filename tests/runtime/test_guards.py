@@ -32,11 +32,15 @@ def histogram(at: T.Buffer((4,), "int32"), counts: T.Buffer((8,), "int32")):
         counts[at[i]] = counts[at[i]] + 1
 
 
-def test_a_tensor_that_is_updated_in_place_is_an_input(library_of, caplog):
+def test_a_tensor_that_is_updated_in_place_is_an_input(library_of):
     library, x, y = library_of(update), np.float32([1, 2, 3, 4]), np.ones(4, "float32")
     assert library(y, x).tolist() == library.run({"x": x, "y": y})[0].tolist() == [3, 4, 5, 6]
-    assert y.tolist() == [1] * 4 and not caplog.text
-    assert library(x).tolist() == x.tolist() and "starts from zeros" in caplog.text
+    assert y.tolist() == [1] * 4
+    with pytest.raises(InputError, match=r"takes 2 inputs \(y, x\), not 1"):
+        library(x)
+    for call in (lambda: library(x=x), lambda: library.run({"x": x}, out={"y": y})):
+        with pytest.raises(InputError, match="no array was given for the input 'y'"):
+            call()
 
 
 def test_a_tensor_that_is_overwritten_in_part_is_an_input(library_of):

@@ -1,8 +1,6 @@
 """Compiled code as a Python object that takes and returns NumPy arrays."""
 
-import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,8 +10,6 @@ from ..errors import InputError, suggest
 from .dimensions import as_text
 from .metadata import Signature
 from .tensors import TensorSpec, ordered_inputs, require_all
-
-logger = logging.getLogger(__name__)
 
 #: From the checked inputs, and the caller's arrays by the output's position, to all outputs.
 Engine = Callable[[list[np.ndarray], Mapping[int, np.ndarray]], list[np.ndarray]]
@@ -50,7 +46,6 @@ class Library:
     ) -> None:
         self._signatures, self._engines, self._origin = signatures, engines, origin
         self._why_closed = why_closed
-        self._warn_once = cache(logger.warning)
         several = signatures if len(signatures) > 1 else ()
         self._parts = {s.name: Library([s], engines, origin, why_closed) for s in several}
 
@@ -77,8 +72,6 @@ class Library:
             raise InputError(self._why_closed)
         if signature.dimensions:
             inputs, signature = _at_their_sizes(signature, inputs)
-        if signature.updated and isinstance(inputs, Mapping):
-            inputs = {**self._zeros_for_missing(signature, inputs), **inputs}
         arrays = ordered_inputs(signature.inputs, inputs)
         wanted = self._positions(output_names) if output_names else None
         outputs = engine(arrays, {} if out is None else self._destinations(signature, out))
@@ -88,8 +81,6 @@ class Library:
         """Take the inputs by position or name. Return the one output, or a tuple of several."""
         signature, count = self._signature(), len(inputs) + len(named)
         names = [spec.name for spec in signature.inputs]
-        if count == len(names) - len(updated := signature.updated.difference(named)):
-            names = [name for name in names if name not in updated]
         if len(inputs) > len(names) or (count != len(names) and not named):
             raise InputError(
                 f"{signature.name} takes {len(names)} inputs ({', '.join(names)}), not {count}"
@@ -162,15 +153,6 @@ class Library:
         given = zip(self._positions(list(out)), out.values(), strict=True)
         return {at: signature.outputs[at].destination(value) for at, value in given}
 
-    def _zeros_for_missing(
-        self, signature: Signature, inputs: Mapping[str, Any]
-    ) -> dict[str, np.ndarray]:
-        """Callers of a kernel that adds to its output may count on its starting from zeros."""
-        missing = [s for s in signature.inputs if s.name in signature.updated.difference(inputs)]
-        for spec in missing:
-            self._warn_once("%r is updated in place, and starts from zeros unless given", spec.name)
-        return {spec.name: np.zeros(spec.shape, spec.dtype) for spec in missing}
-
 
 def _description(spec: TensorSpec) -> Description:
     kind = _ONNX_TYPES.get(spec.dtype, spec.dtype.replace("_", ""))
@@ -179,13 +161,6 @@ def _description(spec: TensorSpec) -> Description:
 
 
 def _at_their_sizes(signature: Signature, inputs: Any) -> tuple[dict[str, np.ndarray], Signature]:
-    is_dict = isinstance(inputs, Mapping)
-    specs = [
-        x
-        for x in signature.inputs
-        if x.name not in signature.updated or not is_dict or x.name in inputs
-    ]
-    require_all(specs, inputs)
-    arrays = {spec.name: spec.array(inputs[spec.name]) for spec in specs}
-    shapes = (arrays[x.name].shape if x.name in arrays else None for x in signature.inputs)
-    return arrays, signature.sized(tuple(shapes)).signature
+    require_all(signature.inputs, inputs)
+    arrays = {spec.name: spec.array(inputs[spec.name]) for spec in signature.inputs}
+    return arrays, signature.sized(tuple(array.shape for array in arrays.values())).signature

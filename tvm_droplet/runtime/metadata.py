@@ -48,12 +48,11 @@ class Signature:
         inputs, outputs = (tuple(x.at(sizes) for x in side) for side in (self.inputs, self.outputs))
         return replace(self, inputs=inputs, outputs=outputs, dimensions=())
 
-    def sized(self, shapes: tuple[tuple[int, ...] | None, ...]) -> Sized:
-        """For inputs of these shapes, in their order. One that is left out has `None`."""
+    def sized(self, shapes: tuple[tuple[int, ...], ...]) -> Sized:
+        """For inputs of these shapes, in their order."""
         if (known := self._by_shapes.get(shapes)) is None:
             declared = {spec.name: spec.shape for spec in self.inputs}
-            given = {name: x for name, x in zip(declared, shapes, strict=True) if x is not None}
-            sizes = sizes_in(self.dimensions, declared, given)
+            sizes = sizes_in(self.dimensions, declared, dict(zip(declared, shapes, strict=True)))
             if missing := [x.name for x in self.dimensions if x.name not in sizes]:
                 raise InputError(f"none of the given inputs has the dimension {missing[0]!r}")
             if len(self._by_shapes) >= _KEPT_SHAPES:
