@@ -15,6 +15,7 @@ from .files import Files
 _PACKAGE = Path(__file__).parents[1]
 _RUNTIME = (
     "__init__",
+    "conversion",
     "cores",
     "deployed",
     "dimensions",

@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from ..errors import InputError, cause, suggest
+from .conversion import as_written, converted
 from .dimensions import Formula, Sizes, evaluate
 
 Arrays = Mapping[str, np.ndarray]
+_UNTYPED = (list, tuple, bool, int, float)
 _UNREADABLE = (AttributeError, BufferError, OverflowError, RuntimeError, TypeError, ValueError)
 
 
@@ -71,12 +73,12 @@ class TensorSpec:
         try:
             if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
                 return np.from_dlpack(value)
-            array = np.asarray(value)
-            if isinstance(value, list) and np.can_cast(array.dtype, self.dtype, "same_kind"):
-                return np.asarray(array.tolist(), self.dtype)  # as a list has no type of its own
+            if isinstance(value, np.generic) or not isinstance(value, _UNTYPED):
+                return np.asarray(value)
+            array = as_written(value, self.numpy_dtype)
         except _UNREADABLE as error:
             raise InputError(f"input {self.name!r} cannot be read: {cause(error)}") from None
-        return array
+        return converted(array, self.numpy_dtype, self.name)
 
     def _misfit(self, array: np.ndarray, role: str) -> InputError:
         if array.dtype != self.numpy_dtype:

@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 
 from ..errors import InputError
+from ..runtime.conversion import converted
 from ..runtime.tensors import TensorSpec, require_known_names
 
 #: The user's arrays, by an input's name or position.
@@ -50,14 +51,9 @@ def check_given(specs: Sequence[TensorSpec], given: Given) -> None:
 
 def fitted(spec: TensorSpec, given: Any) -> np.ndarray:
     """NumPy makes 64 bits of numbers unasked, so such arrays take the input's type if they fit."""
-    array = np.asarray(given)
-    if array.dtype.name == ("float64" if is_float(spec.dtype) else "int64") != spec.dtype:
-        with np.errstate(over="ignore"):
-            narrow = array.astype(numpy_dtype(spec.dtype))
-        keeps = (
-            np.isfinite(narrow) == np.isfinite(array) if is_float(spec.dtype) else narrow == array
-        )
-        array = narrow if keeps.all() else array
+    array = spec.array(given)
+    if array.dtype.name == ("float64" if is_float(spec.dtype) else "int64"):
+        array = converted(array, numpy_dtype(spec.dtype), spec.name)
     return spec.checked(array)
 
 
