@@ -80,7 +80,7 @@ def _check_deployable(args: Namespace) -> None:
     from ..deployment.files import Files
     from ..tuner.deploying import other_targets
 
-    Files.at(args.deploy)
+    Files.at(args.deploy, args.cc)
     other_targets(resolve_target(args.target, args.threads, remote=bool(args.rpc)), args.also_for)
 
 

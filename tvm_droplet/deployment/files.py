@@ -1,18 +1,13 @@
 """The names of a deployment's files."""
 
-import keyword
 import os
-import re
-import sys
 from pathlib import Path
 from typing import NamedTuple
 
 from ..compiler.export import check_exportable
 from ..errors import InputError
-
-_NEEDED_BY_THE_WHEEL = ("numpy", "ml_dtypes")
-_USED_BY_LIBC = ("c", "m", "dl", "rt", "pthread", "timer", "stdio", "stdlib", "stddef", "stdint")
-HEADER_MARK = "a model tuned by tvm_droplet"
+from ..targets.linker import find_linker
+from .names import as_in_a_wheel, is_our_header, require_free_name
 
 
 class Files(NamedTuple):
@@ -20,22 +15,20 @@ class Files(NamedTuple):
     name: str
 
     @classmethod
-    def at(cls, path: Path) -> "Files":
+    def at(cls, path: Path, cc: str | None) -> "Files":
         """Refuses what is bound to fail, and so makes the folder."""
         files, name = cls(path.parent, path.name), path.name
-        if not re.fullmatch(r"[A-Za-z]\w{0,63}(?<!_)", name, re.ASCII):
-            raise InputError(
-                f"cannot deploy as {name!r}: give a folder and a name for C and Python, "
-                "of letters, digits and inner underscores, as in dist/my_model"
-            )
-        if keyword.iskeyword(name) or name in (*sys.stdlib_module_names, *_NEEDED_BY_THE_WHEEL):
-            raise InputError(f"cannot deploy as {name!r}: Python has a use for that name")
-        if name in _USED_BY_LIBC:
-            raise InputError(f"cannot deploy as {name!r}: C has a use for that name")
+        require_free_name(name, find_linker(cc))
         try:
             os.makedirs(files.folder, exist_ok=True)
-            if files.header.exists() and HEADER_MARK.encode() not in files.header.read_bytes():
+            if files.header.exists() and not is_our_header(files.header):
                 raise InputError(f"will not write over {files.header}: it is not a deployment's")
+            for other in files.folder.glob("*.h"):
+                is_namesake = as_in_a_wheel(other.stem) == as_in_a_wheel(name)
+                if is_namesake and other != files.header and is_our_header(other):
+                    raise InputError(
+                        f"cannot deploy as {name!r} beside {other.stem!r}: to pip they are one name"
+                    )
         except OSError as error:
             raise InputError(f"cannot write to {files.folder}: {error.strerror}") from None
         check_exportable(files.library)

@@ -11,6 +11,7 @@ from ..compiler.native.linking import glibc_of
 from ..compiler.native.source import render
 from ..runtime.metadata import read_metadata
 from .files import Files
+from .names import WHEEL_MARK, as_in_a_wheel
 
 _PACKAGE = Path(__file__).parents[1]
 _RUNTIME = (
@@ -40,14 +41,14 @@ def write_wheel(files: Files) -> Path:
     version = f"0+h{hashlib.sha256(record.encode()).hexdigest()[:10]}"
     glibc = glibc_of(files.library).replace(".", "_")
     tag = f"py3-none-{f'manylinux_{glibc}' if glibc else 'linux'}_{metadata.architecture}"
-    stem = f"{name.lower()}-{version}"
+    stem = f"{as_in_a_wheel(name)}-{version}"
     about = {
         f"{stem}.dist-info/METADATA": (
             f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\nRequires-Python: >=3.10\n"
             "Requires-Dist: numpy>=1.26\n" + "Requires-Dist: ml_dtypes\n" * needs_ml_dtypes
         ).encode(),
         f"{stem}.dist-info/WHEEL": (
-            f"Wheel-Version: 1.0\nGenerator: tvm_droplet\nRoot-Is-Purelib: false\nTag: {tag}\n"
+            f"Wheel-Version: 1.0\n{WHEEL_MARK}\nRoot-Is-Purelib: false\nTag: {tag}\n"
         ).encode(),
     }
     record += "".join(map(_record_line, about.items())) + f"{stem}.dist-info/RECORD,,\n"
@@ -60,7 +61,8 @@ def write_wheel(files: Files) -> Path:
 
 
 def wheels_in(files: Files) -> list[Path]:
-    return list(files.folder.glob(f"{files.name.lower()}-0+h*-py3-none-*.whl"))
+    wheels, name = files.folder.glob("*-0+h*-py3-none-*.whl"), as_in_a_wheel(files.name)
+    return [path for path in wheels if as_in_a_wheel(path.name.partition("-")[0]) == name]
 
 
 def _record_line(member: tuple[str, bytes]) -> str:

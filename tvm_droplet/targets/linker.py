@@ -20,6 +20,9 @@ from .target import architecture_of
 
 # By the machine field of an ELF header.
 _ARCHITECTURES = {40: "arm", 62: "x86_64", 183: "aarch64", 243: "riscv"}
+#: A library's own symbols must mean its own code and data. By default they mean those of the
+#: first library in the process that has such names, which may be an older version of this one.
+OWN_SYMBOLS_FIRST = "-Wl,-Bsymbolic"
 
 
 def find_linker(cc: str | None = None, target: Target | None = None) -> list[str]:
@@ -57,7 +60,7 @@ def link_library(
         addons=addons,
         workspace_dir=str(path.parent),  # for the object files
         cc=cc,
-        options=options,
+        options=[*options, OWN_SYMBOLS_FIRST],
     )
 
 

@@ -44,7 +44,7 @@ def deploy(
     """Returns the files, and what the check had to leave out."""
     if not workload.model and len(workload.kernels or workload.tasks) > 1:
         raise InputError(f"a deployment holds one model or kernel, and {workload.name} has several")
-    others, files = other_targets(machine.target, also_for), Files.at(path)
+    others, files = other_targets(machine.target, also_for), Files.at(path, machine.cc)
     (signature,), references = interface_of(workload, {})
     own = _program(workload, database, machine.target, signature, files.library)
     programs = [(own, machine.target)]

@@ -13,6 +13,7 @@ from tvm_ffi import libinfo
 
 from ...errors import InputError, TuningError, cause, writing_to
 from ...runtime.metadata import Metadata, as_bytes
+from ...targets.linker import OWN_SYMBOLS_FIRST
 from ...targets.target import cpu_name, required_features
 from .kernels import objects_of, side_by_side
 from .program import Program
@@ -64,7 +65,7 @@ def link(
     (folder / "metadata.bin").write_bytes(as_bytes(metadata))
     for template in "public.h", "interface.h", "exports.map":
         (folder / template).write_text(rendered(template, metadata, for_tvm=bool(for_tvm)))
-    command = [*_LINKING.split(), f"-Wl,-soname,{library.name}", "-iquote", "."]
+    command = [*_LINKING.split(), OWN_SYMBOLS_FIRST, f"-Wl,-soname,{library.name}", "-iquote", "."]
     for path in "graph.c", RUNTIME / _PARTICULAR:
         command += ["-xc", str(path)]  # the linker may be a C++ compiler
     command += ["-xnone", "-Wl,--as-needed", *(f"{name}.o" for name in objects), *for_tvm]
@@ -78,7 +79,7 @@ def link_for_trials(linker: Sequence[str], library: Path) -> None:
         path.write_bytes(code)
     arguments = [
         "-shared",
-        "-Wl,-Bsymbolic",
+        OWN_SYMBOLS_FIRST,
         "-xc",
         str(RUNTIME / _TRIAL),
         "-xnone",
