@@ -1,22 +1,29 @@
 """The instructions of this machine's CPU."""
 
+import ctypes
 from collections.abc import Iterable
 from pathlib import Path
 
 from tvm_ffi import get_global_func
 
-# Virtual machines often hide these, and compiled arithmetic never uses them.
-_SYSTEM_FEATURES = frozenset(
-    "aes amx-bf16 amx-int8 amx-tile cldemote clflushopt clwb clzero enqcmd fsgsbase hreset invpcid "  # noqa: SIM905
-    "kl lwp movdir64b movdiri mwaitx pclmul pconfig pku prefetchi prfchw ptwrite rdpid rdpru rdrnd "
-    "rdseed rtm serialize sgx sha shstk tsxldtrk uintr vaes vpclmulqdq waitpkg wbnoinvd widekl "
-    "xsavec xsaveopt xsaves".split()
-)
+from .features import is_unused, needed_features
+
+# By LLVM's names. `compiler/native/c/cpu.c` has the same ones.
 _LINUX_ARM_FLAGS = {
-    **{name: name for name in ("bf16", "i8mm", "sha3", "sme", "sme2", "sve", "sve2")},
+    **{name: name for name in ("bf16", "cssc", "faminmax", "flagm", "hbc", "i8mm", "lse128")},
+    **{name: name for name in ("lut", "mops", "sha3", "sme", "sme2", "sme2p1")},
+    **{name: name for name in ("sve", "sve2", "sve2p1")},
+    **{f"sme-{types}": f"sme{types}" for types in ("b16b16", "f16f16", "f64f64", "i16i64")},
     **{"complxnum": "fcma", "dotprod": "asimddp", "fp16fml": "asimdfhm", "fptoint": "frint"},
     **{"fullfp16": "asimdhp", "lse": "atomics", "rcpc": "lrcpc", "rdm": "asimdrdm"},
+    **{"altnzcv": "flagm2", "jsconv": "jscvt", "lse2": "uscat", "rcpc-immo": "ilrcpc"},
+    **{"f32mm": "svef32mm", "f64mm": "svef64mm", "rcpc3": "lrcpc3"},
+    **{"sve-b16b16": "sveb16b16", "sve-sha3": "svesha3"},
 }
+_APX_FEATURES = ("ccmp", "cf", "egpr", "ndd", "nf", "ppx", "push2pop2", "zu")
+_APX_STATE = 1 << 19  # in XCR0
+_ARCH_PRCTL, _GET_SAVED_STATE = 158, 0x1021  # on x86-64; Linux calls it ARCH_GET_XCOMP_SUPP
+_KNOWN_ARCHITECTURES = ("x86_64", "aarch64")
 _CPU_INFO, _SVE_BYTES = Path("/proc/cpuinfo"), Path("/proc/sys/abi/sve_default_vector_length")
 
 
@@ -27,10 +34,11 @@ def architecture(triple: str | None = None) -> str:
 
 
 def missing_features(wanted: Iterable[str]) -> list[str]:
-    """Those instruction sets among ``wanted`` that this CPU is known to lack."""
-    lacking = {name for name, is_there in host_features().items() if not is_there}
-    lacking |= {f"sve-{bits}" for bits in range(sve_bits() + 128, 2049, 128)}
-    return sorted(lacking.intersection(wanted))
+    """Those among ``wanted`` that code may use, and that this CPU is not known to have."""
+    known = host_features() | {f"sve-{bits}": True for bits in range(128, sve_bits() + 1, 128)}
+    # Of another architecture's features we cannot tell the instruction sets from the hints.
+    is_trusted = architecture() not in _KNOWN_ARCHITECTURES
+    return sorted(name for name in needed_features(wanted) if not known.get(name, is_trusted))
 
 
 def host_features() -> dict[str, bool]:
@@ -40,7 +48,19 @@ def host_features() -> dict[str, bool]:
     if architecture() == "aarch64" and _CPU_INFO.exists():
         flags = set(_CPU_INFO.read_text().split())
         features |= {name: flag in flags for name, flag in _LINUX_ARM_FLAGS.items()}
-    return {name: is_there for name, is_there in features.items() if name not in _SYSTEM_FEATURES}
+    # LLVM asks whether the system saves the registers of AVX, but not those of APX.
+    if features.get("egpr") and not _saved_state() & _APX_STATE:
+        features |= dict.fromkeys(_APX_FEATURES, False)
+    if not features.get("avx512f"):  # whose registers AVX10 has
+        features |= {name: False for name in features if name.startswith("avx10")}
+    return {name: is_there for name, is_there in features.items() if not is_unused(name)}
+
+
+def _saved_state() -> int:
+    """The bits of XCR0. A Linux that is too old to tell is too old for APX, and gives 0."""
+    bits = ctypes.c_uint64()
+    ctypes.CDLL(None).syscall(_ARCH_PRCTL, _GET_SAVED_STATE, ctypes.byref(bits))
+    return bits.value
 
 
 def sve_bits() -> int:

@@ -11,6 +11,7 @@ from tvm.target import Target, codegen
 from ..errors import InputError, require_count
 from ..runtime import cuda
 from ..runtime.cores import allowed_cpus, thread_count, usable_cores
+from ..runtime.features import is_unused
 from ..runtime.host import architecture, missing_features
 from .detection import UNKNOWN_CPU, this_cpu
 from .text import parse_target, with_gpu_limits
@@ -69,7 +70,7 @@ def same_machine(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
 
     One may also lack what detection adds to a CPU's name, for its records hold all the same.
     """
-    ours, theirs = _essence(first), _essence(second)
+    ours, theirs = (_without_unused(_essence(config)) for config in (first, second))
     return ours == theirs or _by_name_only(ours) == theirs or ours == _by_name_only(theirs)
 
 
@@ -155,10 +156,16 @@ def _essence(config: Mapping[str, Any]) -> dict[str, Any]:
     return {k: v for k, v in config.items() if not k.startswith(_INCIDENTAL)}
 
 
+def _without_unused(config: dict[str, Any]) -> dict[str, Any]:
+    """Machines differ in which of the instruction sets that no kernel uses they hide."""
+    changes = [change for change in config.get("mattr", []) if not is_unused(change.lstrip("+-"))]
+    return {**config, "mattr": changes}
+
+
 def _by_name_only(config: dict[str, Any]) -> dict[str, Any]:
     detected = ["vector-width", "cl-opt"] if _SVE_BITS in str(config.get("cl-opt")) else []
-    detected += ["mattr"] if config.get("mcpu") == UNKNOWN_CPU else []
-    return {key: value for key, value in config.items() if key not in detected}
+    plain = {key: value for key, value in config.items() if key not in detected}
+    return {**plain, "mattr": []} if config.get("mcpu") == UNKNOWN_CPU else plain
 
 
 def _with_wide_sve(config: dict[str, Any]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from tvm.target import Target
 from tvm_ffi import libinfo
 
 from ...errors import InputError, TuningError, cause, writing_to
+from ...runtime.features import needed_features
 from ...runtime.metadata import Metadata, as_bytes
 from ...targets.linker import OWN_SYMBOLS_FIRST
 from ...targets.target import cpu_name, required_features
@@ -37,6 +38,11 @@ class Build(NamedTuple):
     def cpu(self) -> str:
         return cpu_name(self.target)
 
+    @property
+    def features(self) -> list[str]:
+        """What the library asks of a CPU before it runs this code."""
+        return needed_features(required_features(self.target))
+
 
 def link(
     builds: Sequence[Build],
@@ -57,7 +63,7 @@ def link(
         raise InputError("cannot deploy it: a barrier in a parallel loop needs TVM's runtime")
     for name, code in objects.items():
         (folder / f"{name}.o").write_bytes(code)
-    variants = [Variant(b.cpu, required_features(b.target), b.program, b.target) for b in builds]
+    variants = [Variant(b.cpu, b.features, b.program, b.target) for b in builds]
     with (folder / "weights.bin").open("wb") as file:
         weights, dimensions = weights or StoredWeights(file), metadata.functions[0].dimensions
         source = graph_source(variants, metadata.threads, weights, dimensions)
