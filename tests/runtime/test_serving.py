@@ -138,6 +138,55 @@ def test_forks_and_limits(files):
     ]
 
 
+_PINNED = """
+import os, sys
+import numpy as np, psutil
+from tvm_droplet import load
+
+os.sched_setaffinity(0, pin := {max(os.sched_getaffinity(0))})
+assert psutil.Process().num_threads() == 1  # no other has kept the process's cores
+library = load(sys.argv[1])
+library(np.zeros((8, 1024), "f"), np.ones(1024, "f"))
+assert os.sched_getaffinity(0) == pin
+print([len(os.sched_getaffinity(thread.id)) > 1 for thread in psutil.Process().threads()])
+"""
+_PINNED_IN_C = """#include <dirent.h>
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include "net.h"
+int main(void) {
+  cpu_set_t mask = {0};
+  CPU_SET(sched_getcpu(), &mask);
+  if (sched_setaffinity(0, sizeof mask, &mask)) return 1;
+  static float x[8 * 1024], shift[1024], y[8 * 1024], product[8 * 1024];
+  if (net_run(net_create(2), (const void *[]){x, shift}, (void *[]){y, product})) return 1;
+  DIR *threads = opendir("/proc/self/task");
+  for (struct dirent *entry; (entry = readdir(threads));)
+    if (atoi(entry->d_name) && !sched_getaffinity(atoi(entry->d_name), sizeof mask, &mask))
+      printf("%s ", CPU_COUNT(&mask) > 1 ? "free" : "pinned");
+}"""
+
+
+@two_cores
+@pytest.mark.parametrize("files", ["exported"], indirect=True)
+def test_a_pinned_main_thread_keeps_its_workers(files):
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "TVM_NUM_THREADS": ""}
+    printed = subprocess.check_output([sys.executable, "-c", _PINNED, files[0]], env=environment)
+    assert printed == b"[False, True]\n"
+
+
+@two_cores
+@pytest.mark.parametrize("files", ["deployed"], indirect=True)
+def test_a_pinned_c_program_keeps_its_workers_unless_taskset_has_taken_them(files, tmp_path):
+    (tmp_path / "main.c").write_text(_PINNED_IN_C)
+    folder, program = files[0].parent, tmp_path / "a.out"
+    flags = ["-D_GNU_SOURCE", f"-I{folder}", files[0], f"-Wl,-rpath,{folder}"]
+    subprocess.run(["cc", "main.c", *flags], cwd=tmp_path, check=True)
+    assert subprocess.check_output([program]) == b"pinned free "
+    assert subprocess.check_output(["taskset", "-c", str(allowed_cpus()[0]), program]) == b"pinned "
+
+
 def test_short_lived_threads_leave_none_behind(library):
     def count_after(calls):
         for _ in range(calls):

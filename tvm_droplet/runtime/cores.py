@@ -9,16 +9,44 @@ from ..errors import InputError, require_count
 
 CGROUPS = Path("/sys/fs/cgroup")
 
+# What taskset allowed, before the program could pin a thread. A forked child has none, for the
+# mask that it gets or sets is its share of the machine.
+_cpus_at_import = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
+os.register_at_fork(after_in_child=_cpus_at_import.clear)
+
 
 def allowed_cpus() -> list[int]:
     if not hasattr(os, "sched_getaffinity"):
         return list(range(os.cpu_count() or 1))
+    with unpinned():
+        return sorted(_cpus_of_all_threads())
+
+
+@contextlib.contextmanager
+def unpinned() -> Iterator[None]:
+    """If the program has pinned all its threads to one core, lend this one the others again.
+
+    Linux grants only those that the control group still has.
+    """
+    if len(_cpus_at_import) < 2 or len(pinned := _cpus_of_all_threads()) > 1:
+        yield
+        return
+    with contextlib.suppress(OSError):  # it has none of them, or a sandbox forbids it
+        os.sched_setaffinity(0, _cpus_at_import)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(0, pinned)
+
+
+def _cpus_of_all_threads() -> set[int]:
     cpus = os.sched_getaffinity(0)
     # TVM's default pool ties the thread that starts it to half the cores. Others keep them all.
     for thread in os.listdir("/proc/self/task"):
         with contextlib.suppress(ProcessLookupError):
             cpus |= os.sched_getaffinity(int(thread))
-    return sorted(cpus)
+    return cpus
 
 
 def usable_cores(cgroups: Path = CGROUPS) -> int:

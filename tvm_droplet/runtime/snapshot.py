@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import InputError, cause
+from .cores import unpinned
 from .metadata import Metadata, metadata_in, reading
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -30,7 +31,8 @@ class Snapshot(NamedTuple):
     def open_code(self) -> ctypes.CDLL:
         """It stays loaded until `close_code`."""
         try:
-            return ctypes.CDLL(self.alias)
+            with unpinned():  # as it loads, the code notes the cores for its workers
+                return ctypes.CDLL(self.alias)
         except OSError as error:
             raise self.unloadable(error) from None
 

@@ -1,6 +1,9 @@
-/* The cores in the affinity mask, cut down to the container's CPU limit. */
+/* The cores that this process may use, cut down to the container's CPU limit. */
+#include <dirent.h>
 #include <limits.h>
+#include <pthread.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -29,8 +32,40 @@ static long within_limit(long cores, const char *group) {
   return is_set && quota > 0 && period > 0 && quota / period < cores ? quota / period : cores;
 }
 
-/* The main thread's, for a caller may be tied to one core, and the workers serve all callers. */
-int read_mask(cpu_set_t *mask) { return !sched_getaffinity(getpid(), sizeof *mask, mask); }
+/* Linux has a mask for each thread, and none for the process. So this joins them all. */
+static int read_threads_masks(cpu_set_t *mask) {
+  if (sched_getaffinity(0, sizeof *mask, mask)) return 0;
+  DIR *threads = opendir("/proc/self/task");
+  for (struct dirent *entry; threads && (entry = readdir(threads));) {
+    cpu_set_t other;
+    int thread = atoi(entry->d_name);
+    if (thread && !sched_getaffinity(thread, sizeof other, &other)) CPU_OR(mask, mask, &other);
+  }
+  if (threads) closedir(threads);
+  return 1;
+}
+
+/* What taskset allowed, before the program could pin a thread. A forked child has none, for the
+ * mask that it gets or sets is its share of the machine. */
+static cpu_set_t mask_at_load;
+static void forget_the_parent(void) { CPU_ZERO(&mask_at_load); }
+__attribute__((constructor)) static void note_mask(void) {
+  read_threads_masks(&mask_at_load);
+  pthread_atfork(0, 0, forget_the_parent);
+}
+
+/* A program that pins its threads to one core has not taken the others from the workers. */
+int read_mask(cpu_set_t *mask) {
+  if (!read_threads_masks(mask)) return 0;
+  cpu_set_t pinned = *mask;
+  if (CPU_COUNT(&pinned) > 1 || CPU_COUNT(&mask_at_load) < 2) return 1;
+  /* Linux grants only those that the control group still has. */
+  if (!sched_setaffinity(0, sizeof mask_at_load, &mask_at_load)) {
+    sched_getaffinity(0, sizeof *mask, mask);
+    sched_setaffinity(0, sizeof pinned, &pinned);
+  }
+  return 1;
+}
 
 int usable_cores(void) {
   cpu_set_t mask;
