@@ -1,5 +1,10 @@
+import importlib
 import logging
+import os
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -7,12 +12,15 @@ from hypothesis import settings
 from support import call
 
 import tvm_droplet
+from tvm_droplet.cli import bench, profile
 from tvm_droplet.measure.process import workers
 from tvm_droplet.measure.process.fork_client import ForkServer
 from tvm_droplet.runtime import cuda
 from tvm_droplet.targets.telemetry import switch_off_telemetry
 
 switch_off_telemetry()  # before the fixtures and the tests import ONNX Runtime
+# XGBoost's threads spin while they wait for each other, for seconds if another test has the core.
+os.environ.setdefault("OMP_THREAD_LIMIT", "1")
 pytest_plugins = ["model_fixtures"]
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
@@ -26,6 +34,13 @@ def pytest_collection_modifyitems(items):
     """
     first = ["test_registry", "test_tutorials", "test_fleet", "test_tune", "test_interruption"]
     items.sort(key=lambda item: [*first, item.path.stem].index(item.path.stem))
+
+
+def pytest_collection_finish(session):
+    """TVM inspects the whole stack for each tensor intrinsic, and a new thread's is short."""
+    if any(item.path.stem == "test_registry" for item in session.items):  # it needs them
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(importlib.import_module, "tvm.s_tir.tensor_intrin").result()
 
 
 def pytest_runtest_setup(item):
@@ -58,6 +73,19 @@ def warm_workers():
     """Spares each later test the two seconds that the fork server takes to start."""
     with ForkServer.lease():
         yield
+
+
+@pytest.fixture
+def cpu_only_children(monkeypatch):
+    """For tests whose child processes run TVM's stock tuner, which then starts much sooner."""
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent / "cpu_only"), prepend=os.pathsep)
+
+
+@pytest.fixture
+def brief_timings(monkeypatch):
+    """For tests that look at what `bench` and `profile` print, and not at their figures."""
+    monkeypatch.setattr(bench, "compare", partial(bench.compare, duration=0.2))
+    monkeypatch.setattr(profile, "profile_library", partial(profile.profile_library, duration=0.2))
 
 
 @pytest.fixture

@@ -62,13 +62,12 @@ def check_tuned(database, kernel, target, trials):
         (SMALL_MATMUL, 1, {"runner": "adaptive", "task_scheduler": "dynatune"}),
     ],
 )
-def test_tune_tir_gives_a_correct_kernel(kernel, trials, parts, target, tmp_path):
+def test_tune_tir_gives_a_correct_kernel(
+    kernel, trials, parts, target, tmp_path, cpu_only_children
+):
     func = make_kernel(kernel)
     if "builder" not in parts:
-        # The default build function imports every tensor intrinsic in every worker, and on a busy
-        # machine that outlasts the default timeout. Only the case with one batch pays for it.
-        build = None if parts else lambda mod, target, _: tvm.tirx.build(mod, target)
-        stock = ms.builder.LocalBuilder(max_workers=1, timeout_sec=300, f_build=build)
+        stock = ms.builder.LocalBuilder(max_workers=1, timeout_sec=300)  # for a busy machine
         parts = {**parts, "builder": stock}
     database = ms.tune_tir(func, target, str(tmp_path), trials, strategy="droplet", **parts)
     check_tuned(database, kernel, target, trials)

@@ -84,7 +84,7 @@ def test_a_program_that_names_every_argument(model_file):
 
 
 @pytest.fixture
-def printed(capsys):
+def printed(capsys, brief_timings):
     def run(command):
         assert main([*command.split(), "--json"]) == 0
         return json.loads(capsys.readouterr().out)

@@ -37,7 +37,7 @@ def test_a_script_in_json_out(tmp_path):
     np.testing.assert_array_equal(tvm_droplet.load(tmp_path / "a b.so")(x), 2 * x)
 
 
-def test_tune_refine_and_bench(tmp_path, capsys, monkeypatch):
+def test_tune_refine_and_bench(tmp_path, capsys, monkeypatch, brief_timings):
     monkeypatch.chdir(tmp_path)
     assert main(["tune", SMALL_MATMUL, "--trials", "4", "--work-dir", "run", "-o", "m.so"]) == 0
     assert main(["refine", "run", "--trials", "3", "--time", "1m"]) == 0
