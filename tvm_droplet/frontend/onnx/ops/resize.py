@@ -10,17 +10,24 @@ from tvm.relax import op
 from .node import Node, along, constant, constant_like, converts, shape_of
 
 _MOST_UNROLLED_TAPS = 4
+_TIE = 1e-6  # ONNX Runtime takes a place this near the middle of two inputs for a tie
 
 
 def nearest(node: Node, place: Any, maths: Any = np) -> Any:
-    """The input that is read for a place. `maths` has ``floor`` and ``ceil`` for its type."""
-    rounded, shift = {
-        b"round_prefer_floor": (maths.ceil, -0.5),
-        b"round_prefer_ceil": (maths.floor, 0.5),
-        b"floor": (maths.floor, 0.0),
-        b"ceil": (maths.ceil, 0.0),
-    }[node.attributes.get("nearest_mode", b"round_prefer_floor")]
-    return rounded(place + shift)
+    """The input that is read for a place. `maths` has ``floor`` and ``ceil`` for its type.
+
+    Places are float32, and computed by ONNX Runtime's steps. Exact fractions would read other
+    inputs than it does at up to 7% of all sizes, where its rounding moves a place off a tie.
+    """
+    mode = node.attributes.get("nearest_mode", b"round_prefer_floor")
+    if mode == b"ceil":
+        return maths.ceil(place)
+    below = maths.floor(place)
+    if mode == b"floor":
+        return below
+    past_middle = place - below - 0.5
+    goes_up = past_middle >= -_TIE if mode == b"round_prefer_ceil" else past_middle > _TIE
+    return below + goes_up.astype("float32")
 
 
 @converts("Resize")
@@ -32,6 +39,8 @@ def _resize(node: Node) -> relax.Expr:
     before = np.array(shape_of(x))[axes]
     after, scales = _sizes(node, before)
     changed = [i for i in range(len(axes)) if scales[i] != 1 or after[i] != before[i]]
+    if (after == before).all():  # ONNX Runtime then copies, whatever the scales
+        return x
     if _suits_tvm(
         node, [axes[i] for i in changed], before[changed], after[changed], scales[changed]
     ):
@@ -101,9 +110,12 @@ def _places(node: Node, before: int, after: int, scale: Any, position: int) -> n
         if after == 1:
             return np.array([0.5 * (start + end) * last])
         return start * last + steps * (end - start) * last / gaps
+    if _transformation(node) == b"half_pixel_symmetric":  # its last steps are in float64
+        old, new = np.float32(before), np.float32(after)
+        offset = old / np.float32(2) * (np.float32(1) - new / (scale * old))
+        return (float(offset) + (np.arange(after) + 0.5) / float(scale) - 0.5).astype("float32")
     return {
         b"half_pixel": centred,
-        b"half_pixel_symmetric": centred + np.float32(before / 2 * (1 - after / (scale * before))),
         b"pytorch_half_pixel": centred if after > 1 else steps,
         b"tf_half_pixel_for_nn": (steps + 0.5) / scale,
         b"align_corners": steps * last / gaps,

@@ -43,21 +43,30 @@ def _resize(node: Node) -> relax.Expr:
     is_whole = all(b == a * (usual(b) // usual(a)) for a, b in zip(old, new, strict=True))
     rules = (mode, placing, rounding) if mode == b"nearest" else (mode, placing)
     suits_tvm = rules in ((b"nearest", b"asymmetric", b"floor"), (b"linear", b"half_pixel"))
+    if mode == b"nearest":  # TVM multiplies by the factor's inverse, which has to be exact
+        suits_tvm &= all(
+            (usual(b) // usual(a)).bit_count() == 1 for a, b in zip(old, new, strict=True)
+        )
     if suits_tvm and is_whole and len(old) == 4 and old[:2] == new[:2]:  # it follows a layout
         method = "linear" if mode == b"linear" else "nearest_neighbor"
         size = relax.ShapeExpr(new[2:])
         return op.image.resize2d(x, size, None, "NCHW", method, placing.decode(), "floor")
-    for axis in (axis for axis in range(len(old)) if old[axis] != new[axis]):
+    # Where no size changes, ONNX Runtime copies. A scale below 2 may leave a small size as it is.
+    may_copy = bool(scales) and all(1 <= scale < 2 for scale in scales)
+    growth = expression_of(sum(new) - sum(old) if may_copy else 1)
+    for axis in range(len(old)):
         scale = float(scales[axis]) if scales else None
+        if old[axis] == new[axis] and scale in (None, 1):
+            continue
         rule = _PLACES[placing], partial(nearest, node, maths=tirx) if mode == b"nearest" else None
-        x = node.builder.emit_te(_along(axis, scale, *rule), x, expression_of(new[axis]))
+        x = node.builder.emit_te(_along(axis, scale, *rule), x, expression_of(new[axis]), growth)
     return x
 
 
 def _along(
     axis: int, scale: float | None, place_of: Callable, rounded: Callable | None
 ) -> Callable:
-    def resize(x: te.Tensor, length: Any) -> te.Tensor:
+    def resize(x: te.Tensor, length: Any, growth: Any) -> te.Tensor:
         old, new = (size.astype("float32") for size in (x.shape[axis], length))
 
         def element(*i: Any) -> Any:
@@ -65,7 +74,8 @@ def _along(
                 inside = tirx.min(tirx.max(place.astype("int64"), 0), x.shape[axis] - 1)
                 return x(*i[:axis], inside, *i[axis + 1 :])
 
-            place = place_of(i[axis].astype("float32"), scale or new / old, old, new)
+            own = i[axis].astype("float32")
+            place = tirx.if_then_else(growth > 0, place_of(own, scale or new / old, old, new), own)
             if rounded:
                 return at(rounded(place))
             low = tirx.floor(place)
