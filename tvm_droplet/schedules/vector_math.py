@@ -1,4 +1,4 @@
-"""``exp``, ``log``, ``tanh`` and ``erf`` in float32 as plain arithmetic, which vectorises.
+"""``exp``, ``log``, ``tanh`` and their kin in float32 as plain arithmetic, which vectorises.
 
 LLVM turns each of them into one call of the C library for every lane. These are within 4 ulp of
 the true value for every input, and agree with it at zeros, infinities and NaN.
@@ -22,11 +22,17 @@ _LN2_LOW = math.log(2) - _LN2_HIGH
 _ROUNDER = 1.5 * 2**23  # adding it leaves a whole number in the lowest bits
 _MANTISSA, _BIAS = 23, 127
 _INFINITY, _MAGNITUDE = 0x7F800000, 0x7FFFFFFF
+_ERF_IS_ONE = 4  # from here on, in float32
+# TVM's formulas for these cancel near zero, so in float64 they go to the C library.
+_INEXACT_IN_TVM = ("tirx.tanh", "tirx.atanh")
 
 
 def with_vector_math(func: tirx.PrimFunc) -> tirx.PrimFunc:
     def expand(call: tvm.ir.Call) -> Expr:
-        form = _FORMS.get(getattr(call.op, "name", ""))
+        name = getattr(call.op, "name", "")
+        if name in _INEXACT_IN_TVM and str(call.ty) == "float64":
+            return tirx.call_pure_extern("float64", name.removeprefix("tirx."), call.args[0])
+        form = _FORMS.get(name)
         return _let(call.args[0], form) if form and str(call.ty) == "float32" else call
 
     return func.with_body(tvm_ffi.structural_map(func.body, (tvm.ir.Call, expand)))
@@ -79,18 +85,44 @@ def _log(x: Expr) -> Expr:
     return tirx.Select(is_ordinary, _let(normal, from_parts), special)
 
 
+def _atanh(x: Expr) -> Expr:
+    """Half of log((1 + x) / (1 - x)), but near zero that would round away x."""
+
+    def far(size: Expr) -> Expr:
+        return _float(0.5) * _let((_float(1) + size) / (_float(1) - size), _log)
+
+    return _odd(x, 0.5, _odd_terms(math.atanh, 0.5), 2, far)
+
+
 def _tanh(x: Expr) -> Expr:
     def far(size: Expr) -> Expr:
         return _float(1) - _float(2) / (_let(_float(2) * size, _exp_in_range) + _float(1))
 
-    return _odd(x, 0.625, _odd_terms(math.tanh, 0.625, 1.0), 10, far)
+    return _odd(x, 0.625, _odd_terms(math.tanh, 0.625), 10, far)
 
 
 def _erf(x: Expr) -> Expr:
-    def far(size: Expr) -> Expr:
-        return _float(1) - _let(_polynomial(_log_erfc_terms(), size), _exp_in_range)
+    """1 - e^y, where y is the logarithm of erfc: a polynomial that starts from 0."""
 
-    return _odd(x, 1.0, _odd_terms(math.erf, 1.0, 2 / math.sqrt(math.pi)), 4, far)
+    def of_size(size: Expr) -> Expr:
+        return _let(_polynomial(_log_erfc_terms(), size) * size - size, _one_minus_exp)
+
+    size = _at_most(_ERF_IS_ONE, _from_bits(_bits(x) & _MAGNITUDE))
+    return _from_bits(_bits(_let(size, of_size)) | (_bits(x) & ~_MAGNITUDE))
+
+
+def _one_minus_exp(y: Expr) -> Expr:
+    """For y from -87 to 0. As (1 - 2^n) - 2^n (e^r - 1), it keeps a small result where n is 0."""
+
+    def scaled(rounded: Expr) -> Expr:
+        rest = _let((rounded - _float(_ROUNDER)) * _float(-math.log(2)) + y, beyond_one)
+        power = _from_bits((_bits(rounded) << _MANTISSA) + (_BIAS << _MANTISSA))
+        return _let(power, lambda p: _let(_float(1) - p, lambda whole: whole - p * rest))
+
+    def beyond_one(r: Expr) -> Expr:
+        return _polynomial(_exp_terms(), r) * (r * r) + r
+
+    return _let(y * _float(1 / math.log(2)) + _float(_ROUNDER), scaled)
 
 
 def _sigmoid(x: Expr) -> Expr:
@@ -117,7 +149,7 @@ def _exp_near_zero(r: Expr) -> Expr:
 def _odd(
     x: Expr, border: float, terms: tuple[float, ...], flat: float, far: Callable[[Expr], Expr]
 ) -> Expr:
-    """A series up to `border`, and beyond it `far`, which is 1 from `flat` on."""
+    """A series up to `border`, and beyond it `far`, which stays the same from `flat` on."""
 
     def of_size(size: Expr) -> Expr:
         near = _let(size * size, lambda square: _polynomial(terms, square)) * size + size
@@ -127,7 +159,7 @@ def _odd(
     return _from_bits(_bits(_let(size, of_size)) | (_bits(x) & ~_MAGNITUDE))
 
 
-_FORMS = {f"tirx.{form.__name__[1:]}": form for form in (_exp, _log, _tanh, _erf, _sigmoid)}
+_FORMS = {f"tirx.{form.__name__[1:]}": form for form in (_exp, _log, _tanh, _atanh, _erf, _sigmoid)}
 # Both take ties to even, but TVM vectorises only this one, and fails on a name inside the other.
 _FORMS["tirx.nearbyint"] = tirx.round
 
@@ -149,14 +181,18 @@ def _log_terms() -> tuple[float, ...]:
 
 @functools.cache
 def _log_erfc_terms() -> tuple[float, ...]:
-    return _fitted(lambda x: math.log(math.erfc(x)), 1, 4, 6, math.erfc)
+    """Of log(erfc(x)) / x + 1, weighted by what an error does to erf's relative one."""
+
+    def weight(x: float) -> float:
+        return x * math.erfc(x) / math.erf(x)
+
+    return _fitted(lambda x: math.log(math.erfc(x)) / x + 1, 0, _ERF_IS_ONE, 7, weight)
 
 
 @functools.cache
-def _odd_terms(function: Callable[[float], float], end: float, slope: float) -> tuple[float, ...]:
+def _odd_terms(function: Callable[[float], float], end: float) -> tuple[float, ...]:
     """Of f(x) / x - 1, as a polynomial in x squared that is exact at 0."""
-    rest = _fitted(lambda s: (function(s**0.5) / s**0.5 - slope) / s, 0, end**2, 5, lambda s: s)
-    return (slope - 1, *rest)
+    return (0, *_fitted(lambda s: (function(s**0.5) / s**0.5 - 1) / s, 0, end**2, 5, lambda s: s))
 
 
 def _fitted(

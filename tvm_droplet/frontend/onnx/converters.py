@@ -13,8 +13,11 @@ from .values import is_tensor
 # Sums of many float16 values stall, so these compute in float32, as ONNX Runtime's do.
 _SUMMING = ("Conv", "Gemm", "MatMul", "Einsum", "Reduce", "Global", "Average", "LRN", "Log")
 _SUMMING_SUFFIXES = ("Normalization", "Softmax", "Attention", "LSTM", "GRU", "RNN", "FT", "Resize")
-# TVM's forms of these have constants of float32.
-_WITH_CONSTANTS = ("Elu", "Selu", "Mish", "Shrink", "Softplus", "Softsign")
+# So do these, which take several steps, and would round after each.
+_IN_STEPS = (
+    *("Atanh", "BiasGelu", "Elu", "FastGelu", "Gelu", "Mish", "Selu", "Shrink", "Softplus"),
+    "Softsign",
+)
 # Their one output is a tuple of tensors.
 _MAKE_SEQUENCES = {
     *("Optional", "OptionalGetElement", "SequenceConstruct", "SequenceEmpty", "SequenceErase"),
@@ -39,7 +42,7 @@ def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
 def convert(node: Node, converter: Converter | None = None) -> list[Any]:
     """One value for each output. A `converter` replaces the operator's usual one."""
     sums = node.operator.startswith(_SUMMING) or node.operator.endswith(_SUMMING_SUFFIXES)
-    if not ((sums or node.operator in _WITH_CONSTANTS) and _has_type(node.inputs[0], "float16")):
+    if not ((sums or node.operator in _IN_STEPS) and _has_type(node.inputs[0], "float16")):
         return _converted(node, converter)
     wide = [node.apply("Cast", x, to=1) if _has_type(x, "float16") else x for x in node.inputs]
     results = _converted(replace(node, inputs=wide), converter)

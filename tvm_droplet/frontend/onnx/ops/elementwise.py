@@ -10,6 +10,9 @@ from tvm.relax import op
 
 from .node import Node, constant_like, constant_of, converts, shape_of
 
+_MISH_IS_X = 20  # from here on, even in float64; further on its exponentials would overflow
+_SELU_ALPHA, _SELU_GAMMA = 1.67326319217681884765625, 1.05070102214813232421875  # ONNX's defaults
+
 
 @converts("Sum", "Max", "Min")
 def _pairwise(node: Node) -> relax.Expr:
@@ -64,6 +67,43 @@ def _hard_sigmoid(node: Node) -> relax.Expr:
     line = op.add(op.multiply(x, slope), constant_like(x, node.attributes.get("beta", 0.5)))
     gate = op.minimum(op.maximum(line, constant_like(x, 0)), constant_like(x, 1))
     return op.multiply(x, gate) if is_swish else gate
+
+
+# The next three are made of Relax's own operators, which follow an image's layout. It has no
+# log1p or expm1, and log(1 + x) and exp(x) - 1 lose every digit of a small result.
+
+
+@converts("Softplus")
+def _softplus(node: Node) -> relax.Expr:
+    """By log(1 + e) = 2 atanh(e / (2 + e))."""
+    x = node.inputs[0]
+    two, e = constant_like(x, 2), node.emit(op.exp(op.negative(op.abs(x))))
+    excess = op.multiply(op.atanh(op.divide(e, op.add(e, two))), two)
+    return op.add(op.maximum(x, constant_like(x, 0)), excess)
+
+
+@converts("Mish")
+def _mish(node: Node) -> relax.Expr:
+    """By tanh(log(1 + e)) = n / (n + 2), with n = e (e + 2)."""
+    x = node.inputs[0]
+    two, e = constant_like(x, 2), node.emit(op.exp(op.minimum(x, constant_like(x, _MISH_IS_X))))
+    n = node.emit(op.multiply(e, op.add(e, two)))
+    return op.multiply(x, op.divide(n, op.add(n, two)))
+
+
+@converts("Elu", "Selu")
+def _exponential_unit(node: Node) -> relax.Expr:
+    """By exp(x) - 1 = 2 t / (1 - t), with t = tanh(x / 2)."""
+    x, is_scaled = node.inputs[0], node.operator == "Selu"
+    alpha, zero = node.attributes.get("alpha", _SELU_ALPHA if is_scaled else 1), constant_like(x, 0)
+    t = node.emit(op.tanh(op.multiply(op.minimum(x, zero), constant_like(x, 0.5))))
+    below = op.divide(
+        op.multiply(t, constant_like(x, 2 * alpha)), op.subtract(constant_like(x, 1), t)
+    )
+    result = op.add(op.maximum(x, zero), below)
+    if not is_scaled:
+        return result
+    return op.multiply(result, constant_like(x, node.attributes.get("gamma", _SELU_GAMMA)))
 
 
 @converts("IsInf")

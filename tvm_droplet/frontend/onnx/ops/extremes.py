@@ -5,11 +5,12 @@ TVM starts from the lowest finite number, and so overlooks a row of -inf.
 
 import math
 
+import ml_dtypes
 import numpy as np
 from tvm import relax, te, tirx
 from tvm.relax import op
 
-from .node import Node, constant, constant_like, constant_of, converts, shape_of
+from .node import Node, constant_like, constant_of, converts, shape_of
 
 
 @converts("ReduceMax", "ReduceMin")
@@ -34,12 +35,13 @@ def _log_sum_exp(node: Node) -> relax.Expr:
     """TVM subtracts the maximum, and so makes NaN of an infinite one."""
     x, given = node.inputs[0], constant_of(node.optional(1))
     axes = list(node.attributes.get("axes", () if given is None else given.tolist()))
-    result = node.builder.emit(node.stock(node.inputs, node.attributes))
     if "float" not in str(x.ty.dtype) or (not axes and node.attributes.get("noop_with_empty_axes")):
-        return result
-    flags = op.astype(op.equal(x, infinity := constant_like(x, np.inf)), "int32")
-    has_infinity = op.max(flags, axes or None, bool(node.attributes.get("keepdims", 1)))
-    return op.where(op.greater(has_infinity, constant(0, "int32")), infinity, result)
+        return node.stock(node.inputs, node.attributes)
+    most = float(ml_dtypes.finfo(str(x.ty.dtype)).max)
+    peak = node.emit(op.clip(op.max(x, axes or None, keepdims=True), -most, most))
+    total = op.sum(op.exp(op.subtract(x, peak)), axes or None, keepdims=True)
+    result = op.add(op.log(total), peak)
+    return result if node.attributes.get("keepdims", 1) else op.squeeze(result, axes or None)
 
 
 @converts("TopK")
