@@ -21,7 +21,7 @@ _LOGIC = {
 
 def vectorisable_rules() -> dict[str, _Rule]:
     """Rules for ``LegalizeOps``. Polynomials stand in for calls of the C library, in float32."""
-    forms = {"erf": topi.fast_erf, "tanh": topi.fast_tanh}
+    forms = {"tanh": topi.fast_tanh}
     forms |= {"nn.gelu": gelu, "nn.gelu_tanh": gelu_tanh, "nn.softmax": softmax}
     rules = {f"relax.{name}": partial(_for_float32, form) for name, form in forms.items()}
     rules |= {f"relax.{name}": partial(_on_bytes, form) for name, form in _LOGIC.items()}
@@ -86,9 +86,10 @@ def softmax(x: te.Tensor, axis: int) -> te.Tensor:
 
 
 def gelu(x: te.Tensor) -> te.Tensor:
-    scaled = te.compute(x.shape, lambda *i: x(*i) * math.sqrt(0.5), name="scaled")
-    erf = topi.fast_erf(scaled)
-    return te.compute(x.shape, lambda *i: 0.5 * x(*i) * (1.0 + erf(*i)), name="gelu")
+    def element(*i: tirx.Var) -> tirx.Expr:
+        return 0.5 * x(*i) * (1.0 + te.erf(x(*i) * math.sqrt(0.5)))
+
+    return te.compute(x.shape, element, name="gelu")
 
 
 def gelu_tanh(x: te.Tensor) -> te.Tensor:
