@@ -10,7 +10,7 @@ from tvm import tirx
 
 from ..loop_nest import LoopNest
 from ..registers import VectorUnit
-from ..sizes import Extent, ceil_div, varies
+from ..sizes import Extent, ceil_div, lower_bound, varies
 from ..vector_math import decay
 from .code import Code, Expr, Kind, index, shape_of
 from .formulas import Evaluation, Formulas, written
@@ -181,7 +181,10 @@ class Attention(Template):
         total = self._across(code, tirx.Add, totals[code.vector(0)])
         evaluation = Evaluation(self.formulas, {self._tensors["total"]: total})
         anywhere = [0] * (len(self._heads) + 1)
-        code.store(factors, [row], evaluation.value(self._tensors["factor"], anywhere))
+        factor = evaluation.value(self._tensors["factor"], anywhere)
+        if lower_bound(self._keys) == 0:  # a sum over no keys is 0, and not 0 / 0
+            factor = tirx.Select(index(self._keys) > 0, factor, tirx.const(0, "float32"))
+        code.store(factors, [row], factor)
 
     def _mix(
         self,

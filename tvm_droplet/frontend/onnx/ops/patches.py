@@ -68,6 +68,18 @@ def _deform_conv(node: Node) -> relax.Expr:
     return result if bias is None else op.add(result, node.reshape(bias, along(1, 4)))
 
 
+@converts("MaxRoiPool")
+def _max_roi_pool(node: Node) -> relax.Expr:
+    """A corner between two pixels goes away from zero. TVM rounds a negative one up."""
+    x, boxes = node.inputs
+    scale = node.attributes.get("spatial_scale", 1)
+    scaled = node.emit(op.multiply(boxes, constant_like(boxes, [1, scale, scale, scale, scale])))
+    whole = node.emit(op.trunc(scaled))
+    twice_the_rest = op.multiply(op.subtract(scaled, whole), constant_like(boxes, [0, 2, 2, 2, 2]))
+    corners = node.emit(op.add(whole, op.trunc(twice_the_rest)))
+    return node.stock([x, corners], node.attributes | {"spatial_scale": 1.0})
+
+
 def _geometry(node: Node, rank: int) -> list[list[int]]:
     defaults = {"strides": [1] * rank, "dilations": [1] * rank, "pads": [0] * 2 * rank}
     return [list(node.attributes.get(name, default)) for name, default in defaults.items()]
