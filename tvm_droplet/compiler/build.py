@@ -23,6 +23,7 @@ from ..schedules.sizes import vars_of
 from ..schedules.templates.catalogue import has_template, note_by_size, written_out
 from ..targets.identifiers import with_plain_names
 from ..targets.target import pass_context
+from ..verify.empty_sums import with_empty_sums
 from ..verify.gpu_guards import guarded_on_gpu
 from ..verify.guards import guarded
 from ..verify.nan import keeping_nan
@@ -119,6 +120,7 @@ def ready_kernel(
     on_cpu = target.kind.name == "llvm"
     func = written_out(func, features_of(target)) if on_cpu else func
     mod = tvm.IRModule({name: func})
+    mod = with_empty_sums(mod) if is_of_model else mod
     mod = guarded(mod) if on_cpu else mod  # a GPU's guards add functions to the whole module
     mod = with_plain_names(finished(mod, target), target)
     return (keeping_nan(mod) if is_of_model else mod)[name]

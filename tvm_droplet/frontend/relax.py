@@ -18,6 +18,7 @@ from ..schedules.loop_nest import nodes_of
 from ..schedules.sizes import Varies, as_formula, expression_of, size_of, varies
 from ..targets.target import reference_target, threads_of
 from ..verify.agreement import Tolerance
+from ..verify.empty_sums import with_empty_sums
 from ..verify.guards import guarded
 from ..verify.inputs import check_given
 from ..verify.nan import keeping_nan
@@ -61,7 +62,8 @@ def read_relax(
             legal = relax.transform.LegalizeOps()(
                 relax.transform.DecomposeOpsForInference()(original)
             )
-        plain = relax.build(keeping_nan(all_with_exact_floats(guarded(legal))), target=host).mod
+        safe = all_with_exact_floats(guarded(with_empty_sums(legal)))
+        plain = relax.build(keeping_nan(safe), target=host).mod
     except Exception as error:
         raise InputError(f"the Relax module does not compile: {cause(error)}") from error
     signature = Signature("main", "main", general, dimensions=dimensions)
