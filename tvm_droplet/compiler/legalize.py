@@ -1,10 +1,12 @@
-"""Loop forms of the operators whose stock forms do not vectorise."""
+"""Loop forms of the operators whose stock forms do not vectorise, or pad with a wrong value."""
 
 import itertools
 import math
 from collections.abc import Callable
 from functools import partial
 
+import tvm
+import tvm_ffi
 from tvm import relax, te, tirx, topi
 
 from ..schedules.sizes import is_ranged
@@ -23,8 +25,11 @@ def vectorisable_rules() -> dict[str, _Rule]:
     """Rules for ``LegalizeOps``. Polynomials stand in for calls of the C library, in float32."""
     forms = {"tanh": topi.fast_tanh}
     forms |= {"nn.gelu": gelu, "nn.gelu_tanh": gelu_tanh, "nn.softmax": softmax}
-    rules = {f"relax.{name}": partial(_for_float32, form) for name, form in forms.items()}
+    rules: dict[str, _Rule] = {
+        f"relax.{name}": partial(_for_float32, form) for name, form in forms.items()
+    }
     rules |= {f"relax.{name}": partial(_on_bytes, form) for name, form in _LOGIC.items()}
+    rules |= {f"relax.nn.max_pool{rank}d": _max_pool for rank in (1, 2, 3)}
     return {**rules, "relax.concat": _concat, "relax.reshape": _reshape}
 
 
@@ -43,6 +48,25 @@ def _on_bytes(form: Callable, builder: relax.BlockBuilder, call: relax.Call) -> 
         return topi.cast(form(topi.cast(a, "int8"), topi.cast(b, "int8")), "bool")
 
     return builder.call_te(logic, *call.args)
+
+
+def _max_pool(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+    """TVM pads with the lowest finite number, which would win over a window of -inf."""
+    stock, dtype = call.op.get_attr("FLegalize")(builder, call), str(call.ty.dtype)
+    if "float" not in dtype or stock.same_as(call):
+        return stock
+
+    def padding(choice: tvm.ir.Call) -> tirx.Expr:
+        if getattr(choice.op, "name", "").endswith("if_then_else"):
+            return tirx.if_then_else(*choice.args[:2], tirx.const(-math.inf, dtype))
+        return choice
+
+    name = stock.args[0]
+    func = builder.get()[name]
+    builder.update_func(
+        name, func.with_body(tvm_ffi.structural_map(func.body, (tvm.ir.Call, padding)))
+    )
+    return stock
 
 
 def _reshape(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:

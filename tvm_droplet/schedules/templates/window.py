@@ -1,6 +1,7 @@
 """Depthwise convolutions and pooling, in vectors of channels."""
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from tvm import tirx
 from ..loop_nest import LoopNest, nodes_of, uses
 from ..registers import VectorUnit
 from ..sizes import Extent, varies
-from .code import Code, Expr, shape_of
+from .code import Code, Expr, index, shape_of
 from .formulas import Evaluation, Formulas, substituted, written
 from .template import Settings, Sink, Template, nearest
 from .tiles import Rows, row_tiles
@@ -71,13 +72,13 @@ class Window(Template):
             yield width // pixels * pixels + pixel, 1
 
     def _results(self, code: Code, places: list[list[Expr]]) -> list[Expr]:
+        if isinstance(self._formula, tirx.Max) and self._column is not None:
+            return self._maxima(code, places)
         results = code.vectors(len(places))
         for pixel in range(len(places)):
             code.store(results, (pixel, code.lane), self.anchor.block.init.value)
-        height, width = self._window
-        steps = sorted(itertools.product(range(len(places)), range(width)), key=self._read_column)
-        is_small = height * width <= _SMALL
-        with code.loop(height, tirx.ForKind.UNROLLED if is_small else tirx.ForKind.SERIAL) as y:
+        steps = self._steps(len(places))
+        with code.loop(self._window[0], self._kind_of_rows) as y:
             evaluation = Evaluation(self.formulas)
             for pixel, x in steps:
                 term = evaluation.of(self.anchor, self._formula.b, [*places[pixel], y, x])
@@ -85,9 +86,45 @@ class Window(Template):
                 code.store(results, (pixel, code.lane), total)
         return [results[pixel, code.lane] for pixel in range(len(places))]
 
+    def _maxima(self, code: Code, places: list[list[Expr]]) -> list[Expr]:
+        """Windows that overlap share their columns' maxima, which pays for keeping a NaN."""
+        results, height = code.vectors(len(places)), self._window[0]
+
+        def term(pixel: int, y: Expr, x: int) -> Expr:
+            return Evaluation(self.formulas).of(
+                self.anchor, self._formula.b, [*places[pixel], y, x]
+            )
+
+        for _, group in itertools.groupby(self._steps(len(places)), self._read_column):
+            steps, column, at = list(group), code.vectors(1), (0, code.lane)
+            pixel, x = steps[0]
+            code.store(column, at, term(pixel, 0, x))
+            if height > 1:
+                with code.loop(height - 1, self._kind_of_rows) as y:
+                    code.store(column, at, _larger(column, at, term(pixel, y + 1, x)))
+            for pixel, x in steps:
+                own = pixel, code.lane
+                code.store(results, own, _larger(results, own, column[at]) if x else column[at])
+        return [results[pixel, code.lane] for pixel in range(len(places))]
+
+    @property
+    def _kind_of_rows(self) -> tirx.ForKind:
+        is_small = math.prod(self._window) <= _SMALL
+        return tirx.ForKind.UNROLLED if is_small else tirx.ForKind.SERIAL
+
+    def _steps(self, pixels: int) -> list[tuple[int, int]]:
+        """Each pixel with each column of its window."""
+        steps = itertools.product(range(pixels), range(self._window[1]))
+        return sorted(steps, key=self._read_column)
+
     def _read_column(self, step: tuple[int, int]) -> int:
         """The steps that read one pixel follow each other, so that it needs a register briefly."""
         if self._column is None:
             return step[1]
         column = substituted(self.anchor, self._column, [0, 0, step[0], 0, 0, step[1]])
         return int(tvm.sym.Analyzer().simplify(column))
+
+
+def _larger(tensor: Any, at: Sequence[Expr], value: Expr) -> Expr:
+    """With the indices as a store has them, by which `verify.nan` knows a running maximum."""
+    return tirx.Max(tensor[tuple(map(index, at))], value)

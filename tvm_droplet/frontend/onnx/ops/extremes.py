@@ -1,6 +1,7 @@
 """The largest and smallest values, and their places.
 
-TVM starts from the lowest finite number, and so overlooks a row of -inf.
+TVM starts from the lowest finite number, and so overlooks a row of -inf. `verify.nan` mends that
+after scheduling, but cannot where the threads of a GPU share a row.
 """
 
 import math

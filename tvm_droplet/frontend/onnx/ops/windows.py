@@ -60,10 +60,11 @@ def _max_pool(node: Node) -> relax.Expr:
             inside = tirx.all(*(tirx.all(i >= 0, i < s) for i, s in zip(at, sizes, strict=True)))
             flat = (n * x.shape[1] + c) * math.prod(sizes) + sum(map(operator.mul, at, steps))
             none = tirx.max_value("int64")
-            # The maximum of -inf alone is the lowest finite number.
-            value, maximum = x(n, c, *at), best(n, c, *place)
-            is_lowest = maximum == tirx.min_value(x.dtype)
-            found = tirx.if_then_else(tirx.any(value == maximum, is_lowest), flat, none)
+            value = x(n, c, *at)
+            is_maximum = value == best(n, c, *place)
+            if "float" in str(x.dtype):  # the maximum of a window with a NaN is NaN
+                is_maximum = tirx.any(is_maximum, tirx.isnan(value))
+            found = tirx.if_then_else(is_maximum, flat, none)
             return te.min(tirx.if_then_else(inside, found, none), axis=window)
 
         return te.compute(best.shape, lambda *i: first_match(*i), name="indices")
