@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import tvm
-from tvm import relax, tirx
+from tvm import relax
 
 from ...runtime.tensors import format_shape
 from ...schedules.dots import Dot
@@ -166,7 +166,7 @@ class Layers:
         counts_all = not attrs.ceil_mode and (attrs.count_include_pad or not any(padding))
         if not (is_max or counts_all) or sliding.window[1] > WIDEST_WINDOW:
             return None
-        fill = float(tirx.min_value("float32").value) if is_max else 0.0
+        fill = -math.inf if is_max else 0.0
         image = self._padded(graph, call.args[0], padding[:2], sliding.reach(), fill)
         kernel = partial(kernels.max_pool if is_max else kernels.mean_pool, sliding)
         return graph.call_te(kernel, image, **named(name.removeprefix("nn.")))
