@@ -164,5 +164,5 @@ def test_group_query_attention(new, held, total, lengths, options, make_model, c
     for pair in zip(library.run(arrays), expected, strict=True):
         np.testing.assert_allclose(*pair, atol=1e-5)
     if held:
-        with pytest.raises(InputError, match="outside its table"):
+        with pytest.raises(InputError, match="seqlens_k"):
             library.run(arrays | {"last": np.int32([1, 99])})

@@ -45,7 +45,7 @@ def convert(node: Node, converter: Converter | None = None) -> list[Any]:
     if not ((sums or node.operator in _IN_STEPS) and _has_type(node.inputs[0], "float16")):
         return _converted(node, converter)
     wide = [node.apply("Cast", x, to=1) if _has_type(x, "float16") else x for x in node.inputs]
-    results = _converted(replace(node, inputs=wide), converter)
+    results = _converted(replace(node, inputs=wide, is_widened=True), converter)
     statistics = (1, 2) if node.operator.endswith("LayerNormalization") else ()
     return [
         node.builder.normalize(x.astype("float16"))

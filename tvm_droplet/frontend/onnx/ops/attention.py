@@ -4,6 +4,7 @@ import functools
 import itertools
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 from tvm import relax
 from tvm.relax import op
@@ -11,6 +12,7 @@ from tvm.relax import op
 from ....schedules.sizes import varies
 from .caches import written_into
 from .indexing import gather
+from .lengths import checked, not_negative
 from .node import (
     DependsOnData,
     Mismatch,
@@ -46,13 +48,18 @@ def _attention(node: Node) -> relax.Expr:
     k, v = _after(node, past_k, k), _after(node, past_v, v)
     queries, keys = shape_of(q)[2], shape_of(k)[2]
     biases = [] if mask is None else [_mask_bias(node, q, mask, keys)]
+    is_read, behind = None, settings.get("left_window_size", -1)
     if lengths is not None:
-        lengths = node.emit(node.reshape(lengths, [-1, 1, 1, 1]))
-        biases.append(_bias(node, q, op.less(node.steps(keys), lengths)))
+        lengths = node.reshape(checked(node, "nonpad_kv_seqlen", lengths, keys), [-1, 1, 1, 1])
+        lengths = node.emit(lengths)
+        is_read = node.emit(op.less(node.steps(keys), lengths))
         offset = node.emit(op.subtract(lengths, node.size(queries)))
     ahead = 0 if settings.get("is_causal") else settings.get("right_window_size", -1)
-    biases += _window(node, q, keys, offset, settings.get("left_window_size", -1), ahead)
-    stages = _attend(node, q, k, v, biases, may_mask_all=mask is not None or lengths is not None)
+    biases += [_bias(node, q, x) for x in _window(node, q, keys, offset, behind, ahead)]
+    may_mask_all = mask is not None or lengths is not None or behind >= 0
+    closed = _lowest(node, q) if may_mask_all else None
+    used = v if lengths is None else _without_padding(node, v, lengths)
+    stages = _attend(node, q, k, used, biases, is_read, closed)
     output = _joined(node, stages.output) if is_flat else stages.output
     return relax.Tuple([output, k, v, stages[settings.get("qk_matmul_output_mode", 0)]])
 
@@ -107,9 +114,13 @@ def _group_query_attention(node: Node) -> relax.Expr:
     if k is None:
         q, k, v = _split(node, q, [n * shape_of(q)[2] // sum(heads) for n in heads])
     q, k, v = (_by_head(node, x, n) for x, n in zip((q, k, v), heads, strict=True))
-    lengths = node.emit(op.add(op.astype(node.reshape(last, [-1]), "int64"), constant(1, "int64")))
+    held = 0 if past_k is None else shape_of(past_k)[2]
+    keys, is_prompt = max(total, held), queries == total  # the first one is padded at its end
+    least, most = (1, keys) if is_prompt else (queries, min(keys, held + queries))
+    last = checked(node, "seqlens_k", last, most - 1, least - 1)
+    lengths = node.emit(op.add(node.reshape(last, [-1]), constant(1, "int64")))
     starts = node.emit(op.subtract(lengths, node.size(queries)))
-    if queries == total:  # the first prompt, which is padded at its end
+    if is_prompt:
         starts = constant(np.zeros(shape_of(lengths)), "int64")
     if settings.get("do_rotary"):
         if positions is None:
@@ -122,16 +133,19 @@ def _group_query_attention(node: Node) -> relax.Expr:
             op.expand_dims(gather(node, table, positions, wraps=False), 1) for table in (cos, sin)
         )
         q, k = (rotated(node, x, cos, sin, settings.get("rotary_interleaved")) for x in (q, k))
-    keys = max(total, 0 if past_k is None else shape_of(past_k)[2])
     k, v = (written_into(node, old, new, starts, keys) for old, new in ((past_k, k), (past_v, v)))
-    offset, window = (
-        node.emit(node.reshape(starts, [-1, 1, 1, 1])),
-        settings.get("local_window_size", -1),
-    )
-    biases = _window(node, q, keys, offset, window - 1, 0)
-    biases.append(_bias(node, q, op.less(node.steps(keys), node.reshape(lengths, [-1, 1, 1, 1]))))
-    biases += [] if added is None else [_mask_bias(node, q, added, keys)]
-    return relax.Tuple([_joined(node, _attend(node, q, k, v, biases).output), k, v])
+    offset, lengths = (node.emit(node.reshape(x, [-1, 1, 1, 1])) for x in (starts, lengths))
+    window = settings.get("local_window_size", -1)
+    bounds = [op.less(node.steps(keys), lengths), *_window(node, q, keys, offset, window - 1, 0)]
+    is_read = node.emit(functools.reduce(op.logical_and, bounds))
+    biases = [] if added is None else [_mask_bias(node, q, added, keys)]
+    used = _without_padding(node, v, lengths) if is_prompt else v  # later, zeros follow the end
+    may_mask_all = added is not None or (is_prompt and window > 0)
+    # Only ONNX Runtime's kernel for the usual case takes the lowest number for -inf.
+    is_usual = total > 1 and not node.is_widened and not settings.get("softcap")
+    closed = _lowest(node, q) if is_usual else -np.inf
+    stages = _attend(node, q, k, used, biases, is_read, closed if may_mask_all else None)
+    return relax.Tuple([_joined(node, stages.output), k, v])
 
 
 def _attend(
@@ -140,10 +154,15 @@ def _attend(
     k: relax.Expr,
     v: relax.Expr,
     biases: list,
-    *,
-    may_mask_all: bool = False,
+    is_read: relax.Expr | None = None,
+    closed: float | None = None,
 ) -> _Stages:
-    """All are (batch, head, position, feature). Heads that share keys are rows of one matmul."""
+    """All are (batch, head, position, feature). Heads that share keys are rows of one matmul.
+
+    A bias is added to a score, and so keeps a NaN, as in ONNX Runtime. Where `is_read` is false,
+    the score does not matter at all. A query gives zeros if it reads no key whose bias is above
+    `closed`, which is None where every query has a key.
+    """
     (batch, heads, queries, depth), groups = shape_of(q), shape_of(k)[1]
 
     def product(a: relax.Expr, b: relax.Expr) -> relax.Expr:
@@ -159,12 +178,31 @@ def _attend(
         capped = node.emit(op.multiply(op.tanh(op.divide(scores, limit)), limit))
     bias = node.emit(functools.reduce(op.add, biases)) if biases else None
     biased = capped if bias is None else node.emit(op.add(capped, bias))
+    hidden, zero = constant_like(q, -np.inf), constant_like(q, 0)
+    if is_read is not None:
+        biased = node.emit(op.where(is_read, biased, hidden))
     weights = node.emit(op.nn.softmax(biased))
-    if may_mask_all:  # such a query gives zeros
-        is_open = op.astype(op.not_equal(bias, constant_like(q, -np.inf)), "int32")
-        has_keys = op.greater(op.sum(is_open, -1, keepdims=True), constant(0, "int32"))
-        weights = node.emit(op.where(has_keys, weights, constant_like(q, 0)))
-    return _Stages(scores, capped, biased, weights, node.emit(product(weights, v)))
+    output = node.emit(product(weights, v))
+    if closed is not None:
+        mask = zero if bias is None else bias
+        mask = node.emit(mask if is_read is None else op.where(is_read, mask, hidden))
+        is_open = op.logical_not(op.less_equal(mask, constant_like(q, closed)))
+        count = op.sum(op.astype(is_open, "int32"), -1, keepdims=True)
+        has_keys = node.emit(op.greater(count, constant(0, "int32")))
+        weights, output = (node.emit(op.where(has_keys, x, zero)) for x in (weights, output))
+    return _Stages(scores, capped, biased, weights, output)
+
+
+def _lowest(node: Node, q: relax.Expr) -> float:
+    """The bias that ONNX Runtime takes for -inf. It has no kernel of its own for float64."""
+    dtype = "float16" if node.is_widened else str(q.ty.dtype)
+    return -np.inf if dtype == "float64" else float(ml_dtypes.finfo(dtype).min)
+
+
+def _without_padding(node: Node, values: relax.Expr, lengths: relax.Expr) -> relax.Expr:
+    """With zeros beyond each sequence's end, for a weight of zero would not hide a NaN there."""
+    places = node.apply("Reshape", node.steps(shape_of(values)[2]), constant([-1, 1], "int64"))
+    return node.emit(op.where(op.less(places, lengths), values, constant_like(values, 0)))
 
 
 def _with_padding(
@@ -172,11 +210,13 @@ def _with_padding(
 ) -> relax.Expr:
     """ONNX Runtime's masks: the ends (and then the starts) of the sequences, or ones and zeros."""
     (batch, _, queries, _), keys = shape_of(q), shape_of(k)[2]
-    biases = [] if added is None else [added]
+    bias = None
     if mask is not None:
         if mask.ty.ndim == 1:
             bounds = node.emit(op.astype(node.reshape(mask, [-1, 1, 1, 1]), "int64"))
             ends = bounds if shape_of(mask) == [batch] else sliced(bounds, 0, 0, int(batch))
+            if node.operator == "Attention":  # MultiHeadAttention takes a negative one for 0
+                ends = not_negative(node, "mask_index", node.emit(ends))
             is_open = op.less(node.steps(keys), ends)
             if shape_of(mask) == [2 * batch]:
                 has_begun = op.greater_equal(node.steps(keys), sliced(bounds, 0, batch, 2 * batch))
@@ -185,23 +225,29 @@ def _with_padding(
             is_open = op.greater(
                 node.reshape(mask, [batch, 1, -1, shape_of(mask)[-1]]), constant_like(mask, 0)
             )
-        biases.append(_bias(node, q, is_open, node.attributes.get("mask_filter_value", -1e4)))
+        bias = _bias(node, q, is_open, node.attributes.get("mask_filter_value", -1e4))
     if node.attributes.get("unidirectional"):
-        biases += _window(node, q, keys, node.size(keys - queries), -1, 0)
+        # It hides later keys by the lowest number, so a query masked by that attends to them too.
+        (is_earlier,) = _window(node, q, keys, node.size(keys - queries), -1, 0)
+        lowest = constant_like(q, np.finfo("float32").min)
+        bias = node.apply(
+            "Where", is_earlier, constant_like(q, 0) if bias is None else bias, lowest
+        )
+    biases = [x for x in (added, bias) if x is not None]
     return _joined(node, _attend(node, q, k, v, biases).output)
 
 
 def _window(
     node: Node, q: relax.Expr, keys: int, offset: relax.Expr, behind: int, ahead: int
 ) -> list:
-    """The biases that hide the keys further from a query. A negative bound is none."""
+    """For each bound, whether a key is that near to a query. A negative bound is none."""
     if behind < 0 and ahead < 0:
         return []
     rows = node.apply("Reshape", node.steps(shape_of(q)[2]), constant([-1, 1], "int64"))
     places = node.apply("Add", rows, offset)
     distance = node.apply("Sub", node.steps(keys), places)
     bounds = [("Greater", -behind - 1)] * (behind >= 0) + [("Less", ahead + 1)] * (ahead >= 0)
-    return [_bias(node, q, node.apply(test, distance, constant(n, "int64"))) for test, n in bounds]
+    return [node.apply(test, distance, constant(n, "int64")) for test, n in bounds]
 
 
 def _mask_bias(node: Node, q: relax.Expr, mask: relax.Expr, keys: int) -> relax.Expr:

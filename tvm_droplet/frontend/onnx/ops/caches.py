@@ -2,10 +2,9 @@
 
 import numpy as np
 from tvm import relax, te, tirx
-from tvm.relax import op
 
-from .indexing import gather
-from .node import Node, constant, constant_like, converts, shape_of
+from .lengths import checked, not_negative
+from .node import Node, constant, converts, shape_of
 
 
 @converts("TensorScatter")
@@ -15,8 +14,11 @@ def _tensor_scatter(node: Node) -> relax.Expr:
     length, count = shape_of(cache)[axis], shape_of(update)[axis]
     if starts is None:
         starts = constant(np.zeros(shape_of(cache)[0]), "int64")
-    elif node.attributes.get("mode") != b"circular":
-        starts = _at_most(node, starts, length - count)
+    elif node.attributes.get("mode") == b"circular":
+        starts = not_negative(node, "write_indices", starts)
+    else:
+        node.note_index(starts, length - count + 1)
+        starts = checked(node, "write_indices", starts, length - count)
 
     def scatter(old: te.Tensor, new: te.Tensor, first: te.Tensor) -> te.Tensor:
         def element(*i: tirx.Var) -> tirx.Expr:
@@ -40,16 +42,20 @@ def _reverse_sequence(node: Node) -> relax.Expr:
 
         return te.compute(values.shape, element, name="reverse")
 
-    return node.builder.emit_te(reverse, x, _at_most(node, lengths, shape_of(x)[time]))
+    node.note_index(lengths, shape_of(x)[time] + 1)
+    lengths = checked(node, "sequence_lens", lengths, shape_of(x)[time])
+    return node.builder.emit_te(reverse, x, lengths)
 
 
 def written_into(
     node: Node, past: relax.Expr | None, new: relax.Expr, starts: relax.Expr, length: int
 ) -> relax.Expr:
-    """Along axis 2: the past up to each sequence's start, then what is new, and then zeros."""
+    """Along axis 2: the past up to each sequence's start, then what is new, and then zeros.
+
+    The past must reach each start, and what is new must fit.
+    """
     batch, heads, count, depth = shape_of(new)
     held = 0 if past is None else shape_of(past)[2]
-    starts = _at_most(node, starts, min(held, length - count))
 
     def cache(old: te.Tensor, added: te.Tensor, first: te.Tensor) -> te.Tensor:
         def element(b: tirx.Var, h: tirx.Var, t: tirx.Var, d: tirx.Var) -> tirx.Expr:
@@ -60,9 +66,3 @@ def written_into(
         return te.compute((batch, heads, length, depth), element, name="cache")
 
     return node.builder.emit_te(cache, past if held else new, new, starts)
-
-
-def _at_most(node: Node, values: relax.Expr, limit: int) -> relax.Expr:
-    """They go through a table of the valid ones, so that any other raises."""
-    valid = constant_like(values, np.arange(limit + 1))
-    return node.emit(op.astype(gather(node, valid, values, wraps=False), "int64"))

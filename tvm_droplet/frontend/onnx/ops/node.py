@@ -47,6 +47,8 @@ class Node:
     run: Callable[[Any, Mapping[str, Any], relax.Expr | None], list[Any]]
     #: What its subgraphs read from around them.
     captured: Mapping[str, relax.Expr]
+    #: Whether its inputs were float16, and have been cast to float32.
+    is_widened: bool = False
 
     def stock(self, inputs: list[Any], attributes: dict[str, Any]) -> relax.Expr:
         """TVM's own converter of this operator."""

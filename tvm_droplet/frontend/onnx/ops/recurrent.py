@@ -9,6 +9,7 @@ import numpy as np
 from tvm import relax
 from tvm.relax import op
 
+from .lengths import checked
 from .node import Node, constant, constant_like, converts, shape_of, sliced
 from .repetition import Values, repeat, row
 
@@ -78,8 +79,10 @@ def _recurrent(node: Node) -> relax.Expr:
     direction = node.attributes.get("direction", b"forward")
     backward = {b"forward": [False], b"reverse": [True], b"bidirectional": [False, True]}[direction]
     each, activations = len(_DEFAULT_ACTIVATIONS[node.operator]), _activations(node)
+    if (lengths := node.optional(4)) is not None:
+        lengths = checked(node, "sequence_lens", lengths, shape_of(node.inputs[0])[0])
     sides = [
-        _one_direction(node, side, is_backward, activations[side * each :][:each])
+        _one_direction(node, lengths, side, is_backward, activations[side * each :][:each])
         for side, is_backward in enumerate(backward)
     ]
     outputs, *states = zip(*sides, strict=True)
@@ -87,10 +90,14 @@ def _recurrent(node: Node) -> relax.Expr:
 
 
 def _one_direction(
-    node: Node, side: int, is_backward: bool, activations: list[_Activation]
+    node: Node,
+    lengths: relax.Expr | None,
+    side: int,
+    is_backward: bool,
+    activations: list[_Activation],
 ) -> Values:
     """The hidden state of every step, and the last states."""
-    x, w, r, bias, lengths, h, c, peepholes = node.padded_inputs(8)
+    x, w, r, bias, _, h, c, peepholes = node.padded_inputs(8)
     w, r, bias, h, c, peepholes = (
         value if value is None else node.apply("Gather", value, constant(side, "int64"))
         for value in (w, r, bias, h, c, peepholes)
