@@ -263,7 +263,7 @@ def extreme(make_model):
 def test_the_target_chooses_the_instruction(cpu, instruction, extreme, tmp_path):
     target = resolve_target(f"llvm -mcpu={cpu}", 2, remote=True)
     workload = read_workload(extreme, target)
-    library, *_ = deploy(workload, None, TargetMachine(target), tmp_path / "dist/net", [])
+    (library, *_), _ = deploy(workload, None, TargetMachine(target), tmp_path / "dist/net", [])
     listing = subprocess.check_output(["objdump", "-d", library], text=True)
     assert re.search(instruction, listing) and "vpmaddubsw" not in listing
 
@@ -272,7 +272,7 @@ def test_the_target_chooses_the_instruction(cpu, instruction, extreme, tmp_path)
 def test_sdot_under_emulation(extreme, tmp_path):
     target = resolve_target("llvm -mtriple=aarch64-linux-gnu -mcpu=cortex-a76", 2, remote=True)
     workload, machine = read_workload(extreme, target), TargetMachine(target, cc=ARM_CC)
-    library, *_ = deploy(workload, None, machine, tmp_path / "net", [])
+    (library, *_), _ = deploy(workload, None, machine, tmp_path / "net", [])
     assert "sdot" in subprocess.check_output([ARM_CC[:-3] + "objdump", "-d", library], text=True)
     (tmp_path / "main.c").write_text("""#include <stdio.h>
         #include "net.h"

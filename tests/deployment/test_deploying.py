@@ -163,7 +163,7 @@ def test_one_file_for_several_cpus(make_model, tmp_path, warm_workers, caplog):
 def test_arm_under_emulation(residual_model, tuned, tmp_path):
     target = resolve_target("llvm -mtriple=aarch64-linux-gnu -mcpu=cortex-a76", 2, remote=True)
     workload, machine = read_workload(residual_model, target), TargetMachine(target, cc=ARM_CC)
-    library, *_ = deploy(workload, None, machine, tmp_path / "dist/net", ["a64fx"])
+    (library, *_), _ = deploy(workload, None, machine, tmp_path / "dist/net", ["a64fx"])
     with pytest.raises(InputError, match="is for aarch64"):
         load(library)
     emulator, scores = [shutil.which(QEMU), "-L", "/usr/aarch64-linux-gnu", "-cpu"], tuned[2]

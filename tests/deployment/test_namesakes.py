@@ -56,7 +56,9 @@ def reloading(linked, opened, prefix, folder):
 
 
 def test_a_program_that_links_a_deployment_and_opens_a_newer_one(deployed, times, target, tmp_path):
-    newer, *_ = deploy(times(3), None, TargetMachine(target), tmp_path / "My__Net", ["generic"])
+    (newer, *_), _ = deploy(
+        times(3), None, TargetMachine(target), tmp_path / "My__Net", ["generic"]
+    )
     assert reloading(deployed[0], newer, "My__Net", tmp_path) == b"2 3 "
 
 

@@ -42,3 +42,20 @@ def test_norms_and_means(side, make_model, compile_library):
         np.testing.assert_allclose(norm, normalised(x, (2, 3)), rtol=2e-5, atol=2e-6)
     np.testing.assert_allclose(rms, normalised(x, (2, 3), centre=False), rtol=2e-5)
     np.testing.assert_allclose(mean, x.mean((2, 3), "float64", keepdims=True), rtol=1e-5, atol=1e-7)
+
+
+@pytest.mark.parametrize(("keys", "shapes"), [(6000, None), (6007, None), (5003, "1..6000")])
+def test_attention_over_many_keys_that_are_alike(keys, shapes, make_model, compile_library):
+    """As in silence. Every term is then rounded the same way."""
+    nodes = [
+        node("MatMul", ["q", "k"], ["a"]),
+        node("Softmax", ["a"], ["b"]),
+        node("MatMul", ["b", "v"], ["y"]),
+    ]
+    length = "n" if shapes else keys
+    inputs = {"q": [1, 1, 9, 4], "k": [1, 1, 4, length], "v": [1, 1, length, 16]}
+    library = compile_library(make_model(nodes, inputs), shapes=shapes and {"n": shapes})
+    row = np.random.default_rng(0).uniform(1, 2, 16).astype("float32")
+    q, k = np.ones((1, 1, 9, 4), "float32"), np.ones((1, 1, 4, keys), "float32")
+    result = library(q, k, np.tile(row, (1, 1, keys, 1)))
+    np.testing.assert_allclose(result, np.tile(row, (1, 1, 9, 1)), rtol=6e-6)

@@ -6,7 +6,7 @@ and whether a maximum keeps a NaN. Like the model in float64, this shares no cod
 
 import copy
 import itertools
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,7 @@ from .probes import (
 )
 from .sessions import exposing_all, open_reference, output_types
 
+LEAST_OPSET = 9  # that has the operators which are put in
 _RUNS = 8
 _ULPS = 4  # at the most; a long sum in another order differs by as much
 _SELECTING = {"Cast", "GlobalMaxPool", "MaxPool", "ReduceMax", "ReduceMin"}
@@ -35,7 +36,7 @@ _EXACT = MOVING | COMPARING | ROUNDING | RANKING | _SELECTING
 
 
 def nudged_runs(model: onnx.ModelProto, inputs: Arrays) -> Iterator[list[np.ndarray]]:
-    """The outputs of a normalised model, and then those of its nudged runs, if it has any."""
+    """The outputs of the model, and then those of its nudged runs, if it has any."""
     try:
         yield open_reference(model)(inputs)
         run = open_reference(_nudged(model))
@@ -55,13 +56,18 @@ def _nudged(model: onnx.ModelProto) -> onnx.ModelProto:
     for graph in reversed(graphs):  # inner ones first, for nodes are copied
         writer = _Writer(types | weights, numbers)
         for node in graph.node:
-            # A quantised operator has no floats but its scales.
-            is_quantised = node.op_type.startswith(("QLinear", "QGemm"))
-            moved = [name for name in node.input if is_quantised or name not in weights]
-            writer.write(node, moved, is_exact=node.op_type in exact)
+            writer.write(node, _moved_inputs(node, weights), is_exact=node.op_type in exact)
         del graph.node[:]
         graph.node.extend(writer.nodes)
     return model
+
+
+def _moved_inputs(node: onnx.NodeProto, weights: Container[str]) -> list[str]:
+    if node.op_type in ("Resize", "Upsample"):  # their scales decide a shape
+        return list(node.input[:1])
+    if node.op_type.startswith(("QLinear", "QGemm")):  # they have no floats but their scales
+        return list(node.input)
+    return [name for name in node.input if name not in weights]
 
 
 def _types_in(model: onnx.ModelProto) -> dict[str, int]:

@@ -32,7 +32,11 @@ _READ_MASKS = {
     *("ReduceMax", "ReduceMin", "Softmax", "TopK"),
 }
 _READ_BOXES = {"MaxRoiPool", "RoiAlign"}
-_READ_IMAGES = {"Conv", "ConvTranspose", "GridSample", "Resize", "Upsample", *_READ_BOXES}
+# Nor is it for these. Of a window of -inf, ONNX Runtime's pooling gives the lowest finite float.
+_READ_IMAGES = {
+    *("Conv", "ConvTranspose", "GridSample", "Resize", "Upsample", "GlobalMaxPool", "MaxPool"),
+    *_READ_BOXES,
+}
 FLOAT_TYPES = onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE
 
 

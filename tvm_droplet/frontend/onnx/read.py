@@ -28,7 +28,7 @@ from .graphs import nodes_in
 from .importer import import_model
 from .inputs import dtype_of, inputs_of
 from .normalise import normalised
-from .nudging import nudged_runs
+from .nudging import LEAST_OPSET, nudged_runs
 from .precision import ExactRun
 from .probes import probes_for
 from .refusal import Refusal
@@ -37,6 +37,7 @@ from .sessions import (
     Source,
     open_reference,
     open_session,
+    opset_of,
     reference_outputs,
     run_session,
     within_reach,
@@ -118,8 +119,12 @@ def read_onnx(
 
 
 def _nudged(source: Source, specs: Specs, inputs: Arrays) -> Iterator[list[np.ndarray]]:
-    with normalised(_open(source, ())[0], specs) as folded:
-        yield from nudged_runs(folded, inputs)
+    proto = _open(source, ())[0]
+    if opset_of(proto) >= LEAST_OPSET:  # as it is, for that is what the reference runs
+        yield from nudged_runs(proto, inputs)
+        return
+    with normalised(proto, specs) as upgraded:
+        yield from nudged_runs(upgraded, inputs)
 
 
 def _warn_if_saturating(open_peer: Callable[[int], Run], reference: Reference) -> None:

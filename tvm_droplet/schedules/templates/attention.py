@@ -15,7 +15,7 @@ from ..vector_math import decay
 from .code import Code, Expr, Kind, index, shape_of
 from .formulas import Evaluation, Formulas, written
 from .template import LEAST, Settings, Template, nearest
-from .tiles import LINE, Rows, Tile, cycles, multiply, panels, row_tiles, spaced, tiles_for
+from .tiles import LINE, Rows, Tile, cycles, multiply_in_runs, panels, row_tiles, spaced, tiles_for
 
 _SCORES_BYTES = 160 << 10  # of a block, so that they stay in the second cache
 _BLOCK = 24  # queries
@@ -221,10 +221,10 @@ class Attention(Template):
         with code.loop(ceil_div(columns, whole)) as panel:
             for width in [whole] if varies([columns]) else panels(code, panel, columns, tile):
                 for _, start, height in row_tiles(code, rows, tile.rows):
-                    sums = multiply(
+                    sums = multiply_in_runs(
                         code,
                         Tile(height, math.ceil(width / self.lanes)),
-                        shape_of(strips)[1:2],
+                        shape_of(strips)[1],
                         settings["unroll"],
                         lambda row, steps, start=start: left[start + row, steps[0]],  # type: ignore[misc]
                         lambda v, steps: strips[panel * tile.vectors + v, steps[0], code.vector(0)],

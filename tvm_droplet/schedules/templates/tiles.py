@@ -9,11 +9,12 @@ from tvm import tirx
 from ..dots import Dot
 from ..plans.plan import inner_steps
 from ..registers import VectorUnit
-from ..sizes import Extent, ceil_div, varies
+from ..sizes import Extent, ceil_div, is_at_most, varies
 from .code import Code, Expr, Kind, index
 
 LINE = 64  # bytes in a line of the cache
 _TALLEST, _WIDEST = 8, 8  # each row and each vector of a tile needs a pointer
+_RUN = 256  # terms that are summed apart, where one long sum would lose digits
 _SHORT = 12  # a loop of up to so many steps is written out
 
 
@@ -164,6 +165,42 @@ def multiply(
                 for at, vector in zip(lanes, vectors, strict=True):
                     code.store(sums, (row, at), _added(code, sums[row, at], value, vector, dot))
     return sums
+
+
+def multiply_in_runs(
+    code: Code,
+    tile: Tile,
+    terms: Extent,
+    unroll: int,
+    left: Callable[[int, list[Expr]], Expr],
+    right: Callable[[int, list[Expr]], Expr],
+) -> Any:
+    """As `multiply`, for terms that may all be alike, whose rounding errors then do not cancel."""
+    if is_at_most(terms, 2 * _RUN):
+        return multiply(code, tile, [terms], unroll, left, right)
+    sizes = () if varies([terms]) else range(_RUN, _RUN // 2, -1)
+    run = next((size for size in sizes if terms % size == 0), _RUN)
+    totals = code.scratch((tile.rows, tile.vectors * code.lanes))
+    places = [
+        (i, code.vector(j * code.lanes)) for i in range(tile.rows) for j in range(tile.vectors)
+    ]
+    for at in places:
+        code.store(totals, at, code.spread(tirx.const(0, "float32")))
+    with code.loop(ceil_div(terms, run)) as number:
+        first = number * run
+        is_whole = not varies([terms]) and terms % run == 0
+        length = run if is_whole else code.held(tirx.min(index(terms) - first, index(run)))
+        sums = multiply(
+            code,
+            tile,
+            [length],
+            unroll,
+            lambda row, steps: left(row, [first + steps[0]]),
+            lambda vector, steps: right(vector, [first + steps[0]]),
+        )
+        for at in places:
+            code.store(totals, at, totals[at] + sums[at])
+    return totals
 
 
 def unrolled(extents: Sequence[Extent], unroll: int) -> tuple[list[Extent], list[int]]:
