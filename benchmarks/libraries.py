@@ -52,6 +52,10 @@ def model_file(model: str) -> Path:
     return path
 
 
+def shapes_of(model: str) -> dict[str, str]:
+    return dict(shape.split("=") for shape in _SHAPES.get(model.partition(",")[0], ()))
+
+
 def _exported(model: str, kind: str, flags: str = "") -> Path:
     if not (path := HERE / "runs" / "exports" / f"{model},{kind}" / "model.onnx").exists():
         raise SystemExit(f"first run benchmarks/real_models/export.py --models {model}{flags}")

@@ -6,11 +6,14 @@ The comparison shares nothing with the package's own check.
 """
 
 import math
+import os
 import random
 import sys
 import tempfile
 from collections import Counter
 from pathlib import Path
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # it is read as ONNX Runtime loads
 
 import numpy as np
 import onnxruntime
