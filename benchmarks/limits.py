@@ -18,8 +18,8 @@ from tvm import te
 from tvm.s_tir.analysis import estimate_tir_flops
 
 from tvm_droplet.compiler.build import as_workload
+from tvm_droplet.layers.default import default_schedule
 from tvm_droplet.measure.limits import peak_flops
-from tvm_droplet.schedules.default import default_schedule
 
 
 def copy_secs(size: int) -> float:

@@ -9,8 +9,8 @@ import onnx
 from plain_layers import without_templates
 from tvm.tirx import PrimFunc
 
-from tvm_droplet.compiler.relax_graph import kernels
-from tvm_droplet.schedules.loop_nest import nests_of
+from tvm_droplet.graph.relax_graph import kernels
+from tvm_droplet.loops.loop_nest import nests_of
 
 # From `y` to `z`.
 NOTHING = "z = Identity(y)"

@@ -15,10 +15,10 @@ from tvm.s_tir import meta_schedule as ms
 
 import tvm_droplet
 from tvm_droplet.compiler.build import as_workload
-from tvm_droplet.compiler.finishing import finished
-from tvm_droplet.schedules.loop_nest import can_partition
-from tvm_droplet.schedules.plans.stages import stages_of
-from tvm_droplet.schedules.registers import vector_unit_of
+from tvm_droplet.cpu.cpu import Cpu
+from tvm_droplet.loops.loop_nest import can_partition
+from tvm_droplet.loops.plans.stages import stages_of
+from tvm_droplet.program.finishing import finished
 from tvm_droplet.search.plans.sketch import PlanSketch
 from tvm_droplet.search.plans.subspace import PlanSubspace
 from tvm_droplet.verify.unscheduled import UnscheduledKernel
@@ -78,9 +78,9 @@ KERNELS = {
 class Planned:
     def __init__(self, func, target):
         self.mod, self._target = as_workload(func), target
-        stages, unit = stages_of(self.mod), vector_unit_of(target)
-        self.subspace = PlanSubspace(stages, unit, can_partition(self.mod["main"], narrowing=True))
-        self._sketch = PlanSketch(self.mod, stages, unit)
+        stages, cpu = stages_of(self.mod), Cpu.of(target)
+        self.subspace = PlanSubspace(stages, cpu, can_partition(self.mod["main"], narrowing=True))
+        self._sketch = PlanSketch(self.mod, stages, cpu)
 
     def replay(self, plan):
         return self._sketch.replay(plan, ms.Postproc.create("llvm"), 1)

@@ -13,10 +13,10 @@ from tvm.s_tir import Schedule
 from tvm.s_tir import meta_schedule as ms
 
 from tvm_droplet.compiler.build import apply_schedules
-from tvm_droplet.compiler.relax_graph import call_counts
 from tvm_droplet.errors import InputError, TuningError
+from tvm_droplet.graph.relax_graph import call_counts
+from tvm_droplet.loops.loop_nest import LoopNest, leaf_blocks
 from tvm_droplet.runtime.loading import load
-from tvm_droplet.schedules.loop_nest import LoopNest, leaf_blocks
 from tvm_droplet.targets.machine import TargetMachine
 from tvm_droplet.tuner.export import export
 

@@ -7,8 +7,8 @@ from onnx.helper import make_node as node
 from tvm import relax
 
 from tvm_droplet.compiler import passes
-from tvm_droplet.compiler.relax_graph import call_counts
 from tvm_droplet.errors import InputError
+from tvm_droplet.graph.relax_graph import call_counts
 from tvm_droplet.runtime.loading import load
 from tvm_droplet.targets.machine import TargetMachine
 from tvm_droplet.tuner.export import export

@@ -6,8 +6,8 @@ from onnx import TensorProto
 from onnx.helper import make_node as node
 from onnx.parser import parse_model
 
-from tvm_droplet.compiler.relax_graph import call_counts
 from tvm_droplet.frontend.onnx.sessions import reference_outputs
+from tvm_droplet.graph.relax_graph import call_counts
 from tvm_droplet.tuner.reading import read_workload
 
 NAN, INF = np.nan, np.inf

@@ -18,7 +18,7 @@ from support import SMALL_MATMUL
 import tvm_droplet
 from tvm_droplet import InputError, TuningError, load
 from tvm_droplet.cli import main
-from tvm_droplet.compiler.native.weights import StoredWeights
+from tvm_droplet.program.weights import StoredWeights
 from tvm_droplet.runtime.host import host_features
 from tvm_droplet.targets.machine import TargetMachine
 from tvm_droplet.targets.target import resolve_target

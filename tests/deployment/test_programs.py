@@ -17,8 +17,8 @@ from tvm import relax
 from tvm_ffi import libinfo
 
 from tvm_droplet import InputError, load
-from tvm_droplet.compiler.native.linking import RUNTIME
-from tvm_droplet.compiler.native.steps import Buffer, Step, Value, laid_out
+from tvm_droplet.program.linking import RUNTIME
+from tvm_droplet.program.steps import Buffer, Step, Value, laid_out
 from tvm_droplet.runtime.host import host_features
 from tvm_droplet.targets.machine import TargetMachine
 from tvm_droplet.tuner.deploying import deploy

@@ -9,7 +9,7 @@ from tvm.s_tir import SBlock, SBlockRealize
 import tvm_droplet
 from tvm_droplet import InputError
 from tvm_droplet.compiler.chunks import is_separable
-from tvm_droplet.schedules.loop_nest import opaque_block
+from tvm_droplet.loops.loop_nest import opaque_block
 from tvm_droplet.tuner.reading import read_workload
 
 

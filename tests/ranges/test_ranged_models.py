@@ -23,15 +23,15 @@ from tvm_droplet import InputError
 from tvm_droplet.cli import main
 from tvm_droplet.compiler import build, lowering
 from tvm_droplet.compiler.passes import forms_for
+from tvm_droplet.cpu.cpu import Cpu
 from tvm_droplet.frontend.onnx.read import read_onnx
+from tvm_droplet.layers.templates.catalogue import note_settings, template_of
+from tvm_droplet.loops.code import Code
 from tvm_droplet.measure.profiling import Timing
 from tvm_droplet.runtime.deployed import NativeEngine
 from tvm_droplet.runtime.metadata import read_metadata
 from tvm_droplet.runtime.snapshot import snapshot_of
-from tvm_droplet.schedules.registers import vector_unit_of
-from tvm_droplet.schedules.sizes import varies
-from tvm_droplet.schedules.templates.catalogue import note_settings, template_of
-from tvm_droplet.schedules.templates.code import Code
+from tvm_droplet.shapes.sizes import varies
 from tvm_droplet.targets.machine import TargetMachine
 from tvm_droplet.tuner import model_descent
 from tvm_droplet.tuner.export import export
@@ -245,7 +245,7 @@ def random_settings(monkeypatch):
     rng = np.random.default_rng(0)
 
     def scheduled(name, func, database, target):
-        template = template_of(func, vector_unit_of(target))
+        template = template_of(func, Cpu.of(target))
         settings = {key: x[rng.integers(len(x))] for key, x in template.options.items()}
         return note_settings(Schedule(tvm.IRModule({"main": func})), template, settings).mod["main"]
 

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from tvm_droplet import InputError
 from tvm_droplet.frontend.onnx.inputs import inputs_of
-from tvm_droplet.frontend.ranges import awkward_sizes, ends, fitted_sizes, ladder, tuned_sizes
-from tvm_droplet.frontend.shapes import settle
 from tvm_droplet.runtime.dimensions import Dimension, evaluate
-from tvm_droplet.schedules.sizes import Variable, Varies, is_at_most, larger, size_of, smaller
+from tvm_droplet.shapes.ranges import awkward_sizes, ends, fitted_sizes, ladder, tuned_sizes
+from tvm_droplet.shapes.settling import settle
+from tvm_droplet.shapes.sizes import Variable, Varies, is_at_most, larger, size_of, smaller
 
 DECODER = {
     "ids": ["batch", "sequence"],

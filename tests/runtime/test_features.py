@@ -10,7 +10,7 @@ from tvm.target import Target, codegen
 from tvm_ffi import libinfo
 
 from tvm_droplet import InputError
-from tvm_droplet.compiler.native.linking import RUNTIME
+from tvm_droplet.program.linking import RUNTIME
 from tvm_droplet.runtime import host
 from tvm_droplet.runtime.features import needed_features
 from tvm_droplet.targets.target import features, require_runnable, same_machine

@@ -10,10 +10,10 @@ import pytest
 import tvm
 from tvm import te
 
-from tvm_droplet.compiler.choices import Choices
 from tvm_droplet.compiler.export import write_library
 from tvm_droplet.compiler.variants import Scheduled
 from tvm_droplet.errors import InputError, TuningError
+from tvm_droplet.graph.choices import Choices
 from tvm_droplet.runtime import threads as cpu
 from tvm_droplet.runtime.cores import allowed_cpus
 from tvm_droplet.runtime.loading import load

@@ -16,12 +16,12 @@ from tvm.script import tirx as T
 
 from tvm_droplet import DropletSearch
 from tvm_droplet.compiler.build import apply_schedules, as_workload
-from tvm_droplet.compiler.finishing import finished
 from tvm_droplet.compiler.lowering import check
-from tvm_droplet.schedules.default import default_schedule
-from tvm_droplet.schedules.loop_nest import fits_32_bits, nodes_of
-from tvm_droplet.schedules.plans.plan import BESIDE, INLINE, Tiling, cut, inner_steps
-from tvm_droplet.schedules.plans.stages import stages_of
+from tvm_droplet.layers.default import default_schedule
+from tvm_droplet.loops.loop_nest import fits_32_bits, nodes_of
+from tvm_droplet.loops.plans.plan import BESIDE, INLINE, Tiling, cut, inner_steps
+from tvm_droplet.loops.plans.stages import stages_of
+from tvm_droplet.program.finishing import finished
 from tvm_droplet.search.plans.sketch import plan_of
 from tvm_droplet.tuner.contexts import make_context
 from tvm_droplet.tuner.reading import read_workload

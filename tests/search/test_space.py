@@ -8,7 +8,7 @@ import tvm
 from support import make_context, matmul, random_inputs, run_kernel
 from tvm.s_tir import meta_schedule as ms
 
-from tvm_droplet.schedules.registers import vector_unit_of
+from tvm_droplet.cpu.cpu import Cpu
 from tvm_droplet.search.axes import with_changes
 from tvm_droplet.search.batch import Batch
 from tvm_droplet.search.code_size import unrolled_size
@@ -105,8 +105,8 @@ def test_every_kind_of_decision_moves_and_replays_as_asked(target):
 )
 def test_fitted_starts_fill_the_targets_vectors_and_registers(config, bits, registers):
     target = resolve_target({"kind": "llvm", **config}, 4, remote=True)
-    unit, lanes = vector_unit_of(target), bits // 32
-    assert (unit.bits, unit.registers) == (bits, registers)
+    cpu, lanes = Cpu.of(target), bits // 32
+    assert (cpu.bits, cpu.registers) == (bits, registers)
     subspace, rng = (
         space_of("matmul:m=480,k=256,n=480", target)[0].subspace(0),
         np.random.default_rng(0),

@@ -4,8 +4,8 @@ import pytest
 from tvm.target import codegen
 
 from tvm_droplet import host_target
+from tvm_droplet.cpu.cpu import Cpu
 from tvm_droplet.runtime import host
-from tvm_droplet.schedules.registers import vector_unit_of
 from tvm_droplet.targets.target import (
     required_features,
     resolve_target,
@@ -19,14 +19,14 @@ GRAVITON_3 = "llvm -mtriple=aarch64-linux-gnu -mcpu=neoverse-v1"
 def test_an_unknown_cpu_gets_the_features_of_the_machine(target, monkeypatch):
     monkeypatch.setattr(codegen, "llvm_get_system_cpu", lambda: "generic")
     unknown = host_target()
-    assert vector_unit_of(unknown).bits == vector_unit_of(target).bits
+    assert Cpu.of(unknown).bits == Cpu.of(target).bits
     by_name = {k: v for k, v in target_config(unknown).items() if k != "mattr"}
     assert same_machine(target_config(unknown), by_name)
 
 
 def test_a_core_with_long_sve_vectors_is_modelled_with_them():
     target = resolve_target(GRAVITON_3, 4, remote=True)
-    assert vector_unit_of(target).bits == 256 and "sve-256" in required_features(target)
+    assert Cpu.of(target).bits == 256 and "sve-256" in required_features(target)
     stored = {k: v for k, v in target_config(target).items() if k not in ("cl-opt", "vector-width")}
     assert same_machine(stored, target_config(target))
 

@@ -10,7 +10,7 @@ from onnx.helper import make_node as node
 
 import tvm_droplet
 from tvm_droplet.cli import main
-from tvm_droplet.compiler.layers import rules
+from tvm_droplet.layers import rules
 from tvm_droplet.report.page import write_report
 from tvm_droplet.runtime.host import architecture
 from tvm_droplet.scheduler import plateau
@@ -78,7 +78,9 @@ def test_stored_choices_that_no_longer_pass_are_dropped(
     model, timid_rule, target, tmp_path, caplog, monkeypatch
 ):
     with open_directory(tmp_path, target) as directory:
-        (site,) = (key for key in read_workload(model, target).model.sites if "algorithm" in key)
+        (site,) = (
+            key for key in read_workload(model, target).model.sites if key.decision == "algorithm"
+        )
         directory.models["small"] = ModelRecord({site: "Winograd 4x4"})
         directory.store_models()
     pack = rules.transforms.winograd_weights
@@ -123,8 +125,8 @@ def test_a_damaged_file_is_set_aside_and_a_newer_one_refused(target, tmp_path):
     (tmp_path / FILE_NAME).write_text('{"format_version": 1, "mod')
     with open_directory(tmp_path, target) as directory:
         assert directory.models == {} and '"mod' in (tmp_path / SET_ASIDE).read_text()
-    (tmp_path / FILE_NAME).write_text('{"format_version": 2}')
-    with pytest.raises(tvm_droplet.InputError, match="format version 2"):
+    (tmp_path / FILE_NAME).write_text('{"format_version": 3}')
+    with pytest.raises(tvm_droplet.InputError, match="format version 3"):
         tune("matmul:m=4,n=4,k=4", tmp_path)
 
 

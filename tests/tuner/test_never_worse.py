@@ -6,7 +6,7 @@ from tvm.s_tir import Schedule
 from tvm.s_tir import meta_schedule as ms
 
 import tvm_droplet
-from tvm_droplet.schedules.default import default_schedule
+from tvm_droplet.layers.default import default_schedule
 from tvm_droplet.tuner.reading import read_workload
 from tvm_droplet.workdir.trial_log import DEFAULT_SCHEDULE, read_trials
 

@@ -33,10 +33,10 @@ from tvm.script import tirx as T
 import tvm_droplet
 from tvm_droplet import InputError, TuningError, load
 from tvm_droplet.compiler import export
+from tvm_droplet.layers.default import default_schedule
 from tvm_droplet.measure.errors import MeasureError
 from tvm_droplet.measure.local import WorkerStopwatch
 from tvm_droplet.runtime.host import architecture
-from tvm_droplet.schedules.default import default_schedule
 from tvm_droplet.search.batch import as_candidate
 from tvm_droplet.targets.target import runs_here
 from tvm_droplet.tuner import contexts

@@ -14,8 +14,8 @@ import tvm_droplet
 from tvm_droplet.cli import main
 from tvm_droplet.compiler.lowering import lower
 from tvm_droplet.frontend.onnx.read import read_onnx
-from tvm_droplet.frontend.ranges import awkward_sizes
 from tvm_droplet.runtime.dimensions import Dimension
+from tvm_droplet.shapes.ranges import awkward_sizes
 
 
 def probe_of(model, name):

@@ -10,15 +10,15 @@ from tvm import relax, te, tirx
 
 import tvm_droplet
 from tvm_droplet.compiler import export as writing
-from tvm_droplet.compiler.choices import Choices
-from tvm_droplet.compiler.layers.kernels import OPAQUE
 from tvm_droplet.compiler.lowering import lower
 from tvm_droplet.compiler.passes import Form, as_kernels, prepared
 from tvm_droplet.frontend.model import Model
 from tvm_droplet.frontend.onnx.importer import import_model
 from tvm_droplet.frontend.onnx.normalise import normalised
+from tvm_droplet.graph.choices import Choices
+from tvm_droplet.graph.relax_graph import OPAQUE
+from tvm_droplet.loops.code import index
 from tvm_droplet.runtime.tensors import specs_of
-from tvm_droplet.schedules.templates.code import index
 from tvm_droplet.targets.machine import TargetMachine
 from tvm_droplet.tuner.export import export
 from tvm_droplet.tuner.reading import read_workload

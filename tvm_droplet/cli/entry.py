@@ -8,9 +8,9 @@ from typing import Any, NoReturn
 
 import tvm
 
+from ..cpu.cpu import Cpu
 from ..errors import InputError, TuningError, suggest
 from ..report.summary import ADVICE, describe_machine
-from ..schedules.registers import vector_unit_of
 from ..targets.target import host_target, target_config
 from ..targets.telemetry import switch_off_telemetry
 from ..tuner.result import Interrupted
@@ -82,7 +82,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
 def _version(_: argparse.Namespace) -> None:
     target = host_target()
-    unit = vector_unit_of(target)
-    assert unit is not None
+    cpu = Cpu.of(target)
+    assert cpu is not None
     print(f"tvm-droplet {metadata.version('tvm_droplet')}\nTVM {tvm.__version__}")
-    print(f"CPU {describe_machine(target_config(target))}, {unit.bits}-bit vectors")
+    print(f"CPU {describe_machine(target_config(target))}, {cpu.bits}-bit vectors")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
-from ..frontend.shapes import RANGE
+from ..shapes.settling import RANGE
 
 _SIZE = re.compile(r" *(0|[1-9]\d{0,9}) *", re.ASCII)
 _NUMBER = r"(\d+\.?\d*|\.\d+)"

@@ -14,24 +14,20 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
 from ..errors import cause
-from ..frontend.ranges import fitted_sizes, values_at
+from ..graph.choices import Choices, Decision, SiteKey
+from ..graph.instances import instance_of
+from ..graph.relax_graph import has_graph, kernel_origins, kernels
+from ..graph.tied_weights import REPACKER, share_repacked
+from ..layers.default import default_schedule
+from ..layers.templates.catalogue import has_template, note_by_size
+from ..loops.default import for_any_size
+from ..loops.loop_nest import is_scheduled, nodes_of, opaque_block
+from ..program.finishing import ready_kernel
 from ..runtime.dimensions import Dimension
-from ..schedules.default import default_schedule, for_any_size
-from ..schedules.dots import features_of
-from ..schedules.loop_nest import is_scheduled, nodes_of, opaque_block
-from ..schedules.sizes import vars_of
-from ..schedules.templates.catalogue import has_template, note_by_size, written_out
-from ..targets.identifiers import with_plain_names
+from ..shapes.ranges import fitted_sizes, values_at
+from ..shapes.sizes import vars_of
 from ..targets.target import pass_context
-from ..verify.empty_sums import with_empty_sums
 from ..verify.gpu_guards import guarded_on_gpu
-from ..verify.guards import guarded
-from ..verify.nan import keeping_nan
-from .choices import Choices
-from .finishing import finished
-from .instances import instance_of
-from .relax_graph import has_graph, kernel_origins, kernels
-from .tied_weights import REPACKER, share_repacked
 
 logger = logging.getLogger(__name__)
 
@@ -113,19 +109,6 @@ def ready_to_build(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     return mod
 
 
-def ready_kernel(
-    name: str, func: tirx.PrimFunc, target: Target, *, is_of_model: bool
-) -> tirx.PrimFunc:
-    """With all that follows scheduling, and is no part of a record."""
-    on_cpu = target.kind.name == "llvm"
-    func = written_out(func, features_of(target)) if on_cpu else func
-    mod = tvm.IRModule({name: func})
-    mod = with_empty_sums(mod) if is_of_model else mod
-    mod = guarded(mod) if on_cpu else mod  # a GPU's guards add functions to the whole module
-    mod = with_plain_names(finished(mod, target), target)
-    return (keeping_nan(mod) if is_of_model else mod)[name]
-
-
 def as_workload(func: tirx.PrimFunc) -> tvm.IRModule:
     """The form under which MetaSchedule stores a kernel's records."""
     return tvm.get_global_func("tvm.s_tir.meta_schedule.normalize_mod")(func)
@@ -175,8 +158,8 @@ def _chosen_record(
     for origin in origins if choices and named else ():
         assert choices is not None
         # With the best in the site's name, the choice lapses when there is a new best.
-        subject = f"{tvm_ffi.structural_hash(workload):x} beside {next(iter(named))}"
-        chosen = choices.choose("schedule", subject, list(named), origin)
+        digests = f"{tvm_ffi.structural_hash(workload):x}", next(iter(named))
+        chosen = choices.choose(SiteKey(Decision.SCHEDULE, digests=digests), list(named), origin)
     return named.get(chosen)
 
 

@@ -16,12 +16,12 @@ from tvm.s_tir import SBlock
 from tvm.target import Target
 
 from ..frontend.kernel import RangedKernel
-from ..frontend.ranges import tuned_sizes
+from ..loops.default import for_any_size
+from ..loops.loop_nest import nodes_of, opaque_block, uses
+from ..loops.tensor_layouts import reads_by_element, with_tensor
+from ..program.finishing import finished
 from ..runtime.dimensions import Dimension, Sizes
-from ..schedules.default import for_any_size
-from ..schedules.loop_nest import nodes_of, opaque_block, uses
-from .finishing import finished
-from .layouts import reads_by_element, with_tensor
+from ..shapes.ranges import tuned_sizes
 
 _MOST_CHUNKS, _LEAST_RATIO = 5, 4
 

@@ -11,6 +11,9 @@ import tvm
 from tvm.target import Target
 
 from ..errors import InputError, TuningError, cause
+from ..graph.relax_graph import constant_bytes, has_graph
+from ..program.linking import Build
+from ..program.models import link_model, metadata_for
 from ..runtime.deployed import NativeEngine
 from ..runtime.loading import load
 from ..runtime.metadata import Metadata, Signature, as_c_source
@@ -23,9 +26,6 @@ from ..targets.target import architecture_of, cpu_name, device_kind, required_fe
 from ..verify.on_trial import OnTrial
 from ..verify.reference import Reference
 from .build import compile_module
-from .native.linking import Build
-from .native.models import link_model, metadata_for
-from .relax_graph import constant_bytes, has_graph
 from .variants import Scheduled
 
 _CHECK_LEASE_SECS = 1800.0

@@ -9,17 +9,16 @@ import tvm_ffi
 from tvm import relax, tirx
 from tvm.relax import transform
 
-from ..frontend.origins import bindings_of, graphs_of, origins_in, with_origins
-from ..runtime.tensors import format_shape
-from ..schedules.loop_nest import nests_of, nodes_of, tensor_dtypes
-from ..schedules.plans.stages import stages_of
-from ..schedules.sizes import at_usual_sizes, usual, varies, vars_of
-from ..schedules.templates.catalogue import has_template
-from ..schedules.templates.code import shape_of
-from ..schedules.templates.formulas import Formulas, written
-from .choices import Choices
-from .patterns import Graph, rewritten
-from .relax_graph import operator_of
+from ..graph.choices import Choices, Decision, SiteKey
+from ..graph.origins import bindings_of, graphs_of, origins_in, with_origins
+from ..graph.patterns import Graph, rewritten
+from ..graph.relax_graph import operator_of
+from ..layers.templates.catalogue import has_template
+from ..loops.code import shape_of
+from ..loops.formulas import Formulas, written
+from ..loops.loop_nest import nests_of, nodes_of, tensor_dtypes
+from ..loops.plans.stages import stages_of
+from ..shapes.sizes import at_usual_sizes, usual, varies, vars_of
 
 _ELEMENTWISE, _BROADCAST = 0, 1  # values of TVM's OpPatternKind
 _PLAIN_TYPES = {"float32", "int32", "int16", "int8", "uint8"}
@@ -51,11 +50,9 @@ def fuse_producers(mod: tvm.IRModule, choices: Choices) -> tvm.IRModule:
             name = earlier.args[0].name_hint
             if name not in mod or not (options := _options(mod[name], formulas)):
                 continue
-            shapes = (format_shape(shape_of(f.params[-1])) for f in (mod[name], consumer))
-            subject = "{} {} and {} {}".format(
-                stem_of(earlier), next(shapes), stem_of(call), *shapes
-            )
-            if choices.choose("fusion", subject, options, graph.origin) == FUSED:
+            shapes = (shape_of(func.params[-1]) for func in (mod[name], consumer))
+            site = SiteKey.of(Decision.FUSION, *shapes)
+            if choices.choose(site, options, graph.origin) == FUSED:
                 return _joined(graph.builder, earlier, call, position)
         return None
 

@@ -12,22 +12,22 @@ from tvm.target import Target
 
 from ..errors import InputError, cause
 from ..frontend.model import Model
-from ..frontend.origins import ancestry_of
-from ..frontend.ranges import formula_of
+from ..graph.choices import Choices, Decision
+from ..graph.origins import ancestry_of
+from ..graph.relax_graph import kernels
+from ..layers.rules import DIRECT
+from ..program.models import has_native_runtime, in_memory, tensors_in
 from ..runtime.metadata import Signature
 from ..runtime.on_tvm import model_of
 from ..runtime.tensors import TensorSpec, specs_of
-from ..schedules.sizes import size_of
+from ..shapes.ranges import formula_of
+from ..shapes.sizes import size_of
 from ..targets.target import device_kind, host_target, runs_here, threads_of
 from ..verify.agreement import model_tolerance
 from ..verify.on_trial import OnTrial
 from ..verify.reference import Kind, Reference
 from .build import compile_module
-from .choices import Choices
-from .layers.rules import DIRECT
-from .native.models import has_native_runtime, in_memory, tensors_in
 from .passes import Form, forms_for, prepared
-from .relax_graph import kernels
 from .variants import Lowerings, schedule
 
 logger = logging.getLogger(__name__)
@@ -155,7 +155,10 @@ def _fastest_sound_form(model: Model, target: Target) -> Model:
 
 
 def _has_other_algorithms(model: Model) -> bool:
-    return any(site.kind == "algorithm" and site.value != DIRECT for site in model.sites.values())
+    return any(
+        key.decision is Decision.ALGORITHM and site.value != DIRECT
+        for key, site in model.sites.items()
+    )
 
 
 def _checked(model: Model, target: Target, form: Form) -> _Checked:

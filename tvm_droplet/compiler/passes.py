@@ -14,28 +14,28 @@ from tvm import relax, tirx
 from tvm.relax import transform
 from tvm.target import Target
 
-from ..frontend.ranges import tuned_sizes, values_at
+from ..cpu.cpu import Cpu
+from ..cpu.dots import best_dot, features_of
+from ..graph import algebra
+from ..graph.choices import Choices
+from ..graph.constants import align_operands, rearrange_weights
+from ..graph.instances import in_the_models_terms, with_carrier, without_carrier
+from ..graph.legalize import vectorisable_rules
+from ..graph.observed import observed_calls
+from ..graph.patterns import rewritten
+from ..graph.reductions import long_sum_rules
+from ..graph.relax_graph import calls_of, operator_of, rewrite_calls
+from ..graph.roundings import hide_zeros, round_products, unless_observed
+from ..graph.scans import GPU_FORMS
+from ..graph.tied_weights import share_transposed
+from ..layers.attention import fuse_attention
+from ..layers.rules import Layers, Packings
+from ..layers.templates.catalogue import has_template
+from ..loops.loop_nest import nests_of
 from ..runtime.dimensions import Dimension
-from ..schedules.dots import best_dot, features_of
-from ..schedules.loop_nest import nests_of
-from ..schedules.registers import vector_unit_of
-from ..schedules.sizes import vars_of
-from ..schedules.templates.catalogue import has_template
-from . import algebra
-from .choices import Choices
-from .constants import align_operands, rearrange_weights
+from ..shapes.ranges import tuned_sizes, values_at
+from ..shapes.sizes import vars_of
 from .fusion import fuse_operators, fuse_producers, stem_of
-from .instances import in_the_models_terms, with_carrier, without_carrier
-from .layers.attention import fuse_attention
-from .layers.rules import Layers, Packings
-from .legalize import vectorisable_rules
-from .observed import observed_calls
-from .patterns import rewritten
-from .reductions import long_sum_rules
-from .relax_graph import calls_of, operator_of, rewrite_calls
-from .roundings import hide_zeros, round_products, unless_observed
-from .scans import GPU_FORMS
-from .tied_weights import share_transposed
 
 _CHANNELS_LAST = {
     "relax.nn.conv2d": ["NHWC", "HWIO"],
@@ -121,10 +121,10 @@ def as_kernels(
 ) -> tuple[tvm.IRModule, Packings]:
     """Lower a prepared module to fused kernels, whose weights are packed or may be."""
     packings = Packings()
-    if (unit := vector_unit_of(target)) and form.templates:
+    if (cpu := Cpu.of(target)) and form.templates:
         layers = Layers(
-            unit.lanes(),
-            best_dot(unit.lanes(), features_of(target)),
+            cpu.lanes(),
+            best_dot(cpu.lanes(), features_of(target)),
             choices,
             earlier,
             may_transform=form.winograd,
@@ -132,7 +132,7 @@ def as_kernels(
         )
         mod, packings = layers.apply(mod), layers.packings
     steps = [
-        *[_scans_for_gpus] * (unit is None),
+        *[_scans_for_gpus] * (cpu is None),
         relax.backend.DispatchSortScan(),
         transform.LegalizeOps(vectorisable_rules() | long_sum_rules()),
         transform.FoldConstant(),

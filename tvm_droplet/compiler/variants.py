@@ -1,6 +1,6 @@
 """One model, lowered and scheduled under any choices."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,12 +9,12 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
 from ..frontend.model import Model
+from ..graph.choices import Choices, SiteKey
+from ..layers.rules import Packings
+from ..program.models import native_program
+from ..program.program import Program
 from ..runtime.dimensions import Dimension
 from .build import apply_schedules
-from .choices import Choices
-from .layers.rules import Packings
-from .native.models import native_program
-from .native.program import Program
 from .passes import Form, as_kernels
 
 _KEPT = 2  # the centre of a descent, and its latest neighbour
@@ -54,7 +54,7 @@ class Scheduled(NamedTuple):
     choices: Choices
 
 
-def with_choices(model: Model, chosen: dict[str, str]) -> Model:
+def with_choices(model: Model, chosen: Mapping[SiteKey, str]) -> Model:
     choices = Choices(chosen)
     mod = model.lowerings(choices) if model.lowerings else model.mod
     return replace(model, mod=mod, chosen=choices.chosen, sites=choices.sites)

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-from ..compiler.native.source import render
 from ..errors import InputError
+from ..program.source import render
 from ..runtime.metadata import read_metadata
 
 HEADER_MARK = "a model tuned by tvm_droplet"

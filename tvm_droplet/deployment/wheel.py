@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ..compiler.native.linking import glibc_of
-from ..compiler.native.source import render
+from ..program.linking import glibc_of
+from ..program.source import render
 from ..runtime.metadata import read_metadata
 from .files import Files
 from .names import WHEEL_MARK, as_in_a_wheel

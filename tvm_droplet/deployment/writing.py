@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..compiler.export import examine, scratch_beside
-from ..compiler.native.linking import Build, glibc_of, link, rendered
 from ..errors import TuningError, cause
+from ..program.linking import Build, glibc_of, link, rendered
 from ..runtime.deployed import NativeEngine
 from ..runtime.metadata import DEPLOYMENT, Metadata, Signature
 from ..runtime.snapshot import snapshot_of

@@ -9,12 +9,12 @@ import tvm
 from tvm import tirx
 
 from ..errors import InputError
+from ..loops.loop_nest import nodes_of
 from ..runtime.dimensions import Dimension, Formula, Sizes, evaluate
 from ..runtime.tensors import Arrays
-from ..schedules.loop_nest import nodes_of
-from ..schedules.sizes import IN_TIR, Variable, Varies, as_formula, substituted_in, vars_of
+from ..shapes.settling import Shapes, Typical, settle
+from ..shapes.sizes import IN_TIR, Variable, Varies, as_formula, substituted_in, vars_of
 from ..verify.parameters import names_of
-from .shapes import Shapes, Typical, settle
 
 
 @dataclass(frozen=True, eq=False)

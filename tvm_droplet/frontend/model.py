@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tvm
 
+from ..graph.choices import Choices, Site, SiteKey
+from ..graph.origins import Ancestry
 from ..runtime.dimensions import Dimension
 from ..runtime.tensors import TensorSpec
 from ..verify.reference import Reference, Run
-from .origins import Ancestry
 
 
 class Ranges(NamedTuple):
@@ -43,9 +44,9 @@ class Model:
     ranges: Ranges | None = None
     ancestry: Ancestry = field(default_factory=dict)
     #: Once it is lowered: `mod` under the compiler's `Choices`, and the ones that it has now.
-    lowerings: Callable[[Any], tvm.IRModule] | None = None
-    chosen: Mapping[str, str] = field(default_factory=dict)
-    sites: Mapping[str, Any] = field(default_factory=dict)  # at which `mod` has made a choice
+    lowerings: Callable[[Choices], tvm.IRModule] | None = None
+    chosen: Mapping[SiteKey, str] = field(default_factory=dict)
+    sites: Mapping[SiteKey, Site] = field(default_factory=dict)  # at which `mod` has made a choice
 
     @property
     def dimensions(self) -> tuple[Dimension, ...]:

@@ -9,13 +9,16 @@ from tvm import relax
 from tvm.target import Target
 
 from ..errors import InputError, cause
+from ..graph.origins import bindings_of, graphs_of, with_origins
+from ..loops.exact_floats import all_with_exact_floats
+from ..loops.loop_nest import nodes_of
 from ..runtime.dimensions import Dimension
 from ..runtime.metadata import Signature
 from ..runtime.on_tvm import model_of
 from ..runtime.tensors import Arrays, TensorSpec
-from ..schedules.exact_floats import all_with_exact_floats
-from ..schedules.loop_nest import nodes_of
-from ..schedules.sizes import Varies, as_formula, expression_of, size_of, varies
+from ..shapes.ranges import extents_of, largest_checked
+from ..shapes.settling import Settled, Shapes, Typical, settle
+from ..shapes.sizes import Varies, as_formula, expression_of, size_of, varies
 from ..targets.target import reference_target, threads_of
 from ..verify.agreement import Tolerance
 from ..verify.empty_sums import with_empty_sums
@@ -27,9 +30,6 @@ from ..verify.probing import Probing
 from ..verify.reference import compute_reference
 from .memory import require_memory
 from .model import Model, Ranges
-from .origins import bindings_of, graphs_of, with_origins
-from .ranges import extents_of, largest_checked
-from .shapes import Settled, Shapes, Typical, settle
 from .sized_checks import SizedChecks, at_usual_sizes
 
 

@@ -9,10 +9,10 @@ import numpy as np
 from ..errors import InputError
 from ..runtime.dimensions import Dimension, Sizes, format_sizes, sizes_in
 from ..runtime.tensors import Arrays, Specs, TensorSpec
+from ..shapes.ranges import awkward_sizes, ends
 from ..verify.agreement import Tolerance
 from ..verify.reference import Kind, Reference, Run, compute_reference
 from .memory import require_memory
-from .ranges import awkward_sizes, ends
 
 _KEPT_BYTES = 1 << 24  # of one reference; a larger one is computed again when it is needed
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from ..errors import InputError, suggest
-from ..frontend.ranges import ladder
 from ..runtime.dimensions import Sizes
 from ..runtime.metadata import Signature
+from ..shapes.ranges import ladder
 
 
 def pinned(signature: Signature, fixed: Sizes) -> dict[str, int]:

@@ -8,9 +8,9 @@ import tvm
 from tvm.s_tir.transform import RemoveWeightLayoutRewriteBlock
 from tvm.support.cc import create_shared
 
-from ..compiler.finishing import finished
+from ..loops.loop_nest import nodes_of
+from ..program.finishing import finished
 from ..runtime import cuda
-from ..schedules.loop_nest import nodes_of
 from ..targets.identifiers import with_plain_names
 from ..targets.linker import link_library
 from ..targets.target import pass_context

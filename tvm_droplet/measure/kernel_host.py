@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import tvm
 
+from ..loops.loop_nest import nests_of, repackable_tensors
 from ..runtime.tensors import TensorSpec
 from ..runtime.threads import use_every_kind_of_core
-from ..schedules.loop_nest import nests_of, repackable_tensors
 from ..verify.inputs import Given, draw_inputs
 from ..verify.reference import Reference
 from ..verify.unscheduled import UnscheduledKernel

@@ -9,22 +9,22 @@ import numpy as np
 import tvm
 from tvm import tirx
 
+from ..cpu.cpu import Cpu, read_caches
+from ..loops.code import Code, index
+from ..loops.loop_nest import opaque_block
 from ..runtime.threads import call_on_threads
-from ..schedules.loop_nest import opaque_block
-from ..schedules.registers import vector_unit_of
-from ..schedules.templates.code import Code, index
 from ..targets.target import host_target
 from ..workdir.profile import Limits
 
 _CHAINS, _STEPS = 12, 200_000  # enough sums to hide their latency, for about half a millisecond
 _STREAMS = 4
-_NEAR_BYTES, _MOST_BYTES = 192 << 10, 256 << 20  # in one core's second cache; in no cache
+_MOST_BYTES = 256 << 20  # which no cache holds
 _SECS = 0.1
 
 
 def limits_for(weight_bytes: float, threads: int) -> Limits:
     """Weights are read at the speed of the cache that holds all of them, if one does."""
-    near = _NEAR_BYTES * threads
+    near = read_caches().usable_second * threads
     far = int(min(max(weight_bytes, near), _MOST_BYTES))
     return Limits(peak_flops(threads), _bandwidth(far, threads), _bandwidth(near, threads))
 
@@ -89,6 +89,6 @@ def _secs(write: Callable[..., None], rows: int, length: int, threads: int) -> f
 
 @functools.cache
 def _lanes() -> int:
-    unit = vector_unit_of(host_target())
-    assert unit is not None
-    return unit.lanes()
+    cpu = Cpu.of(host_target())
+    assert cpu is not None
+    return cpu.lanes()

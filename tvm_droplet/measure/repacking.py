@@ -13,7 +13,7 @@ import tvm
 from tvm import tirx
 from tvm.s_tir import SBlockRealize
 
-from ..schedules.loop_nest import nodes_of
+from ..loops.loop_nest import nodes_of
 
 FILE_NAME = "repacking.pickle"
 

@@ -8,7 +8,7 @@ from tvm_ffi import get_global_func
 
 from .features import is_unused, needed_features
 
-# By LLVM's names. `compiler/native/c/cpu.c` has the same ones.
+# By LLVM's names. `program/c/cpu.c` has the same ones.
 _LINUX_ARM_FLAGS = {
     **{name: name for name in ("bf16", "cssc", "faminmax", "flagm", "hbc", "i8mm", "lse128")},
     **{name: name for name in ("lut", "mops", "sha3", "sme", "sme2", "sme2p1")},

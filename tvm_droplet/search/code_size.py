@@ -7,7 +7,7 @@ import tvm
 from tvm import tirx
 from tvm.s_tir import SBlockRealize
 
-from ..schedules.registers import is_power_of_two
+from ..loops.registers import is_power_of_two
 
 _LIMIT = "pragma_auto_unroll_max_step"
 _ODD_COST = 3  # LLVM takes a vector apart unless its length is a power of two

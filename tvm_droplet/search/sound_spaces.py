@@ -11,7 +11,7 @@ import tvm
 from tvm.s_tir import SBlock, Schedule, Trace
 from tvm.s_tir.schedule import Instruction
 
-from ..schedules.loop_nest import LoopNest, nodes_of
+from ..loops.loop_nest import LoopNest, nodes_of
 from .core.hazards import Hazards
 from .core.sketch import REFUSALS
 from .named_sketch import signature_of

@@ -6,11 +6,11 @@ from typing import Any
 from tvm.s_tir import Schedule, Trace
 from tvm.s_tir.meta_schedule import TuneContext
 
-from ..schedules.loop_nest import can_partition
-from ..schedules.plans.stages import stages_of
-from ..schedules.registers import vector_unit_of
-from ..schedules.templates.catalogue import template_of
-from ..schedules.templates.template import DEFAULT_SCHEDULE
+from ..cpu.cpu import Cpu
+from ..layers.templates.catalogue import template_of
+from ..layers.templates.template import DEFAULT_SCHEDULE
+from ..loops.loop_nest import can_partition
+from ..loops.plans.stages import stages_of
 from .code_size import unrolled_size
 from .core import space as core
 from .core.axes import Values
@@ -32,7 +32,7 @@ class Space(core.Space):
     ) -> None:
         """With `finishing`, the builder takes the steps of `compiler.finishing`."""
         self._finishing = finishing
-        self._unit, self._gpu = vector_unit_of(context.target), gpu_of(context.target)
+        self._cpu, self._gpu = Cpu.of(context.target), gpu_of(context.target)
         self._subspaces: list[Subspace] = []  # by sketch
         self._locations: dict[Point, dict[int, tuple[int, ...]]] = {}
         self.plans: int | None = None  # the sketch that stands for all plans, or all settings
@@ -73,9 +73,9 @@ class Space(core.Space):
 
     def avoidable_code(self, point: Point, schedule: Schedule) -> int:
         """The unrolled size of a CPU's schedule, if it has a twin that unrolls less."""
-        if self._unit is None or not self.subspace(point.sketch).could_unroll_less(point.values):
+        if self._cpu is None or not self.subspace(point.sketch).could_unroll_less(point.values):
             return 0
-        return unrolled_size(schedule.mod, self._unit.lanes())
+        return unrolled_size(schedule.mod, self._cpu.lanes())
 
     def efficiency(self, point: Point) -> float:
         return self.subspace(point.sketch).efficiency(point.values)
@@ -110,15 +110,15 @@ class Space(core.Space):
         return self.subspace(point.sketch).moves(point.values, stride, self._locations[point])
 
     def _open_plans(self) -> int | None:
-        if self.plans is not None or self._unit is None:
+        if self.plans is not None or self._cpu is None:
             return self.plans
-        if self._finishing and (template := template_of(self._mod["main"], self._unit)):
+        if self._finishing and (template := template_of(self._mod["main"], self._cpu)):
             self._sketches.append(TemplateSketch(self._mod, template))
             self._subspaces.append(TemplateSubspace(template))
         elif stages := stages_of(self._mod):
             is_free = can_partition(self._mod["main"], narrowing=self._finishing)
-            self._sketches.append(PlanSketch(self._mod, stages, self._unit))
-            self._subspaces.append(PlanSubspace(stages, self._unit, is_free))
+            self._sketches.append(PlanSketch(self._mod, stages, self._cpu))
+            self._subspaces.append(PlanSubspace(stages, self._cpu, is_free))
         else:
             return None
         self.plans = len(self._sketches) - 1
@@ -134,10 +134,10 @@ class Space(core.Space):
         return signature_of(trace)
 
     def _new_sketch(self, trace: Trace) -> TiledSketch:
-        sketch = TiledSketch(self._mod, trace, on_cpu=self._unit is not None)
+        sketch = TiledSketch(self._mod, trace, on_cpu=self._cpu is not None)
         subspace = Subspace(sketch.axes, sketch.example)
-        if self._unit:
-            subspace = CpuSubspace(sketch, self._unit)
+        if self._cpu:
+            subspace = CpuSubspace(sketch, self._cpu)
         elif self._gpu:
             subspace = GpuSubspace(sketch, self._gpu)
         for other in self._subspaces:

@@ -19,7 +19,7 @@ from tvm.s_tir.meta_schedule import (
 )
 from tvm.tirx import PrimFunc
 
-from ..schedules.loop_nest import untunable_loop
+from ..loops.loop_nest import untunable_loop
 from .batch import Batch
 from .core import strategy as core
 from .core.strategy import Run

@@ -7,8 +7,8 @@ import numpy as np
 import tvm
 from tvm.s_tir import Schedule, Trace
 
-from ..schedules.templates.catalogue import SETTINGS, note_settings, settings_in
-from ..schedules.templates.template import Settings, Template
+from ..layers.templates.catalogue import SETTINGS, note_settings, settings_in
+from ..layers.templates.template import Settings, Template
 from .core.axes import Values
 from .subspace import Subspace
 

@@ -7,8 +7,8 @@ from typing import Any
 import tvm
 from tvm.s_tir import SBlockRealize, Schedule, Trace
 
-from ..schedules.loop_nest import STRUCTURE, Loop, LoopNest, nodes_of, repackable_tensors, uses
-from ..schedules.registers import is_power_of_two
+from ..loops.loop_nest import STRUCTURE, Loop, LoopNest, nodes_of, repackable_tensors, uses
+from ..loops.registers import is_power_of_two
 from .axes import WholeVectors
 from .core.axes import Values
 from .core.sketch import REFUSALS

@@ -14,8 +14,8 @@ from typing import Any
 from tvm.s_tir import SBlockRealize, Schedule
 from tvm.tirx import For, ForKind
 
-from ..schedules.loop_nest import STRUCTURE, LoopNest, nodes_of
-from ..schedules.registers import is_power_of_two
+from ..loops.loop_nest import STRUCTURE, LoopNest, nodes_of
+from ..loops.registers import is_power_of_two
 
 MARK = "LoopPartition"  # the instruction by which a split trace is known
 

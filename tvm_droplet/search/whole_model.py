@@ -5,21 +5,22 @@ the changes helped, and these together are the next step.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 
 from .core.significance import is_faster
 
-Changes = dict[str, str]  # the new options, by site
+Key = TypeVar("Key")  # of a site
 _LEAST_GAIN = 0.01  # in the kernels that a change touches
 _PROMISING = 0.1  # a level that only selects; the step's own test comes later
 
 
 def helpful(
-    origins: Mapping[str, Collection[str]],
+    origins: Mapping[Key, Collection[str]],
     nodes: Sequence[Sequence[Collection[str]]],
     secs: Sequence[np.ndarray],
-) -> list[str]:
+) -> list[Key]:
     """The sites whose part of the model is faster in the probe.
 
     `origins` has the nodes at each changed site. The other two have an entry for the centre and

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError, require_count
-from ..frontend.shapes import Shapes, Typical
 from ..measure.process.fork_client import ForkServer
 from ..report.progress import Progress
+from ..shapes.settling import Shapes, Typical
 from ..targets.machine import resolve_machine
 from ..targets.rpc import tracker_from
 from ..targets.target import TargetSpec

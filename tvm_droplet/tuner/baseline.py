@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from tvm.s_tir import meta_schedule as ms
 
-from ..schedules.default import default_schedule
+from ..layers.default import default_schedule
 from ..search.batch import as_candidate
 from ..workdir.database import best_secs
 from ..workdir.trial_log import DEFAULT_SCHEDULE

@@ -16,12 +16,12 @@ import tvm
 from tvm.s_tir import Schedule
 from tvm.s_tir import meta_schedule as ms
 
-from ..schedules.default import default_schedule
-from ..schedules.loop_nest import nests_of
-from ..schedules.plans.stages import stages_of
-from ..schedules.registers import vector_unit_of
-from ..schedules.templates.catalogue import note_settings, template_of
-from ..schedules.templates.template import Settings, Template
+from ..cpu.cpu import Cpu
+from ..layers.default import default_schedule
+from ..layers.templates.catalogue import note_settings, template_of
+from ..layers.templates.template import Settings, Template
+from ..loops.loop_nest import nests_of
+from ..loops.plans.stages import stages_of
 from ..search.batch import as_candidate
 from ..search.core.axes import Tile, Values
 from ..search.named_sketch import tiles_of
@@ -61,8 +61,8 @@ def carry_over(recorder: Recorder, contexts: Mapping[int, ms.TuneContext]) -> No
 
 
 def _seeds(context: ms.TuneContext, records: list[Any]) -> Iterator[Schedule]:
-    unit = vector_unit_of(context.target)
-    if unit and (template := template_of(context.mod["main"], unit)):
+    cpu = Cpu.of(context.target)
+    if cpu and (template := template_of(context.mod["main"], cpu)):
         nearest = min(records, key=partial(_gap, context.mod))
         settings = _settings_like(template, nearest)
         yield note_settings(Schedule(context.mod), template, settings)

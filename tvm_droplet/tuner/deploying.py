@@ -8,14 +8,14 @@ from typing import NamedTuple
 from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
-from ..compiler.native.linking import Build
-from ..compiler.native.models import ARCHITECTURES
-from ..compiler.native.program import Program, program_of
+from ..cpu.cpu import Cpu
 from ..deployment.files import Files
 from ..deployment.writing import write_deployment
 from ..errors import InputError
+from ..program.linking import Build
+from ..program.models import ARCHITECTURES
+from ..program.program import Program, program_of
 from ..runtime.metadata import Signature
-from ..schedules.registers import vector_unit_of
 from ..targets.machine import TargetMachine
 from ..targets.target import architecture_of, cpu_name, features, resolve_target, threads_of
 from ..workdir.database import best_secs
@@ -105,5 +105,5 @@ def _program(
 
 
 def _merit(build: Build) -> tuple[int, int]:
-    unit = vector_unit_of(build.target)
-    return unit.bits if unit else 0, len(features(build.target))
+    cpu = Cpu.of(build.target)
+    return cpu.bits if cpu else 0, len(features(build.target))

@@ -12,13 +12,12 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target, codegen
 from tvm.tirx import PrimFunc
 
-from ..schedules.byte_space import BYTES, byte_space
-from ..schedules.dots import features_of
-from ..schedules.loop_nest import tensor_dtypes
-from ..schedules.plans.apply import apply_plan
-from ..schedules.plans.stages import stages_of
-from ..schedules.registers import VectorUnit, vector_unit_of
-from ..schedules.templates.catalogue import has_template, note_settings, template_of
+from ..cpu.cpu import Cpu
+from ..layers.templates.catalogue import has_template, note_settings, template_of
+from ..loops.byte_space import BYTES, byte_space
+from ..loops.loop_nest import tensor_dtypes
+from ..loops.plans.apply import apply_plan
+from ..loops.plans.stages import stages_of
 from ..search.core.sketch import REFUSALS
 from ..search.plans.sketch import PlanSketch
 from ..search.plans.subspace import PlanSubspace
@@ -31,46 +30,43 @@ _PLANS_FOR_OTHER_STRATEGIES, _SPARE_DRAWS = 16, 4
 class _FittedPlans(ms.space_generator.PySpaceGenerator):
     """One plan opens all of them to `DropletSearch`. Other strategies see only these."""
 
-    def __init__(
-        self, count: int, unit: VectorUnit | None = None, features: frozenset[str] = frozenset()
-    ) -> None:
-        self._count, self._unit, self._features = count, unit, features
+    def __init__(self, count: int, cpu: Cpu | None = None) -> None:
+        self._count, self._cpu = count, cpu
         self._mod, self._made = None, list[Schedule]()
         self.sch_rules = self.postprocs = self.mutator_probs = "from-target"  # the union's count
 
     def _initialize_with_tune_context(self, context: ms.TuneContext) -> None:
         require_tunable(context)
-        self._unit = vector_unit_of(context.target)
-        self._features = features_of(context.target) if self._unit else frozenset()
+        self._cpu = Cpu.of(context.target)
 
     def generate_design_space(self, mod: tvm.IRModule) -> list[Schedule]:
         if not mod.same_as(self._mod):  # a model's tasks are asked again after each of its steps
-            self._mod, self._made = mod, self._fitted(mod) if self._unit else []
+            self._mod, self._made = mod, self._fitted(mod) if self._cpu else []
         schedules = [schedule.copy() for schedule in self._made]
-        if self._unit and tensor_dtypes(mod["main"]) & BYTES and not has_template(mod["main"]):
+        if self._cpu and tensor_dtypes(mod["main"]) & BYTES and not has_template(mod["main"]):
             with contextlib.suppress(*REFUSALS):  # made anew, since TVM cannot copy this one
-                schedules += filter(None, [byte_space(mod, self._unit, self._features)])
+                schedules += filter(None, [byte_space(mod, self._cpu)])
         return schedules
 
     def _fitted(self, mod: tvm.IRModule) -> list[Schedule]:
-        unit = self._unit
-        assert unit is not None
-        if self._count == 1 and (template := template_of(mod["main"], unit)):
+        cpu = self._cpu
+        assert cpu is not None
+        if self._count == 1 and (template := template_of(mod["main"], cpu)):
             return [note_settings(Schedule(mod), template, template.default)]
         if not (stages := stages_of(mod)):
             return []
-        sketch, subspace = PlanSketch(mod, stages, unit), PlanSubspace(stages, unit, False)
+        sketch, subspace = PlanSketch(mod, stages, cpu), PlanSubspace(stages, cpu, False)
         rng, drawn, schedules = np.random.default_rng(0), set(), list[Schedule]()
         for _ in range(self._count + _SPARE_DRAWS):
             if len(schedules) < self._count and (plan := subspace.fitted(rng)) not in drawn:
                 drawn.add(plan)
                 with contextlib.suppress(*REFUSALS):
-                    apply_plan(planned := sketch.named(plan), stages, plan, unit)
+                    apply_plan(planned := sketch.named(plan), stages, plan, cpu)
                     schedules.append(planned)
         return schedules
 
     def clone(self) -> Any:
-        return _FittedPlans(self._count, self._unit, self._features)
+        return _FittedPlans(self._count, self._cpu)
 
 
 @derived_object
@@ -102,7 +98,7 @@ def droplet_space() -> ms.SpaceGenerator:
 def space_generator(func: PrimFunc, target: Target) -> ms.SpaceGenerator:
     """The same for `tune()`, without a slow import of tensor intrinsics if none would apply."""
     if not has_template(func) and _needs_intrinsics(
-        func, target, on_cpu=vector_unit_of(target) is not None
+        func, target, on_cpu=Cpu.of(target) is not None
     ):
         importlib.import_module("tvm.s_tir.tensor_intrin")
         return droplet_space()

@@ -9,13 +9,13 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
 from ..compiler.build import apply_schedules, scheduled_kernel
-from ..compiler.choices import Choices
 from ..compiler.chunks import assembled
 from ..compiler.export import check_exportable, write_library
 from ..compiler.lowering import Unsound, check
 from ..compiler.variants import Scheduled, schedule
 from ..errors import TuningError
 from ..frontend.kernel import RangedKernel
+from ..graph.choices import Choices
 from ..runtime.tensors import Arrays
 from ..targets.machine import TargetMachine
 from ..targets.target import device_kind, host_target, runs_here

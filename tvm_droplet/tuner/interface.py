@@ -12,11 +12,11 @@ from ..compiler.chunks import instance_sizes
 from ..compiler.lowering import signature_of
 from ..frontend.kernel import RangedKernel
 from ..frontend.model import Model
-from ..frontend.ranges import awkward_sizes, ends
 from ..frontend.sized_checks import stretched
 from ..runtime.dimensions import Sizes, format_sizes, sizes_in
 from ..runtime.metadata import Signature
 from ..runtime.tensors import Arrays, Specs, TensorSpec, require_known_names
+from ..shapes.ranges import awkward_sizes, ends
 from ..verify.inputs import Given, check_given, draw_inputs
 from ..verify.parameters import parameters_of
 from ..verify.reference import Reference, References

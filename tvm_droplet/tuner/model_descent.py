@@ -11,36 +11,43 @@ from typing import NamedTuple
 import numpy as np
 from tvm.target import Target
 
-from ..compiler.choices import Site
 from ..compiler.lowering import signature_of
-from ..compiler.native.models import in_memory
 from ..compiler.variants import schedule, with_choices
 from ..errors import InputError, TuningError
 from ..frontend.model import Model
-from ..frontend.ranges import tuned_sizes
 from ..frontend.sized_checks import stretched
+from ..graph.choices import Decision, Site, SiteKey
 from ..measure.profiling import ModelClock, Timing, in_rounds, profile_of, with_sizes
 from ..measure.turns import in_turns
+from ..program.models import in_memory
 from ..search.core.descent import Descent
-from ..search.whole_model import Changes, helpful, without_spikes
+from ..search.whole_model import helpful, without_spikes
+from ..shapes.ranges import tuned_sizes
 from ..targets.target import threads_of
 from ..verify.inputs import draw_inputs
 from ..workdir.directory import WorkDirectory
 from ..workdir.models import Latencies, ModelRecord, ModelStep
 
 #: What a probe of each kind is expected to save of the kernels that it touches.
-_PROMISE = {"algorithm": 0.08, "fusion": 0.05, "threads": 0.05, "layout": 0.01, "schedule": 0.01}
-_BEFORE_TASKS = ("algorithm", "fusion")  # these replace tasks, whose trials would be wasted
+_PROMISE = {
+    Decision.ALGORITHM: 0.08,
+    Decision.FUSION: 0.05,
+    Decision.THREADS: 0.05,
+    Decision.LAYOUT: 0.01,
+    Decision.SCHEDULE: 0.01,
+}
+#: These replace tasks, whose trials would be wasted.
+_BEFORE_TASKS = Decision.ALGORITHM, Decision.FUSION
 _NEGLIGIBLE = 0.002  # a saving, as a share of the model's latency
 _SHORTEST_SECS = 2e-6
 _PVALUE = 0.05
 _PROBE, _CONFIRMATION = (5, 0.6), (6, 1.0)  # the fewest rounds and seconds
-_Point = frozenset[tuple[str, str]]
+_Point = frozenset[tuple[SiteKey, str]]
 
 
 class _Built(NamedTuple):
     model: Model
-    sites: dict[str, Site]
+    sites: dict[SiteKey, Site]
     clock: ModelClock
 
 
@@ -53,7 +60,6 @@ class ModelDescent:
         self._untuned = self._build(with_choices(model, {}), is_tuned=False).clock
         self._centre = self._build(with_choices(model, record.chosen))
         self._timing = in_rounds([self._centre.clock], 2, 0.05)[0]
-        self._kinds_since_trials: set[str] = set()
 
     @property
     def model(self) -> Model:
@@ -99,7 +105,9 @@ class ModelDescent:
             if rival := self._attempt(dict(point)):
                 before, after = in_rounds([centre.clock, rival.clock], *_CONFIRMATION)
                 ratios = without_spikes(_at_all_sizes(centre, rival, after.calls / before.calls))
-                if descent.tell({point: ratios}) and (kind != "algorithm" or _is_right(rival)):
+                if descent.tell({point: ratios}) and (
+                    kind is not Decision.ALGORITHM or _is_right(rival)
+                ):
                     self._move(rival, after, 1 / float(np.mean(ratios)))
         self._directory.store_models()
         self.spent_secs += time.monotonic() - start
@@ -123,15 +131,15 @@ class ModelDescent:
     def _kernel_secs(self) -> np.ndarray:
         return np.asarray(np.median(self._timing.kernels, axis=0))
 
-    def _untried(self, kind: str) -> Changes:
+    def _untried(self, kind: Decision) -> dict[SiteKey, str]:
         changes = {}
         for key, site in self._centre.sites.items():
             tried = [site.value, *self._record.tried.get(key, ())]
-            if site.kind == kind and (left := [x for x in site.options if x not in tried]):
+            if key.decision is kind and (left := [x for x in site.options if x not in tried]):
                 changes[key] = left[0]
         return changes
 
-    def _promises(self, has_tasks_tuned: bool) -> dict[str, float]:
+    def _promises(self, has_tasks_tuned: bool) -> dict[Decision, float]:
         promises = {}
         for kind in _PROMISE if has_tasks_tuned else _BEFORE_TASKS:
             nodes = {x for key in self._untried(kind) for x in self._centre.sites[key].origins}
@@ -139,7 +147,7 @@ class ModelDescent:
             promises[kind] = _PROMISE[kind] * float(self._kernel_secs[touched].sum())
         return {kind: secs for kind, secs in promises.items() if secs > _NEGLIGIBLE * self.secs}
 
-    def _next(self, kind: str, point: _Point, stride: int) -> Iterator[_Point]:
+    def _next(self, kind: Decision, point: _Point, stride: int) -> Iterator[_Point]:
         """The centre with the changes that a probe has found to help."""
         centre, changes = self._centre, self._untried(kind) if stride == 1 else {}
         for key, option in changes.items():
@@ -162,7 +170,7 @@ class ModelDescent:
         self._record.chosen = dict(rival.model.chosen)
         self._record.steps.append(ModelStep("; ".join(moves), gain))
 
-    def _attempt(self, chosen: dict[str, str]) -> _Built | None:
+    def _attempt(self, chosen: dict[SiteKey, str]) -> _Built | None:
         try:
             return self._build(with_choices(self.model, chosen))
         except (TuningError, InputError):  # as a trial that fails

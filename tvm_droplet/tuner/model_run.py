@@ -10,10 +10,10 @@ from typing import Any
 
 from tvm.s_tir import meta_schedule as ms
 
-from ..compiler.native.linking import link_for_trials
 from ..compiler.variants import schedule
 from ..errors import writing_to
 from ..measure.in_model import Setting
+from ..program.linking import link_for_trials
 from ..report.summary import ModelSummary
 from ..scheduler.dynatune import DynaTune, SchedulerHooks
 from ..scheduler.plateau import Plateau

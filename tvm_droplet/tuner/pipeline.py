@@ -4,9 +4,9 @@ from typing import Any
 
 import tvm
 
-from ..compiler.finishing import finished
 from ..compiler.variants import schedule
 from ..errors import InputError
+from ..program.finishing import finished
 from ..targets.target import resolve_target
 from .api import tune
 from .reading import read_workload

@@ -12,10 +12,10 @@ from tvm.target import Target
 from tvm.tirx import PrimFunc
 
 from ..compiler.lowering import lower
-from ..compiler.relax_graph import has_graph
 from ..errors import InputError, cause, require_names, suggest
 from ..frontend.relax import read_relax
-from ..frontend.shapes import Shapes, Typical, has_ranges
+from ..graph.relax_graph import has_graph
+from ..shapes.settling import Shapes, Typical, has_ranges
 from ..zoo.kernels import KERNELS, make_kernel
 from ..zoo.models import MODELS
 from .workload import Workload, of_kernels, of_model

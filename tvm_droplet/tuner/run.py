@@ -11,6 +11,7 @@ import numpy as np
 from tvm.s_tir import meta_schedule as ms
 
 from ..errors import TuningError, cause
+from ..layers.templates.catalogue import has_template
 from ..measure.builder import WarmBuilder
 from ..measure.errors import MeasureError
 from ..measure.runner import AdaptiveRunner
@@ -19,7 +20,6 @@ from ..report.summary import TaskTimes, gain_over_untuned, summarise
 from ..runtime.cores import usable_cores
 from ..scheduler.batch_size import BatchSizer
 from ..scheduler.dynatune import FAILURE_LIMIT, DynaTune, SchedulerHooks
-from ..schedules.templates.catalogue import has_template
 from ..search.batch import DESCENT, Batch
 from ..search.strategy import DropletSearch
 from ..targets.machine import TargetMachine

@@ -13,20 +13,20 @@ from tvm.tirx import PrimFunc
 
 from ..compiler.build import as_workload
 from ..compiler.chunks import instance_sizes, is_separable
-from ..compiler.instances import instance_of
-from ..compiler.native.work import flop_of
-from ..compiler.relax_graph import call_counts, constant_positions
-from ..compiler.relax_graph import kernels as kernels_in
 from ..errors import InputError
 from ..frontend.kernel import RangedKernel, read_kernels, symbolic_vars
 from ..frontend.model import Model
-from ..frontend.ranges import ends, tuned_sizes, values_at
-from ..frontend.shapes import Shapes, Typical
+from ..graph.instances import instance_of
+from ..graph.relax_graph import call_counts, constant_positions
+from ..graph.relax_graph import kernels as kernels_in
+from ..layers.templates.catalogue import has_template
+from ..loops.loop_nest import is_scheduled, nests_of, untunable_loop
+from ..program.work import flop_of
 from ..runtime.dimensions import Sizes, evaluate, format_sizes
 from ..runtime.tensors import require_known_names
-from ..schedules.loop_nest import is_scheduled, nests_of, untunable_loop
-from ..schedules.sizes import vars_of
-from ..schedules.templates.catalogue import has_template
+from ..shapes.ranges import ends, tuned_sizes, values_at
+from ..shapes.settling import Shapes, Typical
+from ..shapes.sizes import vars_of
 from ..targets.host import available_memory
 from ..verify.inputs import Given, check_given
 from ..verify.parameters import parameters_of

@@ -9,7 +9,7 @@ import tvm_ffi
 from tvm import tirx
 from tvm.s_tir import SBlockRealize
 
-from ..schedules.loop_nest import nodes_of, uses
+from ..loops.loop_nest import nodes_of, uses
 
 
 def with_empty_sums(mod: tvm.IRModule) -> tvm.IRModule:

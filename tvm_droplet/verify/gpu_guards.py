@@ -10,7 +10,7 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from ..schedules.loop_nest import opaque_block
+from ..loops.loop_nest import opaque_block
 from .guards import FAULTS, Guards, raising
 
 _WORD, _WORD_BYTES = "int32", 4  # what CUDA's atomic operations take

@@ -16,8 +16,8 @@ from tvm.ir import StringImm, TensorLoad
 from tvm.s_tir import SBlockRealize
 
 from ..errors import InputError
-from ..schedules.loop_nest import nodes_of, opaque_block
-from ..schedules.templates.code import HELD
+from ..loops.code import HELD
+from ..loops.loop_nest import nodes_of, opaque_block
 
 FAULTS = _BAD_INDEX, _ZERO_DIVISOR = "an index is outside its table", "an integer is divided by 0"
 _QUOTIENTS, _REMAINDERS = (tirx.Div, tirx.FloorDiv), (tirx.Mod, tirx.FloorMod)

@@ -11,7 +11,7 @@ import tvm_ffi
 from tvm import tirx
 from tvm.s_tir import SBlockRealize
 
-from ..schedules.loop_nest import nodes_of, uses
+from ..loops.loop_nest import nodes_of, uses
 
 _EXTREMES = tirx.Max, tirx.Min
 _SOFTMAX = "softmax"  # in the names of its tensors. Its sum keeps a NaN, and at no cost.

@@ -12,8 +12,8 @@ from tvm.ir import TensorLoad
 from tvm.s_tir import SBlock, SBlockRealize
 from tvm.tirx import BufferStore, For, PrimFunc
 
+from ..loops.loop_nest import LoopNest, nodes_of
 from ..runtime.tensors import TensorSpec
-from ..schedules.loop_nest import LoopNest, nodes_of
 
 _DIVISIONS = tirx.Div, tirx.FloorDiv, tirx.Mod, tirx.FloorMod
 _GUARDS = (tirx.IfThenElse, tirx.Select, tirx.Min, tirx.Max, tvm.ir.Call, *_DIVISIONS)

@@ -8,11 +8,11 @@ from dataclasses import replace
 import numpy as np
 import tvm
 
+from ..layers.templates.winograd_matrices import winograd_gain
+from ..loops.exact_floats import all_with_exact_floats
+from ..loops.formulas import Formulas
+from ..loops.loop_nest import nests_of, nodes_of, tensor_dtypes
 from ..runtime.tensors import Arrays
-from ..schedules.exact_floats import all_with_exact_floats
-from ..schedules.loop_nest import nests_of, nodes_of, tensor_dtypes
-from ..schedules.templates.formulas import Formulas
-from ..schedules.templates.winograd_matrices import winograd_gain
 from .agreement import Tolerance, epsilon_of, schedule_tolerance
 from .guards import guarded
 from .inputs import Given, draw_inputs, is_float, kernel_integers

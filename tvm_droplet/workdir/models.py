@@ -7,11 +7,13 @@ from pathlib import Path
 import msgspec
 
 from ..errors import InputError
+from ..graph.choices import Decision, SiteKey
 from .json_lines import replace_file
+from .models_format_1 import site_key
 from .profile import Profile
 
 FILE_NAME = "droplet_models.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -31,11 +33,20 @@ class ModelStep:
 
 @dataclass
 class ModelRecord:
-    chosen: dict[str, str] = field(default_factory=dict)
-    tried: dict[str, list[str]] = field(default_factory=dict)
+    chosen: dict[SiteKey, str] = field(default_factory=dict)
+    tried: dict[SiteKey, list[str]] = field(default_factory=dict)
     steps: list[ModelStep] = field(default_factory=list)
     latencies: Latencies | None = None
     profile: Profile | None = None
+
+
+@dataclass(frozen=True)
+class _StoredSite:
+    decision: Decision
+    shapes: tuple[tuple[int | str, ...], ...]
+    digests: tuple[str, ...]
+    chosen: str | None
+    tried: list[str]
 
 
 def read_models(folder: Path) -> dict[str, ModelRecord] | None:
@@ -43,7 +54,8 @@ def read_models(folder: Path) -> dict[str, ModelRecord] | None:
     try:
         content = json.loads((folder / FILE_NAME).read_bytes())
         if content["format_version"] <= FORMAT_VERSION:
-            return msgspec.convert(content["models"], dict[str, ModelRecord])
+            models = dict(content["models"])
+            return {name: _read(x, content["format_version"]) for name, x in models.items()}
     except FileNotFoundError:
         return {}
     except (ValueError, TypeError, KeyError, msgspec.ValidationError):
@@ -57,6 +69,36 @@ def read_models(folder: Path) -> dict[str, ModelRecord] | None:
 def write_models(folder: Path, models: dict[str, ModelRecord]) -> None:
     content = {
         "format_version": FORMAT_VERSION,
-        "models": {k: asdict(x) for k, x in models.items()},
+        "models": {name: _written(record) for name, record in models.items()},
     }
     replace_file(folder / FILE_NAME, [json.dumps(content, indent=1).encode()])
+
+
+def _read(stored: object, version: int) -> ModelRecord:
+    fields = msgspec.convert(stored, dict[str, object])
+    if version == 1:
+        chosen = msgspec.convert(fields.pop("chosen", {}), dict[str, str])
+        tried = msgspec.convert(fields.pop("tried", {}), dict[str, list[str]])
+        record = msgspec.convert(fields, ModelRecord)
+        record.chosen = {site_key(phrase): option for phrase, option in chosen.items()}
+        record.tried = {site_key(phrase): options for phrase, options in tried.items()}
+        return record
+    sites = msgspec.convert(fields.pop("sites"), list[_StoredSite])
+    record = msgspec.convert(fields, ModelRecord)
+    for site in sites:
+        key = SiteKey(site.decision, site.shapes, site.digests)
+        if site.chosen is not None:
+            record.chosen[key] = site.chosen
+        if site.tried:
+            record.tried[key] = site.tried
+    return record
+
+
+def _written(record: ModelRecord) -> dict[str, object]:
+    sites = [
+        asdict(_StoredSite(*key, record.chosen.get(key), record.tried.get(key, [])))
+        for key in record.chosen | record.tried
+    ]
+    fields = asdict(record)
+    del fields["chosen"], fields["tried"]
+    return {"sites": sites, **fields}

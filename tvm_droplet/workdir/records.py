@@ -15,7 +15,7 @@ import tvm_ffi
 from tvm.s_tir.meta_schedule.database import TuningRecord, Workload
 
 from ..errors import InputError
-from ..schedules.byte_space import register
+from ..loops.byte_space import register
 from .json_lines import Line, read_lines, rewrite
 
 WORKLOADS, RECORDS = "database_workload.json", "database_tuning_record.json"

@@ -6,8 +6,8 @@ from model_fixtures import body, branch
 from onnx.helper import make_node as node
 
 import tvm_droplet
-from tvm_droplet.compiler.relax_graph import calls_of
 from tvm_droplet.errors import InputError
+from tvm_droplet.graph.relax_graph import calls_of
 from tvm_droplet.tuner.reading import read_workload
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}

@@ -10,8 +10,8 @@ import numpy as np
 from onnx import helper
 from tvm import relax, te, tirx
 
-from ...schedules.sizes import Extent, Size, Varies, expression_of, is_at_most, larger, smaller
-from ...schedules.templates.code import unravelled
+from ...loops.code import unravelled
+from ...shapes.sizes import Extent, Size, Varies, expression_of, is_at_most, larger, smaller
 
 _LARGEST = 64  # elements; anything larger is no shape
 #: They move the elements of their first input, or of all.

@@ -12,10 +12,10 @@ from tvm import relax
 from tvm.relax import _ffi_api
 
 from ...errors import InputError, cause
+from ...graph.origins import with_origins
 from ...runtime.dimensions import Dimension
 from ...runtime.tensors import Specs
-from ..origins import with_origins
-from ..ranges import extents_of
+from ...shapes.ranges import extents_of
 from .graphs import nodes_in
 from .ops.node import shape_of
 from .values import expression_of, is_known, is_tensor, known_if_empty

@@ -6,7 +6,7 @@ import onnx
 from ...errors import InputError
 from ...runtime.dimensions import Dimension, as_text
 from ...runtime.tensors import Arrays, Specs, TensorSpec
-from ..shapes import Shapes, Typical, settle, unnamed
+from ...shapes.settling import Shapes, Typical, settle, unnamed
 
 
 def inputs_of(

@@ -12,12 +12,12 @@ import onnx
 
 from ...errors import InputError
 from ...runtime.tensors import Arrays, Specs
+from ...shapes.settling import Shapes, Typical
 from ...verify.agreement import QUANTISED, Tolerance
 from ...verify.inputs import draw_inputs
 from ...verify.probing import Probing
 from ...verify.reference import Reference, Run, compute_reference
 from ..model import Model, Ranges
-from ..shapes import Shapes, Typical
 from ..sized_checks import SizedChecks, at_usual_sizes
 from .blame import single_nodes
 from .branches import switchable

@@ -8,7 +8,7 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from ...schedules.sizes import is_ranged
+from ...shapes.sizes import is_ranged
 from .counts import Counts
 from .ops.node import constant, constant_of, shape_of
 

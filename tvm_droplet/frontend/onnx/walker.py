@@ -16,9 +16,9 @@ from tvm import relax
 from ...errors import InputError, cause
 from ...runtime.dimensions import Dimension, as_text
 from ...runtime.tensors import TensorSpec
-from ...schedules.sizes import Varies
+from ...shapes.ranges import formula_of, largest_checked
+from ...shapes.sizes import Varies
 from ..memory import require_memory
-from ..ranges import formula_of, largest_checked
 from .alone import definition_of, evaluated, has_definition
 from .converters import attributes_of, convert, has_converter
 from .counts import Counts, folded

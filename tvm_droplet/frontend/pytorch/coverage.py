@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 
 from ...errors import InputError
 from ...runtime.dimensions import Sizes, evaluate
-from ..shapes import Shapes, Typical, as_given, settle, shape_from
+from ...shapes.settling import Shapes, Typical, as_given, settle, shape_from
 from .comparison import conditions_for_sameness
 from .conditions import LEAST_GENERAL_SIZE, Condition, ProgramSizes, size_name
 from .exporting import Exporter, InputShapes, copied

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ...errors import InputError
-from ..shapes import Shapes, has_ranges, shape_from, spread
+from ...shapes.settling import Shapes, has_ranges, shape_from, spread
 from .conditions import LEAST_GENERAL_SIZE, ProgramSizes, user_inputs
 from .evaluation import Evaluated
 from .steps import step

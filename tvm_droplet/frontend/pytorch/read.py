@@ -12,9 +12,9 @@ from torch.utils import _pytree as pytree
 from ...errors import InputError, writing_to
 from ...runtime.dimensions import sizes_in
 from ...runtime.tensors import Arrays
+from ...shapes.settling import Shapes, Typical, has_ranges
 from ..model import Model
 from ..onnx.read import read_onnx
-from ..shapes import Shapes, Typical, has_ranges
 from ..sized_checks import SizedChecks
 from .arithmetic import FOR_NEGATIVE_SIZES, TRANSLATIONS
 from .conditions import ProgramSizes

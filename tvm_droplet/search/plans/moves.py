@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-from ...schedules.plans.plan import BESIDE, INLINE, Tiling, cut
+from ...loops.plans.plan import BESIDE, INLINE, Tiling, cut
 from .options import MOST_CODE, StageOptions
 
 _RIVAL_SHAPES = 3
@@ -41,7 +41,7 @@ def job_moves(options: StageOptions, tiling: Tiling, stride: int) -> Iterator[Ti
         for count in [*steps, *counts[-1:] * (stride == 1)]:
             yield tiling._replace(jobs=_with(tiling.jobs, axis, count))
         if stride == 1:
-            count = next((n for n in counts if n >= options.cost.unit.cores), counts[-1])
+            count = next((n for n in counts if n >= options.cost.cpu.cores), counts[-1])
             yield tiling._replace(jobs=_with(ones, axis, count))
 
 

@@ -5,9 +5,9 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from ...schedules.plans.cost import StageCost
-from ...schedules.plans.plan import INLINE, WHOLE, Tiling, inner_steps
-from ...schedules.registers import LEAST_LANES
+from ...loops.plans.cost import StageCost
+from ...loops.plans.plan import INLINE, WHOLE, Tiling, inner_steps
+from ...loops.registers import LEAST_LANES
 from ..core.axes import divisors
 from . import sizes
 
@@ -48,7 +48,7 @@ class StageOptions:
         return _thinned([n for n in self._step_counts() if n <= MOST_CODE])
 
     def jobs(self, tiling: Tiling, axis: int) -> list[int]:
-        extent, size, cores = self.extents[axis], tiling.tile[axis], self.cost.unit.cores
+        extent, size, cores = self.extents[axis], tiling.tile[axis], self.cost.cpu.cores
         if axis in self.reduced:
             # Only the outermost, and in equal parts.
             is_open = axis == self.reduced[0] and self.nest.terms >= self.nest.outputs / 16
@@ -111,11 +111,11 @@ class StageOptions:
 
     def _sizes(self, axis: int, is_vector: bool) -> list[int]:
         extent, lanes = self.cost.loops[axis].group or self.extents[axis], self.cost.lanes
-        unit, is_free = self.cost.unit, self._can_partition and extent == self.extents[axis]
+        cpu, is_free = self.cost.cpu, self._can_partition and extent == self.extents[axis]
         if not is_vector:
-            return sizes.heights(extent, unit, may_be_ragged=is_free)
+            return sizes.heights(extent, cpu, may_be_ragged=is_free)
         if axis in self.reduced:
-            return sizes.partial_sums(extent, unit, lanes, may_be_ragged=is_free)
+            return sizes.partial_sums(extent, cpu, lanes, may_be_ragged=is_free)
         return sizes.widths(extent, lanes, may_be_ragged=is_free, may_be_odd=self._can_partition)
 
     def _shapes(self, vector: int) -> list[tuple[float, tuple[int, ...]]]:
@@ -136,7 +136,7 @@ class StageOptions:
             yield tuple(ones.values())
             return
         # Only a product's tile gains by its size; others need just enough to hide latencies.
-        registers, shares_loads = self.cost.unit.registers, self._reuses_operands(vector)
+        registers, shares_loads = self.cost.cpu.registers, self._reuses_operands(vector)
         most = registers if shares_loads else registers // 4 if self.reduced else 2
         others = [axis for axis in self.spatial if axis != vector and self.reduced]
         heights = [{}, *({i: n} for i in others for n in self.sizes(i, False)[1:])]

@@ -2,7 +2,8 @@
 
 import math
 
-from ...schedules.registers import LEAST_LANES, VectorUnit
+from ...cpu.cpu import Cpu
+from ...loops.registers import LEAST_LANES, partial_sum_widths
 from ..core.axes import divisors
 
 _RAGGED_HEIGHTS = (2, 3, 4, 5, 6, 8, 12)
@@ -10,8 +11,8 @@ _MOST_VECTORS = 8  # in one row of a tile
 _LEAST_FILLED = 0.74  # of the lanes of a row
 
 
-def heights(extent: int, unit: VectorUnit, *, may_be_ragged: bool) -> list[int]:
-    exact = [n for n in divisors(extent) if n <= unit.registers]
+def heights(extent: int, cpu: Cpu, *, may_be_ragged: bool) -> list[int]:
+    exact = [n for n in divisors(extent) if n <= cpu.registers]
     ragged = [n for n in _RAGGED_HEIGHTS if n < extent and _is_far(n, exact)]
     return sorted({*exact, *(ragged if may_be_ragged else ())})
 
@@ -32,8 +33,8 @@ def widths(extent: int, lanes: int, *, may_be_ragged: bool, may_be_odd: bool) ->
     return sorted({1, *half, *dense, *(whole if may_be_ragged else ())})
 
 
-def partial_sums(extent: int, unit: VectorUnit, lanes: int, *, may_be_ragged: bool) -> list[int]:
-    options = [n for n in unit.partial_sum_widths if LEAST_LANES <= n <= extent]
+def partial_sums(extent: int, cpu: Cpu, lanes: int, *, may_be_ragged: bool) -> list[int]:
+    options = [n for n in partial_sum_widths(cpu) if LEAST_LANES <= n <= extent]
     is_ragged = may_be_ragged and extent % lanes > 0
     return [n for n in options if is_ragged or extent % n == 0] or [1]
 

@@ -8,11 +8,11 @@ import tvm
 from tvm.s_tir import Schedule, Trace
 from tvm.s_tir.meta_schedule.postproc import RewriteLayout, RewriteReductionBlock
 
-from ...schedules.plans.apply import apply_plan
-from ...schedules.plans.layouts import repack_weights
-from ...schedules.plans.plan import Plan, Tiling
-from ...schedules.plans.stages import Stage
-from ...schedules.registers import VectorUnit
+from ...cpu.cpu import Cpu
+from ...loops.plans.apply import apply_plan
+from ...loops.plans.layouts import repack_weights
+from ...loops.plans.plan import Plan, Tiling
+from ...loops.plans.stages import Stage
 from ..core.sketch import REFUSALS
 
 # A trace begins by setting this annotation and taking it off again, which changes no module.
@@ -38,8 +38,8 @@ def plan_of(trace: Trace) -> Plan | None:
 
 
 class PlanSketch:
-    def __init__(self, mod: tvm.IRModule, stages: Sequence[Stage], unit: VectorUnit) -> None:
-        self._mod, self._stages, self._unit = mod, stages, unit
+    def __init__(self, mod: tvm.IRModule, stages: Sequence[Stage], cpu: Cpu) -> None:
+        self._mod, self._stages, self._cpu = mod, stages, cpu
 
     def read(self, trace: Trace) -> Plan:
         return plan_of(trace) or ()
@@ -59,7 +59,7 @@ class PlanSketch:
             # Stock evolution postprocesses the best records again, and stops if one is rejected,
             # as a tile that does not divide would be. So it is to drop all of a plan's steps.
             (schedule := self.named(plan)).enter_postproc()
-            apply_plan(schedule, self._stages, plan, self._unit)
+            apply_plan(schedule, self._stages, plan, self._cpu)
             for postproc in postprocs:
                 if isinstance(postproc, RewriteLayout):
                     repack_weights(schedule, self._stages, plan)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 import tvm
 
-from ...schedules.loop_nest import nodes_of
-from ...schedules.plans.plan import BESIDE, INLINE, Plan, Tiling
+from ...loops.loop_nest import nodes_of
+from ...loops.plans.plan import BESIDE, INLINE, Plan, Tiling
 from .options import StageOptions
 
 _SHARPNESS = 10  # how strongly starts favour the tiles that the model likes
@@ -64,7 +64,7 @@ def _draw_tiling(options: StageOptions, rng: np.random.Generator) -> Tiling:
 
 def _draw_jobs(options: StageOptions, tiling: Tiling, rng: np.random.Generator) -> Tiling:
     """Cut axes until every core has work, the outer ones more often."""
-    jobs, cores = list(tiling.jobs), options.cost.unit.cores
+    jobs, cores = list(tiling.jobs), options.cost.cpu.cores
     axes = [*tiling.order, *options.reduced[:1]]
     for axis in axes if rng.random() < 0.5 else map(int, rng.permutation(axes)):
         counts, wanted = options.jobs(tiling, axis), cores / math.prod(jobs)

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ...schedules.plans.cost import StageCost, cycles_by_stage, is_nested
-from ...schedules.plans.plan import BESIDE, INLINE, WHOLE, Plan, Tiling
-from ...schedules.plans.stages import Stage
-from ...schedules.registers import VectorUnit
+from ...cpu.cpu import Cpu
+from ...loops.plans.cost import StageCost, cycles_by_stage, is_nested
+from ...loops.plans.plan import BESIDE, INLINE, WHOLE, Plan, Tiling
+from ...loops.plans.stages import Stage
 from ..subspace import Subspace
 from . import moves, words
 from .options import StageOptions
@@ -24,9 +24,9 @@ _NEGLIGIBLE = 0.02  # a stage's share of the modelled cycles, below which only i
 
 
 class PlanSubspace(Subspace):
-    def __init__(self, stages: Sequence[Stage], unit: VectorUnit, can_partition: bool) -> None:
+    def __init__(self, stages: Sequence[Stage], cpu: Cpu, can_partition: bool) -> None:
         super().__init__([], ())
-        self._costs = [StageCost(stage, unit) for stage in stages]
+        self._costs = [StageCost(stage, cpu) for stage in stages]
         self.modelled = self._stages = [StageOptions(c, can_partition) for c in self._costs]
         self._heaviest = max(range(len(stages)), key=lambda index: stages[index].nest.iterations)
         self._can_partition = can_partition

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ...schedules.loop_nest import LoopNest
-from ...schedules.plans.plan import BESIDE, INLINE, WHOLE, Tiling
+from ...loops.loop_nest import LoopNest
+from ...loops.plans.plan import BESIDE, INLINE, WHOLE, Tiling
 
 
 def changes(nest: LoopNest, old: Tiling, new: Tiling) -> Iterator[str]:

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ...schedules.registers import MOST_LOOP_STEPS, RegisterTile, VectorUnit, is_power_of_two
+from ...cpu.cpu import Cpu
+from ...loops.registers import MOST_LOOP_STEPS, RegisterTile, is_power_of_two
 from ..axes import NamedChoice
 from ..core.axes import Values
 from ..subspace import Subspace
@@ -23,12 +24,12 @@ _MOST_LOOP_ROWS = 8
 class CpuSubspace(Subspace):
     """The last of the values says whether odd vectors stay whole."""
 
-    def __init__(self, sketch: TiledSketch, unit: VectorUnit) -> None:
+    def __init__(self, sketch: TiledSketch, cpu: Cpu) -> None:
         super().__init__(sketch.axes, sketch.example)
         self._shapes: dict[RegisterTile, tuple[list[dict[int, int]], np.ndarray]] = {}
         for name, vector in sketch.vector_axes.items():
             if all(self.extents[i] > 0 and self.tiles[i].levels > 1 for i in sketch.blocks[name]):
-                self.modelled.append(RegisterTile(sketch.blocks[name], vector, unit))
+                self.modelled.append(RegisterTile(sketch.blocks[name], vector, cpu))
         self._unroll = {
             i: a
             for i, a in enumerate(self.axes)
@@ -65,12 +66,12 @@ class CpuSubspace(Subspace):
             if is_fragile:
                 unrolled = block.unrolled_steps(tiles, self._unroll_limit(values))
                 share *= 0.8 if unrolled >= block.rows(sizes) * depth else 0.2
-            share *= block.unit.balance(math.prod(math.prod(values[i][:2]) for i in block.spatial))
+            share *= block.cpu.balance(math.prod(math.prod(values[i][:2]) for i in block.spatial))
         return share
 
     def features(self, values: Values) -> list[float]:
         return super().features(values) + [
-            2 * block.unit.balance(math.prod(values[i][0] for i in block.spatial))
+            2 * block.cpu.balance(math.prod(values[i][0] for i in block.spatial))
             for block in self.modelled
         ]
 
@@ -105,7 +106,7 @@ class CpuSubspace(Subspace):
         self, block: RegisterTile, shape: dict[int, int], rng: np.random.Generator
     ) -> dict[int, Any]:
         layouts = [{i: self._spread(i, size, rng) for i, size in shape.items()} for _ in range(4)]
-        return max(layouts, key=lambda t: block.unit.balance(math.prod(f[0] for f in t.values())))
+        return max(layouts, key=lambda t: block.cpu.balance(math.prod(f[0] for f in t.values())))
 
     def _reduction_tiles(
         self, axes: Iterable[int], depth: float, rng: np.random.Generator

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tvm.target import Target
 
-from ...schedules.loop_nest import Loop
+from ...loops.loop_nest import Loop
 
 STRUCTURE = "SSSRRSRS"  # spatial: block, virtual thread, thread, and two serial levels
 BLOCK, VIRTUAL, THREAD = 0, 1, 2

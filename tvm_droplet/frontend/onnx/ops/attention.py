@@ -9,7 +9,7 @@ import numpy as np
 from tvm import relax
 from tvm.relax import op
 
-from ....schedules.sizes import varies
+from ....shapes.sizes import varies
 from .caches import written_into
 from .indexing import gather
 from .lengths import checked, not_negative

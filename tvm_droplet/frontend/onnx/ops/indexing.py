@@ -7,7 +7,7 @@ import numpy as np
 from tvm import relax, te, tirx
 from tvm.relax import op
 
-from ....schedules.sizes import is_at_most, varies
+from ....shapes.sizes import is_at_most, varies
 from .node import Node, along, constant, constant_like, constant_of, converts, shape_of
 
 _ALONG_AN_AXIS = ("GatherElements", "Scatter", "ScatterElements")

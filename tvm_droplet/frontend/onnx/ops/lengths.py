@@ -3,7 +3,7 @@
 from tvm import relax, te
 from tvm.relax import op
 
-from ....schedules.sizes import Extent, varies
+from ....shapes.sizes import Extent, varies
 from .node import Node, constant, constant_like, constant_of
 
 _OPAQUE = 8  # TVM's OpPatternKind of a kernel that is fused with no other, and so keeps its name

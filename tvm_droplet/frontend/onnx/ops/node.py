@@ -10,7 +10,7 @@ import tvm
 from tvm import relax, te
 from tvm.relax.frontend.onnx.onnx_frontend import _get_convert_map, onnx_input
 
-from ....schedules.sizes import Extent, Varies, expression_of, size_of, varies
+from ....shapes.sizes import Extent, Varies, expression_of, size_of, varies
 from ..counts import Counts
 
 STOCK = _get_convert_map()

@@ -9,8 +9,8 @@ import numpy as np
 from tvm import relax, te, tirx, topi
 from tvm.relax import op
 
-from ....schedules.sizes import varies
-from ...long_sums import row_sums
+from ....graph.long_sums import row_sums
+from ....shapes.sizes import varies
 from .indexing import gather
 from .node import Node, constant_like, constant_of, converts, shape_of
 

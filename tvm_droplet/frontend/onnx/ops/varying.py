@@ -10,15 +10,7 @@ from onnx import numpy_helper
 from tvm import relax, te, tirx
 from tvm.relax import op
 
-from ....schedules.sizes import (
-    Extent,
-    Varies,
-    ceil_div,
-    expression_of,
-    larger,
-    smaller,
-    varies,
-)
+from ....shapes.sizes import Extent, Varies, ceil_div, expression_of, larger, smaller, varies
 from ..counts import Counts, counted
 from .node import (
     DependsOnData,

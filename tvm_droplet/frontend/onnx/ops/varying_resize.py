@@ -8,7 +8,7 @@ from typing import Any
 from tvm import relax, te, tirx
 from tvm.relax import op
 
-from ....schedules.sizes import Varies, expression_of, usual
+from ....shapes.sizes import Varies, expression_of, usual
 from .node import Node, constant_of, converts_varying, shape_of
 from .resize import nearest
 from .varying import sizes_in

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tvm import relax, te, tirx
 
-from ....schedules.sizes import ceil_div
+from ....shapes.sizes import ceil_div
 from .node import Node, converts, shape_of
 
 

@@ -1,0 +1,1 @@
+"""What a CPU offers: its vector unit, its caches, and its instructions for products."""

@@ -1,0 +1,1 @@
+"""Questions about a Relax graph, and the rules that rewrite it."""

@@ -1,0 +1,113 @@
+"""Kernels whose sizes vary, and their instances: the same kernels at fixed sizes."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import tvm
+from tvm import relax, te, tirx
+
+from ..loops.loop_nest import nodes_of
+from ..shapes.sizes import expression_of, size_of, substituted_in, varies, vars_of
+from .relax_graph import operator_of, rewrite_calls
+
+# TVM takes kernels for equal that differ only in their variables, unless this tells them apart.
+_NAMES = "droplet.sizes"
+_CARRIER = "droplet.carrier"
+
+
+def instance_of(func: tirx.PrimFunc, values: Mapping[str, int]) -> tirx.PrimFunc:
+    """`values` go by the variables' names."""
+    fixed = substituted_in(func, {var: values[var.name] for var in vars_of(func)})
+    return fixed.without_attr(_NAMES)
+
+
+def with_carrier(mod: tvm.IRModule) -> tvm.IRModule:
+    """Give each such kernel a first tensor whose shape is the variables, and no other numbers.
+
+    TVM fails to fuse kernels that take numbers, and loses the variables that no shape shows alone.
+    """
+    main = mod["main"]
+    if not (variables := _vars_in_inputs(main)):
+        return mod
+    carrier = relax.Var(_CARRIER, relax.TensorType(variables, "float32"))
+
+    def rule(builder: relax.BlockBuilder, call: relax.Call, _: object) -> relax.Expr:
+        if operator_of(call) != "call_tir" or not vars_of(mod[call.args[0]]):
+            return call
+        func, tensors = in_the_models_terms(call, mod[call.args[0]])
+        parameters = [tirx.decl_buffer(variables, "float32", _CARRIER), *func.params]
+        func = tirx.PrimFunc(parameters, func.body, func.ret_type, func.attrs)
+        kernel = builder.add_func(func, call.args[0].name_hint)
+        return relax.Call(
+            call.op, [kernel, relax.Tuple([carrier, *tensors])], call.attrs, call.ty_args
+        )
+
+    mod = _with_parameters(mod, [carrier, *main.params])
+    return relax.transform.DeadCodeElimination()(rewrite_calls(mod, rule))
+
+
+def without_carrier(mod: tvm.IRModule) -> tvm.IRModule:
+    """Of the graph, once `in_the_models_terms` has taken it from the kernels."""
+    parameters = list(mod["main"].params)
+    return _with_parameters(mod, parameters[1:]) if _vars_in_inputs(mod["main"]) else mod
+
+
+def in_the_models_terms(call: relax.Call, func: tirx.PrimFunc) -> tuple[tirx.PrimFunc, list[Any]]:
+    """The kernel of a call with the model's own variables for its sizes, and its tensors."""
+    arguments = list(call.args[1].fields)
+    if not vars_of(func):
+        return func, arguments
+    func = tvm.s_tir.renew_defs(func)
+    results = list(call.ty.fields) if isinstance(call.ty, relax.TupleType) else [call.ty]
+    values, unused = {var: var for var in vars_of(func)}, []
+    for parameter, given in zip(func.params, [*arguments, *results], strict=True):
+        pairs: Any = [(parameter, given)]
+        if tirx.is_buffer_var(parameter):
+            kind = given if isinstance(given, relax.TensorType) else given.ty
+            pairs = zip(parameter.shape, kind.shape, strict=True)
+        values |= {own: value for own, value in pairs if isinstance(own, tvm.ir.Var)}
+        unused += [parameter] * _is_carrier(given)
+    kept = [x for x in func.params if not any(map(x.same_as, unused))]
+    func = tirx.PrimFunc(kept, func.body, func.ret_type, func.attrs)
+    shared = {var: expression_of(size_of(value)) for var, value in values.items()}
+    func = substituted_in(func, {var: x for var, x in shared.items() if not var.same_as(x)})
+    shapes = [str(size_of(n)) for tensor in func.params for n in tensor.shape]
+    names = " ".join([*shapes, *(var.name for var in vars_of(func))])
+    tensors = [x for x in arguments if isinstance(x.ty, relax.TensorType) and not _is_carrier(x)]
+    return func.with_attr(_NAMES, names) if vars_of(func) else func.without_attr(_NAMES), tensors
+
+
+def call_te(builder: relax.BlockBuilder, make: Callable, *tensors: Any, **naming: Any) -> Any:
+    """As the builder's own, but `make` may hold on to the model's sizes."""
+    if not varies(size for tensor in tensors for size in tensor.ty.shape):
+        return builder.call_te(make, *tensors, **naming)
+    shapes = ([expression_of(size_of(n)) for n in x.ty.shape] for x in tensors)
+    inputs = [te.placeholder(s, str(x.ty.dtype)) for s, x in zip(shapes, tensors, strict=True)]
+    result = make(*inputs)
+    sizes = [size for tensor in (*inputs, result) for size in tensor.shape]
+    hidden = [
+        x for x in dict.fromkeys(nodes_of(sizes, tvm.ir.Var)) if not any(map(x.same_as, sizes))
+    ]
+    func = te.create_prim_func([*inputs, *hidden, result], "int64").without_attr("global_symbol")
+    func = tvm.s_tir.renew_defs(func.with_attrs(naming["primfunc_attrs"]))
+    kernel = builder.add_func(func, naming["primfunc_name_hint"])
+    return relax.call_tir(
+        kernel, [*tensors, *hidden], relax.TensorType(result.shape, str(result.dtype))
+    )
+
+
+def _vars_in_inputs(main: relax.Function) -> list[tvm.ir.Var]:
+    found = nodes_of([list(x.ty.shape) for x in main.params], tvm.ir.Var)
+    return sorted(dict.fromkeys(found), key=lambda var: var.name)
+
+
+def _is_carrier(value: Any) -> bool:
+    return isinstance(value, tvm.ir.Var) and value.name == _CARRIER
+
+
+def _with_parameters(mod: tvm.IRModule, parameters: list[relax.Var]) -> tvm.IRModule:
+    main, builder = mod["main"], relax.BlockBuilder(mod)
+    attributes = {**main.attrs, "num_input": len(parameters)}
+    main = relax.Function(parameters, main.body, main.ret_ty, main.is_pure).with_attrs(attributes)
+    builder.update_func(mod.get_global_var("main"), main)
+    return builder.get()

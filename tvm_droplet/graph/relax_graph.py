@@ -1,0 +1,105 @@
+"""Questions about the graph of a Relax module."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import tvm
+from tvm import relax, tirx
+
+from .origins import bindings_of, graphs_of, origins_in
+
+ELEMENTWISE, BROADCAST, FUSES_EPILOGUE, OPAQUE = 0, 1, 4, 8  # values of TVM's OpPatternKind
+#: From a call, whose arguments are rewritten already, and the type of its result.
+Rule = Callable[[relax.BlockBuilder, relax.Call, Any], relax.Expr]
+
+
+def named(name: str, pattern: int = FUSES_EPILOGUE) -> dict[str, Any]:
+    """The keywords of ``call_te`` for a kernel's name, and for what TVM may fuse with it."""
+    return {"primfunc_name_hint": name, "primfunc_attrs": {"op_pattern": pattern}}
+
+
+def kernels(mod: tvm.IRModule) -> dict[tvm.ir.GlobalVar, tirx.PrimFunc]:
+    return {name: func for name, func in mod.functions_items() if isinstance(func, tirx.PrimFunc)}
+
+
+def has_graph(mod: tvm.IRModule) -> bool:
+    return any(isinstance(func, relax.Function) for func in mod.functions.values())
+
+
+def operator_of(call: Any) -> str:
+    return call.op.name.removeprefix("relax.") if isinstance(call.op, tvm.ir.Op) else ""
+
+
+def calls_of(mod: tvm.IRModule, operator: str) -> list[relax.Call]:
+    return [call for call in _nodes(mod, relax.Call) if operator_of(call) == operator]
+
+
+def call_counts(mod: tvm.IRModule, callers: tuple[str, ...] = ("main",)) -> Counter[str]:
+    """How often one call of ``main`` calls each kernel, in the order of their first calls."""
+    counts: Counter[str] = Counter()
+    calls = _nodes(tvm.IRModule({"main": mod[callers[-1]]}), relax.Call)
+    named = [call.args[0] if operator_of(call) == "call_tir" else call.op for call in calls]
+    for name, times in Counter(
+        n.name_hint for n in named if isinstance(n, tvm.ir.GlobalVar)
+    ).items():
+        if not isinstance(mod[name], relax.Function):
+            counts[name] += times
+        elif name not in callers:
+            counts.update({k: n * times for k, n in call_counts(mod, (*callers, name)).items()})
+    return counts
+
+
+def kernel_origins(mod: tvm.IRModule) -> dict[str, list[str]]:
+    """The nodes that the calls of each kernel end with."""
+    origins, found = origins_in(mod), dict[str, list[str]]()
+    for binding in (binding for _, func in graphs_of(mod) for binding in bindings_of(func)):
+        if isinstance(call := binding.value, relax.Call) and operator_of(call) == "call_tir":
+            found.setdefault(call.args[0].name_hint, []).append(origins[binding.var])
+    return found
+
+
+def constant_positions(mod: tvm.IRModule) -> dict[str, frozenset[int]]:
+    """Where each kernel takes weights."""
+    return {
+        call.args[0].name_hint: frozenset(
+            at for at, x in enumerate(call.args[1].fields) if isinstance(x, tvm.ir.GenericConst)
+        )
+        for call in calls_of(mod, "call_tir")
+    }
+
+
+def constant_bytes(mod: tvm.IRModule) -> int:
+    types = [node.ty for node in _nodes(mod, tvm.ir.GenericConst)]
+    tensors = [kind for kind in types if isinstance(kind, relax.TensorType)]
+    return sum(math.prod(map(int, t.shape)) * tvm.DataType(str(t.dtype)).itemsize for t in tensors)
+
+
+def rewrite_calls(mod: tvm.IRModule, rule: Rule) -> tvm.IRModule:
+    """Put what `rule` makes of each call in its place. It may add kernels."""
+    rewriter = _Rewriter(mod, rule)
+    for name, func in sorted(mod.functions_items(), key=lambda item: item[0].name_hint):
+        if isinstance(func, relax.Function):
+            rewriter.builder_.update_func(name, rewriter.visit_expr(func))
+    return rewriter.builder_.get()
+
+
+@relax.expr_functor.mutator
+class _Rewriter(relax.PyExprMutator):
+    def __init__(self, mod: tvm.IRModule, rule: Rule) -> None:
+        super().__init__(mod)
+        self._rule = rule
+
+    def visit_call_(self, call: relax.Call) -> relax.Expr:
+        return self._rule(self.builder_, self.visit_expr_post_order(call), call.ty)
+
+
+def _nodes(mod: tvm.IRModule, kind: type) -> list[Any]:
+    nodes: list[Any] = []
+    for func in mod.functions.values():
+        if isinstance(func, relax.Function):
+            relax.analysis.post_order_visit(
+                func, lambda node: nodes.append(node) if isinstance(node, kind) else None
+            )
+    return nodes

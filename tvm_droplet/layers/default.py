@@ -1,0 +1,18 @@
+"""The schedule that a kernel has without any timing."""
+
+import tvm
+from tvm import tirx
+from tvm.s_tir import Schedule
+from tvm.target import Target
+
+from ..cpu.cpu import Cpu
+from ..loops.default import plain_schedule
+from .templates.catalogue import note_settings, template_of
+
+
+def default_schedule(func: tirx.PrimFunc, target: Target) -> Schedule:
+    cpu = Cpu.of(target)
+    if cpu and (template := template_of(func, cpu)):
+        schedule = Schedule(tvm.IRModule({"main": func}), error_render_level="none")
+        return note_settings(schedule, template, template.default)
+    return plain_schedule(func, target)

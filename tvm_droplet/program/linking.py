@@ -1,0 +1,131 @@
+"""Compile the kernels, the graph and the runtime into one shared library."""
+
+import functools
+import re
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tvm.target import Target
+from tvm_ffi import libinfo
+
+from ..errors import InputError, TuningError, cause, writing_to
+from ..runtime.features import needed_features
+from ..runtime.metadata import Metadata, as_bytes
+from ..targets.linker import OWN_SYMBOLS_FIRST
+from ..targets.target import cpu_name, required_features
+from .kernels import objects_of, side_by_side
+from .program import Program
+from .source import Variant, graph_source, render
+from .weights import StoredWeights, Weights
+
+RUNTIME = Path(__file__).parent / "c"
+_PARTICULAR = "model.c"  # the one that depends on the model's interface
+_TRIAL = "trial.c"
+_COMPILING = "-fPIC -O1 -std=gnu11 -D_GNU_SOURCE -pthread"
+_LINKING = "-shared -s -Wl,-z,defs -Wl,-z,noexecstack -Wl,--version-script=exports.map"
+
+
+class Build(NamedTuple):
+    """A program, and the CPU to compile it for."""
+
+    program: Program
+    target: Target
+
+    @property
+    def cpu(self) -> str:
+        return cpu_name(self.target)
+
+    @property
+    def features(self) -> list[str]:
+        """What the library asks of a CPU before it runs this code."""
+        return needed_features(required_features(self.target))
+
+
+def link(
+    builds: Sequence[Build],
+    metadata: Metadata,
+    linker: Sequence[str],
+    library: Path,
+    weights: Weights | None = None,
+    for_tvm: Sequence[str] = (),
+) -> None:
+    """Write the library into a scratch folder. The builds come best first.
+
+    Its weights are inside it, unless they are given. `for_tvm` are the objects that TVM calls.
+    """
+    folder, objects = library.parent, dict(_runtime(tuple(linker)))
+    for build in builds:
+        objects |= objects_of(build.program.kernels, build.target)
+    if any(b"TVMBackendParallelBarrier" in code for code in objects.values()):
+        raise InputError("cannot deploy it: a barrier in a parallel loop needs TVM's runtime")
+    for name, code in objects.items():
+        (folder / f"{name}.o").write_bytes(code)
+    variants = [Variant(b.cpu, b.features, b.program, b.target) for b in builds]
+    with (folder / "weights.bin").open("wb") as file:
+        weights, dimensions = weights or StoredWeights(file), metadata.functions[0].dimensions
+        source = graph_source(variants, metadata.threads, weights, dimensions)
+    (folder / "graph.c").write_text(source)
+    (folder / "metadata.bin").write_bytes(as_bytes(metadata))
+    for template in "public.h", "interface.h", "exports.map":
+        (folder / template).write_text(rendered(template, metadata, for_tvm=bool(for_tvm)))
+    command = [*_LINKING.split(), OWN_SYMBOLS_FIRST, f"-Wl,-soname,{library.name}", "-iquote", "."]
+    for path in "graph.c", RUNTIME / _PARTICULAR:
+        command += ["-xc", str(path)]  # the linker may be a C++ compiler
+    command += ["-xnone", "-Wl,--as-needed", *(f"{name}.o" for name in objects), *for_tvm]
+    _run(linker, [*command, "-lm", "-o", library.name], folder)
+
+
+def link_for_trials(linker: Sequence[str], library: Path) -> None:
+    """The runtime alone, with all its symbols."""
+    objects = {library.with_name(f"{name}.o"): x for name, x in _runtime(tuple(linker)).items()}
+    for path, code in objects.items():
+        path.write_bytes(code)
+    arguments = [
+        "-shared",
+        OWN_SYMBOLS_FIRST,
+        "-xc",
+        str(RUNTIME / _TRIAL),
+        "-xnone",
+        *map(str, objects),
+    ]
+    _run(linker, [*arguments, "-lm", "-ldl", "-o", library.name], library.parent)
+
+
+def rendered(template: str, metadata: Metadata, **values: Any) -> str:
+    (signature,) = metadata.functions
+    values |= {"inputs": signature.inputs, "outputs": signature.outputs}
+    places = {x.name: f"sizes[{number}]" for number, x in enumerate(signature.dimensions)}
+    values |= {"dimensions": signature.dimensions, "places": places}
+    known = {"name": metadata.prefix, "architecture": metadata.architecture, "glibc": None}
+    return render(template, **known | values)
+
+
+def glibc_of(library: Path) -> str:
+    """The oldest that has all its symbols. Their versions stand near the file's start."""
+    with library.open("rb") as file:
+        minors = re.findall(rb"\0GLIBC_2\.(\d+)", file.read(1 << 16))
+    return f"2.{max(map(int, minors))}" if minors else ""
+
+
+@functools.cache
+def _runtime(linker: tuple[str, ...]) -> dict[str, bytes]:
+    def build(source: Path) -> tuple[str, bytes]:
+        _run(linker, ["-c", "-xc", str(source), "-o", f"{source.stem}.o"], Path(folder))
+        return source.stem, Path(folder, f"{source.stem}.o").read_bytes()
+
+    sources = [
+        path for path in sorted(RUNTIME.glob("*.c")) if path.name not in (_PARTICULAR, _TRIAL)
+    ]
+    with writing_to("the temporary folder"), tempfile.TemporaryDirectory() as folder:
+        return dict(side_by_side(build, sources))
+
+
+def _run(linker: Sequence[str], arguments: Sequence[str], folder: Path) -> None:
+    includes = ["-iquote", str(RUNTIME), *(f"-I{path}" for path in libinfo.include_paths())]
+    command = [*linker, *_COMPILING.split(), *includes, *arguments]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise TuningError(f"linking the library failed: {cause(done.stderr)}")

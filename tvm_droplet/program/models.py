@@ -1,0 +1,141 @@
+"""A scheduled model as a library on our runtime: in a file that TVM opens too, or in memory."""
+
+import platform
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm import relax, tirx
+from tvm.target import Target
+
+from ..errors import InputError, writing_to
+from ..graph.choices import Choices
+from ..graph.origins import Ancestry, graphs_of
+from ..loops.code import index
+from ..loops.loop_nest import nodes_of
+from ..runtime.deployed import NativeEngine
+from ..runtime.dimensions import evaluate
+from ..runtime.metadata import Metadata, Signature
+from ..runtime.snapshot import snapshot_of
+from ..runtime.tensors import TensorSpec
+from ..shapes.sizes import IN_TIR
+from ..targets.linker import find_linker
+from ..targets.target import architecture_of, cpu_name, pass_context, required_features, threads_of
+from .kernels import Kernel
+from .linking import Build, link
+from .program import Program, program_of
+from .weights import HeldWeights
+
+ARCHITECTURES = ("x86_64", "aarch64")
+_PREFIX = "tvm_droplet"
+
+
+def has_native_runtime(target: Target) -> bool:
+    if target.kind.name != "llvm" or architecture_of(target) not in ARCHITECTURES:
+        return False
+    triple = str(target.attrs.get("mtriple", platform.system().lower()))
+    return "linux" in triple and "android" not in triple
+
+
+def native_program(
+    mod: tvm.IRModule,
+    target: Target,
+    choices: Choices,
+    ancestry: Ancestry,
+    *,
+    is_needed: bool = False,
+) -> Program | None:
+    """`None` for a model that needs TVM's virtual machine."""
+    if not has_native_runtime(target):
+        return None
+    try:
+        program = program_of(mod, Signature("main", "main", ()), choices, ancestry)
+    except InputError:
+        if is_needed:
+            raise
+        return None
+    is_whole = len(program.routines) == len(list(graphs_of(mod)))
+    if is_whole and not any(map(_calls_tvm, program.kernels)):
+        return program
+    if is_needed:
+        raise InputError("it needs TVM's virtual machine, which takes no ranges here")
+    return None
+
+
+def metadata_for(signature: Signature, target: Target) -> Metadata:
+    machine = architecture_of(target), cpu_name(target), required_features(target)
+    return Metadata("model", [signature], threads_of(target), *machine, c_prefix=_PREFIX)
+
+
+def in_memory(program: Program, signature: Signature, target: Target) -> NativeEngine:
+    """It reads the module's own weights, so this costs only the kernels that are new."""
+    weights, metadata = HeldWeights(), metadata_for(signature, target)
+    with writing_to("the temporary folder"), tempfile.TemporaryDirectory() as folder:
+        link([Build(program, target)], metadata, find_linker(), Path(folder, "model.so"), weights)
+        with snapshot_of(Path(folder, "model.so")) as file:
+            return NativeEngine(file, metadata.threads, needs=weights)
+
+
+def link_model(
+    build: Build, main: relax.Function, metadata: Metadata, linker: Sequence[str], library: Path
+) -> None:
+    """Its virtual machine has one function like `main`, which hands the call to our runtime."""
+
+    def with_runtime(_: str, objects: list[str]) -> None:
+        link([build], metadata, linker, library, for_tvm=[str(Path(x).absolute()) for x in objects])
+
+    with pass_context(build.target):
+        door = relax.build(_door(main, metadata.functions[0]), build.target).mod
+    door.export_library(str(library), fcompile=with_runtime, workspace_dir=str(library.parent))
+
+
+def _calls_tvm(kernel: Kernel) -> bool:
+    """Our runtime has the sorting functions, and no other of TVM's."""
+    loops, calls = (nodes_of(kernel.func.body, kind) for kind in (tirx.For, tvm.ir.Call))
+    packed = [call for call in calls if "packed" in getattr(call.op, "name", "packed")]
+    is_sort = all("tvm.contrib.sort." in str(call.args[:1]) for call in packed)
+    return not is_sort or any("barrier" in key for loop in loops for key in loop.annotations)
+
+
+def _door(main: relax.Function, signature: Signature) -> tvm.IRModule:
+    specs, count = [*signature.inputs, *signature.outputs], len(signature.inputs)
+    own, outer = (
+        {x.name: tvm.ir.Var(f"size{i}", "int64") for i, x in enumerate(signature.dimensions)}
+        for _ in range(2)
+    )
+
+    def shape(spec: TensorSpec, sizes: dict[str, Any]) -> list[Any]:
+        return [index(evaluate(size, sizes, IN_TIR)) for size in spec.shape]
+
+    kinds = [relax.TensorType(shape(spec, outer), spec.dtype) for spec in specs]
+    inputs = [relax.Var(x.name, kind) for x, kind in zip(main.params, kinds, strict=False)]
+    outputs = kinds[count:]
+    tensors = [tirx.decl_buffer(shape(x, own), x.dtype, f"tensor{i}") for i, x in enumerate(specs)]
+    arguments = *own.values(), *(tensor.data for tensor in tensors)
+    status = tirx.call_extern("int32", "run_for_tvm", 0, *arguments)
+    failure = tirx.Evaluate(tirx.tvm_throw_last_error())
+    builder = relax.BlockBuilder()
+    kernel = builder.add_func(
+        tirx.PrimFunc(tensors, tirx.IfThenElse(status != 0, failure, None)), "run"
+    )
+    with builder.function("main", inputs):
+        results = builder.emit(relax.call_tir(kernel, inputs, outputs))
+        flat = (results[i] if outputs[1:] else results for i in range(len(outputs)))
+        builder.emit_func_output(_nested(main.ret_ty, flat))
+    return builder.get()
+
+
+def tensors_in(kind: Any) -> Iterator[Any]:
+    for item in kind.fields if isinstance(kind, relax.TupleType) else ():
+        yield from tensors_in(item)
+    if isinstance(kind, relax.TensorType):
+        yield kind
+
+
+def _nested(kind: Any, values: Iterator[Any]) -> Any:
+    is_tuple = isinstance(kind, relax.TupleType)
+    return (
+        relax.Tuple([_nested(item, values) for item in kind.fields]) if is_tuple else next(values)
+    )

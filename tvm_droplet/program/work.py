@@ -1,0 +1,61 @@
+"""What each step of a program computes and moves, for its profile."""
+
+import math
+
+import tvm
+from tvm import tirx
+from tvm.s_tir.analysis import estimate_tir_flops
+
+from ..graph.origins import Ancestry, nodes_in_origin
+from ..loops.formulas import Formulas
+from ..loops.loop_nest import LoopNest, nests_of, nodes_of
+from ..shapes.sizes import usual, vars_of
+from .program import Program
+from .steps import bytes_of
+
+
+def flop_of(func: tirx.PrimFunc) -> float:
+    """Of a template, its sums alone: its transforms are written with a branch for every row."""
+    if roles := Formulas(func).roles:
+        sums = [nest for nest in roles.values() if nest.reduced]
+        return float(sum(_steps(nest) * (2 if nest.factors else 1) for nest in sums))
+    if vars_of(func):
+        leaves = [nest for nest in nests_of(func) if isinstance(nest.block.body, tirx.BufferStore)]
+        return float(sum(_steps(nest) * estimate_tir_flops(nest.block.body) for nest in leaves))
+    return float(estimate_tir_flops(func.body)) if nests_of(func) else 0.0
+
+
+def described(program: Program) -> list[dict[str, object]]:
+    """A kernel has the nodes that lead to its result, and that no earlier one has."""
+    taken: set[str] = set()
+    entries: list[dict[str, object]] = []
+    for step, calls in zip(program.launches, program.calls(), strict=True):
+        assert step.kernel is not None
+        func, nodes = step.kernel.func, _nodes(step.origin, program.ancestry, taken)
+        sizes = [bytes_of(list(map(usual, x.shape)), str(x.dtype)) for x in func.params]
+        is_weight = [value.buffer.weight is not None for value in step.values]
+        weights = sum(size for size, flag in zip(sizes, is_weight, strict=True) if flag)
+        others = sum(sizes) - weights
+        if any(nodes_of(x.indices, type(x)) for x in nodes_of(func.body, tvm.ir.TensorLoad)):
+            weights = min(weights, sizes[-1])  # it looks up a few rows
+        if (flop := flop_of(func)) or weights:  # a mere move may be a part of the next one's node
+            taken.update(nodes)
+        entries.append(
+            {"name": step.kernel.name, "nodes": nodes, "flop": flop}
+            | {"weight_bytes": weights, "other_bytes": others, "calls": calls}
+        )
+    return entries
+
+
+def _steps(nest: LoopNest) -> int:
+    return math.prod(usual(axis.dom.extent) for axis in nest.block.iter_vars)
+
+
+def _nodes(origin: str, ancestry: Ancestry, taken: set[str]) -> list[str]:
+    waiting = nodes_in_origin(origin)
+    found = set(waiting)
+    while waiting:
+        earlier = set(ancestry.get(waiting.pop(), ())) - found - taken
+        found |= earlier
+        waiting += earlier
+    return [name for name in ancestry if name and name in found]

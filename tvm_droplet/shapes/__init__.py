@@ -1,0 +1,1 @@
+"""Sizes: their formulas, their ranges, and how those that a user gives are settled."""
