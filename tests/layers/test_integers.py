@@ -16,9 +16,9 @@ from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat, QuantType
 
 import tvm_droplet
-from tvm_droplet.compiler import passes
-from tvm_droplet.cpu.dots import PAIRS, SDOT, VNNI
-from tvm_droplet.layers import integers, rules
+from tvm_droplet.cpu import microkernels
+from tvm_droplet.cpu.microkernels import PAIRS, SDOT, VNNI, Microkernel
+from tvm_droplet.layers import context
 from tvm_droplet.targets.machine import TargetMachine
 from tvm_droplet.targets.target import resolve_target
 from tvm_droplet.tuner.deploying import deploy
@@ -38,7 +38,7 @@ def drawn(dtype, *shape):
 @pytest.fixture(params=[PAIRS, VNNI, SDOT], ids=["pairs", "vnni", "sdot"])
 def any_dot(request, monkeypatch):
     """The layouts for instructions that this CPU may lack. Plain arithmetic then stands in."""
-    monkeypatch.setattr(passes, "best_dot", lambda *_: request.param)
+    monkeypatch.setattr(microkernels, "for_bytes", lambda *_: request.param)
 
 
 @pytest.fixture
@@ -90,8 +90,8 @@ def test_a_convolution_pads_with_its_zero_point(
 
 
 def test_winograds_convolution_is_exact_too(make_model, compiled, monkeypatch):
-    monkeypatch.setattr(passes, "best_dot", lambda *_: PAIRS)
-    monkeypatch.setattr(rules, "_MOST_INTEGER_GROWTH", 3)
+    monkeypatch.setattr(microkernels, "for_bytes", lambda *_: PAIRS)
+    monkeypatch.setattr(context, "_MOST_INTEGER_GROWTH", 3)
     weights = drawn("int8", 48, 32, 3, 3)
     weights[0] = -128
     nodes = [node("ConvInteger", ["x", "w"], ["y"], pads=[1] * 4)]
@@ -152,15 +152,15 @@ def test_onnx_runtimes_files_run_on_bytes(options, network, compiled, tmp_path):
 
 
 def test_a_small_fault_in_one_layer_is_caught(network, target, tmp_path, monkeypatch, caplog):
-    pack = integers._in_groups
+    pack = Microkernel.pack
 
-    def off_by_little(weights, *layout):
+    def off_by_little(microkernel, weights, *layout):
         if weights.ndim == 4:
             weights = weights.copy()
             weights[..., 0] = weights[..., 0] * 0.9
-        return pack(weights, *layout)
+        return pack(microkernel, weights, *layout)
 
-    monkeypatch.setattr(integers, "_in_groups", off_by_little)
+    monkeypatch.setattr(Microkernel, "pack", off_by_little)
     workload = read_workload(quantised(network, tmp_path, quant_format=QuantFormat.QDQ), target)
     assert re.search("each quantised layer .* output 'b_", caplog.text)
     assert not any("integer" in task.name for task in workload.tasks)

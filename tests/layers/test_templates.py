@@ -10,11 +10,12 @@ from tvm.s_tir import Schedule
 
 from tvm_droplet.compiler.passes import as_kernels, forms_for, prepared
 from tvm_droplet.cpu.cpu import Cpu
+from tvm_droplet.cpu.tiles import heights
 from tvm_droplet.frontend.onnx.read import read_onnx
 from tvm_droplet.graph.choices import Choices
 from tvm_droplet.graph.relax_graph import kernels
-from tvm_droplet.layers.templates.catalogue import note_settings, template_of
-from tvm_droplet.layers.templates.tiles import heights
+from tvm_droplet.layers.catalogue import layer_of
+from tvm_droplet.layers.settings import note_settings
 from tvm_droplet.program.finishing import finished
 from tvm_droplet.verify.unscheduled import UnscheduledKernel
 
@@ -80,7 +81,7 @@ def test_random_settings(name, cpu, cores, make_model, target):
     kernel = tvm.IRModule({"main": func.with_attr("global_symbol", "main")})
     reference, template = (
         UnscheduledKernel(kernel).reference({}),
-        template_of(func, Cpu.of(theirs)),
+        layer_of(func, Cpu.of(theirs)),
     )
     rng = np.random.default_rng([cores, len(name)])
     for _ in range(2):
@@ -106,7 +107,7 @@ def test_one_block_of_rows_stays_one_at_other_sizes(make_model, target):
     ).mod
     form = forms_for(graph, target)[0]
     (func,) = kernels(as_kernels(prepared(graph, form), target, form, Choices(), {})[0]).values()
-    template = template_of(func, replace(Cpu.of(target), cores=2))
+    template = layer_of(func, replace(Cpu.of(target), cores=2))
     for blocks, shared in (1, "columns"), (2, "rows"):
         settings = {**template.default, "blocks": blocks, "shared": "rows"}
         assert template.for_any_size(settings)["shared"] == shared

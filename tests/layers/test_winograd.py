@@ -11,9 +11,9 @@ from tvm.s_tir import Schedule
 from tvm_droplet.cpu.cpu import Cpu
 from tvm_droplet.frontend.onnx import read
 from tvm_droplet.graph.relax_graph import call_counts
-from tvm_droplet.layers import rules
-from tvm_droplet.layers.templates import winograd
-from tvm_droplet.layers.templates.catalogue import note_settings, template_of
+from tvm_droplet.layers import context, winograd
+from tvm_droplet.layers.catalogue import layer_of
+from tvm_droplet.layers.settings import note_settings
 from tvm_droplet.program.finishing import finished
 from tvm_droplet.runtime.loading import load
 from tvm_droplet.targets.machine import TargetMachine
@@ -71,7 +71,7 @@ def test_a_right_kernel_passes_whatever_squashes_its_sums(squash, make_model, ta
     assert task.name.startswith("winograd")
     reference = UnscheduledKernel(task.mod).reference({})
     *inputs, _ = reference.inputs.values()
-    template = template_of(task.func, Cpu.of(target))
+    template = layer_of(task.func, Cpu.of(target))
     scheduled = note_settings(Schedule(task.mod), template, template.default).mod
     output = run_kernel(finished(scheduled, target), target, *inputs)
     assert reference.mismatch([output]) is None
@@ -96,7 +96,7 @@ def test_other_convolutions_stay_direct(image, options, make_model, target):
 def test_weights_do_not_grow_beyond_what_links(make_model, target, monkeypatch):
     nodes = [node("Conv", ["x", "v"], ["a"]), node("Conv", ["a", "w"], ["y"])]
     model = make_model(nodes, {"x": [1, 32, 20, 20]}, {"v": (32, 32, 3, 3), "w": (32, 32, 3, 3)})
-    monkeypatch.setattr(rules, "_MOST_WEIGHT_BYTES", 32 * 32 * 4 * (36 + 9))
+    monkeypatch.setattr(context, "_MOST_WEIGHT_BYTES", 32 * 32 * 4 * (36 + 9))
     tasks = read_workload(model, target).tasks
     assert [task.name for task in tasks] == ["winograd_1", "conv2d_1"]
 
@@ -164,12 +164,12 @@ def test_a_model_that_magnifies_its_rounding_gets_the_direct_form(
     error, why, make_model, target, caplog, monkeypatch
 ):
     """The smaller error is as large as what the last bits do, and the direct form has less."""
-    pack, rng = rules.transforms.winograd_weights, np.random.default_rng(0)
+    pack, rng = winograd.transformed_weights, np.random.default_rng(0)
 
     def coarsely(weights, *arguments):
         return pack(weights * rng.normal(1, error, weights.shape).astype("float32"), *arguments)
 
-    monkeypatch.setattr(rules.transforms, "winograd_weights", coarsely)
+    monkeypatch.setattr(winograd, "transformed_weights", coarsely)
     nodes = [node("Conv", ["x", "w"], ["a"], pads=[1] * 4), node("Sin", ["a"], ["y"])]
     weights = rng.standard_normal((32, 32, 3, 3), "float32") / 16
     model = make_model(nodes, {"x": [1, 32, 16, 16]}, {"w": weights})

@@ -25,7 +25,8 @@ from tvm_droplet.compiler import build, lowering
 from tvm_droplet.compiler.passes import forms_for
 from tvm_droplet.cpu.cpu import Cpu
 from tvm_droplet.frontend.onnx.read import read_onnx
-from tvm_droplet.layers.templates.catalogue import note_settings, template_of
+from tvm_droplet.layers.catalogue import layer_of
+from tvm_droplet.layers.settings import note_settings
 from tvm_droplet.loops.code import Code
 from tvm_droplet.measure.profiling import Timing
 from tvm_droplet.runtime.deployed import NativeEngine
@@ -245,7 +246,7 @@ def random_settings(monkeypatch):
     rng = np.random.default_rng(0)
 
     def scheduled(name, func, database, target):
-        template = template_of(func, Cpu.of(target))
+        template = layer_of(func, Cpu.of(target))
         settings = {key: x[rng.integers(len(x))] for key, x in template.options.items()}
         return note_settings(Schedule(tvm.IRModule({"main": func})), template, settings).mod["main"]
 

@@ -10,7 +10,7 @@ from onnx.helper import make_node as node
 
 import tvm_droplet
 from tvm_droplet.cli import main
-from tvm_droplet.layers import rules
+from tvm_droplet.layers import winograd
 from tvm_droplet.report.page import write_report
 from tvm_droplet.runtime.host import architecture
 from tvm_droplet.scheduler import plateau
@@ -38,8 +38,8 @@ def model(make_model):
 @pytest.fixture
 def timid_rule(monkeypatch):
     """It leaves a convolution direct that is about three times as fast as Winograd's."""
-    monkeypatch.setattr(rules, "_LEAST_GAIN", 1e3)
-    monkeypatch.setattr(rules, "_HOPELESS", 1e6)
+    monkeypatch.setattr(winograd, "_LEAST_GAIN", 1e3)
+    monkeypatch.setattr(winograd, "_HOPELESS", 1e6)
 
 
 def tune(model, folder, **options):
@@ -68,8 +68,8 @@ def test_a_step_is_taken_stored_and_resumed(model, timid_rule, target, tmp_path,
 def test_a_faster_step_that_fails_the_check_is_not_taken(
     model, timid_rule, target, tmp_path, monkeypatch
 ):
-    pack = rules.transforms.winograd_weights
-    monkeypatch.setattr(rules.transforms, "winograd_weights", lambda *x: 1.5 * pack(*x))
+    pack = winograd.transformed_weights
+    monkeypatch.setattr(winograd, "transformed_weights", lambda *x: 1.5 * pack(*x))
     record = first_step(model, target, tmp_path)
     assert not record.chosen and list(record.tried.values()) == [["direct", "Winograd 4x4"]]
 
@@ -83,8 +83,8 @@ def test_stored_choices_that_no_longer_pass_are_dropped(
         )
         directory.models["small"] = ModelRecord({site: "Winograd 4x4"})
         directory.store_models()
-    pack = rules.transforms.winograd_weights
-    monkeypatch.setattr(rules.transforms, "winograd_weights", lambda *x: 1.5 * pack(*x))
+    pack = winograd.transformed_weights
+    monkeypatch.setattr(winograd, "transformed_weights", lambda *x: 1.5 * pack(*x))
     assert tune(model, tmp_path, trials=0).tasks[0].name.startswith("conv2d")
     assert "stored choices are dropped" in caplog.text
 

@@ -13,13 +13,15 @@ from tvm.s_tir import Schedule
 from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
+from ..cpu.cpu import Cpu
 from ..errors import cause
 from ..graph.choices import Choices, Decision, SiteKey
 from ..graph.instances import instance_of
 from ..graph.relax_graph import has_graph, kernel_origins, kernels
 from ..graph.tied_weights import REPACKER, share_repacked
+from ..layers.catalogue import is_layer
 from ..layers.default import default_schedule
-from ..layers.templates.catalogue import has_template, note_by_size
+from ..layers.settings import note_by_size
 from ..loops.default import for_any_size
 from ..loops.loop_nest import is_scheduled, nodes_of, opaque_block
 from ..program.finishing import ready_kernel
@@ -88,10 +90,15 @@ def _for_all_sizes(
     target: Target,
     dimensions: Sequence[Dimension],
 ) -> tirx.PrimFunc:
-    if not has_template(func):
+    if not is_layer(func):
         return for_any_size(func, target).with_attr("tirx.is_scheduled", True)
     instances = (instance_of(func, values_at(dimensions, x)) for x in fitted_sizes(dimensions))
-    noted = note_by_size(func, [scheduled_kernel(name, x, database, target) for x in instances])
+    scheduled, cpu = (
+        [scheduled_kernel(name, x, database, target) for x in instances],
+        Cpu.of(target),
+    )
+    assert cpu is not None
+    noted = note_by_size(func, scheduled, cpu)
     return noted.with_attr("tirx.is_scheduled", True)
 
 

@@ -1,8 +1,7 @@
 """Fuse operators into kernels: by TVM's rules, and then a layer with the kernel before it."""
 
-import math
 import re
-from typing import Any
+from collections.abc import Hashable
 
 import tvm
 import tvm_ffi
@@ -11,19 +10,18 @@ from tvm.relax import transform
 
 from ..graph.choices import Choices, Decision, SiteKey
 from ..graph.origins import bindings_of, graphs_of, origins_in, with_origins
-from ..graph.patterns import Graph, rewritten
-from ..graph.relax_graph import operator_of
-from ..layers.templates.catalogue import has_template
+from ..graph.patterns import Found, Graph, rewritten
+from ..graph.relax_graph import BROADCAST, ELEMENTWISE, operator_of
+from ..layers.catalogue import is_layer, layer_of
+from ..layers.layer import Layer
 from ..loops.code import shape_of
 from ..loops.formulas import Formulas, written
 from ..loops.loop_nest import nests_of, nodes_of, tensor_dtypes
 from ..loops.plans.stages import stages_of
-from ..shapes.sizes import at_usual_sizes, usual, varies, vars_of
+from ..shapes.sizes import at_usual_sizes, vars_of
 
-_ELEMENTWISE, _BROADCAST = 0, 1  # values of TVM's OpPatternKind
 _PLAIN_TYPES = {"float32", "int32", "int16", "int8", "uint8"}
 FUSED, APART = "fused", "apart"
-_LEAST_FUSED_ROWS = 512  # with fewer, the cores share the columns, and each would need all rows
 
 
 def fuse_operators(mod: tvm.IRModule) -> tvm.IRModule:
@@ -43,12 +41,12 @@ def fuse_producers(mod: tvm.IRModule, choices: Choices) -> tvm.IRModule:
         if operator_of(call) != "call_tir" or not call.args[1].fields:
             return None
         consumer, arguments = mod[call.args[0]], call.args[1].fields
-        formulas = Formulas(consumer)
-        for position in _operands(consumer, formulas):
+        layer = layer_of(consumer)
+        for position in _operands(consumer, layer):
             if not (earlier := graph.producer(arguments[position], "call_tir")):
                 continue
             name = earlier.args[0].name_hint
-            if name not in mod or not (options := _options(mod[name], formulas)):
+            if name not in mod or not (options := _options(mod[name], layer)):
                 continue
             shapes = (shape_of(func.params[-1]) for func in (mod[name], consumer))
             site = SiteKey.of(Decision.FUSION, *shapes)
@@ -59,7 +57,7 @@ def fuse_producers(mod: tvm.IRModule, choices: Choices) -> tvm.IRModule:
     return transform.DeadCodeElimination()(transform.FuseTIR()(rewritten(mod, rule)))
 
 
-def stem_of(call: relax.Call) -> str:
+def stem_of(call: relax.Call | Found) -> str:
     """A kernel's name without TVM's marks and numbers."""
     return re.sub(r"^(fused_)+|(?<=[a-z])\d+(?=_|$)", "", call.args[0].name_hint)
 
@@ -72,36 +70,36 @@ def _without_growing_epilogues(mod: tvm.IRModule) -> tvm.IRModule:
             continue
         func = mod[call.args[0]]
         sources = [x for x in call.args[1].fields if x in after_layer]
-        if has_template(func):
+        if is_layer(func):
             after_layer.add(binding.var)
-        elif sources and func.attrs.get("op_pattern") == _ELEMENTWISE:
+        elif sources and func.attrs.get("op_pattern") == ELEMENTWISE:
             if all(tvm_ffi.structural_equal(x.ty.shape, call.ty.shape) for x in sources):
                 after_layer.add(binding.var)
             else:
-                mod[call.args[0]] = func.with_attr("op_pattern", _BROADCAST)
+                mod[call.args[0]] = func.with_attr("op_pattern", BROADCAST)
     return mod
 
 
-def _operands(func: tirx.PrimFunc, formulas: Formulas) -> list[int]:
+def _operands(func: tirx.PrimFunc, layer: Layer | None) -> list[int]:
     """The parameters that it could make itself."""
-    roles = formulas.roles
-    if "product" in roles:
-        reader = roles["product"]
-        source, rows = reader.block.reads[0].source, shape_of(func.params[-1])[:-1]
-        is_pointwise = len(reader.reduced) <= 1 and shape_of(source)[:-1] == rows
-    elif "window" in roles:
-        reader = roles["window"]
-        source = reader.block.reads[0].source
-        is_pointwise = usual(math.prod(shape_of(source))) >= reader.iterations
-    else:  # a norm, which reads its rows several times
-        is_norm = not roles and any(nest.name == "squares" for nest in formulas.nests.values())
-        return [1 if vars_of(func) else 0] * is_norm  # after the carrier of any sizes
+    if layer is None:
+        first = 1 if vars_of(func) else 0  # after the carrier of any sizes
+        return [first] if _is_norm(func) else []
+    if (source := layer.operand) is None:
+        return []
     readers = [n for n in nests_of(func) if any(r.source.same_as(source) for r in n.block.reads)]
     positions = [i for i, parameter in enumerate(func.params) if parameter.same_as(source)]
-    return positions if is_pointwise and len(readers) == 1 else []
+    return positions if len(readers) == 1 else []
 
 
-def _options(producer: tirx.PrimFunc, consumer: Formulas) -> list[str]:
+def _is_norm(func: tirx.PrimFunc) -> bool:
+    """Whether it sums squares. It then reads its rows again, and so can as well make them."""
+    sums = [nest.block.body for nest in nests_of(func) if nest.reduced]
+    return any(tvm_ffi.structural_equal(x.a, x.b) for x in nodes_of(sums, tirx.Mul))
+
+
+def _options(producer: tirx.PrimFunc, consumer: Layer | None) -> list[str]:
+    """The rule's first. None if the two cannot be fused."""
     formulas = Formulas(producer)
     loads = nodes_of(producer.body, tvm.ir.TensorLoad)
     if tensor_dtypes(producer) - _PLAIN_TYPES or any(nodes_of(x.indices, type(x)) for x in loads):
@@ -109,17 +107,17 @@ def _options(producer: tirx.PrimFunc, consumer: Formulas) -> list[str]:
     nests = list(formulas.nests.values())
     if sum(any(map(written(nest).same_as, producer.params)) for nest in nests) != 1:
         return []
-    if set(formulas.roles) == {"window"} and "product" in consumer.roles:
-        if varies(formulas.output.shape[2:]):  # its rows are made whole, in blocks of a fixed size
-            return []
-        is_large = usual(math.prod(shape_of(formulas.output)[:-1])) >= _LEAST_FUSED_ROWS
-        return [FUSED, APART] if is_large else [APART, FUSED]
+    if layer := layer_of(producer):
+        gains = consumer.gains_from_making(layer) if consumer else None
+        return [] if gains is None else [FUSED, APART] if gains else [APART, FUSED]
     is_plain = not any(nest.reduced or nest.branches for nest in nests)
     alone = tvm.IRModule({"main": at_usual_sizes(producer)})
     return [FUSED, APART] if is_plain and stages_of(alone) else []
 
 
-def _joined(builder: relax.BlockBuilder, first: Any, second: Any, position: int) -> relax.Expr:
+def _joined(
+    builder: relax.BlockBuilder, first: Found, second: relax.Call, position: int
+) -> relax.Expr:
     later = list(second.args[1].fields)
     arguments = [*first.args[1].fields, *later[:position], *later[position + 1 :]]
     parameters = [relax.Var(f"x{i}", value.ty) for i, value in enumerate(arguments)]
@@ -138,21 +136,25 @@ class _Numbering:
     """Equal numbers for the values that the same calls make, inside fused functions or not."""
 
     def __init__(self) -> None:
-        self._numbers: dict[Any, int] = {}
+        self._numbers: dict[Hashable, int] = {}
 
-    def of(self, mod: tvm.IRModule) -> dict[Any, Any]:
-        values: dict[Any, Any] = {}
+    def of(self, mod: tvm.IRModule) -> dict[relax.Var, Hashable]:
+        values: dict[relax.Var, Hashable] = {}
         for name, func in graphs_of(mod):
             values |= {x: (name.name_hint, i) for i, x in enumerate(func.params)}
             self._run(mod, func, values)
         return values
 
-    def _run(self, mod: tvm.IRModule, func: relax.Function, values: dict[Any, Any]) -> Any:
+    def _run(
+        self, mod: tvm.IRModule, func: relax.Function, values: dict[relax.Var, Hashable]
+    ) -> Hashable:
         for binding in bindings_of(func):
             values[binding.var] = self._number(mod, binding.value, values)
         return self._number(mod, func.body.body, values)
 
-    def _number(self, mod: tvm.IRModule, node: Any, values: dict[Any, Any]) -> Any:
+    def _number(
+        self, mod: tvm.IRModule, node: relax.Expr, values: dict[relax.Var, Hashable]
+    ) -> Hashable:
         if isinstance(node, tvm.ir.GlobalVar):
             return node.name_hint
         if isinstance(node, relax.Var):

@@ -15,7 +15,7 @@ from ..frontend.model import Model
 from ..graph.choices import Choices, Decision
 from ..graph.origins import ancestry_of
 from ..graph.relax_graph import kernels
-from ..layers.rules import DIRECT
+from ..layers.winograd import DIRECT
 from ..program.models import has_native_runtime, in_memory, tensors_in
 from ..runtime.metadata import Signature
 from ..runtime.on_tvm import model_of

@@ -5,7 +5,7 @@ seed the new kernels: see `tuner.carry_over`.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -15,22 +15,20 @@ from tvm.relax import transform
 from tvm.target import Target
 
 from ..cpu.cpu import Cpu
-from ..cpu.dots import best_dot, features_of
 from ..graph import algebra
 from ..graph.choices import Choices
 from ..graph.constants import align_operands, rearrange_weights
 from ..graph.instances import in_the_models_terms, with_carrier, without_carrier
 from ..graph.legalize import vectorisable_rules
 from ..graph.observed import observed_calls
-from ..graph.patterns import rewritten
+from ..graph.patterns import Graph, rewritten
 from ..graph.reductions import long_sum_rules
-from ..graph.relax_graph import calls_of, operator_of, rewrite_calls
+from ..graph.relax_graph import calls_of, operator_of
 from ..graph.roundings import hide_zeros, round_products, unless_observed
-from ..graph.scans import GPU_FORMS
+from ..graph.scans import scans_for_gpus
 from ..graph.tied_weights import share_transposed
-from ..layers.attention import fuse_attention
-from ..layers.rules import Layers, Packings
-from ..layers.templates.catalogue import has_template
+from ..layers.catalogue import gathered, is_layer, with_layers
+from ..layers.context import Context, Packings
 from ..loops.loop_nest import nests_of
 from ..runtime.dimensions import Dimension
 from ..shapes.ranges import tuned_sizes, values_at
@@ -57,13 +55,15 @@ class Form(NamedTuple):
 
 
 def forms_for(mod: tvm.IRModule, target: Target) -> list[Form]:
-    """The fastest first. Winograd's spreads a rounding error over a tile, which may not do."""
+    """The fastest first. Each later one leaves out something that may have failed the check."""
     has_images = bool(calls_of(mod, "nn.conv2d") or calls_of(mod, "nn.conv1d"))
-    forms = [Form(True, fallback="its own, slower layout; with channels last")] * has_images
-    if target.kind.name == "llvm":
-        fastest = Form(has_images, True, True, "its slower convolutions; with Winograd's")
-        direct = Form(has_images, True, False, "its layers as TVM writes them; with templates")
-        forms = [fastest, direct, *forms] if has_images else [direct]
+    on_cpu, forms = target.kind.name == "llvm", []
+    if on_cpu and has_images:
+        forms.append(Form(True, True, True, "its slower convolutions; with Winograd's"))
+    if on_cpu:
+        forms.append(Form(has_images, True, False, "its layers as TVM writes them; with templates"))
+    if has_images:
+        forms.append(Form(True, fallback="its own, slower layout; with channels last"))
     return [*forms, Form()]
 
 
@@ -79,24 +79,23 @@ def prepared(mod: tvm.IRModule, form: Form, *, is_quantised: bool = False) -> tv
 
 
 def _laid_out(mod: tvm.IRModule, form: Form) -> tvm.IRModule:
-    tidying = [transform.CanonicalizeBindings(), transform.DeadCodeElimination()]
-    steps = [
+    mod = _run(
+        mod,
         transform.InlinePrivateFunctions(),
         transform.ConvertToDataflow(min_size=1),
         transform.CanonicalizeBindings(),
         transform.FoldBatchnormToConv2D(),
         transform.DecomposeOpsForInference(),
         transform.CanonicalizeBindings(),
-        *[lambda mod: rewritten(mod, algebra.conv1d_as_conv2d)] * form.templates,
-        partial(rewrite_calls, rule=align_operands),
-        transform.DeadCodeElimination(),
-        *[transform.ConvertLayout(_CHANNELS_LAST)] * form.channels_last,
-        # A value that several operators read would be transposed once for each.
-        transform.EliminateCommonSubexpr(call_only=True),
-        partial(rewrite_calls, rule=rearrange_weights),
-        *tidying,
-    ]
-    return _run(steps, mod)
+    )
+    if form.templates and calls_of(mod, "nn.conv1d"):
+        mod = rewritten(mod, algebra.conv1d_as_conv2d)
+    mod = rewritten(mod, align_operands)
+    if form.channels_last:
+        mod = _run(mod, transform.ConvertLayout(_CHANNELS_LAST))
+    # A value that several operators read would be transposed once for each.
+    mod = _run(mod, transform.EliminateCommonSubexpr(call_only=True))
+    return rewritten(mod, rearrange_weights)
 
 
 def _with_less_work(mod: tvm.IRModule, is_quantised: bool) -> tvm.IRModule:
@@ -106,9 +105,7 @@ def _with_less_work(mod: tvm.IRModule, is_quantised: bool) -> tvm.IRModule:
     observed = observed_calls(mod, is_quantised=is_quantised)
     reordering = algebra.fold_scales, algebra.pool_before_convolving
     mod = rewritten(mod, algebra.cancel_moves, *(unless_observed(observed, x) for x in reordering))
-    if calls_of(mod, "nn.softmax"):
-        mod = rewritten(rewritten(mod, fuse_attention), algebra.cancel_moves)
-    return mod
+    return gathered(mod)
 
 
 def as_kernels(
@@ -120,19 +117,15 @@ def as_kernels(
     dimensions: Sequence[Dimension] = (),
 ) -> tuple[tvm.IRModule, Packings]:
     """Lower a prepared module to fused kernels, whose weights are packed or may be."""
-    packings = Packings()
-    if (cpu := Cpu.of(target)) and form.templates:
-        layers = Layers(
-            cpu.lanes(),
-            best_dot(cpu.lanes(), features_of(target)),
-            choices,
-            earlier,
-            may_transform=form.winograd,
-            points=[values_at(dimensions, sizes) for sizes in tuned_sizes(dimensions)],
-        )
-        mod, packings = layers.apply(mod), layers.packings
-    steps = [
-        *[_scans_for_gpus] * (cpu is None),
+    packings, cpu = Packings(), Cpu.of(target)
+    if cpu is None:
+        mod = rewritten(mod, scans_for_gpus)
+    elif form.templates:
+        points = [values_at(dimensions, sizes) for sizes in tuned_sizes(dimensions)]
+        context = Context(mod, cpu, choices, earlier, points, may_transform=form.winograd)
+        mod, packings = with_layers(mod, context), context.packings
+    mod = _run(
+        mod,
         relax.backend.DispatchSortScan(),
         transform.LegalizeOps(vectorisable_rules() | long_sum_rules()),
         transform.FoldConstant(),
@@ -142,27 +135,17 @@ def as_kernels(
         # A reshape on its own becomes a view.
         transform.RewriteDataflowReshape(),
         transform.DeadCodeElimination(),
-        *[partial(fuse_producers, choices=choices)] * form.templates,
-        _label_kernels,
-        without_carrier,
-        share_transposed,
-    ]
-    return _run(steps, mod), packings
+    )
+    if form.templates:
+        mod = _run(mod, partial(fuse_producers, choices=choices))
+    return _run(mod, _label_kernels, without_carrier, share_transposed), packings
 
 
-def _run(steps: Iterable[Callable], mod: tvm.IRModule) -> tvm.IRModule:
+def _run(mod: tvm.IRModule, *steps: Callable[[tvm.IRModule], tvm.IRModule]) -> tvm.IRModule:
     with Target("llvm"):  # constants are folded, and the result is first checked, on this CPU
         for step in steps:
             mod = step(mod)
     return mod
-
-
-def _scans_for_gpus(mod: tvm.IRModule) -> tvm.IRModule:
-    def rule(builder: relax.BlockBuilder, call: relax.Call, _: object) -> relax.Expr:
-        form = GPU_FORMS.get(operator_of(call))
-        return form(builder, builder.normalize(call)) if form else call
-
-    return rewrite_calls(mod, rule)
 
 
 def _label_kernels(mod: tvm.IRModule) -> tvm.IRModule:
@@ -172,21 +155,22 @@ def _label_kernels(mod: tvm.IRModule) -> tvm.IRModule:
     """
     counts: Counter[str] = Counter()
 
-    def label(builder: relax.BlockBuilder, call: relax.Call, _: object) -> relax.Expr:
+    def label(graph: Graph, call: relax.Call) -> relax.Expr | None:
         if operator_of(call) != "call_tir":
-            return call
+            return None
         func, arguments = in_the_models_terms(call, mod[call.args[0]])
         constants = [i for i, arg in enumerate(arguments) if isinstance(arg, tvm.ir.GenericConst)]
-        constants = [] if has_template(func) or vars_of(func) else constants
+        constants = [] if is_layer(func) or vars_of(func) else constants
         weights = [i for i in constants if _is_packable(func, func.params[i])]
         func = func.with_attr("layout_free_buffers", weights).without_attr("global_symbol")
         stem = _brief(stem_of(call))
         name = f"{stem}_{counts[stem] + 1}"
-        new = builder.add_func(func, name)  # or an equal kernel that it already has
-        counts[stem] += new.name_hint == name
+        new = graph.builder.add_func(func, name)  # or an equal kernel that it already has
+        if new.name_hint == name:
+            counts[stem] += 1
         return relax.Call(call.op, [new, relax.Tuple(arguments)], call.attrs, call.ty_args)
 
-    return transform.DeadCodeElimination()(rewrite_calls(mod, label))
+    return rewritten(mod, label)
 
 
 def _brief(stem: str) -> str:
@@ -195,7 +179,9 @@ def _brief(stem: str) -> str:
     if len(stem) <= _LONGEST_NAME:
         return stem
     kept = [word for word in dict.fromkeys(words) if word not in _ARITHMETIC]
-    return "_".join([*kept, *["quantise"] * ("round" in words)] or dict.fromkeys(words))
+    if "round" in words:
+        kept.append("quantise")
+    return "_".join(kept or dict.fromkeys(words))
 
 
 def _is_packable(func: tirx.PrimFunc, tensor: tirx.Var) -> bool:

@@ -10,7 +10,7 @@ from tvm.target import Target
 
 from ..frontend.model import Model
 from ..graph.choices import Choices, SiteKey
-from ..layers.rules import Packings
+from ..layers.context import Packings
 from ..program.models import native_program
 from ..program.program import Program
 from ..runtime.dimensions import Dimension

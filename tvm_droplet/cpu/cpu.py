@@ -70,6 +70,10 @@ class Cpu:
         return steps / self.lanes() * cycles_for_a_vector >= self.launch_cycles
 
 
+#: For questions whose answers hardly depend on the CPU.
+ANY_CPU = Cpu(bits=128, registers=16, cores=1)
+
+
 @functools.cache
 def read_caches(folder: Path = _CACHES) -> Caches:
     """As Linux describes them. Some virtual machines hide a level, which then has its default."""

@@ -1,7 +1,5 @@
 """Rules that take work out of a graph."""
 
-from typing import Any
-
 import numpy as np
 import tvm
 from tvm import relax
@@ -121,7 +119,7 @@ def keep_rows_apart(graph: Graph, call: relax.Call) -> relax.Expr | None:
 def widen_in_each_reader(graph: Graph, call: relax.Call) -> relax.Expr | None:
     """So that what several layers read is stored as bytes."""
 
-    def own(value: Any, steps: int) -> relax.Expr | None:
+    def own(value: relax.Expr, steps: int) -> relax.Expr | None:
         made = graph.producer(value, "astype", "subtract", "multiply", readers=np.inf)
         if not (made and steps and all(isinstance(x, tvm.ir.GenericConst) for x in made.args[1:])):
             return None
@@ -216,7 +214,8 @@ def has_channels_last(conv: relax.Call) -> bool:
 
 
 def is_pointwise(conv: relax.Call) -> bool:
-    attrs, window = conv.attrs, (sizes_of(conv.args[1]) or [0, 0])[:2]
+    weights = conv.args[1]
+    attrs, window = conv.attrs, (sizes_of(weights, str(weights.ty.dtype)) or [0, 0])[:2]
     steps = whole_numbers([*attrs.strides, attrs.groups, *window])
     return has_channels_last(conv) and set(steps) == {1} and not any(whole_numbers(attrs.padding))
 
@@ -225,7 +224,8 @@ def _with_constant(call: relax.Call) -> tuple[relax.Expr, np.ndarray] | None:
     """The operands of arithmetic with a finite constant that varies along the last axis alone."""
     if operator_of(call) not in ("add", "multiply", "divide") or not (shape := sizes_of(call)):
         return None
-    for value, other in [call.args, list(call.args)[::-1]][: 2 - (operator_of(call) == "divide")]:
+    a, b = call.args
+    for value, other in [(a, b)] if operator_of(call) == "divide" else [(a, b), (b, a)]:
         array = array_of(other)
         if array is not None and sizes_of(value) == shape and set(array.shape[:-1]) <= {1}:
             return (value, array.reshape(-1)) if np.isfinite(array).all() else None

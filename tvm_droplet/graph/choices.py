@@ -12,6 +12,7 @@ from .origins import nodes_in_origin
 
 class Decision(str, enum.Enum):
     ALGORITHM = "algorithm"
+    MICROKERNEL = "microkernel"
     FUSION = "fusion"
     LAYOUT = "layout"
     THREADS = "threads"

@@ -1,12 +1,13 @@
 """Rewrite a graph by rules that look back from a call to the calls before it."""
 
 from collections import Counter
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import tvm
-from tvm import relax
+from tvm import relax, te, tirx
 
 from ..loops.loop_nest import nodes_of
 from ..shapes.sizes import Extent, is_ranged, size_of, varies
@@ -18,24 +19,28 @@ from .relax_graph import operator_of
 class Found(NamedTuple):
     """The parts of a call. TVM's own object cannot be tested for truth."""
 
-    op: Any
-    args: Any
-    attrs: Any
-    ty: Any
+    op: tvm.ir.Op
+    args: Sequence[relax.Expr]
+    attrs: tvm.ir.Attrs
+    ty: tvm.ir.Type
 
 
 class Graph:
-    """The part that is rewritten already."""
+    """What a rule sees: the part that is rewritten already, and facts about the whole."""
 
-    def __init__(self, builder: relax.BlockBuilder, readers: Counter) -> None:
-        self.builder, self._readers = builder, readers
+    def __init__(self, mod: tvm.IRModule, builder: relax.BlockBuilder) -> None:
+        self._mod, self.builder = mod, builder
         self.original: relax.Call | None = None  # the call that is being rewritten, as it was
-        self.origin = ""  # of that call
 
-    def producer(self, value: Any, *operators: str, readers: float = 1) -> Found | None:
+    @property
+    def origin(self) -> str:
+        """The model's node that this call comes from."""
+        return self._origins.get(self.original, "")
+
+    def producer(self, value: relax.Expr, *operators: str, readers: float = 1) -> Found | None:
         """The call that makes a value, if it is one of these and has no more `readers`."""
         while isinstance(value, relax.Var):
-            if self._readers[value] > readers:
+            if readers < np.inf and self._readers[value] > readers:
                 return None
             value = self.builder.lookup_binding(value)
         is_wanted = isinstance(value, relax.Call) and operator_of(value) in operators
@@ -44,8 +49,28 @@ class Graph:
     def emit(self, value: relax.Expr) -> relax.Expr:
         return self.builder.emit(value)
 
-    def call_te(self, make: Callable, *tensors: Any, **naming: Any) -> relax.Expr:
+    def call_te(
+        self, make: Callable[..., te.Tensor], *tensors: relax.Expr, **naming: object
+    ) -> relax.Expr:
+        """A call of the kernel that `make` computes from placeholders for the tensors."""
         return call_te(self.builder, make, *tensors, **naming)
+
+    @cached_property
+    def _bindings(self) -> list[relax.VarBinding]:
+        graphs = (func for _, func in graphs_of(self._mod))
+        return [binding for func in graphs for binding in nodes_of(func.body, relax.VarBinding)]
+
+    @cached_property
+    def _readers(self) -> Counter[relax.Var]:
+        readers = Counter(x for binding in self._bindings for x in _operands(binding.value))
+        for _, func in graphs_of(self._mod):
+            readers.update(nodes_of(func.body.body, relax.Var))
+        return readers
+
+    @cached_property
+    def _origins(self) -> dict[relax.Expr, str]:
+        by_variable = origins_in(self._mod)
+        return {binding.value: by_variable.get(binding.var, "") for binding in self._bindings}
 
 
 #: From a call with its type, what replaces it, or `None`.
@@ -53,21 +78,18 @@ Rule = Callable[[Graph, relax.Call], relax.Expr | None]
 
 
 def rewritten(mod: tvm.IRModule, *rules: Rule) -> tvm.IRModule:
-    """The first rule that answers has its way."""
-    origins, readers, by_call = origins_in(mod), Counter[Any](), {}
-    for _, func in graphs_of(mod):
-        readers.update(nodes_of(func.body.body, relax.Var))
-        for binding in nodes_of(func.body, relax.VarBinding):
-            readers.update(_operands(binding.value))
-            by_call[binding.value] = origins.get(binding.var, "")
-    rewriter = _Rewriter(mod, rules, readers, by_call)
+    """Each call is offered to the rules in turn, and the first that answers has its way.
+
+    A rule may add kernels. Values and kernels that nothing uses any more are dropped.
+    """
+    rewriter = _Rewriter(mod, rules)
     for name, func in sorted(graphs_of(mod), key=lambda item: item[0].name_hint):
         rewriter.builder_.update_func(name, rewriter.visit_expr(func))
     tidy = relax.transform.CanonicalizeBindings()(rewriter.builder_.get())
     return relax.transform.DeadCodeElimination()(tidy)
 
 
-def sizes_of(value: Any, dtype: str = "float32") -> list[Extent] | None:
+def sizes_of(value: relax.Expr, dtype: str = "float32") -> list[Extent] | None:
     """Of a tensor of this type that has a known shape and is not always empty."""
     kind = value.ty
     if not isinstance(kind, relax.TensorType) or str(kind.dtype) != dtype:
@@ -78,17 +100,17 @@ def sizes_of(value: Any, dtype: str = "float32") -> list[Extent] | None:
     return sizes if all(sizes) else None
 
 
-def array_of(value: Any, dtype: str = "float32") -> np.ndarray | None:
+def array_of(value: relax.Expr, dtype: str = "float32") -> np.ndarray | None:
     """A view of a constant of this type."""
     is_known = isinstance(value, tvm.ir.GenericConst) and sizes_of(value, dtype) is not None
     return np.from_dlpack(value.value) if is_known else None
 
 
-def whole_numbers(values: Any) -> list[Extent]:
+def whole_numbers(values: Iterable[tirx.Expr]) -> list[Extent]:
     return [size_of(value) for value in values]
 
 
-def _operands(value: Any) -> list[relax.Var]:
+def _operands(value: relax.Expr) -> list[relax.Var]:
     if isinstance(value, relax.Call | relax.Tuple):
         parts = value.args if isinstance(value, relax.Call) else value.fields
         return [operand for part in parts for operand in _operands(part)]
@@ -97,12 +119,12 @@ def _operands(value: Any) -> list[relax.Var]:
 
 @relax.expr_functor.mutator
 class _Rewriter(relax.PyExprMutator):
-    def __init__(self, mod: tvm.IRModule, rules: Any, readers: Counter, origins: Any) -> None:
+    def __init__(self, mod: tvm.IRModule, rules: Sequence[Rule]) -> None:
         super().__init__(mod)
-        self._rules, self._origins, self._readers = rules, origins, readers
+        self._rules, self._graph = rules, Graph(mod, self.builder_)
 
     def visit_call_(self, old: relax.Call) -> relax.Expr:
-        graph = Graph(self.builder_, self._readers)
-        graph.original, graph.origin = old, self._origins.get(old, "")
         call = self.builder_.normalize(self.visit_expr_post_order(old))
-        return next((new for rule in self._rules if (new := rule(graph, call)) is not None), call)
+        self._graph.original = old
+        answers = (rule(self._graph, call) for rule in self._rules)
+        return next((new for new in answers if new is not None), call)

@@ -5,6 +5,15 @@ Each output is a reduction of its own, so the work grows with the square of the 
 
 from tvm import relax, te, tirx
 
+from .patterns import Graph
+from .relax_graph import operator_of
+
+
+def scans_for_gpus(graph: Graph, call: relax.Call) -> relax.Expr | None:
+    forms = {"cumsum": _scan, "topk": _top, "sort": _sort, "argsort": _sort}
+    form = forms.get(operator_of(call))
+    return form(graph.builder, call) if form else None
+
 
 def _scan(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
     data, axis = call.args[0], call.attrs.axis
@@ -66,6 +75,3 @@ def _ranked(x: te.Tensor, axis: int, descending: bool, count: int, dtype: str) -
 
 def _at(indices: tuple, axis: int, position: object) -> tuple:
     return (*indices[:axis], position, *indices[axis + 1 :])
-
-
-GPU_FORMS = {"cumsum": _scan, "topk": _top, "sort": _sort, "argsort": _sort}

@@ -1,33 +1,36 @@
 """Concatenation and padding, as kernels that a library can leave out.
 
-Their parts' producers then write straight into the whole: see `native.views`.
+Their parts' producers then write straight into the whole: see `program.views`.
 """
 
 import json
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 from tvm import relax, tirx
 
-from ..graph.patterns import Graph, whole_numbers
-from ..graph.relax_graph import OPAQUE
-from ..loops.code import Code, index
+from ..cpu.cpu import ANY_CPU, Cpu
+from ..graph.patterns import Graph, sizes_of, whole_numbers
+from ..graph.relax_graph import OPAQUE, operator_of
+from ..loops.code import Code, Tensor, index
 from ..loops.loop_nest import opaque_block
 from ..runtime.dimensions import from_json
-from ..shapes.sizes import from_formula, larger, usual, varies
+from ..shapes.sizes import Extent, from_formula, larger, usual, varies
+from .context import Context
 
 _KEY = "droplet.assembly"
-_LEAST_PARALLEL = 1 << 14  # elements
+_COPY_CYCLES = 2  # for a vector
 
 
 class Part(NamedTuple):
-    shape: Sequence[int]
-    start: Sequence[int]
+    shape: Sequence[Extent]
+    start: Sequence[Extent]
 
 
 class Assembly(NamedTuple):
-    shape: Sequence[int]
+    shape: Sequence[Extent]
     parts: Sequence[Part]
     lanes: int
     fill: float | None = None  # around the one part of a padded tensor
@@ -50,7 +53,9 @@ class Assembly(NamedTuple):
             notes | {"s_tir": True, _KEY: json.dumps(self, default=lambda size: size.formula)}
         )
 
-    def call(self, builder: relax.BlockBuilder, name: str, parts: Sequence[Any]) -> relax.Expr:
+    def call(
+        self, builder: relax.BlockBuilder, name: str, parts: Sequence[relax.Expr]
+    ) -> relax.Expr:
         kernel = builder.add_func(self.kernel(), name)
         return relax.call_tir(kernel, list(parts), relax.TensorType(self.shape, self.dtype))
 
@@ -61,18 +66,35 @@ class Assembly(NamedTuple):
             for start, length in (0, first[axis]), (end, size - end):
                 shape = [*inside[:axis], length, *self.shape[axis + 1 :]]
                 corner = [*first[:axis], start, *[0] * (len(shape) - axis - 1)]
-                borders += [Part(shape, corner)] * (length != 0)
+                if length != 0:
+                    borders.append(Part(shape, corner))
         return borders
 
 
 def padded(
-    graph: Graph, value: relax.Expr, start: list[int], least: list[int], fill: float, lanes: int
+    graph: Graph, value: relax.Expr, start: list[int], least: list[Extent], fill: float, cpu: Cpu
 ) -> relax.Expr:
     """So that it begins at `start`, in a tensor of at least some shape."""
     inside = whole_numbers(value.ty.shape)
     shape = [larger(a + b, c) for a, b, c in zip(start, inside, least, strict=True)]
-    assembly = Assembly(shape, [Part(inside, start)], lanes, fill, str(value.ty.dtype))
+    assembly = Assembly(shape, [Part(inside, start)], cpu.lanes(), fill, str(value.ty.dtype))
     return value if shape == inside else graph.emit(assembly.call(graph.builder, "pad", [value]))
+
+
+def match_concatenation(graph: Graph, call: relax.Call, context: Context) -> relax.Expr | None:
+    """Of channels, in whole vectors. Any other may as well fuse with what follows."""
+    if operator_of(call) != "concat" or not isinstance(call.args[0], relax.Tuple):
+        return None
+    shape, values = sizes_of(call), list(call.args[0].fields)
+    if not shape or len(shape) != 4 or call.attrs.axis is None or int(call.attrs.axis) % 4 != 3:
+        return None
+    parts, start = [], 0
+    for sizes in map(sizes_of, values):
+        if not sizes or sizes[-1] % context.lanes != 0:
+            return None
+        parts.append(Part(sizes, [0, 0, 0, start]))
+        start += sizes[-1]
+    return Assembly(shape, parts, context.lanes).call(graph.builder, "concat", values)
 
 
 def assembly_of(func: tirx.PrimFunc) -> Assembly | None:
@@ -82,21 +104,21 @@ def assembly_of(func: tirx.PrimFunc) -> Assembly | None:
     return Assembly(_sizes(shape), [Part(*map(_sizes, part)) for part in parts], *rest)
 
 
-def _sizes(formulas: list[Any]) -> list[Any]:
+def _sizes(formulas: list[object]) -> list[Extent]:
     return [from_formula(from_json(formula)) for formula in formulas]
 
 
-def _tensor(shape: Sequence[int], dtype: str, name: str) -> Any:
+def _tensor(shape: Sequence[Extent], dtype: str, name: str) -> Tensor:
     return tirx.decl_buffer(list(map(index, shape)), dtype, name)
 
 
-def _moved(at: Sequence[Any], start: Sequence[int]) -> list[Any]:
+def _moved(at: Sequence[tirx.Expr], start: Sequence[Extent]) -> list[tirx.Expr]:
     return [i + offset for i, offset in zip(at, start, strict=True)]
 
 
-def _elements(code: Code, shape: Sequence[int]) -> Any:
-    rows = math.prod(shape[:-1])
-    is_large = varies(shape) or usual(math.prod(shape)) >= _LEAST_PARALLEL
+def _elements(code: Code, shape: Sequence[Extent]) -> Iterator[list[tirx.Expr]]:
+    rows, cpu = math.prod(shape[:-1]), replace(ANY_CPU, bits=32 * code.lanes)
+    is_large = varies(shape) or cpu.is_worth_threads(usual(math.prod(shape)), _COPY_CYCLES)
     with code.jobs(rows) if is_large else code.loops([rows]) as (row,):
         at = code.place(row, shape[:-1])
         for column in code.in_lanes(shape[-1]):

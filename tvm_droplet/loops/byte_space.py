@@ -11,7 +11,8 @@ from tvm import tirx
 from tvm.s_tir import SBlock, SBlockRealize, Schedule, TensorIntrin
 
 from ..cpu.cpu import Cpu
-from ..cpu.dots import DOTS, PAIRS, Dot, best_dot
+from ..cpu.microkernels import PAIRS, for_bytes, implied_by
+from ..cpu.microkernels.integer_dot import IntegerDot
 from .inlining import inline_cheap_blocks
 from .loop_nest import LoopNest, leaf_blocks, uses
 
@@ -28,7 +29,7 @@ def byte_space(mod: tvm.IRModule, cpu: Cpu) -> Schedule | None:
     if len(sums) != 1 or not _is_of_bytes(nest := LoopNest(schedule.get(sums[0]))):
         return None
     types, lanes = [str(factor.dtype) for factor in nest.factors], cpu.lanes()
-    depth, dot = nest.extents[nest.reduced[-1]], best_dot(lanes, cpu.features)
+    depth, dot = nest.extents[nest.reduced[-1]], for_bytes(cpu)
     if types != [dot.left, "int8"] or depth % (lanes * dot.group):
         dot = PAIRS
     feature = dot.feature(lanes, cpu.features)
@@ -44,7 +45,9 @@ def register(name: str) -> bool:
     """Whether it is ours. A record has only the name, so that says how to make the intrinsic."""
     if found := _NAME.fullmatch(name):
         left, right, form, lanes, feature = found.groups()
-        functions = _functions(left, right, DOTS[form], int(lanes), feature)
+        dot = implied_by(form)
+        assert isinstance(dot, IntegerDot)
+        functions = _functions(left, right, dot, int(lanes), feature)
         TensorIntrin.register(name, *functions, override=True)
     return found is not None
 
@@ -95,7 +98,9 @@ def _tile(
     schedule.tensorize(lane, name)
 
 
-def _functions(left: str, right: str, dot: Dot, lanes: int, feature: str) -> list[tirx.PrimFunc]:
+def _functions(
+    left: str, right: str, dot: IntegerDot, lanes: int, feature: str
+) -> list[tirx.PrimFunc]:
     """What it computes, and how."""
     length = lanes * dot.group
 
@@ -121,5 +126,5 @@ def _functions(left: str, right: str, dot: Dot, lanes: int, feature: str) -> lis
         meaning = tirx.For(step, 0, extent, tirx.ForKind.SERIAL, meaning)
     a, b, sums = made = tensors()
     whole, results = tirx.Ramp(0, 1, length), tirx.Ramp(0, 1, lanes)
-    value = dot.added(sums[results], a[whole].astype(f"{dot.left}x{length}"), b[whole], [feature])
+    value = dot.dot(sums[results], a[whole].astype(f"{dot.left}x{length}"), b[whole], [feature])
     return [function(described, meaning), function(made, tirx.BufferStore(sums, value, [results]))]

@@ -3,25 +3,24 @@
 import contextlib
 import math
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from typing import TypeAlias
 
 import tvm
 from tvm import tirx
 
 from ..shapes.sizes import Extent, Size, expression_of, size_of, varies
 
-Expr = Any
-Tensor = Any  # one of TIR's buffers
+Tensor: TypeAlias = tirx.Buffer  # a variable of TIR whose type has a shape
 Kind = tirx.ForKind
-HELD = "droplet.held"  # the name of scratch whose value comes from the sizes, and not from data
+HELD = "droplet.held"  # an annotation of scratch whose value comes from the sizes, not from data
 _LARGEST_COUNT = 2**40 - 1  # as a mask, it tells TVM that a count is not negative
 
 
-def index(value: int | Expr) -> Expr:
+def index(value: int | tirx.Expr) -> tirx.Expr:
     return expression_of(value) if isinstance(value, int | Size) else value
 
 
-def unravelled(position: Expr, shape: Sequence[int]) -> list[Expr]:
+def unravelled(position: tirx.Expr, shape: Sequence[Extent]) -> list[tirx.Expr]:
     """The indices of the element at a position in row-major order."""
     indices, size = [], 1
     for axis, extent in reversed(list(enumerate(shape))):
@@ -32,44 +31,45 @@ def unravelled(position: Expr, shape: Sequence[int]) -> list[Expr]:
     return indices[::-1]
 
 
-def shape_of(tensor: Any) -> list[Extent]:
+def shape_of(tensor: Tensor) -> list[Extent]:
     return [size_of(size) for size in tensor.shape]
 
 
 class Code:
     def __init__(self, lanes: int, features: Collection[str] = ()) -> None:
         self.lanes, self.features = lanes, features  # of the CPU that it is compiled for
-        self.lane: Expr = index(0)  # inside `in_lanes`
+        self.lane: tirx.Expr = index(0)  # inside `in_lanes`
         self._around_lanes: list[tirx.Stmt] = []
         self._scopes: list[list[tirx.Stmt]] = [[]]
 
     def finish(self) -> tirx.Stmt:
         return self._close()
 
-    def scratch(self, shape: Sequence[int], dtype: str = "float32", name: str = "scratch") -> Any:
+    def scratch(self, shape: Sequence[Extent], dtype: str = "float32") -> Tensor:
         """It lasts to the end of the loop's step. LLVM keeps a small one in registers."""
-        tensor = tirx.decl_buffer([index(size) for size in shape], dtype, name)
+        tensor = tirx.decl_buffer([index(size) for size in shape], dtype, "scratch")
         self._scopes[-1].append(tirx.AllocBuffer(tensor))
         return tensor
 
-    def vectors(self, count: int, dtype: str = "float32") -> Any:
+    def vectors(self, count: int, dtype: str = "float32") -> Tensor:
         """Scratch inside `in_lanes`, whose last index is `lane`."""
         tensor = self.scratch((count, self.lanes), dtype)
         self._around_lanes.append(self._scopes[-1].pop())
         return tensor
 
-    def let(self, value: Expr) -> Expr:
+    def let(self, value: tirx.Expr) -> tirx.Expr:
         name = tvm.ir.Var("value", value.ty)
         self._scopes[-1].append(tirx.Bind(name, value))
         return name
 
-    def held(self, count: Expr) -> Expr:
+    def held(self, count: tirx.Expr) -> tirx.Expr:
         """A name that TVM cannot see through. Its simplifier takes minutes on nested quotients."""
-        cell = self.scratch((1,), "int64", HELD)
+        cell = tirx.decl_buffer([index(1)], "int64", "held")
+        self._scopes[-1].append(tirx.AllocBuffer(cell, annotations={HELD: True}))
         self.store(cell, [0], index(count))
         return self.let(cell[0]) & _LARGEST_COUNT
 
-    def place(self, position: Expr, shape: Sequence[Extent]) -> list[Expr]:
+    def place(self, position: tirx.Expr, shape: Sequence[Extent]) -> list[tirx.Expr]:
         """As `unravelled`, but worked out here and once, where that divides by sizes that vary."""
         if not varies(shape[1:]):
             return unravelled(position, shape)
@@ -82,24 +82,26 @@ class Code:
             indices.append(index(0) if extent == 1 else self.held(whole - rest * index(extent)))
         return [index(0) if shape[0] == 1 else rest, *reversed(indices)]
 
-    def store(self, tensor: Any, at: Sequence[Expr], value: Expr) -> None:
+    def store(self, tensor: Tensor, at: Sequence[tirx.Expr], value: tirx.Expr) -> None:
         self._scopes[-1].append(tirx.BufferStore(tensor, value, list(map(index, at))))
 
-    def prefetch(self, tensor: Any, offset: Expr) -> None:
+    def prefetch(self, tensor: Tensor, offset: tirx.Expr) -> None:
         """Into the second cache. An offset beyond the tensor does no harm."""
         address = tirx.address_of(tensor[(*[0] * (len(tensor.shape) - 1), offset)])
         call = tirx.call_intrin("void", "tirx.prefetch", address, 0, 2, 1)
         self._scopes[-1].append(tirx.Evaluate(call))
 
-    def vector(self, start: int | Expr, length: int = 0) -> Expr:
+    def vector(self, start: int | tirx.Expr, length: int = 0) -> tirx.Expr:
         """The indices of one vector, by default of floats."""
         return tirx.Ramp(index(start), index(1), length or self.lanes)
 
-    def spread(self, value: Expr) -> Expr:
+    def spread(self, value: tirx.Expr) -> tirx.Expr:
         return tirx.Broadcast(value, self.lanes)
 
     @contextlib.contextmanager
-    def loop(self, extent: int | Expr, kind: Any = Kind.SERIAL) -> Iterator[Expr]:
+    def loop(
+        self, extent: int | tirx.Expr, kind: tirx.ForKind = Kind.SERIAL
+    ) -> Iterator[tirx.Expr]:
         """One of a single step is left out."""
         if isinstance(extent, int) and extent == 1:
             yield index(0)
@@ -111,18 +113,20 @@ class Code:
         self._scopes[-1].append(tirx.For(step, index(0), index(extent), kind, body))
 
     @contextlib.contextmanager
-    def loops(self, extents: Sequence[int], kind: Any = Kind.SERIAL) -> Iterator[list[Expr]]:
+    def loops(
+        self, extents: Sequence[Extent], kind: tirx.ForKind = Kind.SERIAL
+    ) -> Iterator[list[tirx.Expr]]:
         with contextlib.ExitStack() as stack:
             yield [stack.enter_context(self.loop(extent, kind)) for extent in extents]
 
     @contextlib.contextmanager
-    def jobs(self, *extents: int) -> Iterator[list[Expr]]:
+    def jobs(self, *extents: Extent) -> Iterator[list[tirx.Expr]]:
         """The cores get equal runs of these steps."""
         with self.loop(math.prod(extents), Kind.PARALLEL) as job:
             yield self.place(job, extents)
 
     @contextlib.contextmanager
-    def when(self, condition: Expr | bool) -> Iterator[None]:
+    def when(self, condition: tirx.Expr | bool) -> Iterator[None]:
         if condition is True:
             yield
             return
@@ -131,7 +135,7 @@ class Code:
         body = self._close()
         self._scopes[-1].append(tirx.IfThenElse(condition, body, None))
 
-    def in_lanes(self, extent: Extent) -> Iterator[Expr]:
+    def in_lanes(self, extent: Extent) -> Iterator[tirx.Expr]:
         """Each element of a row, for code that is written twice if the last vector is short."""
         whole, rest = extent // self.lanes, extent % self.lanes
         tail = (rest, 1) if isinstance(rest, Size) else (1, rest)
@@ -142,7 +146,7 @@ class Code:
                     with self.loop(width, Kind.VECTORIZED) as self.lane:
                         yield first * self.lanes + step * width + self.lane
 
-    def in_tile(self, extent: int) -> Iterator[Expr]:
+    def in_tile(self, extent: int) -> Iterator[tirx.Expr]:
         """The same for a row in registers, whose vectors are all written out."""
         for first in range(0, extent, self.lanes):
             with self.loop(min(self.lanes, extent - first), Kind.VECTORIZED) as lane:

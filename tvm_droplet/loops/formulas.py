@@ -1,24 +1,23 @@
-"""A kernel's blocks as formulas, to be evaluated wherever a template needs their values."""
+"""A kernel's blocks as formulas, to be evaluated wherever a layer needs their values."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import tvm
 import tvm_ffi
 from tvm import tirx
 
-from .code import Expr, index
+from .code import Tensor, index
 from .loop_nest import LoopNest, nests_of, nodes_of
 
-ROLE = "droplet.role"  # the annotation of a block that a template looks for
+ROLE = "droplet.role"  # the annotation of a block that a layer looks for
 
 
-def role(name: str) -> dict[str, Any]:
-    """The arguments of ``te.compute`` for such a block."""
-    return {"name": name, "attrs": {ROLE: name}}
+def role(name: str, notes: Mapping[str, str] | None = None) -> dict[str, object]:
+    """The arguments of ``te.compute`` for such a block, and for any other annotations."""
+    return {"name": name, "attrs": {ROLE: name, **(notes or {})}}
 
 
-def written(nest: LoopNest) -> Any:
+def written(nest: LoopNest) -> Tensor:
     return nest.block.body.buffer
 
 
@@ -31,9 +30,9 @@ class Formulas:
         }
         self.output = func.params[-1]
 
-    def upstream(self, tensor: Any, until: Any = None) -> list[LoopNest]:
+    def upstream(self, tensor: Tensor, until: Tensor | None = None) -> list[LoopNest]:
         """The blocks that make a tensor, back to the parameters or to the tensor `until`."""
-        found: dict[Any, LoopNest] = {}
+        found: dict[Tensor, LoopNest] = {}
         waiting = [tensor]
         while waiting:
             made = waiting.pop()
@@ -42,7 +41,7 @@ class Formulas:
                 waiting += [read.source for read in found[made].block.reads]
         return list(found.values())
 
-    def size_after(self, tensor: Any) -> int:
+    def size_after(self, tensor: Tensor) -> int:
         """Roughly the instructions that turn an element of the tensor into one of the output."""
         bodies = [nest.block.body.value for nest in self.upstream(self.output, tensor)]
         calls = [getattr(call.op, "name", "") for call in nodes_of(bodies, tvm.ir.Call)]
@@ -56,10 +55,10 @@ class Evaluation:
     They name no parts: where TVM cannot vectorise a statement, it loses the names before it.
     """
 
-    def __init__(self, formulas: Formulas, known: Mapping[Any, Expr] | None = None) -> None:
+    def __init__(self, formulas: Formulas, known: Mapping[Tensor, tirx.Expr] | None = None) -> None:
         self._nests, self._known = formulas.nests, known or {}
 
-    def value(self, tensor: Any, at: Sequence[Expr]) -> Expr:
+    def value(self, tensor: Tensor, at: Sequence[tirx.Expr]) -> tirx.Expr:
         if tensor in self._known:
             return self._known[tensor]
         if (nest := self._nests.get(tensor)) is None:
@@ -67,14 +66,17 @@ class Evaluation:
         # The block of a lone number has one axis all the same.
         return self.of(nest, nest.block.body.value, list(at) or [0] * len(nest.extents))
 
-    def of(self, nest: LoopNest, expression: Expr, at: Sequence[Expr]) -> Expr:
+    def of(self, nest: LoopNest, expression: tirx.Expr, at: Sequence[tirx.Expr]) -> tirx.Expr:
         """A part of a block's formula, at these steps of its axes."""
         return substituted(nest, expression, at, lambda x: self.value(x.source, x.indices))
 
 
 def substituted(
-    nest: LoopNest, expression: Any, at: Sequence[Expr], load: Callable[[Any], Expr] = lambda x: x
-) -> Any:
+    nest: LoopNest,
+    expression: tirx.Expr,
+    at: Sequence[tirx.Expr],
+    load: Callable[[tvm.ir.TensorLoad], tirx.Expr] = lambda x: x,
+) -> tirx.Expr:
     axes = zip(nest.block.iter_vars, at, strict=True)
     steps = {axis.var: index(step).astype(str(axis.var.ty)) for axis, step in axes}
     rules = [(tvm.ir.Var, lambda name: steps.get(name, name)), (tvm.ir.TensorLoad, load)]

@@ -7,13 +7,13 @@ import tvm
 from tvm import tirx
 from tvm.target import Target
 
-from ..cpu.dots import features_of
-from ..layers.templates.catalogue import written_out
+from ..layers.settings import written_out
 from ..loops.exact_floats import all_with_exact_floats, with_exact_floats
 from ..loops.loop_nest import fits_32_bits, has_wide_loops, nodes_of
 from ..loops.plans.loops import PARTITION
 from ..loops.vector_math import with_vector_math
 from ..targets.identifiers import with_plain_names
+from ..targets.target import features
 from ..verify.empty_sums import with_empty_sums
 from ..verify.guards import guarded
 from ..verify.nan import keeping_nan
@@ -24,7 +24,7 @@ def ready_kernel(
 ) -> tirx.PrimFunc:
     """With all that follows scheduling, and is no part of a record."""
     on_cpu = target.kind.name == "llvm"
-    func = written_out(func, features_of(target)) if on_cpu else func
+    func = written_out(func, features(target)) if on_cpu else func
     mod = tvm.IRModule({name: func})
     mod = with_empty_sums(mod) if is_of_model else mod
     mod = guarded(mod) if on_cpu else mod  # a GPU's guards add functions to the whole module
@@ -38,7 +38,7 @@ def finished(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     mod = mod.clone()
     for name, func in mod.functions_items():
         if isinstance(func, tirx.PrimFunc):
-            func = _partitionable(written_out(func, features_of(target)))
+            func = _partitionable(written_out(func, features(target)))
             mod[name] = with_vector_math(with_exact_floats(func))
     return mod
 

@@ -13,7 +13,7 @@ from ..errors import InputError
 from ..graph.choices import Choices, Decision, SiteKey
 from ..graph.origins import Ancestry, origins_in
 from ..graph.relax_graph import operator_of
-from ..layers.templates.catalogue import written_out
+from ..layers.settings import written_out
 from ..loops.loop_nest import nodes_of
 from ..runtime.metadata import Signature
 from ..shapes.ranges import extents_of

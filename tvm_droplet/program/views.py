@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from ..graph.choices import Choices, Decision, SiteKey
 from ..layers.assembly import Assembly, assembly_of
-from ..layers.templates.catalogue import noted_in
+from ..layers.settings import noted_in
 from ..loops.tensor_layouts import reads_by_element
 from ..shapes.sizes import varies
 from .kernels import Kernel, Place

@@ -7,7 +7,7 @@ from tvm import tirx
 from tvm.s_tir.analysis import estimate_tir_flops
 
 from ..graph.origins import Ancestry, nodes_in_origin
-from ..loops.formulas import Formulas
+from ..layers.catalogue import layer_of
 from ..loops.loop_nest import LoopNest, nests_of, nodes_of
 from ..shapes.sizes import usual, vars_of
 from .program import Program
@@ -15,10 +15,8 @@ from .steps import bytes_of
 
 
 def flop_of(func: tirx.PrimFunc) -> float:
-    """Of a template, its sums alone: its transforms are written with a branch for every row."""
-    if roles := Formulas(func).roles:
-        sums = [nest for nest in roles.values() if nest.reduced]
-        return float(sum(_steps(nest) * (2 if nest.factors else 1) for nest in sums))
+    if layer := layer_of(func):
+        return layer.flop
     if vars_of(func):
         leaves = [nest for nest in nests_of(func) if isinstance(nest.block.body, tirx.BufferStore)]
         return float(sum(_steps(nest) * estimate_tir_flops(nest.block.body) for nest in leaves))

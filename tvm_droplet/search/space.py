@@ -7,8 +7,8 @@ from tvm.s_tir import Schedule, Trace
 from tvm.s_tir.meta_schedule import TuneContext
 
 from ..cpu.cpu import Cpu
-from ..layers.templates.catalogue import template_of
-from ..layers.templates.template import DEFAULT_SCHEDULE
+from ..layers.catalogue import layer_of
+from ..layers.layer import DEFAULT_SCHEDULE
 from ..loops.loop_nest import can_partition
 from ..loops.plans.stages import stages_of
 from .code_size import unrolled_size
@@ -112,7 +112,7 @@ class Space(core.Space):
     def _open_plans(self) -> int | None:
         if self.plans is not None or self._cpu is None:
             return self.plans
-        if self._finishing and (template := template_of(self._mod["main"], self._cpu)):
+        if self._finishing and (template := layer_of(self._mod["main"], self._cpu)):
             self._sketches.append(TemplateSketch(self._mod, template))
             self._subspaces.append(TemplateSubspace(template))
         elif stages := stages_of(self._mod):

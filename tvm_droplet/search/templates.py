@@ -1,18 +1,16 @@
 """A template's settings as points of the search."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import tvm
 from tvm.s_tir import Schedule, Trace
 
-from ..layers.templates.catalogue import SETTINGS, note_settings, settings_in
-from ..layers.templates.template import Settings, Template
+from ..layers.knob import Settings
+from ..layers.layer import Layer
+from ..layers.settings import SETTINGS, note_settings, settings_in
 from .core.axes import Values
 from .subspace import Subspace
-
-_RIVAL_TILES = 3  # at each stride
 
 
 def settings_of(trace: Trace) -> Settings | None:
@@ -23,14 +21,14 @@ def settings_of(trace: Trace) -> Settings | None:
 
 
 class TemplateSketch:
-    def __init__(self, mod: tvm.IRModule, template: Template) -> None:
+    def __init__(self, mod: tvm.IRModule, template: Layer) -> None:
         self._mod, self._template, self._names = mod, template, list(template.options)
 
     def read(self, trace: Trace) -> Values:
         settings = {**self._template.default, **(settings_of(trace) or {})}
         return tuple(settings[name] for name in self._names)
 
-    def replay(self, values: Values, postprocs: Sequence[Any], seed: int) -> Schedule:
+    def replay(self, values: Values, postprocs: Sequence[object], seed: int) -> Schedule:
         settings = dict(zip(self._names, values, strict=True))
         return note_settings(Schedule(self._mod), self._template, settings)
 
@@ -39,14 +37,14 @@ class TemplateSketch:
 
 
 class TemplateSubspace(Subspace):
-    def __init__(self, template: Template) -> None:
-        self._options = dict(template.options)
-        super().__init__([], tuple(template.default[name] for name in self._options))
+    def __init__(self, template: Layer) -> None:
+        self._knobs = template.knobs
+        super().__init__([], tuple(knob.default for knob in self._knobs))
         self._has_begun = False
 
     def fitted(self, rng: np.random.Generator) -> Values:
         """The default at first, and then points that are a step or two from it."""
-        values, steps = self.example, self._has_begun * int(rng.integers(1, 3))
+        values, steps = self.example, int(rng.integers(1, 3)) if self._has_begun else 0
         self._has_begun = True
         for _ in range(steps):
             others = list(self.moves(values, 1, {})) or [values]
@@ -59,36 +57,23 @@ class TemplateSubspace(Subspace):
     def moves(
         self, values: Values, stride: int, locations: Mapping[int, tuple[int, ...]]
     ) -> Iterator[Values]:
-        for position, options in enumerate(self._options.values()):
-            for other in _steps(options, values[position], stride):
+        for position, knob in enumerate(self._knobs):
+            for other in knob.neighbours(values[position], stride):
                 yield (*values[:position], other, *values[position + 1 :])
 
     def describe(self, old: Values, new: Values) -> list[str]:
-        triples = zip(self._options, old, new, strict=True)
-        return [f"{name}: {_text(a)} to {_text(b)}" for name, a, b in triples if a != b]
+        triples = zip(self._knobs, old, new, strict=True)
+        return [f"{knob.name}: {_text(a)} to {_text(b)}" for knob, a, b in triples if a != b]
 
     def features(self, values: Values) -> list[float]:
-        found: list[float] = []
-        for options, value in zip(self._options.values(), values, strict=True):
-            if isinstance(value, str):
-                found.append(float(value == options[0]))
-            else:
-                found += (0.7 * np.log2(np.array(value, float, ndmin=1) + 1)).tolist()
-        return found
+        pairs = zip(self._knobs, values, strict=True)
+        return [number for knob, value in pairs for number in knob.features(value)]
 
-    def basin(self, values: Values) -> tuple[Any, ...]:
+    def basin(self, values: Values) -> tuple[object, ...]:
         return tuple(value for value in values if isinstance(value, str | tuple))
 
 
-def _steps(options: Sequence[Any], value: Any, stride: int) -> list[Any]:
-    if isinstance(value, tuple):  # tiles are listed best first
-        others = [option for option in options if option != value]
-        return others[_RIVAL_TILES * (stride - 1) : _RIVAL_TILES * stride]
-    larger, smaller = [x for x in options if x > value], [x for x in options[::-1] if x < value]
-    return sorted(larger)[stride - 1 : stride] + sorted(smaller)[::-1][stride - 1 : stride]
-
-
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
     return "x".join(map(str, value)) if isinstance(value, tuple) else str(value)

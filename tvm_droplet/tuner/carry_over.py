@@ -17,9 +17,11 @@ from tvm.s_tir import Schedule
 from tvm.s_tir import meta_schedule as ms
 
 from ..cpu.cpu import Cpu
+from ..layers.catalogue import layer_of
 from ..layers.default import default_schedule
-from ..layers.templates.catalogue import note_settings, template_of
-from ..layers.templates.template import Settings, Template
+from ..layers.knob import Settings
+from ..layers.layer import Layer
+from ..layers.settings import note_settings
 from ..loops.loop_nest import nests_of
 from ..loops.plans.stages import stages_of
 from ..search.batch import as_candidate
@@ -62,7 +64,7 @@ def carry_over(recorder: Recorder, contexts: Mapping[int, ms.TuneContext]) -> No
 
 def _seeds(context: ms.TuneContext, records: list[Any]) -> Iterator[Schedule]:
     cpu = Cpu.of(context.target)
-    if cpu and (template := template_of(context.mod["main"], cpu)):
+    if cpu and (template := layer_of(context.mod["main"], cpu)):
         nearest = min(records, key=partial(_gap, context.mod))
         settings = _settings_like(template, nearest)
         yield note_settings(Schedule(context.mod), template, settings)
@@ -86,7 +88,7 @@ def _gap(mod: tvm.IRModule, record: Any) -> float:
     return float(np.abs(np.log(lengths(mod)) - np.log(lengths(record.workload.mod))).sum())
 
 
-def _settings_like(template: Template, record: Any) -> Settings:
+def _settings_like(template: Layer, record: Any) -> Settings:
     """Another template's settings where they fit, or a schedule's innermost tile."""
     theirs, options = dict(settings_of(record.trace) or {}), template.options
     if plan := plan_of(record.trace):

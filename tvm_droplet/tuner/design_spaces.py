@@ -13,7 +13,8 @@ from tvm.target import Target, codegen
 from tvm.tirx import PrimFunc
 
 from ..cpu.cpu import Cpu
-from ..layers.templates.catalogue import has_template, note_settings, template_of
+from ..layers.catalogue import is_layer, layer_of
+from ..layers.settings import note_settings
 from ..loops.byte_space import BYTES, byte_space
 from ..loops.loop_nest import tensor_dtypes
 from ..loops.plans.apply import apply_plan
@@ -43,7 +44,7 @@ class _FittedPlans(ms.space_generator.PySpaceGenerator):
         if not mod.same_as(self._mod):  # a model's tasks are asked again after each of its steps
             self._mod, self._made = mod, self._fitted(mod) if self._cpu else []
         schedules = [schedule.copy() for schedule in self._made]
-        if self._cpu and tensor_dtypes(mod["main"]) & BYTES and not has_template(mod["main"]):
+        if self._cpu and tensor_dtypes(mod["main"]) & BYTES and not is_layer(mod["main"]):
             with contextlib.suppress(*REFUSALS):  # made anew, since TVM cannot copy this one
                 schedules += filter(None, [byte_space(mod, self._cpu)])
         return schedules
@@ -51,7 +52,7 @@ class _FittedPlans(ms.space_generator.PySpaceGenerator):
     def _fitted(self, mod: tvm.IRModule) -> list[Schedule]:
         cpu = self._cpu
         assert cpu is not None
-        if self._count == 1 and (template := template_of(mod["main"], cpu)):
+        if self._count == 1 and (template := layer_of(mod["main"], cpu)):
             return [note_settings(Schedule(mod), template, template.default)]
         if not (stages := stages_of(mod)):
             return []
@@ -97,15 +98,13 @@ def droplet_space() -> ms.SpaceGenerator:
 
 def space_generator(func: PrimFunc, target: Target) -> ms.SpaceGenerator:
     """The same for `tune()`, without a slow import of tensor intrinsics if none would apply."""
-    if not has_template(func) and _needs_intrinsics(
-        func, target, on_cpu=Cpu.of(target) is not None
-    ):
+    if not is_layer(func) and _needs_intrinsics(func, target, on_cpu=Cpu.of(target) is not None):
         importlib.import_module("tvm.s_tir.tensor_intrin")
         return droplet_space()
     kind = target.kind.name  # its rules use no tensor intrinsics
     parts = {"postprocs": ms.Postproc.create(kind), "mutator_probs": ms.Mutator.create(kind)}
     stock = ms.space_generator.PostOrderApply(sch_rules=ms.ScheduleRule.create(kind), **parts)
-    spaces = [_FittedPlans(1)] if has_template(func) else [stock, _FittedPlans(1)]
+    spaces = [_FittedPlans(1)] if is_layer(func) else [stock, _FittedPlans(1)]
     return ms.space_generator.SpaceGeneratorUnion(spaces, sch_rules=[], **parts)
 
 

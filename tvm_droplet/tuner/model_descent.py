@@ -31,13 +31,14 @@ from ..workdir.models import Latencies, ModelRecord, ModelStep
 #: What a probe of each kind is expected to save of the kernels that it touches.
 _PROMISE = {
     Decision.ALGORITHM: 0.08,
+    Decision.MICROKERNEL: 0.05,
     Decision.FUSION: 0.05,
     Decision.THREADS: 0.05,
     Decision.LAYOUT: 0.01,
     Decision.SCHEDULE: 0.01,
 }
 #: These replace tasks, whose trials would be wasted.
-_BEFORE_TASKS = Decision.ALGORITHM, Decision.FUSION
+_BEFORE_TASKS = Decision.ALGORITHM, Decision.MICROKERNEL, Decision.FUSION
 _NEGLIGIBLE = 0.002  # a saving, as a share of the model's latency
 _SHORTEST_SECS = 2e-6
 _PVALUE = 0.05

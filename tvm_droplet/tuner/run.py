@@ -11,7 +11,7 @@ import numpy as np
 from tvm.s_tir import meta_schedule as ms
 
 from ..errors import TuningError, cause
-from ..layers.templates.catalogue import has_template
+from ..layers.catalogue import is_layer
 from ..measure.builder import WarmBuilder
 from ..measure.errors import MeasureError
 from ..measure.runner import AdaptiveRunner
@@ -133,7 +133,7 @@ class Run:
                 continue
             k = self.budget.explore_trials(len(self._tasks), usable_cores(), self._sizer.full_batch)
             has_descended = any(trial.phase == DESCENT for trial in self._times[line].log.entries)
-            k = min(k, self._sizer.workers) if has_template(task.func) else k  # it starts well
+            k = min(k, self._sizer.workers) if is_layer(task.func) else k  # it starts well
             strategy = DropletSearch(explore_trials=0 if self.refining or has_descended else k)
             strategy.hooks.finishing = self._builder.finishing
             strategy.hooks.batch_size = partial(self._begin_batch, line)
@@ -155,7 +155,7 @@ class Run:
         has_final = len(contexts) == 1
         verifying = 0 if self.workload.model else _VERIFY_SECS * len(contexts)
         deadline = budget.deadline - min(has_final * _FINAL_SECS + verifying, budget.secs / 10)
-        plain = sum(not has_template(task.func) for task in self._tasks.values())
+        plain = sum(not is_layer(task.func) for task in self._tasks.values())
         deadline -= min(_BASELINE_SECS * plain, budget.secs / 5)
         self._kept_back_secs = max(budget.deadline - deadline, _FINAL_SECS)
         self._builder.is_impatient = not self.refining  # another tuner's winners may be large

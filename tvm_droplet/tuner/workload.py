@@ -19,7 +19,7 @@ from ..frontend.model import Model
 from ..graph.instances import instance_of
 from ..graph.relax_graph import call_counts, constant_positions
 from ..graph.relax_graph import kernels as kernels_in
-from ..layers.templates.catalogue import has_template
+from ..layers.catalogue import is_layer
 from ..loops.loop_nest import is_scheduled, nests_of, untunable_loop
 from ..program.work import flop_of
 from ..runtime.dimensions import Sizes, evaluate, format_sizes
@@ -50,9 +50,7 @@ class Task:
 
     @property
     def flop(self) -> float:
-        return (
-            flop_of(self.func) if has_template(self.func) else float(estimate_tir_flops(self.mod))
-        )
+        return flop_of(self.func) if is_layer(self.func) else float(estimate_tir_flops(self.mod))
 
     @property
     def obstacle(self) -> str | None:
@@ -126,7 +124,7 @@ def of_model(name: str, model: Model, target: Target) -> Workload:
             calls = float(max(task.weight, counts[own]))
             named[own] = [Task(own, task.dispatched[0], calls, weights.get(own, frozenset()))]
     for own, func in varying.items():
-        points = tuned_sizes(model.dimensions) if has_template(func) else []
+        points = tuned_sizes(model.dimensions) if is_layer(func) else []
         instances = [(x, instance_of(func, values_at(model.dimensions, x))) for x in points]
         named[own] = _instances(own, instances, counts[own], weights[own])
     tasks = [task for own in counts for task in named.get(own, ())]

@@ -66,6 +66,8 @@ class Guards:
         self._count = 0
         self._from_data: set[Any] = set()
         self._unguarded: dict[Any, Any] = {}
+        allocations = nodes_of(func.body, tirx.AllocBuffer)
+        self._held = {x.buffer for x in allocations if HELD in x.annotations}
         binders = tirx.Bind, tirx.Let, tirx.For, SBlockRealize
         tvm_ffi.structural_walk(func.body, (binders, self._note_binding), order="pre")
 
@@ -94,7 +96,9 @@ class Guards:
     def _is_from_data(self, expression: Any) -> bool:
         found = nodes_of(expression, (TensorLoad, tvm.ir.Var))
         return any(
-            node.source.name != HELD if isinstance(node, TensorLoad) else node in self._from_data
+            node.source not in self._held
+            if isinstance(node, TensorLoad)
+            else node in self._from_data
             for node in found
         )
 

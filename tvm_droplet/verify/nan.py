@@ -5,6 +5,7 @@ since TVM splits only the reductions that it knows into partial results.
 """
 
 import math
+from collections.abc import Container
 
 import tvm
 import tvm_ffi
@@ -14,7 +15,6 @@ from tvm.s_tir import SBlockRealize
 from ..loops.loop_nest import nodes_of, uses
 
 _EXTREMES = tirx.Max, tirx.Min
-_SOFTMAX = "softmax"  # in the names of its tensors. Its sum keeps a NaN, and at no cost.
 
 
 def keeping_nan(mod: tvm.IRModule) -> tvm.IRModule:
@@ -35,7 +35,7 @@ def _with_true_extremes(body: tirx.Stmt) -> tirx.Stmt:
     """TVM starts from the last finite number, and after a NaN starts again from the next value."""
     steps = filter(_is_step_of_extreme, nodes_of(body, tirx.BufferStore))
     kinds = {step.buffer: type(step.value) for step in steps}
-    if not kinds or _reduces_across_threads(body):
+    if not kinds or _reduces_across_threads(body) or _is_softmax(body, kinds):
         return body
 
     def mended(store: tirx.BufferStore) -> tirx.BufferStore:
@@ -59,10 +59,25 @@ def _is_step_of_extreme(store: tirx.BufferStore) -> bool:
     value = store.value
     if not isinstance(value, _EXTREMES) or "float" not in str(value.ty) or not value.ty.is_scalar():
         return False
-    return _SOFTMAX not in store.buffer.name and (
+    return _is_running(store)
+
+
+def _is_running(store: tirx.BufferStore) -> bool:
+    """Whether the first operand of its value is what it overwrites."""
+    value = store.value
+    return (
         isinstance(value.a, tvm.ir.TensorLoad)
         and value.a.source.same_as(store.buffer)
         and tvm_ffi.structural_equal(value.a.indices, store.indices)
+    )
+
+
+def _is_softmax(body: tirx.Stmt, extremes: Container[tirx.Buffer]) -> bool:
+    """Whether it takes an extreme off some values, and sums. That sum keeps a NaN at no cost."""
+    taken_off = nodes_of([node.b for node in nodes_of(body, tirx.Sub)], tvm.ir.TensorLoad)
+    return any(load.source in extremes for load in taken_off) and any(
+        isinstance(store.value, tirx.Add) and store.value.ty.is_scalar() and _is_running(store)
+        for store in nodes_of(body, tirx.BufferStore)
     )
 
 

@@ -1,16 +1,14 @@
 """A kernel as it was given: the reference for every schedule of it."""
 
 import json
-import math
 import time
 from dataclasses import replace
 
 import numpy as np
 import tvm
 
-from ..layers.templates.winograd_matrices import winograd_gain
+from ..layers.catalogue import layer_of
 from ..loops.exact_floats import all_with_exact_floats
-from ..loops.formulas import Formulas
 from ..loops.loop_nest import nests_of, nodes_of, tensor_dtypes
 from ..runtime.tensors import Arrays
 from .agreement import Tolerance, epsilon_of, schedule_tolerance
@@ -37,7 +35,7 @@ class UnscheduledKernel:
         if "tirx.nearbyint" in operators:  # a fused multiply-add may tip a value over a tie
             tolerance = tolerance._replace(steps=1)
         names = [parameter.name for parameter in self.parameters if parameter.is_output]
-        given = {**self._winograd_weights(given), **given}
+        given = {**self._sized_inputs(given), **given}
         reference = compute_reference(
             self.run, self.parameters, given, names, tolerance, kernel_integers
         )
@@ -73,17 +71,17 @@ class UnscheduledKernel:
         self.secs = time.perf_counter() - start
         return [tensors[p.name].numpy() for p in self.parameters if p.is_output]
 
-    def _winograd_weights(self, given: Given) -> Arrays:
-        """Small enough for sums near 1. Larger sums' rounding would show through a ``tanh``."""
-        roles = Formulas(self.func).roles
-        if "winograd" not in roles:
-            return {}
-        strips = roles["planes"].factors[1]
-        position = next(i for i, tensor in enumerate(self.func.params) if tensor.same_as(strips))
-        if position in given or not is_float((spec := self.parameters[position]).dtype):
-            return {}
-        size = winograd_gain(spec.shape[0]) * math.sqrt(roles["planes"].terms)
-        return {spec.name: draw_inputs([spec], {}, seed=1)[spec.name] / np.float32(size)}
+    def _sized_inputs(self, given: Given) -> Arrays:
+        """For those parameters of a layer that a model has much smaller values in."""
+        layer, arrays = layer_of(self.func), {}
+        sizes = layer.input_sizes if layer else {}
+        for position, (tensor, spec) in enumerate(
+            zip(self.func.params, self.parameters, strict=True)
+        ):
+            if tensor in sizes and position not in given:
+                drawn = draw_inputs([spec], {}, seed=1)[spec.name]
+                arrays[spec.name] = drawn / np.float32(sizes[tensor])
+        return arrays
 
     def _run_wide(self, inputs: Arrays) -> list[np.ndarray] | None:
         """With float32 for every narrower type. One that handles their bits has no such form."""

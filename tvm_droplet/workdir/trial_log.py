@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from ..layers.templates.template import DEFAULT_SCHEDULE
+from ..layers.layer import DEFAULT_SCHEDULE
 from .database import SAME_SECS
 from .json_lines import append_lines, read_lines
 

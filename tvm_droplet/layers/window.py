@@ -1,30 +1,53 @@
-"""Depthwise convolutions and pooling, in vectors of channels."""
+"""The loops that depthwise convolutions and pooling share, in vectors of channels."""
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import tvm
-from tvm import tirx
+from tvm import te, tirx
 
-from ...cpu.cpu import Cpu
-from ...loops.code import Code, Expr, index, shape_of
-from ...loops.formulas import Evaluation, Formulas, substituted, written
-from ...loops.loop_nest import LoopNest, nodes_of, uses
-from ...shapes.sizes import Extent, varies
-from .template import Settings, Sink, Template, nearest
-from .tiles import Rows, row_tiles
+from ..cpu.cpu import Cpu
+from ..loops.code import Code, Tensor, index, shape_of
+from ..loops.formulas import Evaluation, Formulas, role, substituted, written
+from ..loops.loop_nest import nodes_of, uses
+from ..loops.tiles import Rows, row_tiles
+from ..shapes.sizes import Extent, ceil_div, usual, varies
+from .knob import Knob, Settings, nearest
+from .layer import Layer
+from .sliding import Sliding
 
-_LEAST_PARALLEL_WORK = 1 << 15
+WIDEST_WINDOW = 15  # a row of it is written out
 _SMALL = 9  # a window of up to so many pixels is written out whole
+_USUAL_PIXELS, _MOST_PIXELS = 7, 14  # in registers; more take longer to compile, and are no faster
+
+#: Takes the indices of an element and its value.
+Sink = Callable[[Sequence[tirx.Expr], tirx.Expr], None]
 
 
-class Window(Template):
+def over_window(
+    sliding: Sliding,
+    x: te.Tensor,
+    combine: Callable[[tirx.Expr, list[tirx.IterVar]], tirx.Expr],
+    term: Callable[[tirx.Expr, Sequence[tirx.Expr]], tirx.Expr],
+) -> te.Tensor:
+    """The formula. `term` takes a pixel's value, and its place in the window with its channel."""
+    window = sliding.axes()
+
+    def element(n: tirx.Var, i: tirx.Var, j: tirx.Var, c: tirx.Var) -> tirx.Expr:
+        return combine(term(x(n, *sliding.pixel((i, j), window), c), (*window, c)), window)
+
+    return te.compute(sliding.shape, element, **role(Window.role))
+
+
+class Window(Layer):
     """Its anchor has the axes (batch, y, x, channel), and sums over (y, x) in the window."""
 
-    def __init__(self, formulas: Formulas, cpu: Cpu, anchor: LoopNest) -> None:
-        super().__init__(formulas, cpu, anchor)
+    role = "window"
+
+    def __init__(self, formulas: Formulas, cpu: Cpu) -> None:
+        super().__init__(formulas, cpu)
+        anchor = self.anchor
         self.shape = shape_of(written(anchor))
         self._window = [anchor.extents[axis] for axis in anchor.reduced]
         self._formula = anchor.block.body.value
@@ -32,15 +55,18 @@ class Window(Template):
         loads = nodes_of(self._formula.b, tvm.ir.TensorLoad)
         self._column = next((x.indices[2] for x in loads if uses(x.indices, column)), None)
 
-    @property
-    def options(self) -> Mapping[str, Sequence[Any]]:
-        most = min(self.shape[2], self.cpu.registers - 2, 14)
-        counts = {-(-self.shape[2] // pixels) for pixels in range(min(most, 2), most + 1)}
-        return {"pixels": sorted({-(-self.shape[2] // count) for count in counts})}
+    def make_knobs(self) -> list[Knob]:
+        width = self.shape[2]
+        most = min(width, self.cpu.registers - 2, _MOST_PIXELS)
+        counts = {ceil_div(width, pixels) for pixels in range(min(most, 2), most + 1)}
+        options = sorted({ceil_div(width, count) for count in counts})
+        return [Knob("pixels", options, nearest(options, _USUAL_PIXELS))]
 
     @property
-    def default(self) -> Settings:
-        return {"pixels": nearest(self.options["pixels"], 7)}
+    def operand(self) -> Tensor | None:
+        """Unless the windows overlap, and would make each pixel several times."""
+        source = self.anchor.block.reads[0].source
+        return source if usual(math.prod(shape_of(source))) >= self.anchor.iterations else None
 
     @property
     def measure(self) -> Extent:
@@ -48,11 +74,11 @@ class Window(Template):
 
     def write(self, code: Code, settings: Settings) -> None:
         rows = self.shape[0] * self.shape[1]
-        is_small = self.anchor.iterations < _LEAST_PARALLEL_WORK and not varies(self.shape)
-        with code.loops([rows]) if is_small else code.jobs(rows) as (row,):
+        is_large = self.cpu.is_worth_threads(self.anchor.iterations, 1) or varies(self.shape)
+        with code.jobs(rows) if is_large else code.loops([rows]) as (row,):
             self.write_row(code, row, settings, lambda at, value: self.put(code, at, value))
 
-    def write_row(self, code: Code, row: Expr, settings: Settings, sink: Sink) -> None:
+    def write_row(self, code: Code, row: tirx.Expr, settings: Settings, sink: Sink) -> None:
         """One of the rows of all images."""
         image_row = code.place(row, self.shape[:2])
         for first, count in self._runs(code, settings["pixels"]):
@@ -61,7 +87,7 @@ class Window(Template):
                 for at, value in zip(places, self._results(code, places), strict=True):
                     sink(at, value)
 
-    def _runs(self, code: Code, pixels: int) -> Iterator[tuple[Expr, int]]:
+    def _runs(self, code: Code, pixels: int) -> Iterator[tuple[tirx.Expr, int]]:
         """The first pixel and the length of each. A width that varies ends in single pixels."""
         if not varies([width := self.shape[2]]):
             yield from (tile[1:] for tile in row_tiles(code, Rows.of(width), pixels))
@@ -71,7 +97,7 @@ class Window(Template):
         with code.loop(width % pixels) as pixel:
             yield width // pixels * pixels + pixel, 1
 
-    def _results(self, code: Code, places: list[list[Expr]]) -> list[Expr]:
+    def _results(self, code: Code, places: list[list[tirx.Expr]]) -> list[tirx.Expr]:
         if isinstance(self._formula, tirx.Max) and self._column is not None:
             return self._maxima(code, places)
         results = code.vectors(len(places))
@@ -86,11 +112,11 @@ class Window(Template):
                 code.store(results, (pixel, code.lane), total)
         return [results[pixel, code.lane] for pixel in range(len(places))]
 
-    def _maxima(self, code: Code, places: list[list[Expr]]) -> list[Expr]:
+    def _maxima(self, code: Code, places: list[list[tirx.Expr]]) -> list[tirx.Expr]:
         """Windows that overlap share their columns' maxima, which pays for keeping a NaN."""
         results, height = code.vectors(len(places)), self._window[0]
 
-        def term(pixel: int, y: Expr, x: int) -> Expr:
+        def term(pixel: int, y: tirx.Expr, x: int) -> tirx.Expr:
             return Evaluation(self.formulas).of(
                 self.anchor, self._formula.b, [*places[pixel], y, x]
             )
@@ -125,6 +151,6 @@ class Window(Template):
         return int(tvm.sym.Analyzer().simplify(column))
 
 
-def _larger(tensor: Any, at: Sequence[Expr], value: Expr) -> Expr:
+def _larger(tensor: Tensor, at: Sequence[tirx.Expr], value: tirx.Expr) -> tirx.Expr:
     """With the indices as a store has them, by which `verify.nan` knows a running maximum."""
     return tirx.Max(tensor[tuple(map(index, at))], value)

@@ -1,32 +1,30 @@
 """The innermost loop of every product: a tile of sums in registers."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tvm import tirx
 
-from ...cpu.cpu import Cpu
-from ...cpu.dots import Dot
-from ...loops.code import Code, Expr, Kind, index
-from ...loops.plans.plan import inner_steps
-from ...shapes.sizes import Extent, ceil_div, is_at_most, varies
+from ..cpu.cpu import LINE_BYTES
+from ..cpu.microkernels import FLOAT32, Microkernel
+from ..cpu.tiles import Tile, heights
+from ..shapes.sizes import Extent, ceil_div, is_at_most, varies
+from .code import Code, Kind, Tensor, index
+from .plans.plan import inner_steps
 
-LINE = 64  # bytes in a line of the cache
-_TALLEST, _WIDEST = 8, 8  # each row and each vector of a tile needs a pointer
+LINE_FLOATS = LINE_BYTES // 4
+_SET_FLOATS = 256  # rows that are a multiple of this apart compete for a few sets of a cache
 _RUN = 256  # terms that are summed apart, where one long sum would lose digits
 _SHORT = 12  # a loop of up to so many steps is written out
 
-
-class Tile(NamedTuple):
-    rows: int
-    vectors: int
+#: From the number of a tile's row or vector, and the steps of the sum, to its inputs or weights.
+Load = Callable[[int, list[tirx.Expr]], tirx.Expr]
 
 
 class Rows(NamedTuple):
     """Those of a block, whose count may be known only in the call."""
 
-    height: int | Expr
+    height: int | tirx.Expr
     least: int
     usual: int
     most: int
@@ -39,22 +37,22 @@ class Rows(NamedTuple):
 class Ahead(NamedTuple):
     """The weights that come next. Each of some tiles fetches its share while it multiplies."""
 
-    tensor: Any
-    start: Expr
-    step: int | Expr  # the elements for each step of the sum's outer loops
+    tensor: Tensor
+    start: tirx.Expr
+    step: int | tirx.Expr  # the elements for each step of the sum's outer loops
     usual_step: int
 
 
 def fetching(
-    code: Code, tensor: Any, size: int, rows: Rows, settings: Any, extents: Sequence[int]
-) -> Callable[[Expr, Expr], Ahead | None]:
-    """From where the next `size` weights start, and a tile's number, that tile's share."""
-    if not settings["prefetch"]:
-        return lambda *_: None
-    steps = math.prod(unrolled(extents, settings["unroll"])[0])
+    code: Code, tensor: Tensor, size: int, rows: Rows, tallest: int, steps: int
+) -> Callable[[tirx.Expr, tirx.Expr], Ahead]:
+    """From where the next `size` weights start, and a tile's number, that tile's share.
 
-    def each(count: Any) -> Any:
-        return ceil_div(size, ceil_div(count, settings["tile"][0]) * steps)
+    Each tile has at most `tallest` rows, and fetches a little in each of so many `steps`.
+    """
+
+    def each(count: int | tirx.Expr) -> int | tirx.Expr:
+        return ceil_div(size, ceil_div(count, tallest) * steps)
 
     step = each(rows.usual)
     if varies([rows.height]):
@@ -62,43 +60,7 @@ def fetching(
     return lambda start, tile: Ahead(tensor, start + tile * steps * step, step, each(rows.usual))
 
 
-def tiles_for(cpu: Cpu, rows: int, columns: int) -> list[Tile]:
-    """Those that fit the registers and are nearly the fastest, the best first."""
-    widths = range(1, min(_WIDEST, math.ceil(columns / cpu.lanes())) + 1)
-    # Beside the sums: one row of vectors or one column of values, and one of the other.
-    fitting = [
-        Tile(height, width)
-        for width in widths
-        for height in range(1, min(rows, _TALLEST) + 1)
-        if height * width + (width + 1 if height > 1 else 2) <= cpu.registers
-    ]
-    costs = {tile: cycles(tile, rows, math.ceil(columns / cpu.lanes())) for tile in fitting}
-    distinct = {(heights(rows, tile.rows)[0][1], tile.vectors) for tile in fitting}
-    ranked = sorted(distinct.intersection(fitting), key=lambda tile: (costs[Tile(*tile)], tile))
-    return [Tile(*tile) for tile in ranked if costs[Tile(*tile)] <= 1.3 * min(costs.values())]
-
-
-def cycles(tile: Tile, rows: int, vectors: int) -> float:
-    """For one step of a whole product, on two units with a latency of four."""
-
-    def each(height: int, width: int) -> float:
-        return max(height * width / 2, (height + width) / 2, 4) + 0.15 * (height + width)
-
-    whole, rest = divmod(vectors, tile.vectors)
-    return sum(
-        count * (whole * each(height, tile.vectors) + bool(rest) * each(height, rest))
-        for count, height in heights(rows, tile.rows)
-    )
-
-
-def heights(rows: int, tallest: int) -> list[tuple[int, int]]:
-    """How many tiles of which height. They differ by one row at most, so that none is slow."""
-    count = math.ceil(rows / tallest)
-    height, taller = divmod(rows, count)
-    return [pair for pair in ((taller, height + 1), (count - taller, height)) if pair[0]]
-
-
-def row_tiles(code: Code, block: Rows, tallest: int) -> Iterator[tuple[Expr, Expr, int]]:
+def row_tiles(code: Code, block: Rows, tallest: int) -> Iterator[tuple[tirx.Expr, tirx.Expr, int]]:
     """Each tile's number, first row and height. Where the rows vary, every height has its code."""
     if varies([rows := block.height]):
         counts = range(max(block.least, 1), block.most + 1)
@@ -120,7 +82,7 @@ def row_tiles(code: Code, block: Rows, tallest: int) -> Iterator[tuple[Expr, Exp
         number, first = number + count, first + count * height
 
 
-def panels(code: Code, panel: Expr, columns: int, tile: Tile) -> Iterator[int]:
+def panels(code: Code, panel: tirx.Expr, columns: int, tile: Tile) -> Iterator[int]:
     """The width of one of the panels into which tiles cut the columns."""
     whole, rest = divmod(columns, tile.vectors * code.lanes)
     if whole:
@@ -133,20 +95,20 @@ def panels(code: Code, panel: Expr, columns: int, tile: Tile) -> Iterator[int]:
 
 def multiply(
     code: Code,
+    microkernel: Microkernel,
     tile: Tile,
     extents: Sequence[Extent],
     unroll: int,
-    left: Callable[[int, list[Expr]], Expr],
-    right: Callable[[int, list[Expr]], Expr],
+    left: Load,
+    right: Load,
     ahead: Ahead | None = None,
-    dot: Dot | None = None,
-) -> Any:
-    """The sums of `left`, a value for each row, times `right`, a vector for each column.
+) -> Tensor:
+    """The sums of `left`, an input for each row, times `right`, a vector of weights for each strip.
 
-    Both are given the steps of loops with these `extents`. With a `dot`, each value is a group
-    of small integers.
+    Both are given the steps of loops with these `extents`, which count the microkernel's groups.
+    The result has the axes (row, column), and stays in registers.
     """
-    dtype = "int32" if dot else "float32"
+    dtype = microkernel.accumulator
     sums = code.scratch((tile.rows, tile.vectors * code.lanes), dtype)
     lanes = [code.vector(vector * code.lanes) for vector in range(tile.vectors)]
     for row in range(tile.rows):
@@ -158,12 +120,13 @@ def multiply(
             _fetch(code, ahead, starts, outer)
         with code.loops(inner, Kind.UNROLLED) as offsets:
             steps = [a * size + b for a, size, b in zip(starts, inner, offsets, strict=True)]
-            vectors = [code.let(right(vector, steps)) for vector in range(tile.vectors)]
+            loaded = (right(vector, steps) for vector in range(tile.vectors))
+            vectors = [code.let(microkernel.widen(vector, code.lanes)) for vector in loaded]
             for row in range(tile.rows):
-                value = left(row, steps)
-                value = code.let(code.spread(tirx.reinterpret(dtype, value) if dot else value))
+                value = code.let(microkernel.broadcast(left(row, steps), code.lanes))
                 for at, vector in zip(lanes, vectors, strict=True):
-                    code.store(sums, (row, at), _added(code, sums[row, at], value, vector, dot))
+                    total = microkernel.accumulate(sums[row, at], value, vector, code.features)
+                    code.store(sums, (row, at), total)
     return sums
 
 
@@ -172,12 +135,12 @@ def multiply_in_runs(
     tile: Tile,
     terms: Extent,
     unroll: int,
-    left: Callable[[int, list[Expr]], Expr],
-    right: Callable[[int, list[Expr]], Expr],
-) -> Any:
+    left: Load,
+    right: Load,
+) -> Tensor:
     """As `multiply`, for terms that may all be alike, whose rounding errors then do not cancel."""
     if is_at_most(terms, 2 * _RUN):
-        return multiply(code, tile, [terms], unroll, left, right)
+        return multiply(code, FLOAT32, tile, [terms], unroll, left, right)
     sizes = () if varies([terms]) else range(_RUN, _RUN // 2, -1)
     run = next((size for size in sizes if terms % size == 0), _RUN)
     totals = code.scratch((tile.rows, tile.vectors * code.lanes))
@@ -192,6 +155,7 @@ def multiply_in_runs(
         length = run if is_whole else code.held(tirx.min(index(terms) - first, index(run)))
         sums = multiply(
             code,
+            FLOAT32,
             tile,
             [length],
             unroll,
@@ -211,21 +175,14 @@ def unrolled(extents: Sequence[Extent], unroll: int) -> tuple[list[Extent], list
     return [extent // size for extent, size in zip(extents, inner, strict=True)], inner
 
 
-def _added(code: Code, sums: Expr, left: Expr, right: Expr, dot: Dot | None) -> Expr:
-    if dot is None:
-        return left * right + sums
-    groups = tirx.reinterpret(f"{dot.left}x{code.lanes * dot.group}", left)
-    return dot.added(sums, groups, right, code.features)
-
-
-def _fetch(code: Code, ahead: Ahead, steps: Sequence[Expr], extents: Sequence[int]) -> None:
+def _fetch(code: Code, ahead: Ahead, steps: Sequence[tirx.Expr], extents: Sequence[int]) -> None:
     number = index(0)
     for step, extent in zip(steps, extents, strict=True):
         number = number * extent + step
-    for line in range(0, ahead.usual_step, LINE // ahead.tensor.dtype.itemsize):
+    for line in range(0, ahead.usual_step, LINE_BYTES // ahead.tensor.dtype.itemsize):
         code.prefetch(ahead.tensor, ahead.start + number * ahead.step + line)
 
 
 def spaced(length: int) -> int:
     """A length for rows of floats that keeps them from competing for the same lines of a cache."""
-    return length + LINE // 4 * (length % 256 == 0)
+    return length if length % _SET_FLOATS else length + LINE_FLOATS

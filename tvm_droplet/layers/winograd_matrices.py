@@ -9,8 +9,6 @@ from typing import NamedTuple
 import numpy as np
 from tvm import tirx
 
-from ...loops.code import Expr
-
 WINDOW = 3
 #: By the side of a square of outputs. The usual points for 4, which are 0, ±1 and ±2, make the
 #: worst rounding error three times as large. Those for 2 keep the transforms in whole numbers.
@@ -39,6 +37,13 @@ def winograd(side: int) -> Matrices:
     return Matrices(evaluation(side).T, (image / scales).round(6), evaluation(WINDOW) * scales)
 
 
+def transformed_weights(weights: np.ndarray, side: int) -> np.ndarray:
+    """From the axes (y, x, channel, filter) to (plane, channel, filter)."""
+    matrix = winograd(side).weights
+    both_sides = np.kron(matrix, matrix).astype(weights.dtype)
+    return np.tensordot(both_sides, weights.reshape(WINDOW**2, *weights.shape[2:]), 1)
+
+
 @cache
 def weights_from_planes(side: int) -> np.ndarray:
     """A left inverse of the weights' transform, which reads only four of its rows.
@@ -59,7 +64,7 @@ def winograd_gain(planes: int) -> float:
     return math.prod(float((m**2).sum() / len(m)) for m in (matrices.image, matrices.output))
 
 
-def weighted_sum(factors: np.ndarray, terms: Sequence[Expr]) -> Expr:
+def weighted_sum(factors: np.ndarray, terms: Sequence[tirx.Expr]) -> tirx.Expr:
     """A term without a factor goes first, so that each other is one instruction."""
     pairs = sorted(zip(factors, terms, strict=True), key=lambda pair: pair[0] != 1)
     dtype = str(terms[0].ty.dtype)
@@ -68,16 +73,16 @@ def weighted_sum(factors: np.ndarray, terms: Sequence[Expr]) -> Expr:
 
 
 #: Gives an expression a name, so that it is computed once.
-Let = Callable[[Expr], Expr]
+Let = Callable[[tirx.Expr], tirx.Expr]
 #: One of the matrices times a vector.
-Transform = Callable[[Sequence[Expr]], list[Expr]]
+Transform = Callable[[Sequence[tirx.Expr]], list[tirx.Expr]]
 
 
 def image_transform(side: int, let: Let) -> Transform:
     """The rows for opposite points share their even terms and their odd ones."""
     matrix = winograd(side).image
 
-    def transform(pixels: Sequence[Expr]) -> list[Expr]:
+    def transform(pixels: Sequence[tirx.Expr]) -> list[tirx.Expr]:
         results = [weighted_sum(matrix[0], pixels)]
         for plus, minus in zip(matrix[1:-1:2], matrix[2:-1:2], strict=True):
             odd = (plus - minus) / 2
@@ -95,7 +100,7 @@ def output_transform(side: int, let: Let) -> Transform:
     plus, minus = matrix[:, 1:-1:2], matrix[:, 2:-1:2]
     paired = np.hstack([matrix[:, [0, -1]], (plus + minus) / 2, (plus - minus) / 2])
 
-    def transform(planes: Sequence[Expr]) -> list[Expr]:
+    def transform(planes: Sequence[tirx.Expr]) -> list[tirx.Expr]:
         pairs = list(zip(planes[1:-1:2], planes[2:-1:2], strict=True))
         terms = [planes[0], planes[-1]]
         terms += [let(a + b) for a, b in pairs] + [let(a - b) for a, b in pairs]
@@ -104,13 +109,15 @@ def output_transform(side: int, let: Let) -> Transform:
     return transform
 
 
-def on_both_sides(transform: Transform, square: Sequence[Expr], let: Let) -> Iterator[Expr]:
+def on_both_sides(
+    transform: Transform, square: Sequence[tirx.Expr], let: Let
+) -> Iterator[tirx.Expr]:
     """Down the columns of a square in row-major order, and then along its rows."""
     size = math.isqrt(len(square))
     return along_rows(transform, [list(map(let, transform(square[x::size]))) for x in range(size)])
 
 
-def along_rows(transform: Transform, columns: Sequence[Sequence[Expr]]) -> Iterator[Expr]:
+def along_rows(transform: Transform, columns: Sequence[Sequence[tirx.Expr]]) -> Iterator[tirx.Expr]:
     """Lazily, so that each row's results can be stored before the next is begun."""
     for row in zip(*columns, strict=True):
         yield from transform(row)

@@ -13,7 +13,7 @@ from functools import reduce
 import numpy as np
 from tvm import tirx
 
-from ...loops.code import Code, Expr, Tensor
+from ..loops.code import Code, Tensor
 from .winograd_matrices import WINDOW, on_both_sides, weighted_sum, weights_from_planes
 
 #: By a square's side: how many times a window's Euclidean norm that of all its pixels may be. The
@@ -44,13 +44,13 @@ class Contrast:
         for number in range(self._border + 1):
             code.store(self._sums, (number, code.vector(0)), code.spread(_float(0)))
 
-    def add(self, x: int, column: Sequence[Expr]) -> None:
+    def add(self, x: int, column: Sequence[tirx.Expr]) -> None:
         """One channel of a column of pixels, inside `Code.in_lanes`."""
         for y, pixel in enumerate(column):
             at = self._cores.get((y, x), self._border), self._code.lane
             self._code.store(self._sums, at, pixel * pixel + self._sums[at])
 
-    def is_mild(self, has_output: Callable[[int, int], Expr | bool]) -> Expr:
+    def is_mild(self, has_output: Callable[[int, int], tirx.Expr | bool]) -> tirx.Expr:
         """False for any NaN or infinity too. Outputs beyond the image's edge do not count."""
         *cores, border = map(self._over_lanes, range(self._border + 1))
         limit = _float(_FLOAT.max)
@@ -63,7 +63,7 @@ class Contrast:
         total = reduce(operator.add, cores, border)
         return tirx.reinterpret("uint32", total) < tirx.reinterpret("uint32", limit)
 
-    def _over_lanes(self, number: int) -> Expr:
+    def _over_lanes(self, number: int) -> tirx.Expr:
         total, width = self._code.let(self._sums[number, self._code.vector(0)]), self._code.lanes
         while width > 1:
             width //= 2
@@ -76,8 +76,8 @@ def direct_square(
     code: Code,
     side: int,
     channels: int,
-    pixel: Callable[[Expr, Expr, Expr], Expr],
-    plane: Callable[[int, Expr], Expr],
+    pixel: Callable[[tirx.Expr, tirx.Expr, tirx.Expr], tirx.Expr],
+    plane: Callable[[int, tirx.Expr], tirx.Expr],
 ) -> Tensor:
     """A square of outputs for one vector of filters, each from its own window alone.
 
@@ -100,13 +100,13 @@ def direct_square(
     return sums
 
 
-def _untransformed(code: Code, side: int, planes: Sequence[Expr]) -> list[Expr]:
+def _untransformed(code: Code, side: int, planes: Sequence[tirx.Expr]) -> list[tirx.Expr]:
     """A window's weights, right to the last bits of its largest. So a library needs no second copy.
 
     A weight of zero comes back as zero, or it would let a part of a huge pixel through.
     """
 
-    def undo(vector: Sequence[Expr]) -> list[Expr]:
+    def undo(vector: Sequence[tirx.Expr]) -> list[tirx.Expr]:
         return [weighted_sum(row, vector) for row in weights_from_planes(side)]
 
     weights = list(map(code.let, on_both_sides(undo, planes, code.let)))
@@ -115,5 +115,5 @@ def _untransformed(code: Code, side: int, planes: Sequence[Expr]) -> list[Expr]:
     return [code.let(tirx.Select(tirx.abs(weight) < noise, zero, weight)) for weight in weights]
 
 
-def _float(value: float | np.floating) -> Expr:
+def _float(value: float | np.floating) -> tirx.Expr:
     return tirx.const(float(value), "float32")

@@ -1,0 +1,36 @@
+"""The instructions that layers multiply with, one in each file."""
+
+from ..cpu import Cpu
+from .float32 import FLOAT32
+from .microkernel import Microkernel
+from .pairs import PAIRS
+from .sdot import SDOT
+from .vnni import VNNI
+
+#: Of those that suit a layer and a CPU, the first is the rule's choice.
+MICROKERNELS: tuple[Microkernel, ...] = (
+    FLOAT32,
+    VNNI,
+    SDOT,
+    PAIRS,
+)
+
+
+def for_floats(cpu: Cpu, stored_as: str) -> list[Microkernel]:
+    """Those that lose nothing of weights which a file has in this type."""
+    exact = (x for x in MICROKERNELS if x.left == "float32" and x.right in (stored_as, "float32"))
+    return [microkernel for microkernel in exact if microkernel.runs_on(cpu)]
+
+
+def for_bytes(cpu: Cpu) -> Microkernel:
+    """On a CPU that has none of them, pairs in plain arithmetic."""
+    return next((x for x in MICROKERNELS if x.accumulator == "int32" and x.runs_on(cpu)), PAIRS)
+
+
+def named(name: str) -> Microkernel:
+    return next(microkernel for microkernel in MICROKERNELS if microkernel.name == name)
+
+
+def implied_by(left: str) -> Microkernel:
+    """That of a kernel which names none, and whose inputs have this type."""
+    return next(x for x in MICROKERNELS if x.is_implied and x.left == left)

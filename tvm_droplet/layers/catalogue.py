@@ -1,0 +1,63 @@
+"""All kinds of layer: find them in a graph, and tell which one a kernel has."""
+
+from functools import partial
+
+import tvm
+from tvm import tirx
+from tvm.s_tir import SBlock
+
+from ..cpu.cpu import ANY_CPU, Cpu
+from ..graph.algebra import cancel_casts, cancel_moves, pass_scales
+from ..graph.patterns import rewritten
+from ..graph.relax_graph import calls_of
+from ..loops.formulas import ROLE, Formulas
+from ..loops.loop_nest import nodes_of
+from .assembly import match_concatenation
+from .attention import Attention
+from .context import Context
+from .convolution import Convolution
+from .dense import Dense
+from .depthwise import Depthwise
+from .layer import Layer
+from .pooling import Pooling
+from .unpacking import Unpacking
+from .winograd import Winograd
+
+#: The first that matches a call gets it, and the first that owns a kernel writes its loops.
+LAYERS: tuple[type[Layer], ...] = (
+    Attention,
+    Unpacking,
+    Dense,
+    Winograd,
+    Convolution,
+    Depthwise,
+    Pooling,
+)
+
+
+def gathered(mod: tvm.IRModule) -> tvm.IRModule:
+    """With the layers that span several operators as kernels."""
+    for kind in LAYERS:
+        if kind.spans and calls_of(mod, kind.spans):
+            mod = rewritten(rewritten(mod, kind.gather), cancel_moves)
+    return mod
+
+
+def with_layers(mod: tvm.IRModule, context: Context) -> tvm.IRModule:
+    """With all other layers as kernels, and their weights packed."""
+    rules = [*(kind.match for kind in LAYERS), match_concatenation]
+    mod = rewritten(mod, *(partial(rule, context=context) for rule in rules))
+    return rewritten(mod, cancel_casts, pass_scales) if calls_of(mod, "astype") else mod
+
+
+def is_layer(func: tirx.PrimFunc) -> bool:
+    roles = {kind.role for kind in LAYERS}
+    return any(block.annotations.get(ROLE) in roles for block in nodes_of(func.body, SBlock))
+
+
+def layer_of(func: tirx.PrimFunc, cpu: Cpu = ANY_CPU) -> Layer | None:
+    """Only its knobs and its loops depend on the CPU."""
+    if not is_layer(func):
+        return None
+    formulas = Formulas(func)
+    return next(kind for kind in LAYERS if kind.owns(formulas))(formulas, cpu)

@@ -1,0 +1,57 @@
+"""The geometry of a convolution or a pooling, whose images have their channels last."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tvm import relax, te, tirx
+
+from ..graph.algebra import has_channels_last
+from ..graph.patterns import sizes_of, whole_numbers
+from ..graph.relax_graph import operator_of
+from ..shapes.sizes import Extent
+
+
+class Sliding(NamedTuple):
+    shape: Sequence[Extent]  # of the result
+    window: Sequence[int]
+    strides: Sequence[int]
+    dilation: Sequence[int]
+    corner: Sequence[int]  # the padding above the image, and to its left
+    groups: int = 1
+
+    @staticmethod
+    def of_convolution(call: relax.Call) -> "Sliding | None":
+        """`None` for any other call."""
+        if operator_of(call) != "nn.conv2d" or not has_channels_last(call):
+            return None
+        shapes = [sizes_of(value, str(call.ty.dtype)) for value in (call, *call.args)]
+        shape, image, weights = shapes
+        if not (shape and image and weights):
+            return None
+        attrs = call.attrs
+        strides, dilation, padding = map(
+            whole_numbers, (attrs.strides, attrs.dilation, attrs.padding)
+        )
+        return Sliding(shape, weights[:2], strides, dilation, padding[:2], int(attrs.groups))
+
+    def axes(self) -> list[tirx.IterVar]:
+        """To sum over the window."""
+        return [te.reduce_axis((0, n), name) for n, name in zip(self.window, "yx", strict=True)]
+
+    def pixel(self, at: Sequence[tirx.Expr], offsets: Sequence[tirx.Expr]) -> list[tirx.Expr]:
+        """The row and the column in the padded image, for a result and a place in its window."""
+        steps = zip(at, self.strides, offsets, self.dilation, strict=True)
+        return [i * stride + offset * gap for i, stride, offset, gap in steps]
+
+    def reach(self) -> list[Extent]:
+        """The rows and columns of the padded image that it reads."""
+        ends = self.pixel([n - 1 for n in self.shape[1:3]], [n - 1 for n in self.window])
+        return [end + 1 for end in ends]
+
+    def border(self, first_axis: int = 1) -> tuple[list[int], list[Extent]]:
+        """Where the image begins in the padded one, and the least shape of that."""
+        start: list[int] = [0] * 4
+        least: list[Extent] = [0] * 4
+        start[first_axis : first_axis + 2] = self.corner
+        least[first_axis : first_axis + 2] = self.reach()
+        return start, least
