@@ -3,7 +3,7 @@
 import functools
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -60,6 +60,10 @@ class Cpu:
 
     def lanes(self, element_bits: int = 32) -> int:
         return max(1, self.bits // element_bits)
+
+    def with_lanes(self, lanes: int) -> "Cpu":
+        """For weights that are packed for another CPU, whose code is being checked on this one."""
+        return replace(self, bits=32 * lanes)
 
     def balance(self, jobs: int) -> float:
         """The share of the cores that is busy when equal jobs are dealt out to them."""

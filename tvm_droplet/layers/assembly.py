@@ -6,7 +6,6 @@ Their parts' producers then write straight into the whole: see `program.views`.
 import json
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from tvm import relax, tirx
@@ -117,7 +116,7 @@ def _moved(at: Sequence[tirx.Expr], start: Sequence[Extent]) -> list[tirx.Expr]:
 
 
 def _elements(code: Code, shape: Sequence[Extent]) -> Iterator[list[tirx.Expr]]:
-    rows, cpu = math.prod(shape[:-1]), replace(ANY_CPU, bits=32 * code.lanes)
+    rows, cpu = math.prod(shape[:-1]), ANY_CPU.with_lanes(code.lanes)
     is_large = varies(shape) or cpu.is_worth_threads(usual(math.prod(shape)), _COPY_CYCLES)
     with code.jobs(rows) if is_large else code.loops([rows]) as (row,):
         at = code.place(row, shape[:-1])

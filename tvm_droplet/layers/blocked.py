@@ -4,7 +4,6 @@ import contextlib
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -65,8 +64,7 @@ class Blocked(Layer):
     def __init__(self, formulas: Formulas, cpu: Cpu, sums: LoopNest) -> None:
         self.sums, self.microkernel = sums, microkernel_of(sums)
         self.weights: Tensor = sums.factors[1]
-        # The weights may be packed for another CPU, whose code is being checked on this one.
-        super().__init__(formulas, replace(cpu, bits=32 * self.microkernel.lanes_of(self.weights)))
+        super().__init__(formulas, cpu.with_lanes(self.microkernel.lanes_of(self.weights)))
         self.columns, self.depth = sums.extents[sums.spatial[-1]], sums.terms
 
     @cached_property

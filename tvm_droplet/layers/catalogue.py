@@ -18,6 +18,7 @@ from .context import Context
 from .convolution import Convolution
 from .dense import Dense
 from .depthwise import Depthwise
+from .grouped import Grouped
 from .layer import Layer
 from .pooling import Pooling
 from .unpacking import Unpacking
@@ -31,6 +32,7 @@ LAYERS: tuple[type[Layer], ...] = (
     Winograd,
     Convolution,
     Depthwise,
+    Grouped,
     Pooling,
 )
 

@@ -3,9 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
 
-import tvm
 from tvm import relax, te, tirx
 
 from ..cpu.cpu import Cpu
@@ -15,8 +13,7 @@ from ..graph.algebra import is_pointwise
 from ..graph.patterns import Graph
 from ..graph.relax_graph import operator_of
 from ..loops.code import Code, Kind, Tensor, shape_of
-from ..loops.formulas import Evaluation, Formulas, substituted, written
-from ..loops.loop_nest import nodes_of
+from ..loops.formulas import Evaluation, Formulas, input_place, written
 from ..loops.tiles import multiply, row_tiles
 from ..shapes.sizes import usual, varies
 from .blocked import Blocked, Panel, product_role
@@ -130,8 +127,8 @@ class Dense(Blocked):
                 steps = [*steps[:-1], steps[-1] * self.microkernel.group]
                 if operand is not None:
                     return self.group_at(code, operand, [0, panel.offset + start + row, steps[-1]])
-                at = substituted(self.sums, self._input_indices, [*places[row], 0, *steps])
-                return self.group_at(code, self._source, list(at))
+                at = input_place(self.sums, [*places[row], 0, *steps])
+                return self.group_at(code, self._source, at)
 
             shape = Tile(rows, vectors), self.steps, settings["unroll"]
             coming = ahead(panel.column * self.depth + size, number)
@@ -150,11 +147,6 @@ class Dense(Blocked):
     @property
     def _makes_input(self) -> bool:
         return self._source in self.formulas.nests
-
-    @cached_property
-    def _input_indices(self) -> Sequence[tirx.Expr]:
-        """As the formula has them, whose block is ``sum + input * weight``."""
-        return nodes_of(self.sums.block.body.value.b.a, tvm.ir.TensorLoad)[0].indices
 
 
 def formula(microkernel: Microkernel, columns: int, x: te.Tensor, weights: te.Tensor) -> te.Tensor:

@@ -96,21 +96,14 @@ class Floats(Operands):
         )
 
     def _microkernel(self) -> Microkernel:
-        options = {x.name: x for x in microkernels.for_floats(self.context.cpu, self._stored_as())}
+        """The front end widens all weights, so their values tell which types can hold them."""
+        context = self.context
+        exact = [x for x in microkernels.for_floats(context.cpu) if _fit(self.weights, x.right)]
+        # The rule stores them as the file does. Any other type has to prove faster.
+        exact.sort(key=lambda microkernel: microkernel.right not in context.float_types)
+        options = {microkernel.name: microkernel for microkernel in exact}
         site = SiteKey.of(Decision.MICROKERNEL, whole_numbers(self.x.ty.shape), self.weights.shape)
-        return options[self.context.choices.choose(site, list(options), self.graph.origin)]
-
-    def _stored_as(self) -> str:
-        """The type of the weights in the file. The front end widens both sides of a narrow one."""
-        x = self.x
-        while move := self.graph.producer(x, "permute_dims", "reshape", readers=np.inf):
-            x = move.args[0]
-        widened = self.graph.producer(x, "astype", readers=np.inf)
-        if not widened or str(widened.args[0].ty.dtype) != "float16":
-            return "float32"
-        with np.errstate(over="ignore"):
-            is_exact = np.array_equal(self.weights.astype("float16"), self.weights)
-        return "float16" if is_exact else "float32"
+        return options[context.choices.choose(site, list(options), self.graph.origin)]
 
 
 @dataclass
@@ -185,6 +178,14 @@ class Bytes(Operands):
 
 def int32(values: np.ndarray | int) -> relax.Expr:
     return constant(np.asarray(values, "int32"))
+
+
+def _fit(weights: np.ndarray, dtype: str) -> bool:
+    """Whether they lose nothing in this type. Most that do show it in their first few values."""
+    if weights.dtype == dtype:
+        return True
+    with np.errstate(over="ignore"):
+        return all(np.array_equal(x.astype(dtype), x) for x in (weights.flat[:64], weights))
 
 
 def _span_a_byte(weights: np.ndarray) -> bool:

@@ -81,3 +81,9 @@ def substituted(
     steps = {axis.var: index(step).astype(str(axis.var.ty)) for axis, step in axes}
     rules = [(tvm.ir.Var, lambda name: steps.get(name, name)), (tvm.ir.TensorLoad, load)]
     return tvm_ffi.structural_map(expression, rules)
+
+
+def input_place(sums: LoopNest, at: Sequence[tirx.Expr]) -> list[tirx.Expr]:
+    """Where a block of ``sum + input * weight`` reads its input, at these steps of its axes."""
+    load, *_ = nodes_of(sums.block.body.value.b.a, tvm.ir.TensorLoad)
+    return list(substituted(sums, load.indices, at))

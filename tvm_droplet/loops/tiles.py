@@ -60,6 +60,23 @@ def fetching(
     return lambda start, tile: Ahead(tensor, start + tile * steps * step, step, each(rows.usual))
 
 
+def row_blocks(
+    code: Code, count: Extent, most: int
+) -> tuple[Extent, Callable[[tirx.Expr], tuple[tirx.Expr, Rows]]]:
+    """Cut rows into even blocks of at most so many: how many, and each one's first row and rows."""
+    blocks = ceil_div(count, most)
+
+    def block_at(block: tirx.Expr) -> tuple[tirx.Expr, Rows]:
+        if varies([count]):
+            first, end = (code.held(x * index(count) // index(blocks)) for x in (block, block + 1))
+            return first, Rows(code.held(end - first), 1, most, most)
+        height = ceil_div(count, blocks)
+        # The last block may overlap the one before, and stores the same values again.
+        return tirx.min(block * height, index(count - height)), Rows.of(height)
+
+    return blocks, block_at
+
+
 def row_tiles(code: Code, block: Rows, tallest: int) -> Iterator[tuple[tirx.Expr, tirx.Expr, int]]:
     """Each tile's number, first row and height. Where the rows vary, every height has its code."""
     if varies([rows := block.height]):

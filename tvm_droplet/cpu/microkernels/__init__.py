@@ -2,6 +2,7 @@
 
 from ..cpu import Cpu
 from .float32 import FLOAT32
+from .half_weights import HALF_WEIGHTS
 from .microkernel import Microkernel
 from .pairs import PAIRS
 from .sdot import SDOT
@@ -9,6 +10,7 @@ from .vnni import VNNI
 
 #: Of those that suit a layer and a CPU, the first is the rule's choice.
 MICROKERNELS: tuple[Microkernel, ...] = (
+    HALF_WEIGHTS,
     FLOAT32,
     VNNI,
     SDOT,
@@ -16,10 +18,8 @@ MICROKERNELS: tuple[Microkernel, ...] = (
 )
 
 
-def for_floats(cpu: Cpu, stored_as: str) -> list[Microkernel]:
-    """Those that lose nothing of weights which a file has in this type."""
-    exact = (x for x in MICROKERNELS if x.left == "float32" and x.right in (stored_as, "float32"))
-    return [microkernel for microkernel in exact if microkernel.runs_on(cpu)]
+def for_floats(cpu: Cpu) -> list[Microkernel]:
+    return [x for x in MICROKERNELS if x.left == "float32" and x.runs_on(cpu)]
 
 
 def for_bytes(cpu: Cpu) -> Microkernel:
