@@ -4,9 +4,9 @@ from typing import Any
 
 import tvm
 
+from ..compiler.build import ready_to_build
 from ..compiler.variants import schedule
 from ..errors import InputError
-from ..program.finishing import finished
 from ..targets.target import resolve_target
 from .api import tune
 from .reading import read_workload
@@ -30,6 +30,6 @@ def droplet_tuning(**options: Any) -> tvm.transform.Pass:
         result = tune(workload, **options | {"target": target})
         model = result._workload.model  # noqa: SLF001 (with the choices of the run)
         assert model is not None
-        return finished(schedule(model, result.database, target).mod, target)
+        return ready_to_build(schedule(model, result.database, target).mod, target)
 
     return tune_and_apply

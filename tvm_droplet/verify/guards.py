@@ -6,8 +6,7 @@ pool loses or garbles an error from inside a parallel loop. `gpu_guards` has a G
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import tvm
 import tvm_ffi
@@ -32,7 +31,7 @@ def guarded(mod: tvm.IRModule) -> tvm.IRModule:
     return mod
 
 
-def raising(is_clear: Any, fault: str, kernel: str) -> tirx.Stmt:
+def raising(is_clear: tirx.Expr, fault: str, kernel: str) -> tirx.Stmt:
     message = StringImm(f"with these inputs {fault}, in the kernel {kernel}")
     # In this order, whatever its signature says.
     return tirx.AssertStmt(is_clear, StringImm(InputError.__name__), [message])
@@ -41,7 +40,7 @@ def raising(is_clear: Any, fault: str, kernel: str) -> tirx.Stmt:
 def _with_guards(func: tirx.PrimFunc, name: str) -> tirx.PrimFunc:
     flags = tirx.decl_buffer((len(FAULTS),), "int8", "faults")
 
-    def set_flag(fault: str) -> Any:
+    def set_flag(fault: str) -> tirx.Expr:
         flag = tirx.address_of(flags[FAULTS.index(fault)])
         address = tirx.call_extern("int64", "memset", flag, 1, tirx.const(1, "int64"))
         return tirx.EQ(address, tirx.const(0, "int64"))
@@ -57,15 +56,15 @@ def _with_guards(func: tirx.PrimFunc, name: str) -> tirx.PrimFunc:
 
 
 class Guards:
-    def __init__(self, func: tirx.PrimFunc, set_flag: Callable[[str], Any]) -> None:
+    def __init__(self, func: tirx.PrimFunc, set_flag: Callable[[str], tirx.Expr]) -> None:
         """`set_flag` gives an expression that notes a fault and is false.
 
         It cannot be a store, since TIR has those only as statements.
         """
         self._func, self._set_flag = func, set_flag
         self._count = 0
-        self._from_data: set[Any] = set()
-        self._unguarded: dict[Any, Any] = {}
+        self._from_data: set[tirx.Var] = set()
+        self._unguarded: dict[tirx.Expr, TensorLoad] = {}
         allocations = nodes_of(func.body, tirx.AllocBuffer)
         self._held = {x.buffer for x in allocations if HELD in x.annotations}
         binders = tirx.Bind, tirx.Let, tirx.For, SBlockRealize
@@ -83,7 +82,7 @@ class Guards:
         body = tvm_ffi.structural_map(self._func.body, rules)
         return body if self._count else None
 
-    def _note_binding(self, node: Any) -> None:
+    def _note_binding(self, node: tirx.Stmt | tirx.Let) -> None:
         if isinstance(node, SBlockRealize):
             axes = (axis.var for axis in node.block.iter_vars)
             bindings = list(zip(axes, node.iter_values, strict=True))
@@ -93,7 +92,7 @@ class Guards:
             bindings = [(node.var, node.value)]
         self._from_data.update(var for var, value in bindings if self._is_from_data(value))
 
-    def _is_from_data(self, expression: Any) -> bool:
+    def _is_from_data(self, expression: tirx.Expr) -> bool:
         found = nodes_of(expression, (TensorLoad, tvm.ir.Var))
         return any(
             node.source not in self._held
@@ -102,7 +101,7 @@ class Guards:
             for node in found
         )
 
-    def _is_inside(self, tensor: Any, indices: Any) -> Any:
+    def _is_inside(self, tensor: tirx.Buffer, indices: Sequence[tirx.Expr]) -> tirx.Expr | None:
         """`None` if no index needs a guard."""
         conditions = [
             tirx.And(index.astype("int64") >= 0, index.astype("int64") < extent)
@@ -111,19 +110,19 @@ class Guards:
         ]
         return functools.reduce(tirx.And, conditions) if conditions else None
 
-    def _load(self, load: Any) -> Any:
+    def _load(self, load: TensorLoad) -> tirx.Expr:
         if (is_inside := self._is_inside(load.source, load.indices)) is None:
             return load
         safe = tirx.if_then_else(is_inside, load, self._trip(_BAD_INDEX).astype(str(load.ty)))
         self._unguarded[safe] = load
         return safe
 
-    def _store(self, store: Any) -> Any:
+    def _store(self, store: tirx.BufferStore) -> tirx.Stmt:
         if (is_inside := self._is_inside(store.buffer, store.indices)) is None:
             return store
         return tirx.IfThenElse(is_inside, store, tirx.Evaluate(self._trip(_BAD_INDEX)))
 
-    def _division(self, node: Any) -> Any:
+    def _division(self, node: tirx.Expr) -> tirx.Expr:
         dtype, safe = str(node.ty), node
         if "int" not in dtype or not node.ty.is_scalar():
             return node
@@ -138,22 +137,22 @@ class Guards:
         failed = self._trip(_ZERO_DIVISOR).astype(dtype)
         return tirx.if_then_else(tirx.NE(node.b, zero), safe, failed)
 
-    def _select(self, node: Any) -> Any:
+    def _select(self, node: tirx.Select) -> tirx.Expr:
         """It computes both values, and the one that is dropped must not raise."""
         values = [node.true_value, node.false_value]
         may_trip = self._count and nodes_of(values, tvm.ir.Call)
         return tirx.if_then_else(node.condition, *values) if may_trip else node
 
-    def _address(self, call: Any) -> Any:
+    def _address(self, call: tvm.ir.Call) -> tirx.Expr:
         """It reads nothing, and takes only a plain load."""
         if getattr(call.op, "name", "") == "tirx.address_of" and call.args[0] in self._unguarded:
             return tirx.address_of(self._unguarded[call.args[0]])
         return call
 
-    def _trip(self, fault: str) -> Any:
+    def _trip(self, fault: str) -> tirx.Expr:
         self._count += 1
         return self._set_flag(fault)
 
 
-def _byte(value: int) -> Any:
+def _byte(value: int) -> tirx.Expr:
     return tirx.const(value, "int8")
