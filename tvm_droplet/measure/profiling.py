@@ -1,6 +1,5 @@
 """Time the kernels of a model inside whole calls."""
 
-import itertools
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -19,8 +18,9 @@ from ..verify.inputs import draw_inputs
 from ..workdir.profile import KernelProfile, Profile, SizedCall
 from .by_size import pinned, sweeps
 from .limits import limits_for
+from .turns import block, take_turns
 
-_BLOCK_SECS = 0.02
+_LONG_CALL_SECS = 0.04  # beside such a call, cold caches cost too little for a warm-up
 _ASLEEP_SECS = 0.003  # after which another library's threads have stopped spinning
 
 
@@ -36,13 +36,11 @@ class ModelClock:
         self.engine, self.inputs, self.kernels = engine, inputs, engine.kernels() or []
         self._secs = self._call()[0]
 
-    def block(self) -> tuple[float, np.ndarray]:
-        """The medians of a few calls. A short one is repeated, for the first finds cold caches."""
+    def turn(self) -> tuple[float, np.ndarray]:
+        """The medians of a block of calls, or one long call: the whole, and each kernel's part."""
         time.sleep(_ASLEEP_SECS)
-        readings, end = [self._call()], time.perf_counter() + _BLOCK_SECS
-        while self._secs < 2 * _BLOCK_SECS and (len(readings) < 2 or time.perf_counter() < end):
-            readings.append(self._call())
-        calls, kernels = zip(*(readings[1:] or readings), strict=True)
+        readings = block(self._call, least=1) if self._secs < _LONG_CALL_SECS else [self._call()]
+        calls, kernels = zip(*readings, strict=True)
         self._secs = float(np.median(calls))
         return self._secs, np.median(kernels, axis=0)
 
@@ -54,14 +52,9 @@ class ModelClock:
 
 
 def in_rounds(clocks: Sequence[ModelClock], least: int, secs: float) -> list[Timing]:
-    blocks: list[list[Any]] = [[] for _ in clocks]
-    end = time.perf_counter() + secs
-    for number in itertools.count():
-        if number >= least and time.perf_counter() >= end:
-            break
-        for clock, own in list(zip(clocks, blocks, strict=True))[:: -1 if number % 2 else 1]:
-            own.append(clock.block())
-    return [Timing(*map(np.array, zip(*own, strict=True))) for own in blocks]
+    """The timing of each model, in turns, for at least so many rounds and seconds."""
+    readings = take_turns({side: clock.turn for side, clock in enumerate(clocks)}, least, secs)
+    return [Timing(*map(np.array, zip(*own, strict=True))) for own in readings.values()]
 
 
 def profile_of(clock: ModelClock, timing: Timing, threads: int) -> Profile:
@@ -71,8 +64,9 @@ def profile_of(clock: ModelClock, timing: Timing, threads: int) -> Profile:
     typical *= timing.kernels[middle].sum() / (typical.sum() or 1)
     by_name: dict[str, list[dict[str, Any]]] = {}
     for kernel, secs in zip(clock.kernels, typical, strict=True):
-        by_name.setdefault(kernel["name"], []).extend([kernel | {"secs": secs}] * bool(secs))
-    kernels = [_total(name, launches) for name, launches in by_name.items() if launches]
+        if secs:  # a branch that was not taken has none
+            by_name.setdefault(kernel["name"], []).append(kernel | {"secs": secs})
+    kernels = [_total(name, launches) for name, launches in by_name.items()]
     limits = limits_for(sum(kernel.weight_bytes for kernel in kernels), threads)
     return Profile(
         float(timing.calls[middle]), threads, limits, sorted(kernels, key=lambda k: -k.secs)
