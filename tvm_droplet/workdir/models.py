@@ -9,7 +9,7 @@ import msgspec
 from ..errors import InputError
 from ..graph.choices import Decision, SiteKey
 from .json_lines import replace_file
-from .models_format_1 import site_key
+from .models_format_1 import by_key
 from .profile import Profile
 
 FILE_NAME = "droplet_models.json"
@@ -80,8 +80,7 @@ def _read(stored: object, version: int) -> ModelRecord:
         chosen = msgspec.convert(fields.pop("chosen", {}), dict[str, str])
         tried = msgspec.convert(fields.pop("tried", {}), dict[str, list[str]])
         record = msgspec.convert(fields, ModelRecord)
-        record.chosen = {site_key(phrase): option for phrase, option in chosen.items()}
-        record.tried = {site_key(phrase): options for phrase, options in tried.items()}
+        record.chosen, record.tried = by_key(chosen, tried)
         return record
     sites = msgspec.convert(fields.pop("sites"), list[_StoredSite])
     record = msgspec.convert(fields, ModelRecord)

@@ -1,6 +1,8 @@
 """Read the sites of ``droplet_models.json`` in format 1, which were English phrases."""
 
 import re
+from collections import defaultdict
+from collections.abc import Mapping
 
 from ..graph.choices import Decision, SiteKey
 
@@ -8,7 +10,29 @@ from ..graph.choices import Decision, SiteKey
 _BETWEEN_SIZES = re.compile(r"(?<!ma)x")
 
 
-def site_key(phrase: str) -> SiteKey:
+def by_key(
+    chosen: Mapping[str, str], tried: Mapping[str, list[str]]
+) -> tuple[dict[SiteKey, str], dict[SiteKey, list[str]]]:
+    """The same two tables, by their sites' keys.
+
+    A key has no kernel's name, so several phrases may share it. If they chose differently, it gets
+    no entry, and the descent times it again.
+    """
+    phrases_of: dict[SiteKey, list[str]] = defaultdict(list)
+    for phrase in {**chosen, **tried}:
+        phrases_of[_site_key(phrase)].append(phrase)
+    new_chosen, new_tried = {}, {}
+    for key, (first, *others) in phrases_of.items():
+        if any(chosen.get(other) != chosen.get(first) for other in others):
+            continue
+        if first in chosen:
+            new_chosen[key] = chosen[first]
+        if first in tried:
+            new_tried[key] = tried[first]
+    return new_chosen, new_tried
+
+
+def _site_key(phrase: str) -> SiteKey:
     """Raises a `ValueError` for one that no release wrote."""
     name, _, subject = phrase.partition(" of ")
     decision, words = Decision(name), subject.split()
