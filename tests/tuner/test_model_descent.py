@@ -1,8 +1,10 @@
 """The descent on a whole model: its steps, what it stores, and when it stops."""
 
+import itertools
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from onnx.helper import make_node as node
 import tvm_droplet
 from tvm_droplet.cli import main
 from tvm_droplet.layers import winograd
+from tvm_droplet.measure import profiling, turns
 from tvm_droplet.report.page import write_report
 from tvm_droplet.runtime.host import architecture
 from tvm_droplet.scheduler import plateau
@@ -19,6 +22,7 @@ from tvm_droplet.tuner.model_descent import ModelDescent
 from tvm_droplet.tuner.reading import read_workload
 from tvm_droplet.workdir.directory import SET_ASIDE, open_directory
 from tvm_droplet.workdir.models import FILE_NAME, ModelRecord, read_models
+from tvm_droplet.workdir.profile import Limits
 
 pytestmark = pytest.mark.usefixtures("warm_workers")
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "models-1"
@@ -37,9 +41,21 @@ def model(make_model):
 
 @pytest.fixture
 def timid_rule(monkeypatch):
-    """It leaves a convolution direct that is about three times as fast as Winograd's."""
+    """It leaves a convolution direct that has four times as many products as Winograd's."""
     monkeypatch.setattr(winograd, "_LEAST_GAIN", 1e3)
     monkeypatch.setattr(winograd, "_HOPELESS", 1e6)
+
+
+@pytest.fixture
+def counting_clock(monkeypatch):
+    """A kernel's time is its arithmetic, so that Winograd's wins on any machine."""
+
+    def turn(clock):
+        secs = np.array([1e-6 + 1e-11 * kernel["flop"] for kernel in clock.kernels])
+        return secs.sum(), secs
+
+    monkeypatch.setattr(profiling.ModelClock, "turn", turn)
+    monkeypatch.setattr(turns, "time", SimpleNamespace(perf_counter=itertools.count().__next__))
 
 
 def tune(model, folder, **options):
@@ -55,10 +71,13 @@ def first_step(model, target, folder):
     return read_models(folder)["small"]
 
 
-def test_a_step_is_taken_stored_and_resumed(model, timid_rule, target, tmp_path, assert_agrees):
+def test_a_step_is_taken_stored_and_resumed(
+    model, timid_rule, counting_clock, target, tmp_path, assert_agrees
+):
     record = first_step(model, target, tmp_path)
     assert list(record.chosen.values()) == ["Winograd 4x4"]
     assert [step.move.endswith("direct to Winograd 4x4") for step in record.steps] == [True]
+    assert 3 < record.steps[0].gain < 4, "the other kernels gain nothing"
     result = tune(model, tmp_path, trials=0)
     assert [task.name for task in result.tasks] == ["winograd_fast_tanh_1"]
     result.export(tmp_path / "model.so")
@@ -66,7 +85,7 @@ def test_a_step_is_taken_stored_and_resumed(model, timid_rule, target, tmp_path,
 
 
 def test_a_faster_step_that_fails_the_check_is_not_taken(
-    model, timid_rule, target, tmp_path, monkeypatch
+    model, timid_rule, counting_clock, target, tmp_path, monkeypatch
 ):
     pack = winograd.transformed_weights
     monkeypatch.setattr(winograd, "transformed_weights", lambda *x: 1.5 * pack(*x))
@@ -89,7 +108,9 @@ def test_stored_choices_that_no_longer_pass_are_dropped(
     assert "stored choices are dropped" in caplog.text
 
 
-def test_the_summary_the_report_and_the_profile_are_of_whole_calls(model, tmp_path, capsys):
+def test_the_summary_the_report_and_the_profile_are_of_whole_calls(
+    model, tmp_path, capsys, brief_timings, monkeypatch
+):
     result = tune(model, tmp_path, trials=6)
     assert any("softmax" in task.name for task in result.tasks), "it takes more than 1%"
     assert min(result.model.secs, result.model.untuned_secs, result.model.onnxruntime_secs) > 0
@@ -101,10 +122,18 @@ def test_the_summary_the_report_and_the_profile_are_of_whole_calls(model, tmp_pa
     profile = json.loads(capsys.readouterr().out)
     (conv,) = (kernel for kernel in profile["kernels"] if "winograd" in kernel["name"])
     assert conv["nodes"] == ["<b>conv", "tanh"] and conv["flop"] == 2 * 36 * 36 * 96 * 96
-    computing = conv["flop"] / profile["limits"]["flops"]  # the limits are timed on the spot
-    assert conv["limit_secs"] >= computing > 0
-    assert conv["limited_by"] == ("arithmetic" if conv["limit_secs"] == computing else "bandwidth")
+    assert min(profile["limits"].values()) > 0, "they are timed on the spot"
     assert sum(kernel["secs"] for kernel in profile["kernels"]) <= profile["secs"]
+
+    # With these limits a convolution waits for its arithmetic, and a softmax for its data.
+    limits = Limits(flops=2.5e11, weight_bandwidth=1e12, cache_bandwidth=1e10)
+    monkeypatch.setattr(profiling, "limits_for", lambda *_: limits)
+    assert main(["profile", str(library), "--json"]) == 0
+    kernels = json.loads(capsys.readouterr().out)["kernels"]
+    bounds = {x["name"]: (x["limited_by"], x["limit_secs"]) for x in kernels}
+    (softmax,) = (name for name in bounds if "softmax" in name)
+    assert bounds[conv["name"]] == ("arithmetic", pytest.approx(2 * 36 * 36 * 96 * 96 / 2.5e11))
+    assert bounds[softmax] == ("bandwidth", pytest.approx(2 * 4 * 96 * 24 * 24 / 1e10))
 
 
 def test_it_stops_when_time_does_not_help_unless_told_to_go_on(model, tmp_path, monkeypatch):

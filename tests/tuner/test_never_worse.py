@@ -1,5 +1,7 @@
 """A record takes the default schedule's place only when it has been measured faster."""
 
+from pathlib import Path
+
 import pytest
 import tvm
 from tvm.s_tir import Schedule
@@ -7,41 +9,66 @@ from tvm.s_tir import meta_schedule as ms
 
 import tvm_droplet
 from tvm_droplet.layers.default import default_schedule
+from tvm_droplet.measure.local import WorkerStopwatch
 from tvm_droplet.tuner.reading import read_workload
 from tvm_droplet.workdir.trial_log import DEFAULT_SCHEDULE, read_trials
+from tvm_droplet.zoo.kernels import make_kernel
 
-KERNEL = "matmul:m=128,k=128,n=128"
+#: By a kernel's rows: the seconds of its stored record, and those of its default schedule.
+SECS = {2: (4e-3, 2e-3), 4: (1e-3, 3e-3), 8: (2e-3, 2.5e-3)}
 
 
-def store(folder, task, schedule, target):
-    folder.mkdir()
-    database = ms.database.JSONDatabase(work_dir=str(folder))
+@pytest.fixture
+def made_up_clock(monkeypatch):
+    """These kernels are so small that only their stored records start threads."""
+
+    def secs(_stopwatch, kernel, _limit=None):
+        of_record, of_default = SECS[kernel.tensors[0].shape[0]]
+        is_record = b"__TVMBackendParallelLaunch" in Path(kernel.path).read_bytes()
+        return of_record if is_record else of_default
+
+    monkeypatch.setattr(WorkerStopwatch, "probe", secs)
+    monkeypatch.setattr(WorkerStopwatch, "sample", secs)
+
+
+def store_parallel_record(database, task, target):
+    schedule = Schedule(task.mod)
+    first_block = schedule.get_child_blocks(schedule.get_sblock("root"))[0]
+    schedule.parallel(schedule.get_loops(first_block)[0])
     arguments = ms.arg_info.ArgInfo.from_prim_func(task.func)
+    secs, _ = SECS[int(arguments[0].shape[0])]
     workload = database.commit_workload(task.mod)
     database.commit_tuning_record(
-        ms.database.TuningRecord(schedule.trace, workload, [1e-5], target, arguments)
+        ms.database.TuningRecord(schedule.trace, workload, [secs], target, arguments)
     )
+    return schedule
 
 
-def test_a_slow_record_loses_to_the_default_schedule(target, tmp_path, warm_workers):
-    (task,) = read_workload(KERNEL, target).tasks
-    scalar = Schedule(task.mod)
-    scalar.get_sblock("root")  # TVM ignores a record without any step
-    store(tmp_path / "run", task, scalar, target)
+def test_the_faster_of_record_and_default_is_kept_and_its_gain_is_reported(
+    target, tmp_path, warm_workers, made_up_clock
+):
+    kernels = {f"rows{rows}": make_kernel(f"matmul:m={rows},k=4,n=4") for rows in SECS}
+    workload = read_workload(tvm.IRModule(kernels), target)
+    database = ms.database.JSONDatabase(work_dir=str(tmp_path))
+    records = [store_parallel_record(database, task, target) for task in workload.tasks]
     for _ in range(2):
-        result = tvm_droplet.tune(KERNEL, work_dir=tmp_path / "run", trials=0)
-    best = result.database.query_schedule(task.mod, target, "main")
-    tvm.ir.assert_structural_equal(
-        best.mod["main"].body, default_schedule(task.func, target).mod["main"].body, True
-    )
-    assert [trial.move for _, trial in read_trials(tmp_path / "run")] == [DEFAULT_SCHEDULE]
-    assert result.gain_over_untuned == pytest.approx(1)
+        result = tvm_droplet.tune(workload, work_dir=tmp_path, trials=0)
+
+    winners = [default_schedule(workload.tasks[0].func, target), *records[1:]]
+    for task, winner in zip(workload.tasks, winners, strict=True):
+        best = result.database.query_schedule(task.mod, target, "main")
+        tvm.ir.assert_structural_equal(best.mod["main"].body, winner.mod["main"].body, True)
+    assert [trial.move for _, trial in read_trials(tmp_path)] == [DEFAULT_SCHEDULE] * 3, "once each"
+    assert [task.gain_over_untuned for task in result.tasks] == pytest.approx([1, 3, 1.25])
+    assert result.gain_over_untuned == pytest.approx((2 + 3 + 2.5) / (2 + 1 + 2))
+    assert "gains 1.50x over the untuned library" in repr(result)
 
 
-def test_the_summary_of_a_model_gives_the_gain(residual, tmp_path, warm_workers):
+def test_each_tuned_task_of_a_model_has_met_its_default(residual, tmp_path, warm_workers):
     result = tvm_droplet.tune(residual, work_dir=tmp_path, trials=6)
-    gains = [task.gain_over_untuned for task in result.tasks if task.secs]
-    assert 1 <= min(gains) <= result.gain_over_untuned * 1.0001 <= max(gains) * 1.001
+    tuned = {task.name for task in result.tasks if task.secs}
+    met = {trial.task for _, trial in read_trials(tmp_path) if trial.move == DEFAULT_SCHEDULE}
+    assert tuned and tuned <= met
     assert f"gains {result.gain_over_untuned:.2f}x over the untuned library" in repr(result)
     result.export(tmp_path / "model.so")
 
