@@ -6,12 +6,14 @@ import numpy as np
 import pytest
 import tvm
 from tvm import te, topi
+from tvm.s_tir import Schedule
 from tvm.target import Target
 
 from tvm_droplet.compiler.build import _as_scheduled
 from tvm_droplet.frontend.onnx.ops.norms import layer_norm
 from tvm_droplet.graph import legalize
 from tvm_droplet.layers.default import default_schedule
+from tvm_droplet.loops import default
 
 
 def conv(x, w, groups=1):
@@ -84,3 +86,53 @@ def test_sums_are_kept_in_vectors_that_llvm_leaves_whole():
 
 def test_a_small_kernel_stays_on_one_thread(target):
     assert "T.parallel(" not in schedule_and_compare(topi.nn.relu, [(8, 64)], target)
+
+
+def kernel_of(compute, *shapes):
+    inputs = [te.placeholder(shape, name=f"x{i}") for i, shape in enumerate(shapes)]
+    return te.create_prim_func([*inputs, compute(*inputs)])
+
+
+def test_the_rules_get_only_what_no_quick_plan_serves(monkeypatch):
+    cases = LARGE | ODD | {"odd rows": (topi.nn.softmax, [(2, 7 * 11 * 13)])}
+    funcs = {name: kernel_of(compute, *shapes) for name, (compute, shapes) in cases.items()}
+    ruled = []
+
+    def block_by_block(func, _cpu):
+        ruled.extend(name for name in funcs if funcs[name].same_as(func))
+        return Schedule(func)
+
+    monkeypatch.setattr(default, "block_by_block", block_by_block)
+    for func in funcs.values():
+        default_schedule(func, Target(HASWELL))
+    assert ruled == ["scalar", "argmax", "running sum", "nothing to add", "odd rows"]
+
+
+def test_a_norm_passes_over_each_row_while_it_is_in_the_cache():
+    func = kernel_of(LARGE["layer norm"][0], (96, 128), (128,))
+    body = default_schedule(func, Target(HASWELL)).mod["main"].body.block.body
+    assert isinstance(body, tvm.tirx.For), "one loop over rows, and none for each stage"
+
+
+def test_weights_that_only_a_record_would_repack_are_read_as_they_are():
+    func = kernel_of(topi.nn.dense, (1, 128), (64, 128))
+    free = func.with_attr("layout_free_buffers", [1])
+    bodies = (default_schedule(x, Target(HASWELL)).mod["main"].body for x in (func, free))
+    tvm.ir.assert_structural_equal(*bodies, map_free_vars=True)
+
+
+def test_a_remembered_schedule_is_not_changed_by_its_user():
+    func, target = kernel_of(topi.nn.relu, (8, 64)), Target(HASWELL)
+    first = default_schedule(func, target)
+    script = first.mod.script()
+    first.add_unit_loop(first.get_sblock("compute"))
+    assert default_schedule(func, target).mod.script() == script != first.mod.script()
+
+
+@pytest.mark.parametrize("shape", [(3, 200, 64), (3, 5, 7, 256)])
+def test_cores_get_equal_shares_whatever_the_outermost_axis(shape):
+    target = Target(HASWELL | {"num-cores": 2})
+    schedule = default_schedule(kernel_of(topi.nn.relu, shape), target)
+    loop = schedule.get(schedule.get_loops(schedule.get_sblock("compute"))[0])
+    assert loop.kind == tvm.tirx.ForKind.PARALLEL
+    assert int(loop.extent) % 2 == 0 or int(loop.extent) >= 15

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import tvm
 from tvm.s_tir import Schedule, StmtSRef
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 
@@ -16,12 +17,24 @@ from .partial_sums import factored
 from .plan import BESIDE, INLINE, Tiling, along_memory
 from .stages import Stage
 
+# Python's checks of the arguments' types would take half of a plan's time.
+_Unchecked = type(
+    "_Unchecked",
+    (Schedule,),
+    {name: x.__wrapped__ for name, x in vars(Schedule).items() if hasattr(x, "__wrapped__")},
+)
+
 
 class _Block(NamedTuple):
     handle: SBlockRV
     tiling: Tiling
     is_output: bool = False
     epilogue: LoopNest | None = None
+
+
+def quick_schedule(mod: tvm.IRModule) -> Schedule:
+    """A new schedule, whose primitives check no argument's type and word no error."""
+    return _Unchecked(mod, seed=1, error_render_level="none")
 
 
 def apply_plan(

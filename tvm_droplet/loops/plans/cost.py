@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ...cpu.cpu import Cpu
 from ..registers import RegisterTile
-from .plan import BESIDE, INLINE, Plan, Tiling, cut, inner_steps
+from .plan import BESIDE, IN_TILES, INLINE, Plan, Tiling, cut, inner_steps
 from .stages import Stage
 from .traffic import Traffic
 
@@ -66,7 +66,7 @@ class StageCost:
     def repeats(self, tiling: Tiling, operand: int, place: int) -> float:
         """How often each element of an operand is made, if that happens at a place in our loops."""
         times, shape = 1.0, list(map(int, self.nest.block.reads[operand].source.shape))
-        for level, axis in enumerate(tiling.order, start=3):
+        for level, axis in enumerate(tiling.order, start=IN_TILES):
             parts, each, _ = cut(self.nest.extents[axis], tiling.tile[axis], tiling.jobs[axis])
             count = parts * each if place >= level else parts if place > BESIDE else 1
             if operand not in self.loops[axis].reads:

@@ -9,6 +9,7 @@ from ..loop_nest import LoopNest
 
 WHOLE = 1 << 30  # a size or a count that any extent cuts down to its own
 INLINE, BESIDE, ROOT = -1, 0, -WHOLE  # places
+IN_JOBS, IN_PASSES, IN_TILES = 1, 2, 3  # further places; the last is the outermost loop over tiles
 
 
 class Tiling(NamedTuple):
@@ -41,6 +42,11 @@ class Tiling(NamedTuple):
 
 
 Plan = tuple[Tiling, ...]  # one for each stage
+
+
+def places_in(reader: Tiling) -> list[int]:
+    """Where a producer may go: beside its reader, in its jobs, or in a loop over its tiles."""
+    return [BESIDE, IN_JOBS, *range(IN_TILES, IN_TILES + len(reader.order))]
 
 
 def along_memory(nest: LoopNest, place: int, cpu: Cpu, jobs: int) -> Tiling:

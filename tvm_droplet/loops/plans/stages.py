@@ -26,8 +26,11 @@ class Stage:
     inputs: tuple[int, ...]  # its operands that are the kernel's parameters, and keep their layout
 
 
-def stages_of(mod: tvm.IRModule) -> list[Stage]:
-    """Producers come first. There are none for a kernel that is no series of plain loop nests."""
+def stages_of(mod: tvm.IRModule, *, may_repack: bool = True) -> list[Stage]:
+    """Producers come first. There are none for a kernel that is no series of plain loop nests.
+
+    Unless it `may_repack` them, constant weights keep their layout as any other operand does.
+    """
     if [name.name_hint for name in mod.get_global_vars()] != ["main"]:
         return []
     func = mod["main"]
@@ -39,7 +42,10 @@ def stages_of(mod: tvm.IRModule) -> list[Stage]:
     schedule = Schedule(mod, error_render_level="none")
     inline_cheap_blocks(schedule)
     blocks = list(map(schedule.get, leaf_blocks(schedule)))
-    nests = [LoopNest(block, repackable_tensors(block, schedule.mod)) for block in blocks]
+    nests = [
+        LoopNest(block, repackable_tensors(block, schedule.mod) if may_repack else ())
+        for block in blocks
+    ]
     names = {nest.name for nest in nests}
     if not len(nests) == len(names) <= _MOST_STAGES or _overwrites(nests):
         return []

@@ -4,8 +4,8 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
+from ...loops.plans.options import MOST_CODE, StageOptions
 from ...loops.plans.plan import BESIDE, INLINE, Tiling, cut
-from .options import MOST_CODE, StageOptions
 
 _RIVAL_SHAPES = 3
 

@@ -9,7 +9,7 @@ from tvm.s_tir import Schedule, Trace
 from tvm.s_tir.meta_schedule.postproc import RewriteLayout, RewriteReductionBlock
 
 from ...cpu.cpu import Cpu
-from ...loops.plans.apply import apply_plan
+from ...loops.plans.apply import apply_plan, quick_schedule
 from ...loops.plans.layouts import repack_weights
 from ...loops.plans.plan import Plan, Tiling
 from ...loops.plans.stages import Stage
@@ -18,13 +18,6 @@ from ..core.sketch import REFUSALS
 # A trace begins by setting this annotation and taking it off again, which changes no module.
 # Work directories store it, so another meaning of the numbers needs another name.
 _KEY = "droplet.plan.1"
-
-# Python's checks of the arguments' types would take half of a plan's time.
-_Unchecked = type(
-    "_Unchecked",
-    (Schedule,),
-    {name: x.__wrapped__ for name, x in vars(Schedule).items() if hasattr(x, "__wrapped__")},
-)
 
 
 def plan_of(trace: Trace) -> Plan | None:
@@ -46,7 +39,7 @@ class PlanSketch:
 
     def named(self, plan: Plan) -> Schedule:
         """With no step but the note of which plan it is."""
-        schedule = _Unchecked(self._mod, seed=1, error_render_level="none")
+        schedule = quick_schedule(self._mod)
         # Not the root: after that, TVM would write later steps into the module that it was given.
         block = schedule.get_sblock(self._stages[0].nest.name)
         schedule.annotate(block, _KEY, json.dumps(plan, separators=(",", ":")))

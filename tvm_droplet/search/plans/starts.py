@@ -7,8 +7,8 @@ import numpy as np
 import tvm
 
 from ...loops.loop_nest import nodes_of
-from ...loops.plans.plan import BESIDE, INLINE, Plan, Tiling
-from .options import StageOptions
+from ...loops.plans.options import StageOptions
+from ...loops.plans.plan import BESIDE, INLINE, Plan, Tiling, places_in
 
 _SHARPNESS = 10  # how strongly starts favour the tiles that the model likes
 _WINDOW = 49  # reductions up to this long are windows, whose steps share their loads
@@ -79,7 +79,7 @@ def _draw_place(
     """Mostly the deepest at which little is computed twice."""
     if tiling.place == INLINE or not reader.slides_over(operand):
         return BESIDE
-    places = [BESIDE, 1, *range(3, 3 + len(tiling.order))]
+    places = places_in(tiling)
     cheap = [p for p in places if reader.cost.repeats(tiling, operand, p) <= _TOLERATED_REPEATS]
     if not reader.stage.is_output and rng.random() < 0.8:
         return BESIDE

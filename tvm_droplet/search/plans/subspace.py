@@ -10,11 +10,11 @@ import numpy as np
 
 from ...cpu.cpu import Cpu
 from ...loops.plans.cost import StageCost, cycles_by_stage, is_nested
-from ...loops.plans.plan import BESIDE, INLINE, WHOLE, Plan, Tiling
+from ...loops.plans.options import StageOptions
+from ...loops.plans.plan import BESIDE, IN_JOBS, IN_PASSES, INLINE, WHOLE, Plan, Tiling
 from ...loops.plans.stages import Stage
 from ..subspace import Subspace
 from . import moves, words
-from .options import StageOptions
 from .starts import draw_plan
 
 _DRAWS, _FAVOURITES = 3, 4
@@ -151,7 +151,7 @@ class PlanSubspace(Subspace):
             producers = (
                 plan[i] for i, c in enumerate(self._costs) if index in dict(c.stage.readers)
             )
-            if {1, 2} & {*tiling.copies, *(producer.place for producer in producers)}:
+            if {IN_JOBS, IN_PASSES} & {*tiling.copies, *(producer.place for producer in producers)}:
                 course.append(tiling)  # something is made for each job
                 continue
             runs = itertools.groupby(cost.traffic.loops(tiling), key=lambda loop: loop[0])

@@ -3,17 +3,19 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from ...loops.plans.cost import StageCost
-from ...loops.plans.plan import INLINE, WHOLE, Tiling, inner_steps
-from ...loops.registers import LEAST_LANES
-from ..core.axes import divisors
+from ..registers import LEAST_LANES
 from . import sizes
+from .cost import StageCost
+from .plan import INLINE, WHOLE, Tiling, inner_steps
+from .sizes import divisors
 
 _CODE_COST = 0.002  # the share of its speed that a start would give for one statement less
 _LEAST_DEPTH = 16
 MOST_CODE = 200  # vector statements in a tile; LLVM takes about a millisecond for each
+
+Tile = tuple[int, ...]  # a size for each axis
 
 
 class StageOptions:
@@ -74,7 +76,7 @@ class StageOptions:
         steps = inner_steps([self.extents[i] for i in self.reduced], tiling.unroll)
         return math.prod(steps) * self._statements(tiling.vector, tiling.tile)
 
-    def with_tile(self, tiling: Tiling, vector: int, tile: tuple[int, ...]) -> Tiling:
+    def with_tile(self, tiling: Tiling, vector: int, tile: Tile) -> Tiling:
         """With the copies that a new vector axis needs, and the unrolling that still fits."""
         if vector != tiling.vector:
             copies = tuple(int(i in self._transposed(vector)) or INLINE for i in self.stage.inputs)
@@ -95,7 +97,7 @@ class StageOptions:
                 return True
         return False
 
-    def _statements(self, vector: int, tile: tuple[int, ...]) -> int:
+    def _statements(self, vector: int, tile: Tile) -> int:
         """For one step. A tile that does not divide its axis is written out twice."""
         return math.prod(
             (math.ceil(size / self.cost.lanes) if axis == vector else size) * (2 if n % size else 1)
@@ -118,19 +120,22 @@ class StageOptions:
             return sizes.partial_sums(extent, cpu, lanes, may_be_ragged=is_free)
         return sizes.widths(extent, lanes, may_be_ragged=is_free, may_be_odd=self._can_partition)
 
-    def _shapes(self, vector: int) -> list[tuple[float, tuple[int, ...]]]:
-        """The tiles along a vector axis with their modelled efficiency, the best first."""
+    def _shapes(self, vector: int) -> list[tuple[float, Tile]]:
+        return self.rated(vector, self._tiles(vector))
+
+    def rated(self, vector: int, tiles: Iterable[Tile]) -> list[tuple[float, Tile]]:
+        """These tiles along a vector axis with their modelled efficiency, the best first."""
         as_given = self.cost.operands - self._transposed(vector)
         rate = functools.partial(self.cost.tile_efficiency, vector)
         copying = sum(self.cost.sizes[i] for i in self._transposed(vector)) / self.cost.ideal_cycles
-        shares = {tile: rate(tile, self.nest.terms, as_given) for tile in self._tiles(vector)}
+        shares = {tile: rate(tile, self.nest.terms, as_given) for tile in tiles}
         rated = [
             (math.exp(-_CODE_COST * self._statements(vector, tile)) / (1 / share + copying), tile)
             for tile, share in shares.items()
         ]
         return sorted(rated, key=lambda pair: (-round(pair[0], 2), math.prod(pair[1])))
 
-    def _tiles(self, vector: int) -> Iterator[tuple[int, ...]]:
+    def _tiles(self, vector: int) -> Iterator[Tile]:
         ones = dict.fromkeys(range(len(self.extents)), 1)
         if vector < 0:
             yield tuple(ones.values())

@@ -3,12 +3,17 @@
 import math
 
 from ...cpu.cpu import Cpu
-from ...loops.registers import LEAST_LANES, partial_sum_widths
-from ..core.axes import divisors
+from ..registers import LEAST_LANES, partial_sum_widths
 
 _RAGGED_HEIGHTS = (2, 3, 4, 5, 6, 8, 12)
 _MOST_VECTORS = 8  # in one row of a tile
 _LEAST_FILLED = 0.74  # of the lanes of a row
+
+
+def divisors(number: int) -> list[int]:
+    """In rising order. The search's core has its own, since it may import nothing of ours."""
+    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
+    return sorted({*small, *(number // n for n in small)})
 
 
 def heights(extent: int, cpu: Cpu, *, may_be_ragged: bool) -> list[int]:
