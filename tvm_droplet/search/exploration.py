@@ -12,8 +12,8 @@ from .space import Space
 from .subspace import Subspace
 
 _OPENING_TRIALS = 12  # evolution needs measured parents and a model to pick their offspring
-_FITTED_POOL, _PLAN_POOL = 12, 2  # fitted draws that the surrogate chooses each start from
-_PLANS_SHARE = 0.8  # of the first starts
+_FITTED_POOL, _OWN_POOL = 12, 2  # fitted draws that the surrogate chooses each start from
+_OWN_SHARE = 0.8  # of the first starts
 _CHANCE_SHARE = 0.1  # for the kernels that the register model misjudges
 # Draws without a new schedule after which the space counts as exhausted. On a GPU most draws are
 # invalid, so those get more patience.
@@ -40,7 +40,7 @@ class Exploration:
             if not self.explorer.finished:
                 return count - (batch.room - goal)
         best = self.history.best  # MetaSchedule's mutators cannot change a plan
-        has_parents = best and best.sketch != self.space.plans
+        has_parents = best and best.sketch != self.space.own_sketch
         if has_parents and len(self.history.timings) >= _OPENING_TRIALS:
             self.explorer.fill(batch, (batch.room - goal) // 2, batch.offer_settled)
         while batch.room > goal and not self.exhausted:
@@ -58,23 +58,23 @@ class Exploration:
 
     def _next_sketch(self) -> int:
         """Each in turn, but less often those of a subspace that looks or has proved slow."""
-        sketches, plans = list(self.space.design_sketches), self.space.plans
-        if plans is not None and plans in sketches:
-            sketches.remove(plans)
-            if not sketches or self.rng.random() < self._share_of_plans():
-                return plans
+        sketches, own = list(self.space.design_sketches), self.space.own_sketch
+        if own is not None and own in sketches:
+            sketches.remove(own)
+            if not sketches or self.rng.random() < self._share_of_own():
+                return own
         while True:
             self._turn += 1
             sketch = sketches[self._turn % len(sketches)]
             if self.rng.random() < max(self._standing(self.space.subspace(sketch)), 0.2) ** 2:
                 return sketch
 
-    def _share_of_plans(self) -> float:
-        """MetaSchedule's spaces get more of the starts as their best comes near the plans'."""
+    def _share_of_own(self) -> float:
+        """MetaSchedule's spaces get more of the starts as their best comes near our sketch's."""
         theirs = [
-            self.history.speed(p) for p in self.history.timings if p.sketch != self.space.plans
+            self.history.speed(p) for p in self.history.timings if p.sketch != self.space.own_sketch
         ]
-        return 1 - max(0.5 * max(theirs) ** 4, 0.05) if len(theirs) >= 2 else _PLANS_SHARE
+        return 1 - max(0.5 * max(theirs) ** 4, 0.05) if len(theirs) >= 2 else _OWN_SHARE
 
     def _standing(self, subspace: Subspace) -> float:
         speeds = [
@@ -83,17 +83,17 @@ class Exploration:
         if len(speeds) >= 3:
             return max(speeds)
         rivals = [
-            self.space.subspace(i) for i in self.space.design_sketches if i != self.space.plans
+            self.space.subspace(i) for i in self.space.design_sketches if i != self.space.own_sketch
         ]
         best = max((rival.best_efficiency() for rival in rivals if rival.modelled), default=1.0)
         return subspace.best_efficiency() / best if subspace.modelled else 1.0
 
     def _start(self, sketch: int, *, fit: bool) -> Point:
         subspace = self.space.subspace(sketch)
-        if not (fit and subspace.modelled) and sketch != self.space.plans:
+        if not (fit and subspace.modelled) and sketch != self.space.own_sketch:
             return Point(sketch, (None,) * len(subspace.axes))  # TVM draws the values
         pool = [
             Point(sketch, subspace.fitted(self.rng))
-            for _ in range(_PLAN_POOL if sketch == self.space.plans else _FITTED_POOL)
+            for _ in range(_OWN_POOL if sketch == self.space.own_sketch else _FITTED_POOL)
         ]
         return (self.history.rank(pool, self.rng) or pool)[0]

@@ -175,5 +175,5 @@ def _neighbours(
     floor = _COLLAPSE * efficiency if efficiency > _WELL_EXPLAINED and not thorough else 0.0
     points = space.neighbours(centre, stride)
     ranked = history.rank([point for point in points if space.efficiency(point) >= floor], rng)
-    plans = space.plans_like(centre) if stride == 1 and not thorough else []
-    return [*follow_ups.get(centre, ()), *plans, *ranked]
+    own = space.own_points_like(centre) if stride == 1 and not thorough else []
+    return [*follow_ups.get(centre, ()), *own, *ranked]

@@ -35,13 +35,14 @@ class Space(core.Space):
         self._cpu, self._gpu = Cpu.of(context.target), gpu_of(context.target)
         self._subspaces: list[Subspace] = []  # by sketch
         self._locations: dict[Point, dict[int, tuple[int, ...]]] = {}
-        self.plans: int | None = None  # the sketch that stands for all plans, or all settings
+        #: The one sketch that is not MetaSchedule's: all settings of a layer, or else all plans.
+        self.own_sketch: int | None = None
         super().__init__(context, design_spaces)
         # A stored trace may add a sketch later, but only these are drawn from.
         self.design_sketches = range(len(self._sketches))
         # A design space of the user's own is not to be left.
         traces = (schedule.trace.simplified(remove_postproc=True) for schedule in design_spaces)
-        self._may_plan = self.plans is not None or any(map(_is_of_stock_rules, traces))
+        self._may_open_own = self.own_sketch is not None or any(map(_is_of_stock_rules, traces))
 
     def subspace(self, sketch: int) -> Subspace:
         return self._subspaces[sketch]
@@ -54,15 +55,15 @@ class Space(core.Space):
             yield from (Point(other, values) for other in subspace.sketches if other != sketch)
             yield from (Point(sketch, moved) for moved in subspace.paired_moves(values))
 
-    def plans_like(self, point: Point) -> list[Point]:
+    def own_points_like(self, point: Point) -> list[Point]:
         """The steps from a point of MetaSchedule's to the coordinates that it lacks."""
-        if not self._may_plan or self._open_plans() in (None, point.sketch):
+        if not self._may_open_own or self._open_own_sketch() in (None, point.sketch):
             return []
-        sketch, plans = self._sketches[point.sketch], self._subspaces[self.plans or 0]
-        if not (isinstance(sketch, TiledSketch) and isinstance(plans, PlanSubspace)):
-            return [Point(plans.sketches[0], plans.example)]
-        similar = [plans.with_tile(tile) for tile in sketch.register_tiles(point.values)]
-        return [Point(plans.sketches[0], plan) for plan in [*similar[:1], *plans.favourites]]
+        sketch, own = self._sketches[point.sketch], self._subspaces[self.own_sketch or 0]
+        if not (isinstance(sketch, TiledSketch) and isinstance(own, PlanSubspace)):
+            return [Point(own.sketches[0], own.example)]
+        similar = [own.with_tile(tile) for tile in sketch.register_tiles(point.values)]
+        return [Point(own.sketches[0], plan) for plan in [*similar[:1], *own.favourites]]
 
     def are_alike(self, first: Point, second: Point) -> bool:
         """Whether they have the same coordinates."""
@@ -109,10 +110,10 @@ class Space(core.Space):
             self._locations[point] = self._sketches[point.sketch].valid_locations(point.values)
         return self.subspace(point.sketch).moves(point.values, stride, self._locations[point])
 
-    def _open_plans(self) -> int | None:
-        if self.plans is not None or self._cpu is None:
-            return self.plans
-        if self._finishing and (template := layer_of(self._mod["main"], self._cpu)):
+    def _open_own_sketch(self) -> int | None:
+        if self.own_sketch is not None or self._cpu is None:
+            return self.own_sketch
+        if self._finishing and (template := template_of(self._mod["main"], self._cpu)):
             self._sketches.append(TemplateSketch(self._mod, template))
             self._subspaces.append(TemplateSubspace(template))
         elif stages := stages_of(self._mod):
@@ -121,13 +122,13 @@ class Space(core.Space):
             self._subspaces.append(PlanSubspace(stages, self._cpu, is_free))
         else:
             return None
-        self.plans = len(self._sketches) - 1
-        self._subspaces[-1].sketches.append(self.plans)
-        return self.plans
+        self.own_sketch = len(self._sketches) - 1
+        self._subspaces[-1].sketches.append(self.own_sketch)
+        return self.own_sketch
 
     def _sketch_of(self, trace: Trace) -> int:
-        if (plan_of(trace) or settings_of(trace)) and (plans := self._open_plans()) is not None:
-            return plans
+        if (plan_of(trace) or settings_of(trace)) and (own := self._open_own_sketch()) is not None:
+            return own
         return super()._sketch_of(trace)
 
     def _signature(self, trace: Trace) -> Hashable:
