@@ -6,7 +6,7 @@ import inspect
 import sys
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import tvm_ffi
 from tvm import relax
@@ -20,6 +20,8 @@ from .scheduler.dynatune import DynaTune
 from .search.strategy import DropletSearch
 from .tuner import pipeline
 from .tuner.design_spaces import droplet_space
+
+Part = TypeVar("Part", WarmBuilder, AdaptiveRunner)
 
 _STOCK = "_tvm_droplet_stock"
 _stock_tune = ms.TaskScheduler.tune
@@ -43,12 +45,12 @@ def register() -> None:
         inspect.modulesbyfile[f"<frozen {name}>"] = name
 
 
-def _add_name(base: Any, name: str, factory: Callable[..., Any]) -> None:
+def _add_name(base: Any, name: str, factory: Callable[..., object]) -> None:
     current = base.create
     stock = getattr(current, _STOCK, current)
 
     @functools.wraps(stock)
-    def create(*args: Any, **kwargs: Any) -> Any:
+    def create(*args: object, **kwargs: object) -> object:
         if args and args[0] == name:
             return factory(*args[1:], **kwargs)
         if not args and kwargs.get("kind") == name:
@@ -73,7 +75,7 @@ def _adaptive_runner(*, max_workers: int | None = None, **options: Any) -> Adapt
     return _closed_after_its_run(AdaptiveRunner(**options))
 
 
-def _closed_after_its_run(part: Any) -> Any:
+def _closed_after_its_run(part: Part) -> Part:
     """Nobody else can close a part made from its name, and a traceback would keep it alive.
 
     So `TaskScheduler.tune` is wrapped, but only for as long as there is such a part.
@@ -91,7 +93,7 @@ def _forget(part_id: int) -> None:
         ms.TaskScheduler.tune = _stock_tune
 
 
-def _tune_and_close(*args: Any, **kwargs: Any) -> None:
+def _tune_and_close(*args: object, **kwargs: object) -> None:
     arguments = inspect.signature(_stock_tune).bind(*args, **kwargs).arguments
     try:
         _stock_tune(*args, **kwargs)

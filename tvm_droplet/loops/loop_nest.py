@@ -4,7 +4,6 @@ import functools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import tvm
 import tvm_ffi
@@ -33,7 +32,7 @@ class Loop:
 class LoopNest:
     """One block. Its axes go by position. `repackable` operands can be given any layout."""
 
-    def __init__(self, block: SBlock, repackable: Sequence[Any] = ()) -> None:
+    def __init__(self, block: SBlock, repackable: Sequence[tirx.Var] = ()) -> None:
         self.block, self.name, self._repackable = block, str(block.name_hint), repackable
         self.structure = str(block.annotations.get(STRUCTURE, ""))  # of its tiles, as "SSRSRS"
         self.operands = len(block.reads)
@@ -229,7 +228,7 @@ def is_plain_nest(schedule: Schedule, block: SBlockRV) -> bool:
     )
 
 
-def repackable_tensors(block: SBlock, mod: tvm.IRModule) -> list[Any]:
+def repackable_tensors(block: SBlock, mod: tvm.IRModule) -> list[tirx.Var]:
     """The weights whose layout MetaSchedule may choose, to suit the tiles."""
     tensors = list(block.annotations.get("layout_free_placeholders", []))
     for func in mod.functions.values():
@@ -243,12 +242,13 @@ def tensor_dtypes(func: tirx.PrimFunc) -> set[str]:
     return {str(tensor.dtype) for tensor in [*func.params, *stored] if tirx.is_buffer_var(tensor)}
 
 
-def uses(expression: Any, variable: Any) -> bool:
+def uses(expression: tirx.Expr, variable: tirx.Var) -> bool:
     return any(map(variable.same_as, nodes_of(expression, tvm.ir.Var)))
 
 
-def nodes_of(root: Any, kind: Any) -> list[Any]:
-    found: list[Any] = []
+def nodes_of(root: tvm.ir.Node, kind: type | tuple[type, ...]) -> list[tvm.ir.Node]:
+    """Every node of that kind in `root`, itself included."""
+    found: list[tvm.ir.Node] = []
     tvm_ffi.structural_walk(root, (kind, found.append))
     return found
 

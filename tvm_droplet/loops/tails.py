@@ -1,7 +1,5 @@
 """Whole vectors in a loop whose length varies."""
 
-from typing import Any
-
 import tvm
 import tvm_ffi
 from tvm import tirx
@@ -13,7 +11,7 @@ from .loop_nest import uses
 def with_scalar_tails(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """TVM takes every vector apart if a split's condition may cut one. Only the last needs that."""
 
-    def versions(loop: tirx.For) -> Any:
+    def versions(loop: tirx.For) -> tirx.Stmt:
         block, lane = loop.body, loop.loop_var
         if loop.kind != tirx.ForKind.VECTORIZED or not isinstance(block, SBlockRealize):
             return loop

@@ -1,19 +1,20 @@
 """Have a kernel find one of its tensors in another layout."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import tvm
 import tvm_ffi
 from tvm import tirx
 
-from ..shapes.sizes import size_of, varies
+from ..shapes.sizes import Extent, size_of, varies
 from .code import index
 from .loop_nest import nodes_of
 
+Placement = Callable[[Sequence[tirx.Expr]], Sequence[tirx.Expr]]
+
 
 def with_layout(
-    func: tirx.PrimFunc, position: int, shape: Sequence[Any], place: Callable[[Any], Sequence[Any]]
+    func: tirx.PrimFunc, position: int, shape: Sequence[Extent], place: Placement
 ) -> tirx.PrimFunc:
     """`place` takes an element's indices to those in a tensor of the new `shape`."""
     old = func.params[position]
@@ -22,18 +23,18 @@ def with_layout(
 
 
 def with_tensor(
-    func: tirx.PrimFunc, position: int, new: Any, place: Callable[[Any], Sequence[Any]]
+    func: tirx.PrimFunc, position: int, new: tirx.Var, place: Placement
 ) -> tirx.PrimFunc:
     old = func.params[position]
 
-    def load(node: Any) -> Any:
+    def load(node: tvm.ir.TensorLoad) -> tvm.ir.TensorLoad:
         return new[tuple(place(node.indices))] if node.source.same_as(old) else node
 
-    def store(node: Any) -> Any:
+    def store(node: tirx.BufferStore) -> tirx.BufferStore:
         is_ours = node.buffer.same_as(old)
         return tirx.BufferStore(new, node.value, list(place(node.indices))) if is_ours else node
 
-    def region(node: Any) -> Any:
+    def region(node: tvm.ir.TensorRegion) -> tvm.ir.TensorRegion:
         return new[tuple(slice(0, n) for n in new.shape)] if node.source.same_as(old) else node
 
     rules = [(tvm.ir.TensorLoad, load), (tirx.BufferStore, store), (tvm.ir.TensorRegion, region)]
@@ -45,7 +46,7 @@ def with_tensor(
 
 def with_plain_shapes(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """A variable for each formula in its tensors' shapes, which TVM would multiply out."""
-    names: dict[Any, tvm.ir.Var] = {}
+    names: dict[Extent, tvm.ir.Var] = {}
     for position, tensor in enumerate(func.params):
         is_formula = [not isinstance(n, tirx.IntImm | tvm.ir.Var) for n in tensor.shape]
         # Declaring it anew also drops a layout in which TVM has left a former variable.

@@ -7,14 +7,12 @@ the true value for every input, and agree with it at zeros, infinities and NaN.
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import tvm
 import tvm_ffi
 from tvm import tirx
-
-Expr = Any
+from tvm.tirx import Expr
 
 # ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
 _LN2_HIGH = 355 / 512

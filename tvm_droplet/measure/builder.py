@@ -8,7 +8,6 @@ import time
 from collections import deque
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from tvm.ir.utils import derived_object
 from tvm.s_tir.meta_schedule.builder import BuilderInput, BuilderResult, PyBuilder
@@ -130,5 +129,5 @@ class WarmBuilder(derived_object(_WarmBuilder)):  # type: ignore[misc]
     def __enter__(self) -> "WarmBuilder":
         return self
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: object) -> None:
         self.close()

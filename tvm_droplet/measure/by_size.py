@@ -13,7 +13,7 @@ def pinned(signature: Signature, fixed: Sizes) -> dict[str, int]:
     dimensions = {x.name: x for x in signature.dimensions}
     for name, size in fixed.items():
         if name not in dimensions:
-            known = f"; it has {', '.join(map(repr, dimensions))}" * bool(dimensions)
+            known = f"; it has {', '.join(map(repr, dimensions))}" if dimensions else ""
             hint = suggest(name, dimensions)
             raise InputError(f"the library has no dimension {name!r} with a range{known}{hint}")
         dimensions[name].require(size, "here")

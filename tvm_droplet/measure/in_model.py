@@ -5,11 +5,11 @@ import itertools
 import math
 import time
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import tvm
 import tvm_ffi
+from tvm.runtime import Tensor
 
 from .timing import Timer
 
@@ -36,7 +36,7 @@ class Stage:
         self.runtime.lead_team(ctypes.c_void_p(self.runtime.create_team(threads)))
         self._ring, self.turns = np.empty(0, "uint8"), itertools.count()
 
-    def copies(self, tensor: Any, total_bytes: int) -> list[Any]:
+    def copies(self, tensor: Tensor, total_bytes: int) -> list[Tensor]:
         """Stand-ins for a weight that together take so many bytes. Their values are arbitrary."""
         size = math.prod(tensor.shape) * tensor.dtype.itemsize
         step = max(size + -size % _PAGE, total_bytes // _MOST_COPIES // _PAGE * _PAGE)
@@ -57,7 +57,7 @@ class Stage:
 
 
 class InModelTimer(Timer):
-    def __init__(self, path: str, arguments: list[Any], setting: Setting, stage: Stage) -> None:
+    def __init__(self, path: str, arguments: list[Tensor], setting: Setting, stage: Stage) -> None:
         super().__init__(tvm.runtime.load_module(path), arguments, tvm.cpu())
         code, self._stage = ctypes.CDLL(path), stage
         for name in filter(lambda name: hasattr(code, name), _HOOKS):

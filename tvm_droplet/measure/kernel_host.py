@@ -5,12 +5,14 @@ import os
 import pickle
 import signal
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import tvm
+from tvm.runtime import Device, Tensor
 
 from ..loops.loop_nest import nests_of, repackable_tensors
 from ..runtime.tensors import TensorSpec
@@ -21,6 +23,9 @@ from ..verify.unscheduled import UnscheduledKernel
 from . import repacking
 from .in_model import InModelTimer, Setting, Stage
 from .timing import DeviceTimer, Timer
+
+if TYPE_CHECKING:
+    from tvm.s_tir.meta_schedule.arg_info import TensorInfo
 
 
 @dataclass(frozen=True)
@@ -33,7 +38,11 @@ class Kernel:
 
 
 def built_kernel(
-    path: str, args_info: Any, device: str, reference: Path | None, setting: Setting | None = None
+    path: str,
+    args_info: Sequence["TensorInfo"],
+    device: str,
+    reference: Path | None,
+    setting: Setting | None = None,
 ) -> Kernel:
     tensors = (
         TensorSpec(f"#{position}", tuple(map(int, info.shape)), str(info.dtype))
@@ -53,7 +62,7 @@ class KernelHost:
         self._reference: Reference | None = None
         self._may_repack = False
         self._stage: Stage | None = None
-        self._tensors: list[Any] = []
+        self._tensors: list[Tensor] = []
         self._loaded: dict[Kernel, Timer] = {}
 
     def make_reference(self, mod: tvm.IRModule, target: str, given: Given, path: Path) -> float:
@@ -114,14 +123,14 @@ class KernelHost:
             self._loaded[kernel] = self._timer(kernel, arguments, device)
         return self._loaded[kernel]
 
-    def _timer(self, kernel: Kernel, arguments: list[Any], device: Any) -> Timer:
+    def _timer(self, kernel: Kernel, arguments: list[Tensor], device: Device) -> Timer:
         if setting := kernel.setting:
             self._stage = self._stage or Stage(setting, int(os.environ["TVM_NUM_THREADS"]))
             return InModelTimer(kernel.path, arguments, setting, self._stage)
         kind = Timer if kernel.device == "cpu" else DeviceTimer
         return kind(tvm.runtime.load_module(kernel.path), arguments, device)
 
-    def _hold_tensors_of(self, kernel: Kernel, given: Given, device: Any) -> None:
+    def _hold_tensors_of(self, kernel: Kernel, given: Given, device: Device) -> None:
         case = kernel.reference or [(spec.dtype, math.prod(spec.shape)) for spec in kernel.tensors]
         if case == self._case:
             return

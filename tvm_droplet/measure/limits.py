@@ -3,7 +3,6 @@
 import functools
 import time
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import tvm
@@ -31,7 +30,7 @@ def limits_for(weight_bytes: float, threads: int) -> Limits:
 
 @functools.cache
 def peak_flops(threads: int) -> float:
-    def write(code: Code, data: Any, job: Any, sums: Any) -> None:
+    def write(code: Code, data: tirx.Var, job: tirx.Expr, sums: tirx.Var) -> None:
         factor = code.let(data[job, 0, code.vector(0)])
         with code.loop(_STEPS):
             for chain in range(_CHAINS):
@@ -46,7 +45,7 @@ def _bandwidth(size: int, threads: int) -> float:
     steps = size // (4 * _lanes() * _STREAMS * threads)
     repeats = max((4 << 20) // size, 1)
 
-    def write(code: Code, data: Any, job: Any, sums: Any) -> None:
+    def write(code: Code, data: tirx.Var, job: tirx.Expr, sums: tirx.Var) -> None:
         with code.loops((repeats, steps // 2)) as (_, step):
             for chain in range(2 * _STREAMS):
                 value = data[job, chain // 2, code.vector((2 * step + chain % 2) * code.lanes)]

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import tvm_ffi
 from tvm.ir.utils import derived_object
@@ -62,7 +62,7 @@ class _AdaptiveRunner(PyRunner):
         inputs: Given | None = None,
         timeout_sec: float = 10.0,
         memory_limit: int | None = None,
-        rpc: Any = None,
+        rpc: object = None,
     ) -> None:
         self._asked_threads = require_count("threads", threads)
         require_names("inputs", inputs, "arrays")
@@ -82,7 +82,7 @@ class _AdaptiveRunner(PyRunner):
         self.busy_secs = 0.0  # that the caller has waited
         self.wrong_records: list[TuningRecord] = []
 
-    def begin_run(self, database: Database | None, builder: Any = None) -> None:
+    def begin_run(self, database: Database | None, builder: object = None) -> None:
         """Times are on the scale of a database's records, so forget those of another."""
         if self._database is None or database is None or not database.same_as(self._database):
             self._tasks, self._task = {}, None
@@ -310,5 +310,5 @@ class AdaptiveRunner(derived_object(_AdaptiveRunner)):  # type: ignore[misc]
     def __enter__(self) -> "AdaptiveRunner":
         return self
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: object) -> None:
         self.close()

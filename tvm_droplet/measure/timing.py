@@ -2,7 +2,8 @@
 
 import math
 import time
-from typing import Any
+
+from tvm.runtime import Device, Module, Tensor
 
 _SAMPLE_SECS = 1.5e-3  # shorter kernels are called repeatedly for one sample
 _COLD_SECS = 4e-3  # in a first call shorter than this, page faults and waking threads weigh much
@@ -10,7 +11,7 @@ _SHORTEST_SECS = 1e-7  # a device's clock can read zero
 
 
 class Timer:
-    def __init__(self, module: Any, arguments: list[Any], device: Any) -> None:
+    def __init__(self, module: Module, arguments: list[Tensor], device: Device) -> None:
         self.arguments = arguments
         self._module = module
         self._function = module[module.entry_name]

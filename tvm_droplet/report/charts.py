@@ -2,9 +2,9 @@
 
 import io
 from itertools import groupby
-from typing import Any
 
 from matplotlib import ticker
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ..search.batch import DESCENT, EXPLORATION
@@ -65,7 +65,7 @@ def profile_figure(profile: Profile) -> Figure:
     axes.barh(rows, [kernel.secs for kernel in kernels], color="#cccccc", label="measured")
     bounds = [kernel.bound(profile.limits) for kernel in kernels]
     for kind, colour in zip(("bandwidth", "arithmetic"), _COLOURS.values(), strict=True):
-        least = [secs * (own == kind) for own, secs in bounds]
+        least = [secs if own == kind else 0.0 for own, secs in bounds]
         axes.barh(rows, least, 0.45, color=colour, label=f"at the limit of {kind}")
     axes.set_yticks(rows, [kernel.name[-48:] for kernel in kernels], fontsize=8, parse_math=False)
     axes.xaxis.set_major_formatter(
@@ -93,7 +93,7 @@ def size_figure(profile: Profile) -> Figure:
     return figure
 
 
-def _mark_phases(axes: Any, trials: list[Trial]) -> None:
+def _mark_phases(axes: Axes, trials: list[Trial]) -> None:
     spans: dict[str, list[tuple[float, float]]] = {phase: [] for phase in _COLOURS}
     start = 0.0
     for phase, stretch in groupby(trials, key=lambda trial: trial.phase):
@@ -102,7 +102,13 @@ def _mark_phases(axes: Any, trials: list[Trial]) -> None:
         start = end
     for phase, bars in spans.items():
         if bars:
-            style = {"color": _COLOURS[phase], "alpha": 0.14, "linewidth": 0, "rasterized": True}
             axes.broken_barh(
-                bars, (0, 1), transform=axes.get_xaxis_transform(), label=phase, **style
+                bars,
+                (0, 1),
+                transform=axes.get_xaxis_transform(),
+                label=phase,
+                color=_COLOURS[phase],
+                alpha=0.14,
+                linewidth=0,
+                rasterized=True,
             )

@@ -25,7 +25,7 @@ def render_profile(profile: Profile) -> str:
             f"{least / kernel.secs:.0%}",
         )
         rows.append((kernel.name, str(kernel.calls), *cells, kind))
-    at = f" at {format_sizes(profile.sizes)}" * bool(profile.sizes)
+    at = f" at {format_sizes(profile.sizes)}" if profile.sizes else ""
     nodes = ["nodes", *map(nodes_text, profile.kernels)]
     return "\n".join(
         [
@@ -49,7 +49,8 @@ def _by_size(profile: Profile) -> Iterator[str]:
         for name in calls[0].kernel_secs:
             if max(shares := [call.kernel_secs[name] / call.secs for call in calls]) > _SHOWN:
                 rows.append([name, *(f"{share:.0%}" for share in shares)])
-        yield f"along {dimension!r}" + f", at {format_sizes(others)}" * bool(others) + ":"
+        at = f", at {format_sizes(others)}" if others else ""
+        yield f"along {dimension!r}{at}:"
         yield from aligned(rows)
 
 
@@ -57,4 +58,5 @@ def nodes_text(kernel: KernelProfile) -> str:
     """As many as fit a line. A name may hold anything, and must not steer a terminal."""
     names = [name if name.isprintable() else ascii(name) for name in kernel.nodes]
     count = sum(len(", ".join(names[: n + 1])) <= _NODES_WIDTH for n in range(1, len(names))) + 1
-    return ", ".join(names[:count]) + f" and {len(names) - count} more" * (len(names) > count)
+    shown = ", ".join(names[:count])
+    return f"{shown} and {len(names) - count} more" if len(names) > count else shown

@@ -4,17 +4,16 @@ import statistics
 from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from tvm.s_tir.analysis import estimate_tir_flops
-from tvm.s_tir.meta_schedule.database import TuningRecord
+from tvm.s_tir.meta_schedule.database import TuningRecord, Workload
 
 from ..errors import cause
 from ..search.history import samples_of
 from ..targets.target import describe_target
 from ..workdir.manifest import Manifest, TaskEntry, read_manifest
 from ..workdir.models import read_models
-from ..workdir.records import RecordFiles, require_records
+from ..workdir.records import RecordFiles, RecordJson, require_records
 from ..workdir.trial_log import Trial, read_trials
 from .history import RunHistory, TaskHistory
 
@@ -90,7 +89,7 @@ def _unlogged(
             yield Trial(now if is_timed else number, name, line, _UNLOGGED, "", secs, [], error, {})
 
 
-def _as_python(record: Any, workload: Any) -> str:
+def _as_python(record: RecordJson, workload: Workload) -> str:
     try:
         code = str(TuningRecord.from_json(record, workload).trace)
     except Exception as error:  # TVM raises many types

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from ..runtime.dimensions import format_sizes
 from ..search.batch import EXPLORATION
+from ..targets.config import TargetConfig
 from ..targets.target import describe_target
 from ..workdir.trial_log import DEFAULT_SCHEDULE, TaskLog
 from . import units
@@ -44,7 +44,7 @@ class ModelSummary:
 class Summary:
     workload: str
     work_dir: str
-    target: dict[str, Any]
+    target: TargetConfig
     interrupted: bool
     wall_secs: float
     trials: int
@@ -94,14 +94,15 @@ def gain_over_untuned(tasks: list[TaskSummary]) -> float | None:
     return sum(cost * (gain or 1.0) for cost, gain in costs) / sum(cost for cost, _ in costs)
 
 
-def describe_machine(target: dict[str, Any]) -> str:
+def describe_machine(target: TargetConfig) -> str:
     threads = target.get("num-cores")
     return describe_target(target) + (f", {threads} thread(s)" if threads else "")
 
 
 def render(summary: Summary) -> str:
     effort = f"{summary.trials} trials in {units.duration(summary.wall_secs)}"
-    effort += f", {summary.failed_trials} failed" * bool(summary.failed_trials)
+    if summary.failed_trials:
+        effort += f", {summary.failed_trials} failed"
     tuned = [task for task in summary.tasks if task.secs]
     lines = [f"{summary.workload} on {describe_machine(summary.target)}: {effort}"]
     lines += _whole_model(summary.model) if summary.model else []
@@ -132,9 +133,10 @@ def _whole_model(model: ModelSummary) -> list[str]:
     line = f"  latency   {units.latency(model.secs)}; untuned {units.latency(model.untuned_secs)}"
     if theirs := model.onnxruntime_secs:
         line += f"; ONNX Runtime {units.latency(theirs)} ({model.secs / theirs:.2f} of its time)"
-    line += f", at {format_sizes(model.sizes)}" * bool(model.sizes)
+    if model.sizes:
+        line += f", at {format_sizes(model.sizes)}"
     steps = f"  model     {model.descent_gain:.2f}x from {model.steps} step(s) of its own descent"
-    return [line, *[steps] * bool(model.steps)]
+    return [line, steps] if model.steps else [line]
 
 
 def _one_kernel(task: TaskSummary) -> list[str]:

@@ -6,12 +6,13 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
 
 import tvm
 from tvm.ir.utils import derived_object
+from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.meta_schedule import TuneContext
 from tvm.s_tir.meta_schedule.task_scheduler import PyTaskScheduler
+from tvm.s_tir.meta_schedule.task_scheduler.task_scheduler import TaskRecord
 
 from ..errors import InputError, cause, require_count, require_seconds, suggest
 from ..workdir.database import best_secs, mean_secs
@@ -69,7 +70,7 @@ class _DynaTune(PyTaskScheduler):
         self._bandit: Bandit | None = None
         self._in_flight: dict[int, float] = {}  # tasks, and when their batches began
         self._latest: int | None = None
-        self._runner: Any = None
+        self._runner: ms.Runner = None
 
     def next_task_id(self) -> int:
         bandit = self._bandit or self._begin()
@@ -104,7 +105,7 @@ class _DynaTune(PyTaskScheduler):
         self._in_flight[task], self._latest = self._clock(), task
         return task
 
-    def _prepare(self, runner: Any, trials: int) -> None:
+    def _prepare(self, runner: ms.Runner, trials: int) -> None:
         limit = math.inf if self._time_limit is None else self._time_limit
         self._deadline = self.hooks.deadline if self.hooks else self._clock() + limit
         self._runner, self._trials_left = runner, trials
@@ -122,7 +123,7 @@ class _DynaTune(PyTaskScheduler):
         )
         return self._bandit
 
-    def _arm_of(self, record: Any) -> Arm:
+    def _arm_of(self, record: TaskRecord) -> Arm:
         """With what earlier runs have spent and found."""
         flop_of = self.hooks and self.hooks.flop_of
         flop = max(flop_of(record.ctx.mod), 1) if flop_of else float(record.flop)
@@ -220,11 +221,11 @@ class DynaTune(derived_object(_DynaTune)):  # type: ignore[misc]
         max_trials_global: int,
         max_trials_per_task: int,
         num_trials_per_iter: int,
-        builder: Any,
-        runner: Any,
-        measure_callbacks: Any,
-        database: Any,
-        cost_model: Any,
+        builder: ms.Builder,
+        runner: ms.Runner,
+        measure_callbacks: Sequence[ms.MeasureCallback],
+        database: ms.Database | None,
+        cost_model: ms.CostModel | None,
     ) -> None:
         """Run MetaSchedule's loop. Only an override here sees the budget and the runner."""
         self._prepare(runner, max_trials_global)

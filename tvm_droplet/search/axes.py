@@ -4,12 +4,16 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from .core.axes import INLINE, ROOT, Choice, Factors, Location, Tile, Values
 
 
-def with_changes(values: Values, changes: Mapping[int, Any]) -> Values:
+def flag(is_set: bool, weight: float) -> float:
+    """A yes or no, as a feature for the surrogate."""
+    return weight if is_set else 0.0
+
+
+def with_changes(values: Values, changes: Mapping[int, object]) -> Values:
     return tuple(changes.get(index, value) for index, value in enumerate(values))
 
 
@@ -52,7 +56,7 @@ class NamedLocation(Location):
         yield from (other for other in dict.fromkeys(steps + ends) if other != location)
 
     def features(self, location: int) -> list[float]:
-        return [0.8 * (location == INLINE), 0.5 * (location == ROOT), 0.15 * max(location, 0)]
+        return [flag(location == INLINE, 0.8), flag(location == ROOT, 0.5), 0.15 * max(location, 0)]
 
     def describe(self, old: int, new: int) -> str:
         old_place, new_place = (

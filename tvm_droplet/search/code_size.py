@@ -1,7 +1,7 @@
 """How much code a schedule unrolls into. LLVM's time grows faster than that size."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tvm
 from tvm import tirx
@@ -22,7 +22,7 @@ def unrolled_size(mod: tvm.IRModule, lanes: int) -> int:
     return sum(_code_of(func.body, 0, lanes).size for func in mod.functions.values())
 
 
-def _code_of(node: Any, limit: int, lanes: int) -> _Code:
+def _code_of(node: tirx.Stmt, limit: int, lanes: int) -> _Code:
     if isinstance(node, SBlockRealize):
         return _code_of(node.block.body, limit, lanes)
     if isinstance(node, tirx.SeqStmt):

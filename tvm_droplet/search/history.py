@@ -1,12 +1,12 @@
 """The core's history, and what it predicts."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 import tvm_ffi
 from tvm.s_tir import Schedule, Trace
+from tvm.s_tir.meta_schedule.database import TuningRecord
 
 from .core import history as core
 from .core.history import Samples, mean_secs, samples_of
@@ -31,10 +31,10 @@ def _inner_tiles(trace: Trace) -> tuple[tuple[int, ...], ...]:
 class History(core.History):
     _space: Space
 
-    def __init__(self, space: Space, records: Sequence[Any]) -> None:
+    def __init__(self, space: Space, records: Sequence[TuningRecord]) -> None:
         self._secs: dict[Point, float] = {}
         self._surrogates: dict[tuple[Subspace, int], Surrogate | None] = {}
-        self._unhashed: dict[Any, list[Any]] = defaultdict(list)
+        self._unhashed: dict[Hashable, list[TuningRecord]] = defaultdict(list)
         records = [record for record in records if not space.hazards.unsound_steps(record.trace)]
         if not any(samples_of(record.run_secs) for record in records):
             records = []  # where all has failed, the cause was hardly the schedules: try them again
@@ -69,7 +69,7 @@ class History(core.History):
         features = np.array([self._space.features(point) for point in fresh])
         return [fresh[index] for index in surrogate.rank(features, rng)]
 
-    def _restore(self, records: Sequence[Any]) -> None:
+    def _restore(self, records: Sequence[TuningRecord]) -> None:
         # Replaying every record would take as long again as opening the database. Equal modules
         # have equal inner tiles, so a record is replayed only when a candidate has the same.
         for record in records:

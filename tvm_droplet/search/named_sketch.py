@@ -1,7 +1,7 @@
 """The core's sketch, with names for its axes, valid compute locations and the number of jobs."""
 
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import tvm
@@ -13,6 +13,9 @@ from .core.axes import INLINE, ROOT, Choice, Factors, Location, Tile, Values
 from .core.sketch import Sketch
 
 _PARALLEL = "meta_schedule.parallel"
+
+Inputs = Sequence[object]  # of an instruction
+Decisions = Mapping[Instruction, object]
 
 
 def signature_of(trace: Trace) -> Hashable:
@@ -38,14 +41,16 @@ class NamedSketch(Sketch):
     def __init__(self, mod: tvm.IRModule, trace: Trace, split_name: str) -> None:
         super().__init__(mod, trace)
         self._split_name = split_name
-        self.tiled_loops: dict[int, Any] = {}  # by axis, as they were just before their tiling
+        self.tiled_loops: dict[
+            int, tvm.tirx.For
+        ] = {}  # by axis, as they were just before their tiling
         self.example = self.read(self._inspect(trace.decisions, self._name_axis).trace)
 
     def valid_locations(self, values: Values) -> dict[int, tuple[int, ...]]:
         """Where each movable block may go, given the tiles in `values`."""
         found: dict[int, tuple[int, ...]] = {}
 
-        def note(index: int, schedule: Schedule, inst: Instruction, inputs: Any) -> None:
+        def note(index: int, schedule: Schedule, inst: Instruction, inputs: Inputs) -> None:
             if isinstance(self.axes[index], Location):
                 consumers = schedule.get_consumers(inputs[0])
                 loops = schedule.get_loops(consumers[0]) if consumers else []
@@ -62,7 +67,7 @@ class NamedSketch(Sketch):
             return Parallelism() if isinstance(inst.inputs[1], int | tvm.tirx.IntImm) else None
         return super()._axis_of(inst)
 
-    def _value_of(self, inst: Instruction, decisions: Any) -> Any:
+    def _value_of(self, inst: Instruction, decisions: Decisions) -> Any:
         return super()._value_of(inst, decisions) if inst in decisions else int(inst.inputs[1])
 
     def _trace(self, values: Values) -> Trace:
@@ -75,13 +80,13 @@ class NamedSketch(Sketch):
                 instructions[position] = Instruction(inst.kind, inputs, inst.attrs, inst.outputs)
         return Trace(instructions, super()._trace(tuple(decided)).decisions)
 
-    def _inspect(self, decisions: Any, visit: Callable[..., None]) -> Schedule:
+    def _inspect(self, decisions: Decisions, visit: Callable[..., None]) -> Schedule:
         """Replay, and call `visit` just before each axis's instruction is applied."""
         schedule = Schedule(self._mod, seed=1, error_render_level="none")
         positions = itertools.count()
         indices = {position: index for index, position in enumerate(self._positions)}
 
-        def provide(inst: Instruction, inputs: Any, _attrs: Any, decision: Any) -> Any:
+        def provide(inst: Instruction, inputs: Inputs, _attrs: object, decision: object) -> object:
             index = indices.get(next(positions))
             if index is not None:
                 visit(index, schedule, inst, inputs)
@@ -90,7 +95,7 @@ class NamedSketch(Sketch):
         Trace(self._instructions, decisions).apply_to_schedule(schedule, True, provide)
         return schedule
 
-    def _name_axis(self, index: int, schedule: Schedule, inst: Instruction, inputs: Any) -> None:
+    def _name_axis(self, index: int, schedule: Schedule, inst: Instruction, inputs: Inputs) -> None:
         axis = self.axes[index]
         if isinstance(axis, Tile):
             loop = self.tiled_loops[index] = schedule.get(inputs[0])

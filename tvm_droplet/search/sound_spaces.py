@@ -5,7 +5,6 @@ The core only leaves such spaces out. On a GPU that leaves none, since all of th
 
 import contextlib
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import tvm
 from tvm.s_tir import SBlock, Schedule, Trace
@@ -45,7 +44,7 @@ def _shares_out(inst: Instruction) -> bool:
 
 def _without(trace: Trace, unwanted: Sequence[Instruction]) -> Trace:
     """Nor with the steps that use what those gave."""
-    kept, gone = [], set[Any]()
+    kept, gone = [], set[object]()
     for inst in trace.insts:
         if inst in unwanted or gone.intersection(inst.inputs):
             gone.update(inst.outputs)

@@ -1,7 +1,6 @@
 """The core's space, with a model of the hardware for each sketch, and with plans and templates."""
 
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any
 
 from tvm.s_tir import Schedule, Trace
 from tvm.s_tir.meta_schedule import TuneContext
@@ -11,6 +10,7 @@ from ..layers.catalogue import layer_of
 from ..layers.layer import DEFAULT_SCHEDULE
 from ..loops.loop_nest import can_partition
 from ..loops.plans.stages import stages_of
+from .axes import flag
 from .code_size import unrolled_size
 from .core import space as core
 from .core.axes import Values
@@ -83,22 +83,24 @@ class Space(core.Space):
 
     def features(self, point: Point) -> list[float]:
         subspace = self.subspace(point.sketch)
-        which = [0.4 * (point.sketch == other) for other in subspace.sketches]
+        which = [flag(point.sketch == other, 0.4) for other in subspace.sketches]
         return [*which, *subspace.features(point.values), 3 * self.efficiency(point)]
 
-    def basin(self, point: Point) -> tuple[Any, ...]:
+    def basin(self, point: Point) -> Hashable:
         return point.sketch, self.subspace(point.sketch).basin(point.values)
 
     def describe(self, old: Point, new: Point) -> str:
         if not self.are_alike(old, new):
             return f"design space: {old.sketch} to a plan"
-        switch = [f"design space: {old.sketch} to {new.sketch}"] * (old.sketch != new.sketch)
-        return ", ".join(switch + self.subspace(old.sketch).describe(old.values, new.values))
+        changes = self.subspace(old.sketch).describe(old.values, new.values)
+        if old.sketch != new.sketch:
+            changes.insert(0, f"design space: {old.sketch} to {new.sketch}")
+        return ", ".join(changes)
 
     def describe_start(self, point: Point) -> str:
         subspace = self.subspace(point.sketch)
         is_default = isinstance(subspace, TemplateSubspace) and point.values == subspace.example
-        return DEFAULT_SCHEDULE * is_default
+        return DEFAULT_SCHEDULE if is_default else ""
 
     def combined(self, base: Point, first: Point, second: Point) -> Point:
         """`second`, with the move from `base` to `first` too."""

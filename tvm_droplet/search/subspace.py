@@ -1,14 +1,14 @@
 """The sketches that have the same axes, so that one point's values fit them all."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from .axes import NamedAxis, NamedChoice, NamedLocation, with_changes
-from .core.axes import INLINE, ROOT, Tile, Values, divisors, prime_factors, single_moves
+from .core.axes import INLINE, ROOT, Factors, Tile, Values, divisors, prime_factors, single_moves
 
 
 class Subspace:
@@ -74,14 +74,16 @@ class Subspace:
             if isinstance(axis, NamedChoice) and axis.name == "unroll"
         )
 
-    def basin(self, values: Values) -> tuple[Any, ...]:
+    def basin(self, values: Values) -> Hashable:
         """Descents from points with the same innermost tiles tend to end in the same place."""
         axes = [i for block in self.modelled for i in block.spatial] or self.tiles
         return tuple(values[i][-1] for i in axes)
 
     def fitted(self, rng: np.random.Generator) -> Values:
         """A random point whose tiles suit the hardware."""
-        changes = {i: t for block in self.modelled for i, t in self._draw_tiles(block, rng).items()}
+        changes: dict[int, Factors | int] = {}
+        for block in self.modelled:
+            changes.update(self._draw_tiles(block, rng))
         outer_loops = max((2 * len(block.spatial) for block in self.modelled), default=4)
         for index, axis in enumerate(self.axes):
             if isinstance(axis, NamedChoice):
@@ -99,7 +101,7 @@ class Subspace:
                 changes[index] = self._spread(index, size, rng)
         return self.settled(with_changes(self.example, changes))
 
-    def _draw_tiles(self, block: Any, rng: np.random.Generator) -> dict[int, Any]:
+    def _draw_tiles(self, block: Any, rng: np.random.Generator) -> dict[int, Factors]:
         """Good tiles for a modelled block, by axis."""
         raise NotImplementedError
 

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import tvm
 from tvm.s_tir import SBlockRealize, Schedule, Trace
+from tvm.s_tir.meta_schedule.postproc import Postproc
 
 from ..loops.loop_nest import STRUCTURE, Loop, LoopNest, nodes_of, repackable_tensors, uses
 from ..loops.registers import is_power_of_two
@@ -50,7 +50,7 @@ class TiledSketch(NamedSketch):
             for loops in self.blocks.values()
         ]
 
-    def replay(self, values: Values, postprocs: Sequence[Any], seed: int) -> Schedule | None:
+    def replay(self, values: Values, postprocs: Sequence[Postproc], seed: int) -> Schedule | None:
         schedule = super().replay(values, postprocs, seed)
         if schedule is not None and self.vector_axes and not (values[-1] and self._is_odd(values)):
             try:
@@ -59,11 +59,11 @@ class TiledSketch(NamedSketch):
                 return None
         return schedule
 
-    def _is_odd(self, values: Sequence[Any]) -> bool:
+    def _is_odd(self, values: Values) -> bool:
         return not all(is_power_of_two(values[i][-1]) for i in self.vector_axes.values())
 
 
-def _analysed(loop: Any, mod: tvm.IRModule) -> Loop | None:
+def _analysed(loop: tvm.tirx.For, mod: tvm.IRModule) -> Loop | None:
     for realize in nodes_of(loop, SBlockRealize):
         if str(realize.block.annotations.get(STRUCTURE, "")).endswith("RS"):
             for position, value in enumerate(realize.iter_values):

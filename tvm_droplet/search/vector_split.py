@@ -9,10 +9,8 @@ fault.
 Only stock primitives are used, so a TVM without this package replays the trace.
 """
 
-from typing import Any
-
-from tvm.s_tir import SBlockRealize, Schedule
-from tvm.tirx import For, ForKind
+from tvm.s_tir import SBlock, SBlockRealize, Schedule
+from tvm.tirx import For, ForKind, Var
 
 from ..loops.loop_nest import STRUCTURE, LoopNest, nodes_of
 from ..loops.registers import is_power_of_two
@@ -21,7 +19,7 @@ MARK = "LoopPartition"  # the instruction by which a split trace is known
 
 
 def split_odd_vectors(schedule: Schedule) -> None:
-    split: list[tuple[Any, int]] = []  # each tensor of accumulators, and its vectors' length
+    split: list[tuple[Var, int]] = []  # each tensor of accumulators, and its vectors' length
     for loop in nodes_of(schedule.mod["main"].body, For):
         if loop.kind != ForKind.VECTORIZED or not isinstance(loop.body, SBlockRealize):
             continue
@@ -37,7 +35,7 @@ def split_odd_vectors(schedule: Schedule) -> None:
             _split(schedule, block, width)
 
 
-def _split(schedule: Schedule, block: Any, width: int) -> None:
+def _split(schedule: Schedule, block: SBlock, width: int) -> None:
     pieces = [1 << bit for bit in reversed(range(width.bit_length())) if width >> bit & 1]
     handle = schedule.get_sblock(str(block.name_hint))
     vector = schedule.get_loops(handle)[-1]

@@ -1,17 +1,16 @@
 """This machine's CPU as a target's configuration."""
 
-from typing import Any
-
 from tvm.target import Target, codegen
 
 from ..runtime.host import architecture, host_features, missing_features, sve_bits
+from .config import TargetConfig
 
 #: LLVM's name for a CPU that is newer than itself.
 UNKNOWN_CPU = "generic"
 
 
-def this_cpu() -> dict[str, Any]:
-    config: dict[str, Any] = {"kind": "llvm", "mcpu": codegen.llvm_get_system_cpu()}
+def this_cpu() -> TargetConfig:
+    config: TargetConfig = {"kind": "llvm", "mcpu": codegen.llvm_get_system_cpu()}
     if architecture() != "x86_64":
         # MetaSchedule finds Arm's and RISC-V's features through the triple.
         config["mtriple"] = codegen.llvm_get_system_triple()

@@ -1,7 +1,6 @@
 """The machine that kernels are tuned for, and how code gets to run on it."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from tvm.target import Target
 
@@ -19,7 +18,7 @@ class TargetMachine:
 
 
 def resolve_machine(
-    spec: TargetSpec | None, threads: int | None, rpc: Any, cc: str | None
+    spec: TargetSpec | None, threads: int | None, rpc: object, cc: str | None
 ) -> TargetMachine:
     """Read the user's options, and refuse at once what cannot be built or run."""
     target = resolve_target(spec, threads, remote=rpc is not None)

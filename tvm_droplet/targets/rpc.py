@@ -7,10 +7,10 @@ import struct
 import time
 import uuid
 from dataclasses import dataclass
-from typing import Any
 
 from tvm.rpc import RPCSession, TrackerSession
 from tvm.rpc.base import RPC_TRACKER_MAGIC, recvall
+from tvm.runtime import Module
 from tvm.s_tir.meta_schedule.runner import RPCConfig
 
 from ..errors import InputError, TuningError, cause, suggest
@@ -72,7 +72,7 @@ class Tracker:
         return contextlib.closing(_ImpatientSession((self.host, self.port)))
 
 
-def tracker_from(rpc: Any) -> Tracker | None:
+def tracker_from(rpc: object) -> Tracker | None:
     """Read ``rpc=``, and refuse a tracker that is out of reach or has no such key."""
     if rpc is None or isinstance(rpc, Tracker):
         return rpc
@@ -87,7 +87,7 @@ def tracker_from(rpc: Any) -> Tracker | None:
     return tracker
 
 
-def load_remotely(session: RPCSession, path: str | os.PathLike[str]) -> Any:
+def load_remotely(session: RPCSession, path: str | os.PathLike[str]) -> Module:
     # The loader remembers names, and would return the code of an earlier upload.
     name = f"{uuid.uuid4().hex}-{os.path.basename(path)}"
     session.upload(os.fspath(path), name)

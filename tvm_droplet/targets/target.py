@@ -3,7 +3,7 @@
 import contextlib
 import json
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import tvm
 from tvm.target import Target, codegen
@@ -13,10 +13,11 @@ from ..runtime import cuda
 from ..runtime.cores import allowed_cpus, thread_count, usable_cores
 from ..runtime.features import is_unused
 from ..runtime.host import architecture, missing_features
+from .config import TargetConfig
 from .detection import UNKNOWN_CPU, this_cpu
 from .text import parse_target, with_gpu_limits
 
-TargetSpec: TypeAlias = Target | Mapping[str, Any] | str
+TargetSpec: TypeAlias = Target | Mapping[str, object] | str
 
 # Attributes that do not change which instructions a kernel may use.
 _INCIDENTAL = ("tag", "keys", "num-cores", "host", "feature.")
@@ -60,12 +61,12 @@ def resolve_target(spec: TargetSpec | None, threads: int | None, *, remote: bool
     return Target({**config, "num-cores": cores})
 
 
-def target_config(target: Target) -> dict[str, Any]:
+def target_config(target: Target) -> TargetConfig:
     """The target as plain JSON values."""
     return {k: v for k, v in json.loads(str(target)).items() if not k.startswith("feature.")}
 
 
-def same_machine(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+def same_machine(first: TargetConfig, second: TargetConfig) -> bool:
     """Whether two target configurations differ at most in their threads and labels.
 
     One may also lack what detection adds to a CPU's name, for its records hold all the same.
@@ -74,7 +75,7 @@ def same_machine(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
     return ours == theirs or _by_name_only(ours) == theirs or ours == _by_name_only(theirs)
 
 
-def describe_target(config: Mapping[str, Any]) -> str:
+def describe_target(config: TargetConfig) -> str:
     """A target's kind and the attributes that matter, on one line."""
     options = (
         f"-{key}={','.join(value) if isinstance(value, list) else value}"
@@ -105,7 +106,7 @@ def reference_target(target: Target) -> Target:
 
 
 @contextlib.contextmanager
-def pass_context(target: Target, **config: Any) -> Iterator[None]:
+def pass_context(target: Target, **config: object) -> Iterator[None]:
     """The settings under which kernels are checked and compiled."""
     is_cuda = target.kind.name == "cuda"
     if is_cuda:
@@ -145,30 +146,32 @@ def required_features(target: Target) -> list[str]:
     """Its features, and the length of SVE's vectors if code counts on that, as in ``sve-256``."""
     has_wide_sve = _SVE_BITS in str(target.attrs.get("cl-opt", ""))
     bits = int(target.attrs.get("vector-width", 0))
-    return features(target) + [f"sve-{bits}"] * (has_wide_sve and bits > 128)
+    if has_wide_sve and bits > 128:
+        return [*features(target), f"sve-{bits}"]
+    return features(target)
 
 
 def threads_of(target: Target) -> int:
     return int(target.attrs.get("num-cores", 0)) or len(allowed_cpus())
 
 
-def _essence(config: Mapping[str, Any]) -> dict[str, Any]:
+def _essence(config: TargetConfig) -> TargetConfig:
     return {k: v for k, v in config.items() if not k.startswith(_INCIDENTAL)}
 
 
-def _without_unused(config: dict[str, Any]) -> dict[str, Any]:
+def _without_unused(config: TargetConfig) -> TargetConfig:
     """Machines differ in which of the instruction sets that no kernel uses they hide."""
     changes = [change for change in config.get("mattr", []) if not is_unused(change.lstrip("+-"))]
     return {**config, "mattr": changes}
 
 
-def _by_name_only(config: dict[str, Any]) -> dict[str, Any]:
+def _by_name_only(config: TargetConfig) -> TargetConfig:
     detected = ["vector-width", "cl-opt"] if _SVE_BITS in str(config.get("cl-opt")) else []
     plain = {key: value for key, value in config.items() if key not in detected}
     return {**plain, "mattr": []} if config.get("mcpu") == UNKNOWN_CPU else plain
 
 
-def _with_wide_sve(config: dict[str, Any]) -> dict[str, Any]:
+def _with_wide_sve(config: TargetConfig) -> TargetConfig:
     """LLVM makes NEON of TVM's vectors unless it is told that SVE's are longer."""
     bits = config.get("vector-width") or _SVE_BITS_OF.get(config.get("mcpu", ""), 0)
     options = config.get("cl-opt", [])

@@ -9,6 +9,7 @@ from tvm.target import Target, TargetKind, codegen, list_tags
 
 from ..errors import InputError, cause, suggest
 from ..runtime import cuda
+from .config import TargetConfig
 from .detection import this_cpu
 
 # What every CUDA device allows. MetaSchedule needs them in the target, which has no defaults.
@@ -38,7 +39,7 @@ def parse_target(spec: Mapping[str, Any] | str, *, remote: bool) -> Target:
         raise InputError(f"cannot read the target {spec!r}: {cause(error)}") from None
 
 
-def with_gpu_limits(config: dict[str, Any], *, remote: bool) -> dict[str, Any]:
+def with_gpu_limits(config: TargetConfig, *, remote: bool) -> TargetConfig:
     """A CUDA target with its limits, and with this GPU's architecture if it names none."""
     if "arch" in config:
         return _GPU_LIMITS | config
@@ -49,7 +50,7 @@ def with_gpu_limits(config: dict[str, Any], *, remote: bool) -> dict[str, Any]:
     return _GPU_LIMITS | config | {"arch": cuda.local_arch()}
 
 
-def _read_text(text: str) -> dict[str, Any]:
+def _read_text(text: str) -> TargetConfig:
     if text.startswith("{"):
         return json.loads(text)
     kind, *words = shlex.split(text) or [""]
@@ -57,7 +58,7 @@ def _read_text(text: str) -> dict[str, Any]:
     if kind not in Target.list_kinds():
         return {"kind": kind}
     types = dict(TargetKind.options_from_name(kind))
-    config: dict[str, Any] = {"kind": kind}
+    config: TargetConfig = {"kind": kind}
     while words:
         key, equals, value = words.pop(0).lstrip("-").partition("=")
         if key not in types:

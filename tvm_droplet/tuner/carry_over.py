@@ -15,6 +15,7 @@ import numpy as np
 import tvm
 from tvm.s_tir import Schedule
 from tvm.s_tir import meta_schedule as ms
+from tvm.s_tir.meta_schedule.database import TuningRecord
 
 from ..cpu.cpu import Cpu
 from ..layers.catalogue import layer_of
@@ -62,7 +63,7 @@ def carry_over(recorder: Recorder, contexts: Mapping[int, ms.TuneContext]) -> No
         )
 
 
-def _seeds(context: ms.TuneContext, records: list[Any]) -> Iterator[Schedule]:
+def _seeds(context: ms.TuneContext, records: list[TuningRecord]) -> Iterator[Schedule]:
     cpu = Cpu.of(context.target)
     if cpu and (template := layer_of(context.mod["main"], cpu)):
         nearest = min(records, key=partial(_gap, context.mod))
@@ -80,7 +81,7 @@ def _seeds(context: ms.TuneContext, records: list[Any]) -> Iterator[Schedule]:
             yield replayed[1]
 
 
-def _gap(mod: tvm.IRModule, record: Any) -> float:
+def _gap(mod: tvm.IRModule, record: TuningRecord) -> float:
     def lengths(kernel: tvm.IRModule) -> list[int]:
         nest = max(nests_of(kernel["main"]), key=lambda nest: nest.iterations)
         return [nest.terms, nest.outputs, nest.extents[nest.spatial[-1]] if nest.spatial else 1]
@@ -102,7 +103,9 @@ def _settings_like(template: Layer, record: Any) -> Settings:
     return {**template.default, **{k: x for k, x in theirs.items() if x in options.get(k, ())}}
 
 
-def _plan_like_theirs(subspace: PlanSubspace, mod: tvm.IRModule, records: list[Any]) -> Values:
+def _plan_like_theirs(
+    subspace: PlanSubspace, mod: tvm.IRModule, records: list[TuningRecord]
+) -> Values:
     planned = (record for record in records if plan_of(record.trace))
     nearest = min(planned, key=partial(_gap, mod), default=None)
     if nearest is None or not (plan := plan_of(nearest.trace)):
@@ -112,7 +115,9 @@ def _plan_like_theirs(subspace: PlanSubspace, mod: tvm.IRModule, records: list[A
     return subspace.with_tile([tiling.tile[i] for i in stage.nest.long(stage.nest.spatial)])
 
 
-def _tiles_like_theirs(subspace: Subspace, context: ms.TuneContext, records: list[Any]) -> Values:
+def _tiles_like_theirs(
+    subspace: Subspace, context: ms.TuneContext, records: list[TuningRecord]
+) -> Values:
     gaps = [distance(subspace, tiles_of(record.trace)) for record in records]
     if min(gaps) == math.inf:
         return ()

@@ -8,7 +8,6 @@ import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
-from typing import Any
 
 import tvm_ffi
 from tvm.s_tir import meta_schedule as ms
@@ -27,7 +26,9 @@ _RETRY_SECS = 0.005
 _IN_NOTEBOOK = "s_tir.meta_schedule.using_ipython"
 
 
-def make_context(task: Task, target: Target, strategy: Any, seed: int) -> ms.TuneContext:
+def make_context(
+    task: Task, target: Target, strategy: ms.SearchStrategy, seed: int
+) -> ms.TuneContext:
     """The Python constructor would import every tensor intrinsic, whatever the target."""
     log = get_logging_func(logging.getLogger(f"{_TVM_LOGGER}.tasks"))
     spaces, cores = space_generator(task.func, target), usable_cores()

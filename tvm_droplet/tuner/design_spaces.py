@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-from typing import Any
 
 import numpy as np
 import tvm
@@ -66,7 +65,7 @@ class _FittedPlans(ms.space_generator.PySpaceGenerator):
                     schedules.append(planned)
         return schedules
 
-    def clone(self) -> Any:
+    def clone(self) -> ms.SpaceGenerator:
         return _FittedPlans(self._count, self._cpu)
 
 
@@ -74,7 +73,7 @@ class _FittedPlans(ms.space_generator.PySpaceGenerator):
 class _StockSpaces(ms.space_generator.PySpaceGenerator):
     """``"post-order-apply"`` with the target's own rules, unless their intrinsics are unsound."""
 
-    def __init__(self, stock: Any = None) -> None:
+    def __init__(self, stock: ms.SpaceGenerator | None = None) -> None:
         self._stock = stock
         self.sch_rules = self.postprocs = self.mutator_probs = "from-target"
 
@@ -85,9 +84,10 @@ class _StockSpaces(ms.space_generator.PySpaceGenerator):
         self._stock._initialize_with_tune_context(context)  # noqa: SLF001
 
     def generate_design_space(self, mod: tvm.IRModule) -> list[Schedule]:
+        assert self._stock is not None, "MetaSchedule gives it its context first"
         return self._stock.generate_design_space(mod)
 
-    def clone(self) -> Any:
+    def clone(self) -> ms.SpaceGenerator:
         return _StockSpaces(self._stock and self._stock.clone())
 
 

@@ -88,7 +88,8 @@ class ModelDescent:
         """Of a call's time, by the kernels' names, for those that are long enough to be timed."""
         shares: Counter[str] = Counter()
         for kernel, secs in zip(self._centre.clock.kernels, self._kernel_secs, strict=True):
-            shares[kernel["name"]] += secs / self.secs * (secs > _SHORTEST_SECS * kernel["calls"])
+            if secs > _SHORTEST_SECS * kernel["calls"]:
+                shares[kernel["name"]] += secs / self.secs
         return shares
 
     def bid(self, *, has_tasks_tuned: bool) -> float:

@@ -5,9 +5,9 @@ machine can favour one kernel for seconds on end. A record that wins is stored a
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 from tvm.s_tir import meta_schedule as ms
+from tvm.s_tir.meta_schedule.database import TuningRecord
 
 from ..search.batch import EXPLORATION
 from ..workdir.database import best_secs, mean_secs, ranked_records
@@ -39,7 +39,7 @@ def final(recorder: Recorder, context: ms.TuneContext) -> float | None:
 
 
 def _play(
-    recorder: Recorder, context: ms.TuneContext, best: Any, rivals: Sequence[Any]
-) -> dict[Any, float | None]:
+    recorder: Recorder, context: ms.TuneContext, best: TuningRecord, rivals: Sequence[TuningRecord]
+) -> dict[TuningRecord, float | None]:
     candidates = [record.as_measure_candidate() for record in rivals]
     return dict(zip(rivals, recorder.retime(context, candidates, mean_secs(best)), strict=True))

@@ -3,16 +3,17 @@
 import math
 import shutil
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
+from ..measure.builder import WarmBuilder
 from ..measure.contest import Outcome
 from ..measure.errors import NotMeasured
+from ..measure.runner import AdaptiveRunner
 from ..search.batch import Batch
 from ..targets.target import device_kind
 from ..workdir.database import mean_secs
@@ -21,6 +22,8 @@ from ..workdir.trial_log import RETIMING, Trial
 
 _FAILED_SECS = 1e10  # MetaSchedule's mark
 _STAGES = ("search", "build", "measure")
+#: A candidate, its build, its run, and the phase and the move that it came from.
+_Row = tuple[ms.MeasureCandidate, ms.builder.BuilderResult, ms.runner.RunnerResult, tuple[str, str]]
 
 
 @derived_object
@@ -30,8 +33,8 @@ class Recorder(ms.measure_callback.PyMeasureCallback):
     def __init__(
         self,
         directory: WorkDirectory,
-        builder: Any,
-        runner: Any,
+        builder: WarmBuilder,
+        runner: AdaptiveRunner,
         start: float,
         on_trials: Callable[[list[Trial]], None],
     ) -> None:
@@ -39,7 +42,8 @@ class Recorder(ms.measure_callback.PyMeasureCallback):
         self._on_trials = on_trials
         self._origin = start - max((trial.time for trial in directory.trials), default=0.0)
         self.in_flight: dict[int, Batch] = {}
-        self._spent: defaultdict[int, Any] = defaultdict(Counter)  # by stage, since the last store
+        # Each task's seconds by stage, since its last batch was stored.
+        self._spent: dict[int, dict[str, float]] = defaultdict(lambda: defaultdict(float))
         self._building: int | None = None
 
     def note_batch(self, line: int, batch: Batch, search_secs: float) -> None:
@@ -49,7 +53,12 @@ class Recorder(ms.measure_callback.PyMeasureCallback):
         self._spent[line]["search"] += search_secs
 
     def apply(
-        self, task_scheduler: Any, task_id: int, candidates: Any, built: Any, results: Any
+        self,
+        task_scheduler: ms.TaskScheduler,
+        task_id: int,
+        candidates: Sequence[ms.MeasureCandidate],
+        built: Sequence[ms.builder.BuilderResult],
+        results: Sequence[ms.runner.RunnerResult],
     ) -> None:
         context = task_scheduler.tasks_[task_id].ctx
         batch = self.in_flight.pop(self.directory.line_of(context.mod))
@@ -60,8 +69,8 @@ class Recorder(ms.measure_callback.PyMeasureCallback):
 
     def retime(
         self,
-        context: Any,
-        candidates: Sequence[Any],
+        context: ms.TuneContext,
+        candidates: Sequence[ms.MeasureCandidate],
         below: float = math.inf,
         why: str = "",
         *,
@@ -85,7 +94,9 @@ class Recorder(ms.measure_callback.PyMeasureCallback):
             self._store(context, rows, below)
         return [mean_secs(results[i]) if i in results else None for i in range(len(candidates))]
 
-    def _store(self, context: Any, rows: list[Any], below: float = math.inf) -> list[Trial]:
+    def _store(
+        self, context: ms.TuneContext, rows: list[_Row], below: float = math.inf
+    ) -> list[Trial]:
         line, outcomes = self.directory.line_of(context.mod), self._runner.outcomes_of(context)
         spent, now = self._spent_each(line, len(rows)), round(time.monotonic() - self._origin, 3)
         workload = self.directory.database.commit_workload(context.mod)
@@ -120,6 +131,6 @@ class Recorder(ms.measure_callback.PyMeasureCallback):
         spent = self._spent.pop(line)
         return {stage: round(spent[stage] / max(trials, 1), 5) for stage in _STAGES}
 
-    def _charge(self, line: int, stage: str, part: Any) -> None:
+    def _charge(self, line: int, stage: str, part: WarmBuilder | AdaptiveRunner) -> None:
         self._spent[line][stage] += part.busy_secs
         part.busy_secs = 0.0

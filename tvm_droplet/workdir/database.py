@@ -1,15 +1,15 @@
 """Questions to a MetaSchedule database."""
 
 import statistics
-from typing import Any
 
 import tvm
 from tvm.s_tir.meta_schedule.database import Database, TuningRecord
+from tvm.s_tir.meta_schedule.runner import RunnerResult
 
 SAME_SECS = 1e-6  # the relative error of a time that has been through the files
 
 
-def mean_secs(timed: Any) -> float:
+def mean_secs(timed: TuningRecord | RunnerResult) -> float:
     """Of a tuning record or a runner's result. The database ranks by it."""
     return statistics.fmean(float(sample) for sample in timed.run_secs)
 

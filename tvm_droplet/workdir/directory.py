@@ -6,7 +6,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import filelock
 import numpy as np
@@ -16,6 +16,7 @@ from tvm.s_tir.meta_schedule.database import JSONDatabase, TuningRecord, Workloa
 from tvm.target import Target
 
 from ..errors import InputError, cause, writing_to
+from ..targets.config import TargetConfig
 from ..targets.target import describe_target, same_machine, target_config
 from . import manifest, trial_log
 from .database import SAME_SECS
@@ -23,7 +24,7 @@ from .json_lines import append_lines, rewrite
 from .manifest import Manifest, TaskEntry, read_manifest
 from .models import FILE_NAME as MODELS
 from .models import read_models, write_models
-from .records import RECORDS, WORKLOADS, RecordFiles, does_not_replay
+from .records import RECORDS, WORKLOADS, RecordFiles, RecordJson, does_not_replay
 from .trial_log import TaskLog, Trial
 
 logger = logging.getLogger(__name__)
@@ -104,7 +105,7 @@ class WorkDirectory:
         for trial in trials:
             self._logs[trial.workload].add(trial)
 
-    def _agreed_target(self, stored: list[dict[str, Any]], wanted: TargetOrJudge) -> Target:
+    def _agreed_target(self, stored: list[TargetConfig], wanted: TargetOrJudge) -> Target:
         if not isinstance(wanted, Target):
             if not stored:
                 raise InputError(f"{self.path} has no record that names a target")
@@ -171,7 +172,7 @@ class WorkDirectory:
                 raise OSError("a line was cut short, as on a full disk")
 
 
-def _is(record: TuningRecord, workload: Workload, stored: Any) -> bool:
+def _is(record: TuningRecord, workload: Workload, stored: RecordJson) -> bool:
     """Whether `stored` is the JSON of that record."""
     ours, theirs = list(map(float, record.run_secs)), stored[1] or []
     is_as_fast = len(ours) == len(theirs) and np.allclose(ours, theirs, SAME_SECS, 0)

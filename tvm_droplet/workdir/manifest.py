@@ -3,11 +3,11 @@
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
 from ..errors import InputError
+from ..targets.config import TargetConfig
 from .json_lines import replace_file
 
 FILE_NAME = "droplet_manifest.json"
@@ -25,7 +25,7 @@ class TaskEntry:
 @dataclass(frozen=True)
 class Manifest:
     tvm_version: str
-    target: dict[str, Any]
+    target: TargetConfig
     threads: int
     workload: str
     tasks: list[TaskEntry]

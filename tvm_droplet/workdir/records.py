@@ -16,6 +16,7 @@ from tvm.s_tir.meta_schedule.database import TuningRecord, Workload
 
 from ..errors import InputError
 from ..loops.byte_space import register
+from ..targets.config import TargetConfig
 from .json_lines import Line, read_lines, rewrite
 
 WORKLOADS, RECORDS = "database_workload.json", "database_tuning_record.json"
@@ -26,6 +27,8 @@ _REMAINS_OF_A_WORKLOAD = re.compile(rb'^\[\s*"\d|[A-Za-z0-9+/]{100}')  # its sta
 _LENGTH_BYTES = 8  # before the JSON of a serialised module
 _LOST = "tvm_droplet.lost_workload"
 
+RecordJson = list[Any]  # its trace, its times, its target and its arguments
+
 
 class RecordFiles:
     """The files' contents, sorted into what can be read and what cannot. Only `mend` writes."""
@@ -33,7 +36,7 @@ class RecordFiles:
     def __init__(self, folder: Path) -> None:
         self.workloads: list[Workload | None] = []  # by line, since records name them so
         self.lines: dict[int, int] = {}  # the first with each workload, by its structural hash
-        self.targets: list[dict[str, Any]] = []
+        self.targets: list[TargetConfig] = []
         self.unreadable: dict[str, list[bytes]] = {WORKLOADS: [], RECORDS: []}
         self.foreign_version: str | None = None  # of a TVM whose workloads this one cannot load
         self._folder = folder
@@ -42,11 +45,11 @@ class RecordFiles:
         lines = list(read_lines(folder / WORKLOADS, _WORKLOAD_START, keep_blank=True))
         self._read_records(self._read_workloads(self._without_strays(lines)))
 
-    def records(self) -> Iterator[tuple[int, Any]]:
+    def records(self) -> Iterator[tuple[int, RecordJson]]:
         """Each readable record's JSON, with the line of its workload."""
         return ((line, json.loads(text)[1]) for line, text in self._records)
 
-    def set_aside(self, is_bad: Callable[[Workload, Any], bool]) -> int:
+    def set_aside(self, is_bad: Callable[[Workload, RecordJson], bool]) -> int:
         """Count as unreadable the records that `is_bad` picks by their workload and JSON."""
         verdicts = [is_bad(self.workloads[line], record) for line, record in self.records()]
         self.unreadable[RECORDS] += [text for _, text in compress(self._records, verdicts)]
@@ -130,7 +133,7 @@ def require_records(folder: Path) -> None:
         raise InputError(f"{folder} is not a MetaSchedule work directory: it has no {RECORDS}")
 
 
-def does_not_replay(workload: Workload, record: Any) -> bool:
+def does_not_replay(workload: Workload, record: RecordJson) -> bool:
     try:
         TuningRecord.from_json(record, workload)
     except Exception:  # TVM raises many types
@@ -138,7 +141,7 @@ def does_not_replay(workload: Workload, record: Any) -> bool:
     return False
 
 
-def _intrinsics(record: Any) -> list[str]:
+def _intrinsics(record: RecordJson) -> list[str]:
     (instructions, _), *_ = record
     steps = (step for step in instructions if isinstance(step, list) and step[:1] == ["Tensorize"])
     return [
@@ -147,7 +150,7 @@ def _intrinsics(record: Any) -> list[str]:
     ]
 
 
-def _is_record(value: Any) -> bool:
+def _is_record(value: object) -> bool:
     match value:
         case [
             int(),
@@ -158,7 +161,7 @@ def _is_record(value: Any) -> bool:
     return False
 
 
-def _sizes(workload: Any) -> list[int | None]:
+def _sizes(workload: Workload) -> list[int | None]:
     """The elements in each parameter, where a schedule cannot change that."""
     func, *_ = workload.mod.functions.values()
     repacked = [int(position) for position in func.attrs.get("layout_free_buffers", [])]
@@ -171,7 +174,7 @@ def _sizes(workload: Any) -> list[int | None]:
     ]
 
 
-def _fits(arguments: Any, sizes: list[int | None] | None) -> bool:
+def _fits(arguments: list[list[Any]] | None, sizes: list[int | None] | None) -> bool:
     """Whether a record can be of the workload that it names, which damage may have shifted."""
     if sizes is None or arguments is None:
         return sizes is not None

@@ -15,8 +15,8 @@ _LANES_CYCLES = 12  # to sum the lanes of a vector
 _LOAD_CYCLES = 0.25
 _RAGGED = 0.98  # the share of its speed that a tile keeps if it does not divide an axis
 _TESTED_TILE = 2  # what a last tile adds, in tiles, if it has to test where it ends
-_WIDEST_HALO = 16
-_LEAST_REUSE = 4
+_WIDEST_HALO = 16  # an operand that is longer by more is no window's input
+_LEAST_REUSE = 4  # reads of each element, from which a copy may pay
 
 
 class StageCost:
@@ -73,7 +73,8 @@ class StageCost:
                 times *= count
             elif len(shape) == len(self.nest.spatial) and axis < len(shape):
                 halo = shape[axis] - self.nest.extents[axis]
-                times *= 1 + (count - 1) * halo / shape[axis] * (0 < halo <= _WIDEST_HALO)
+                if 0 < halo <= _WIDEST_HALO:
+                    times *= 1 + (count - 1) * halo / shape[axis]
         return times
 
     def _registers(self, vector: int, as_given: frozenset[int]) -> RegisterTile:

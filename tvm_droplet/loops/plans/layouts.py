@@ -1,11 +1,11 @@
 """Lay a plan's tensors out so that its vectors are adjacent in memory."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
+from tvm.ir import TensorRegion
 from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import SBlockRV
-from tvm.tirx import IndexMap
+from tvm.tirx import Expr, IndexMap
 
 from ..loop_nest import LoopNest, leaf_blocks, uses
 from .plan import Tiling
@@ -55,7 +55,7 @@ def repack_weights(schedule: Schedule, stages: Sequence[Stage], plan: Sequence[T
                 )
 
 
-def _panels(nest: LoopNest, access: Any, tiling: Tiling) -> IndexMap:
+def _panels(nest: LoopNest, access: TensorRegion, tiling: Tiling) -> IndexMap:
     axes = {
         dimension: axis
         for axis in sorted(nest.long(nest.spatial), key=lambda axis: axis == tiling.vector)
@@ -66,7 +66,7 @@ def _panels(nest: LoopNest, access: Any, tiling: Tiling) -> IndexMap:
         dimension: min(tiling.tile[axis], nest.extents[axis]) for dimension, axis in axes.items()
     }
 
-    def in_panels(*at: Any) -> list[Any]:
+    def in_panels(*at: Expr) -> list[Expr]:
         panel = [at[dimension] // size for dimension, size in sizes.items()]
         steps = [index for dimension, index in enumerate(at) if dimension not in sizes]
         return panel + steps + [at[d] % size for d, size in sizes.items() if size > 1]
@@ -76,9 +76,9 @@ def _panels(nest: LoopNest, access: Any, tiling: Tiling) -> IndexMap:
     )
 
 
-def _moving_last(dimension: int) -> Callable[..., list[Any]]:
+def _moving_last(dimension: int) -> Callable[..., list[Expr]]:
     return lambda *at: [*at[:dimension], *at[dimension + 1 :], at[dimension]]
 
 
-def _long(extents: Sequence[Any]) -> bool:
+def _long(extents: Sequence[Expr]) -> bool:
     return any(int(extent) > 1 for extent in extents)

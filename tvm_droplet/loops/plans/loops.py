@@ -42,7 +42,8 @@ def nest_loops(schedule: Schedule, block: SBlockRV, tiling: Tiling) -> TiledLoop
         job, tile = schedule.split(outer, [parts, each])
         jobs.append(job)
         tiles.append(tile)
-        partitioned += [tile] * (tiling.peel or is_clipped or extents[axis] % size > 0)
+        if tiling.peel or is_clipped or extents[axis] % size:
+            partitioned.append(tile)
     reduced = {loops[axis]: extents[axis] for axis in loops if axis in nest.reduced}
     passes, steps, unrolled = _split_reduction(schedule, reduced, tiling)
     vector, first = inner.pop(tiling.vector, None), [*passes, *steps, *unrolled, None][0]

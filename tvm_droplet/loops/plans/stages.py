@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import tvm
 import tvm_ffi
@@ -12,7 +11,7 @@ from tvm.s_tir import SBlockRealize, Schedule
 from ..inlining import inline_cheap_blocks
 from ..loop_nest import LoopNest, is_scheduled, leaf_blocks, repackable_tensors
 
-_MOST_STAGES = 12
+_MOST_STAGES = 12  # each adds coordinates, and more would be beyond any budget of trials
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,7 @@ def stages_of(mod: tvm.IRModule, *, may_repack: bool = True) -> list[Stage]:
     if not len(nests) == len(names) <= _MOST_STAGES or _overwrites(nests):
         return []
 
-    def is_parameter(tensor: Any) -> bool:
+    def is_parameter(tensor: tirx.Var) -> bool:
         return any(map(tensor.same_as, schedule.mod["main"].params))
 
     epilogue = nests.pop() if _ends_in_epilogue(nests, is_parameter) else None
@@ -75,7 +74,7 @@ def stages_of(mod: tvm.IRModule, *, may_repack: bool = True) -> list[Stage]:
     ]
 
 
-def _is_plain(statement: Any) -> bool:
+def _is_plain(statement: tirx.Stmt) -> bool:
     """One loop of known length for each axis, around one store that fills its tensor."""
     loops = []
     while isinstance(statement, tirx.For):
@@ -104,7 +103,7 @@ def _is_plain(statement: Any) -> bool:
 
 def _overwrites(nests: list[LoopNest]) -> bool:
     """Whether a tensor is written twice, or after it has been read."""
-    touched: list[Any] = []
+    touched: list[tirx.Var] = []
     for nest in nests:
         touched += [read.source for read in nest.block.reads]
         if any(map(_written(nest).same_as, touched)):
@@ -113,7 +112,7 @@ def _overwrites(nests: list[LoopNest]) -> bool:
     return False
 
 
-def _ends_in_epilogue(nests: list[LoopNest], is_parameter: Callable[[Any], bool]) -> bool:
+def _ends_in_epilogue(nests: list[LoopNest], is_parameter: Callable[[tirx.Var], bool]) -> bool:
     if len(nests) < 2 or nests[-1].reduced or not nests[-2].reduced:
         return False
     sums, last = nests[-2:]
@@ -128,5 +127,5 @@ def _ends_in_epilogue(nests: list[LoopNest], is_parameter: Callable[[Any], bool]
     return last.iterations == sums.outputs and all(tvm_ffi.structural_equal(own, x) for x in loads)
 
 
-def _written(nest: LoopNest) -> Any:
+def _written(nest: LoopNest) -> tirx.Var:
     return nest.block.writes[0].source

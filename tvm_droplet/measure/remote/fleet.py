@@ -32,7 +32,7 @@ _PARTING_SECS = 3.0  # a stock server dies if its client leaves in the middle of
 
 @dataclass(eq=False)
 class _Job:
-    call: Callable[[ServerStopwatch], Any]
+    call: Callable[[ServerStopwatch], object]
     risky: bool
     future: Future[Any]
     since: float
@@ -165,7 +165,7 @@ class Fleet:
                 if stopwatch.age >= stopwatch.lease_secs:
                     failure, self._lease_secs = ServerLost(None), 2 * stopwatch.lease_secs
                 elif not self._is_closed:
-                    wait = f"; waiting up to {rpc.WAIT_SECS:g} s for one" * (not self.live)
+                    wait = "" if self.live else f"; waiting up to {rpc.WAIT_SECS:g} s for one"
                     logger.warning("a server was lost, and %d are left%s", self.live, wait)
             self._changed.notify_all()
         if failure:

@@ -4,6 +4,8 @@ import contextlib
 import time
 from typing import Any
 
+from tvm.runtime import Device, Tensor
+
 from ...targets.rpc import Tracker, load_remotely
 from ..errors import OutOfTime, WorkerError
 from ..kernel_host import Kernel, KernelHost
@@ -34,7 +36,7 @@ class RemoteKernelHost(KernelHost):
             tensor.device.sync()
         return int(self._session.get_function("runtime.NumThreads")())
 
-    def _timer(self, kernel: Kernel, arguments: list[Any], device: Any) -> Timer:
+    def _timer(self, kernel: Kernel, arguments: list[Tensor], device: Device) -> Timer:
         return DeviceTimer(load_remotely(self._session, kernel.path), arguments, device)
 
 

@@ -38,7 +38,9 @@ def job_moves(options: StageOptions, tiling: Tiling, stride: int) -> Iterator[Ti
     for axis in [*options.spatial, *options.reduced[:1]]:
         counts = options.jobs(tiling, axis)
         steps = _steps(counts, tiling.jobs[axis], 2 * stride - 1)
-        for count in [*steps, *counts[-1:] * (stride == 1)]:
+        if stride == 1:
+            steps.append(counts[-1])
+        for count in steps:
             yield tiling._replace(jobs=_with(tiling.jobs, axis, count))
         if stride == 1:
             count = next((n for n in counts if n >= options.cost.cpu.cores), counts[-1])

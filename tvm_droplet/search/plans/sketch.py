@@ -2,11 +2,10 @@
 
 import json
 from collections.abc import Sequence
-from typing import Any
 
 import tvm
 from tvm.s_tir import Schedule, Trace
-from tvm.s_tir.meta_schedule.postproc import RewriteLayout, RewriteReductionBlock
+from tvm.s_tir.meta_schedule.postproc import Postproc, RewriteLayout, RewriteReductionBlock
 
 from ...cpu.cpu import Cpu
 from ...loops.plans.apply import apply_plan, quick_schedule
@@ -23,7 +22,7 @@ _KEY = "droplet.plan.1"
 def plan_of(trace: Trace) -> Plan | None:
     for inst in trace.insts[1:2]:
         if inst.kind.name == "Annotate" and inst.attrs[0] == _KEY:
-            stages: list[Any] = json.loads(str(inst.inputs[1]))
+            stages = json.loads(str(inst.inputs[1]))
             return tuple(
                 Tiling._make(tuple(x) if isinstance(x, list) else x for x in s) for s in stages
             )
@@ -46,7 +45,7 @@ class PlanSketch:
         schedule.unannotate(block, _KEY)
         return schedule
 
-    def replay(self, plan: Plan, postprocs: Sequence[Any], seed: int) -> Schedule | None:
+    def replay(self, plan: Plan, postprocs: Sequence[Postproc], seed: int) -> Schedule | None:
         """The postprocessed schedule, if it is valid."""
         try:
             # Stock evolution postprocesses the best records again, and stops if one is rejected,

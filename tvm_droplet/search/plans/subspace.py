@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from ...loops.plans.cost import StageCost, cycles_by_stage, is_nested
 from ...loops.plans.options import StageOptions
 from ...loops.plans.plan import BESIDE, IN_JOBS, IN_PASSES, INLINE, WHOLE, Plan, Tiling
 from ...loops.plans.stages import Stage
+from ..axes import flag
 from ..subspace import Subspace
 from . import moves, words
 from .starts import draw_plan
@@ -119,7 +120,7 @@ class PlanSubspace(Subspace):
     def could_unroll_less(self, values: Plan) -> bool:
         return False  # the moves themselves keep the code small
 
-    def basin(self, values: Plan) -> tuple[Any, ...]:
+    def basin(self, values: Plan) -> Hashable:
         return values[self._heaviest].vector, values[self._heaviest].tile
 
     def describe(self, old: Plan, new: Plan) -> list[str]:
@@ -136,17 +137,18 @@ class PlanSubspace(Subspace):
             options, tiling = self._stages[index], plan[index]
             kinds = [self._place_moves(plan, index)] if stride == 1 else []
             if tiling.place != INLINE and cycles[index] >= _NEGLIGIBLE * sum(cycles):
-                makers = [moves.tile_moves] * tiles
-                makers += [moves.job_moves] * (not is_nested(self._costs, plan, index))
+                makers = [moves.tile_moves] if tiles else []
+                if not is_nested(self._costs, plan, index):
+                    makers.append(moves.job_moves)
                 makers += [moves.order_moves, moves.reduction_moves, moves.copy_moves]
                 kinds += [make(options, tiling, stride) for make in makers]
             for kind in kinds:
                 moved = (self.settled((*plan[:index], new, *plan[index + 1 :])) for new in kind)
                 yield list({k: p for p in moved if (k := self._course(p)) != course}.values())
 
-    def _course(self, plan: Plan) -> tuple[Any, ...]:
+    def _course(self, plan: Plan) -> Hashable:
         """What a plan does. Other jobs or loops may well take the same steps in the same order."""
-        course: list[Any] = []
+        course: list[Hashable] = []
         for index, (cost, tiling) in enumerate(zip(self._costs, plan, strict=True)):
             producers = (
                 plan[i] for i, c in enumerate(self._costs) if index in dict(c.stage.readers)
@@ -166,7 +168,7 @@ class PlanSubspace(Subspace):
         if options.stage.readers and not options.stage.is_output:
             reader = options.stage.readers[0][0]
             inside = moves.places(self._stages[reader], plan[reader])
-            for place in [INLINE] * (not options.nest.reduced) + inside:
+            for place in inside if options.nest.reduced else [INLINE, *inside]:
                 yield tiling._replace(place=place)
 
     def _branches(self, plan: Plan, index: int) -> bool:
@@ -184,11 +186,16 @@ class PlanSubspace(Subspace):
 
 
 def _features(options: StageOptions, tiling: Tiling) -> list[float]:
-    found = [1.0 * (tiling.place == INLINE), 0.5 * (tiling.place == BESIDE), 0.2 * tiling.place]
+    """A tiling as a point for the surrogate. A weight says how unlike two values make two plans."""
+    place = tiling.place
+    found = [flag(place == INLINE, 1.0), flag(place == BESIDE, 0.5), 0.2 * place]
     for axis in options.cost.loops:
-        found += [2.0 * (axis == tiling.vector), 0.7 * math.log2(tiling.tile[axis])]
-        found += [0.5 * (tiling.jobs[axis] > 1), 0.15 * math.log2(tiling.jobs[axis])]
+        found += [flag(axis == tiling.vector, 2.0), 0.7 * math.log2(tiling.tile[axis])]
+        found += [flag(tiling.jobs[axis] > 1, 0.5), 0.15 * math.log2(tiling.jobs[axis])]
     found += [0.5 * tiling.order.index(axis) for axis in options.spatial]
-    found += [x for place in tiling.copies for x in (0.8 * (place == INLINE), 0.2 * place)]
-    found += [0.5 * (tiling.depth == WHOLE), 0.3 * math.log2(min(tiling.depth, options.nest.terms))]
-    return [*found, 0.4 * math.log2(tiling.unroll), 0.5 * tiling.peel, 0.4 * tiling.unroll_stores]
+    for place in tiling.copies:
+        found += [flag(place == INLINE, 0.8), 0.2 * place]
+    depth = min(tiling.depth, options.nest.terms)
+    found += [flag(tiling.depth == WHOLE, 0.5), 0.3 * math.log2(depth)]
+    found += [0.4 * math.log2(tiling.unroll), flag(tiling.peel, 0.5)]
+    return [*found, flag(tiling.unroll_stores, 0.4)]

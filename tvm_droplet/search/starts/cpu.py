@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import numpy as np
 
 from ...cpu.cpu import Cpu
 from ...loops.registers import MOST_LOOP_STEPS, RegisterTile, is_power_of_two
 from ..axes import NamedChoice
-from ..core.axes import Values
+from ..core.axes import Factors, Values
 from ..subspace import Subspace
 from ..tiled_sketch import TiledSketch
 
@@ -79,7 +78,7 @@ class CpuSubspace(Subspace):
         """Accumulators need their loops unrolled to stay in registers; more costs compile time."""
         return limit**-0.4 if limit > 0 else 1e-3
 
-    def _draw_tiles(self, block: RegisterTile, rng: np.random.Generator) -> dict[int, Any]:
+    def _draw_tiles(self, block: RegisterTile, rng: np.random.Generator) -> dict[int, Factors]:
         shapes, shares = self._rated_shapes(block)
         # Where no vector tile does well, as at a stride or a prime extent, LLVM's vectors may.
         suits_a_loop = block.loop_efficiency(self.extents[block.vector], 1, 1) > 0
@@ -92,7 +91,7 @@ class CpuSubspace(Subspace):
 
     def _tiles_under_a_loop(
         self, block: RegisterTile, shapes: list[dict[int, int]], rng: np.random.Generator
-    ) -> dict[int, Any]:
+    ) -> dict[int, Factors]:
         scalar = [s for s in shapes if s[block.vector] == 1 and block.rows(s) <= _MOST_LOOP_ROWS]
         shape = dict(scalar[rng.integers(len(scalar))])
         del shape[block.vector]
@@ -104,13 +103,13 @@ class CpuSubspace(Subspace):
 
     def _balanced(
         self, block: RegisterTile, shape: dict[int, int], rng: np.random.Generator
-    ) -> dict[int, Any]:
+    ) -> dict[int, Factors]:
         layouts = [{i: self._spread(i, size, rng) for i, size in shape.items()} for _ in range(4)]
         return max(layouts, key=lambda t: block.cpu.balance(math.prod(f[0] for f in t.values())))
 
     def _reduction_tiles(
         self, axes: Iterable[int], depth: float, rng: np.random.Generator
-    ) -> dict[int, Any]:
+    ) -> dict[int, Factors]:
         """Deep ones, of up to `depth` steps in all. The first axes choose first."""
         tiles = {}
         for index in axes:

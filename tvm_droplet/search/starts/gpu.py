@@ -3,12 +3,11 @@
 import itertools
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 
 from ..axes import with_changes
-from ..core.axes import Values, prime_factors, with_factor_moved
+from ..core.axes import Factors, Values, prime_factors, with_factor_moved
 from ..subspace import Subspace
 from ..tiled_sketch import TiledSketch
 from .thread_tile import BLOCK, STRUCTURE, THREAD, VIRTUAL, Gpu, ThreadTile
@@ -52,7 +51,7 @@ class GpuSubspace(Subspace):
                         taken = with_factor_moved(values[taker], prime, BLOCK, THREAD)
                         yield with_changes(values, {giver: given, taker: taken})
 
-    def _draw_tiles(self, block: ThreadTile, rng: np.random.Generator) -> dict[int, Any]:
+    def _draw_tiles(self, block: ThreadTile, rng: np.random.Generator) -> dict[int, Factors]:
         draws = [self._draw(block, rng) for _ in range(_DRAWS)]
         best = max(draws, key=lambda draw: _merit(block, draw))
         for other in draws[:_STEPS]:
@@ -63,7 +62,7 @@ class GpuSubspace(Subspace):
     def _odds_of_unroll(self, limit: int) -> float:
         return 1e-3 if limit < _LEAST_UNROLL else 1.0
 
-    def _draw(self, block: ThreadTile, rng: np.random.Generator) -> dict[int, Any]:
+    def _draw(self, block: ThreadTile, rng: np.random.Generator) -> dict[int, Factors]:
         """Deal prime factors out of the outermost levels, up to a random size for each level."""
         tiles = {
             i: (self.extents[i],) + (1,) * (self.tiles[i].levels - 1)
@@ -88,6 +87,6 @@ class GpuSubspace(Subspace):
         return tiles
 
 
-def _merit(block: ThreadTile, tiles: Mapping[int, Any]) -> tuple[bool, bool, float]:
+def _merit(block: ThreadTile, tiles: Mapping[int, Factors]) -> tuple[bool, bool, float]:
     fits = block.shared_bytes(tiles) <= block.gpu.shared_bytes
     return block.is_launchable(tiles), fits, block.efficiency(tiles)
