@@ -33,11 +33,9 @@ from tvm.script import tirx as T
 import tvm_droplet
 from tvm_droplet import InputError, TuningError, load
 from tvm_droplet.compiler import export
-from tvm_droplet.layers.default import default_schedule
 from tvm_droplet.measure.errors import MeasureError
 from tvm_droplet.measure.local import WorkerStopwatch
 from tvm_droplet.runtime.host import architecture
-from tvm_droplet.search.batch import as_candidate
 from tvm_droplet.targets.target import runs_here
 from tvm_droplet.tuner import contexts
 from tvm_droplet.tuner.workload import of_kernels
@@ -321,14 +319,15 @@ def test_targets_that_stock_tvm_rejects_work(target, threads, tune, tmp_path):
     assert manifest["threads"] == (threads or tvm_droplet.host_target().attrs["num-cores"])
 
 
-def test_three_runs_in_one_directory_measure_nothing_twice(tune, target, tmp_path):
+def test_three_runs_in_one_directory_measure_nothing_twice(tune, tmp_path, monkeypatch):
+    # The default is a plan too. Its record is no trial, but may be the same kernel as one.
+    monkeypatch.setattr("tvm_droplet.tuner.baseline.challenge", lambda *_: None)
     x, r = te.placeholder((8, 8), name="x"), te.reduce_axis((0, 8), "r")
     func = te.create_prim_func([x, te.compute((8,), lambda i: te.max(x[i, r], r), name="peak")])
     for _ in range(3):
         result = tune(func, 10)
     searched = [r.as_measure_candidate() for r in result.database.get_all_tuning_records()]
-    default = digests([[as_candidate(default_schedule(func, target))]])
-    assert len(set(digests([searched])) - set(default)) == len(trials_in(tmp_path / "run")) > 10
+    assert len(set(digests([searched]))) == len(trials_in(tmp_path / "run")) > 10
 
 
 def test_a_resumed_run_says_what_it_found_and_goes_on_descending(tune, tmp_path, caplog):
