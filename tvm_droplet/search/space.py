@@ -115,7 +115,7 @@ class Space(core.Space):
     def _open_own_sketch(self) -> int | None:
         if self.own_sketch is not None or self._cpu is None:
             return self.own_sketch
-        if self._finishing and (template := template_of(self._mod["main"], self._cpu)):
+        if self._finishing and (template := layer_of(self._mod["main"], self._cpu)):
             self._sketches.append(TemplateSketch(self._mod, template))
             self._subspaces.append(TemplateSubspace(template))
         elif stages := stages_of(self._mod):
