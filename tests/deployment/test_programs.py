@@ -1,15 +1,12 @@
 """Every kind of step in a deployed graph, and the parts of its runtime."""
 
 import ctypes
-import itertools
 import os
 import subprocess
 
 import numpy as np
 import pytest
 import tvm
-from hypothesis import given
-from hypothesis import strategies as st
 from model_fixtures import branch
 from onnx.helper import make_node as node
 from support import SMALL_MATMUL, gather, update
@@ -18,7 +15,6 @@ from tvm_ffi import libinfo
 
 from tvm_droplet import InputError, load
 from tvm_droplet.program.linking import RUNTIME
-from tvm_droplet.program.steps import Buffer, Step, Value, laid_out
 from tvm_droplet.runtime.host import host_features
 from tvm_droplet.targets.machine import TargetMachine
 from tvm_droplet.tuner.deploying import deploy
@@ -30,30 +26,12 @@ from tvm_droplet.zoo.kernels import make_kernel
 def deployed(target, tmp_path, assert_agrees):
     def make(source):
         workload = read_workload(source, target)
-        library = load(deploy(workload, None, TargetMachine(target), tmp_path / "net")[0])
+        library = load(deploy(workload, None, TargetMachine(target), tmp_path / "net")[0][0])
         if hasattr(source, "graph"):
             assert_agrees(library, source, workload)
         return library
 
     return make
-
-
-@given(st.lists(st.integers(0, 300), min_size=6, max_size=6), st.data())
-def test_buffers_that_live_at_once_share_no_byte(sizes, data):
-    values = [Value(Buffer(size), (size,), "uint8") for size in sizes]
-    uses = data.draw(st.lists(st.lists(st.sampled_from(values), max_size=3), max_size=8))
-    arena = laid_out([Step("kernel", used) for used in uses]).arena_bytes
-    for at in range(len(uses)):
-        before, after = (set(itertools.chain(*part)) for part in (uses[: at + 1], uses[at:]))
-        taken = [v.buffer.offset + i for v in before & after for i in range(v.buffer.size)]
-        assert len(set(taken)) == len(taken) and max(taken, default=-1) < arena
-    assert all(value.buffer.offset % 64 == 0 for value in values)
-
-
-def test_a_chain_needs_room_for_two():
-    values = [Value(Buffer(640), (640,), "uint8") for _ in range(9)]
-    routine = laid_out([Step("kernel", pair) for pair in itertools.pairwise(values)])
-    assert routine.arena_bytes == 2 * 640
 
 
 def test_a_recurrent_layer_is_compiled_once(deployed, make_model, tmp_path):

@@ -1,10 +1,11 @@
 """From a scheduled module to routines of steps. It does at export what TVM's machine does later."""
 
 import contextlib
+import functools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import NamedTuple, TypeAlias
 
 import tvm
 from tvm import relax, tirx
@@ -17,15 +18,37 @@ from ..layers.settings import written_out
 from ..loops.loop_nest import nodes_of
 from ..runtime.metadata import Signature
 from ..shapes.ranges import extents_of
-from ..shapes.sizes import Extent, Varies, size_of, usual
+from ..shapes.sizes import Varies, size_of, usual
 from .kernels import Kernel
-from .steps import Buffer, Routine, Step, Value, bytes_of, laid_out
+from .memory import Layout, Slots, layout_of
+from .steps import (
+    Arena,
+    Argument,
+    Call,
+    Clear,
+    Copy,
+    If,
+    Launch,
+    Step,
+    Value,
+    Weight,
+    launches_in,
+    walk,
+)
 from .views import placed, with_lasting_borders
 
 PARALLEL, SERIAL = "parallel", "serial"
 _SMALL_BYTES = 1 << 17  # a kernel with no more in its tensors may not be worth waking threads for
 
-Nested = Any  # a Value, or a list of such, as a tuple in the graph
+#: A value, or a tuple of the graph.
+Nested: TypeAlias = "Value | list[Nested]"
+
+
+class Routine(NamedTuple):
+    """A function of the graph."""
+
+    steps: Sequence[Step]
+    layout: Layout
 
 
 @dataclass
@@ -38,79 +61,103 @@ class Program:
         return list(self.routines.values())[-1]
 
     @property
-    def launches(self) -> list[Step]:
-        """The steps that run a kernel, in the order of a profile."""
-        return [s for routine in self.routines.values() for s in routine.steps if s.kernel]
+    def launches(self) -> list[Launch]:
+        """In the order of a profile."""
+        return [step for routine in self.routines.values() for step in launches_in(routine.steps)]
 
     @property
     def kernels(self) -> list[Kernel]:
-        return [step.kernel for step in self.launches if step.kernel]
+        return [step.kernel for step in self.launches]
 
     def calls(self) -> list[int]:
         """How often one call of the model reaches each of the launches."""
-        counts = Counter([*self.routines][-1:])
+        counts = Counter({list(self.routines)[-1]: 1})
         for name, routine in reversed(self.routines.items()):
-            for step in routine.steps:
-                counts[step.callee] += counts[name] * (step.kind == "call")
-        return [counts[name] for name, r in self.routines.items() for s in r.steps if s.kernel]
+            for step in walk(routine.steps):
+                if isinstance(step, Call):
+                    counts[step.callee] += counts[name]
+        return [counts[name] for name, x in self.routines.items() for _ in launches_in(x.steps)]
 
 
 def program_of(
     mod: tvm.IRModule, signature: Signature, choices: Choices, ancestry: Ancestry
 ) -> Program:
-    program, entry = Program(ancestry), mod[signature.symbol]
+    """Raises `InputError` if the module does something that only TVM's runtime can."""
+    entry = mod[signature.symbol]
     if isinstance(entry, tirx.PrimFunc):
-        kernel = Kernel.of(signature.symbol, entry, is_of_model=False)
-        program.routines["main"] = Routine(_around_kernel(signature, kernel))
-    else:
-        _Translator(mod, program, choices, ()).routine(signature.symbol)
-    return program
+        steps = _around_kernel(signature, Kernel.of(signature.symbol, entry, is_of_model=False))
+        return Program(ancestry, {"main": Routine(steps, layout_of(steps))})
+    translator = _Translator(mod, choices)
+    translator.routine(signature.symbol)
+    return Program(ancestry, translator.routines)
 
 
 def _around_kernel(signature: Signature, kernel: Kernel) -> list[Step]:
-    specs = [*signature.inputs, *signature.outputs]
-    shapes = (extents_of(spec.shape, signature.dimensions) for spec in specs)
-    values = [_value(x, specs[at].dtype, argument=at) for at, x in enumerate(shapes)]
+    values = [
+        Value.new(extents_of(spec.shape, signature.dimensions), spec.dtype, Argument(at))
+        for at, spec in enumerate([*signature.inputs, *signature.outputs])
+    ]
     inputs = {spec.name: value for spec, value in zip(signature.inputs, values, strict=False)}
-    steps, arguments = [], [v for name, v in inputs.items() if name not in signature.updated]
+    arguments = [value for name, value in inputs.items() if name not in signature.updated]
     outputs = zip(signature.output_positions, signature.outputs, values[len(inputs) :], strict=True)
+    steps: list[Step] = []
     for position, spec, value in outputs:
         if spec.name in signature.updated:
-            steps.append(Step("copy", [inputs[spec.name], value]))
+            steps.append(Copy(inputs[spec.name], value))
         else:
-            steps.append(Step("clear", [value]))  # on other inputs it may write only a part
+            steps.append(Clear(value))  # on other inputs it may write only a part
         arguments.insert(position, value)
-    return [*steps, Step("kernel", arguments, kernel=kernel)]
+    return [*steps, Launch(kernel, arguments)]
 
 
 class _Translator:
-    def __init__(
-        self, mod: tvm.IRModule, program: Program, choices: Choices, callers: tuple[str, ...]
-    ) -> None:
-        self._mod, self._program, self._choices, self._callers = mod, program, choices, callers
+    def __init__(self, mod: tvm.IRModule, choices: Choices) -> None:
+        self.routines: dict[str, Routine] = {}
+        self._mod, self._choices = mod, choices
         self._origins, self._origin = origins_in(mod), ""
-        self._steps: list[Step] = []
-        self._scope: dict[Any, Nested] = {}
+        self._scope: dict[relax.Var, Nested] = {}
+        self._callers: list[str] = []
+        self._steps: list[Step] = []  # of the routine or the branch that is being translated
+        # A model launches most of its kernels many times.
+        self._kernel_named = functools.cache(lambda name: Kernel.of(name, mod[name]))
+        self._is_parallel = functools.cache(_is_parallel)
 
     def routine(self, name: str) -> Routine:
         if name in self._callers:
             raise InputError(f"cannot deploy it: the function {name} calls itself")
-        func, self._callers = self._mod[name], (*self._callers, name)
+        if name not in self.routines:
+            callers_scope, callers_origin = self._scope, self._origin
+            self._callers.append(name)
+            steps = placed(self._steps_of(self._mod[name]), self._choices)
+            self._callers.pop()
+            self._scope, self._origin = callers_scope, callers_origin
+            if not self._callers:  # the arenas of the others last for one call only
+                steps = with_lasting_borders(steps)
+            self.routines[name] = Routine(steps, layout_of(steps))
+        return self.routines[name]
+
+    def _steps_of(self, func: relax.Function) -> list[Step]:
         self._scope = {parameter: _fresh(parameter.ty) for parameter in func.params}
+        self._origin = ""
         inputs = list(_leaves(list(self._scope.values())))
         for at, value in enumerate(inputs):
-            value.buffer.argument = at
-        for at, result in enumerate(_leaves(self._visit(func.body)), len(inputs)):
-            if result.buffer.weight is None and result.buffer.argument is None:
-                result.buffer.argument = at  # its kernel writes straight to the caller's
+            value.buffer.storage = Argument(at)
+        steps, results = self._block(func.body)
+        for at, result in enumerate(results, len(inputs)):
+            if isinstance(result.buffer.storage, Arena):
+                result.buffer.storage = Argument(at)  # its kernel writes straight to the caller's
             else:
-                self._copy(result, _value(result.shape, result.dtype, argument=at))
-        steps = placed(self._steps, self._choices)
-        steps = steps if self._callers[1:] else with_lasting_borders(steps)
-        self._program.routines[name] = laid_out(steps)
-        return self._program.routines[name]
+                steps.append(Copy(result, Value.new(result.shape, result.dtype, Argument(at))))
+        return steps
 
-    def _visit(self, node: Any) -> Nested:
+    def _block(self, node: relax.Expr) -> tuple[list[Step], list[Value]]:
+        """The steps that compute an expression, and its tensors."""
+        outer, self._steps = self._steps, []
+        results = list(_leaves(self._visit(node)))
+        inner, self._steps = self._steps, outer
+        return inner, results
+
+    def _visit(self, node: relax.Expr) -> Nested:
         if isinstance(node, relax.SeqExpr):
             for binding in (binding for block in node.blocks for binding in block.bindings):
                 self._origin = self._origins.get(binding.var, self._origin)
@@ -127,72 +174,79 @@ class _Translator:
         if isinstance(node, relax.Call):
             return self._call(node)
         if isinstance(node, tvm.ir.GenericConst):
-            value = _fresh(node.ty)
-            value.buffer.weight = node.value
+            value = _tensor(node.ty)
+            value.buffer.storage = Weight(node.value)
             return value
         raise InputError(f"cannot deploy it: a {type(node).__name__} needs TVM's runtime")
 
     def _call(self, call: relax.Call) -> Nested:
         operator = operator_of(call)
         if operator == "reshape":
-            return _fresh(call.ty)._replace(buffer=self._visit(call.args[0]).buffer)
+            (source,) = _leaves(self._visit(call.args[0]))
+            return _tensor(call.ty)._replace(buffer=source.buffer)
         if operator == "builtin.alloc_tensor":
             return _fresh(call.ty)
         if operator == "call_tir":
-            name, results = call.args[0].name_hint, _fresh(call.ty)
+            results = _fresh(call.ty)
             values = list(_leaves([self._visit(call.args[1]), results]))
-            kernel = self._kernel(name, values)
-            self._steps.append(Step("kernel", values, kernel=kernel, origin=self._origin))
-        elif isinstance(call.op, tvm.ir.GlobalVar):
-            name, results = call.op.name_hint, _fresh(call.ty)
-            context = self._mod, self._program, self._choices, self._callers
-            if not isinstance(self._mod[name], relax.Function):
-                raise InputError(f"cannot deploy it: the call of {name} needs TVM's runtime")
-            callee = self._program.routines.get(name) or _Translator(*context).routine(name)
-            if callee.slots:
-                raise InputError("a loop or a recurrent layer needs fixed sizes inside it")
-            arena = _value((callee.arena_bytes,), "uint8")
-            values = list(_leaves([*map(self._visit, call.args), results, arena]))
-            self._steps.append(Step("call", values, name))
-        else:
-            raise InputError(f"cannot deploy it: {operator or call.op} needs TVM's runtime")
+            kernel = self._kernel(call.args[0].name_hint, values)
+            self._steps.append(Launch(kernel, values, self._origin))
+            return results
+        if isinstance(call.op, tvm.ir.GlobalVar):
+            return self._call_of_graph(call)
+        raise InputError(f"cannot deploy it: {operator or call.op} needs TVM's runtime")
+
+    def _call_of_graph(self, call: relax.Call) -> Nested:
+        name, results = call.op.name_hint, _fresh(call.ty)
+        if not isinstance(self._mod[name], relax.Function):
+            raise InputError(f"cannot deploy it: the call of {name} needs TVM's runtime")
+        inputs, outputs = list(_leaves(list(map(self._visit, call.args)))), list(_leaves(results))
+        self._steps.append(Call(name, [*inputs, *outputs], self._arena_for(name)))
         return results
 
+    def _arena_for(self, callee: str) -> Value:
+        layout = self.routine(callee).layout
+        if isinstance(layout, Slots):
+            raise InputError("a loop or a recurrent layer needs fixed sizes inside it")
+        return Value.new((layout.size,), "uint8")
+
     def _kernel(self, name: str, values: list[Value]) -> Kernel:
-        kernel = Kernel.of(name, self._mod[name])
+        kernel = self._kernel_named(name)
         if kernel.variables or sum(usual(value.buffer.size) for value in values) > _SMALL_BYTES:
             return kernel
-        kinds = {loop.kind for loop in nodes_of(written_out(kernel.func).body, tirx.For)}
-        options = [PARALLEL, SERIAL][: 1 + (tirx.ForKind.PARALLEL in kinds)]
+        options = [PARALLEL, SERIAL] if self._is_parallel(kernel) else [PARALLEL]
         site = SiteKey.of(Decision.THREADS, *(value.shape for value in values))
         chosen = self._choices.choose(site, options, self._origin)
         return replace(kernel, is_serial=chosen == SERIAL)
 
     def _branch(self, node: relax.If) -> Nested:
-        results, condition = _fresh(node.ty), self._visit(node.cond)
-        sides = (Step("if", [condition]), node.true_branch), (Step("else"), node.false_branch)
-        for opening, side in sides:
-            self._steps.append(opening)
-            for source, result in zip(_leaves(self._visit(side)), _leaves(results), strict=True):
-                self._copy(source, result)
-        self._steps.append(Step("end"))
+        results, sides = _fresh(node.ty), []
+        (condition,) = _leaves(self._visit(node.cond))
+        for side in node.true_branch, node.false_branch:
+            steps, sources = self._block(side)
+            steps += [Copy(*pair) for pair in zip(sources, _leaves(results), strict=True)]
+            sides.append(steps)
+        self._steps.append(If(condition, *sides))
         return results
 
-    def _copy(self, source: Value, destination: Value) -> None:
-        self._steps.append(Step("copy", [source, destination]))
+
+def _is_parallel(kernel: Kernel) -> bool:
+    loops = nodes_of(written_out(kernel.func).body, tirx.For)
+    return any(loop.kind == tirx.ForKind.PARALLEL for loop in loops)
 
 
-def _value(shape: tuple[Extent, ...], dtype: str, argument: int | None = None) -> Value:
-    return Value(Buffer(bytes_of(shape, dtype), argument=argument), shape, dtype)
-
-
-def _fresh(kind: Any) -> Nested:
+def _fresh(kind: tvm.ir.Type) -> Nested:
+    """Room in the arena for a value of the graph."""
     if isinstance(kind, relax.TupleType):
         return [_fresh(item) for item in kind.fields]
+    return _tensor(kind)
+
+
+def _tensor(kind: tvm.ir.Type) -> Value:
     sizes = kind.shape if isinstance(kind, relax.TensorType) else None
     if isinstance(sizes, relax.ShapeExpr):
         with contextlib.suppress(Varies):
-            return _value(tuple(map(size_of, sizes)), str(kind.dtype))
+            return Value.new(tuple(map(size_of, sizes)), str(kind.dtype))
     raise InputError(f"cannot deploy it: a value is no tensor of a known shape, but {kind}")
 
 

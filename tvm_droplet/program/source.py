@@ -2,17 +2,18 @@
 
 import functools
 import json
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import jinja2
 import tvm
+from tvm.target import Target
 
 from ..runtime.dimensions import Dimension, Formula, evaluate
 from ..shapes.sizes import Extent, Size, Variable
-from .kernels import Kernel
-from .program import Program
-from .steps import Buffer, Routine, Step, bytes_of
+from .memory import Offsets
+from .program import Program, Routine
+from .steps import Argument, Call, Clear, Copy, If, Launch, Once, Step, Value, Weight, bytes_of
 from .weights import Weights
 from .work import described
 
@@ -21,7 +22,7 @@ class Variant(NamedTuple):
     cpu: str
     features: Sequence[str]
     program: Program
-    target: Any
+    target: Target
 
 
 _IN_C = {symbol: f"({{}} {symbol} {{}})".format for symbol in "+-*"} | {
@@ -30,69 +31,106 @@ _IN_C = {symbol: f"({{}} {symbol} {{}})".format for symbol in "+-*"} | {
 }
 
 
-def render(template: str, **values: Any) -> str:
+def render(template: str, **values: object) -> str:
     return _TEMPLATES.get_template(template).render(values)
 
 
 def graph_source(
     variants: Sequence[Variant], threads: int, weights: Weights, dimensions: Sequence[Dimension]
 ) -> str:
-    writer, routines, entries = _Writer(weights, dimensions), {}, []
+    """The routines of all variants, and the table by which the runtime finds them."""
+    routines, entries, kernels = {}, [], dict[str, None]()
     for number, variant in enumerate(variants):
-        program, writer.launches, writer.target = variant.program, 0, variant.target
-        called = {name: f"routine_{number}_{at}" for at, name in enumerate(program.routines)}
-        for name, routine in program.routines.items():
-            routines[called[name]] = writer.routine(routine, called)
-        kernels = json.dumps(described(program))
-        entries.append((variant, list(called.values())[-1], kernels))
-    parts = {"routines": routines, "entries": entries}
-    return render("graph.c", threads=threads, kernels=writer.symbols, **parts)
+        writer = _Writer(variant, number, weights, dimensions)
+        for name, routine in variant.program.routines.items():
+            routines[writer.symbol_of[name]] = writer.routine(routine)
+        kernels |= dict.fromkeys(writer.kernels)
+        main = list(writer.symbol_of.values())[-1]
+        entries.append((variant, main, json.dumps(described(variant.program))))
+    return render("graph.c", threads=threads, kernels=kernels, routines=routines, entries=entries)
+
+
+#: A size in C: a number, or an expression of the call's `sizes`.
+_Size = int | str
+#: A tensor's shape and element type.
+_Type = tuple[tuple[_Size, ...], str]
+
+
+class _Written(NamedTuple):
+    """A routine, as the template takes it."""
+
+    types: dict[_Type, int]
+    statements: list[str]
+    slots: list[_Size]
+    fixed_bytes: int
 
 
 class _Writer:
-    def __init__(self, weights: Weights, dimensions: Sequence[Dimension]) -> None:
-        self._weights, self._dimensions = weights, dimensions
-        self._types: dict[tuple[tuple[int | str, ...], str], int] = {}
-        self.symbols: dict[str, None] = {}
-        self.launches, self.target = 0, None  # of the variant that is being written
+    """Writes the routines of one variant."""
 
-    def routine(self, routine: Routine, symbols: dict[str, str]) -> tuple[Any, ...]:
-        self._types = {}
-        statements = [self._statement(step, symbols) for step in routine.steps]
-        slots = [functools.reduce(_IN_C["max"], map(self._size, x)) for x in routine.slots]
-        return self._types, statements, slots, routine.arena_bytes
+    def __init__(
+        self, variant: Variant, number: int, weights: Weights, dimensions: Sequence[Dimension]
+    ) -> None:
+        self._target, self._weights, self._dimensions = variant.target, weights, dimensions
+        names = variant.program.routines
+        self.symbol_of = {name: f"routine_{number}_{at}" for at, name in enumerate(names)}
+        self.kernels: list[str] = []  # the symbol of each launch so far
 
-    def _statement(self, step: Step, symbols: dict[str, str]) -> str:
-        at = [self._address(value.buffer) for value in step.values]
-        size = self._size(step.values[0].buffer.size) if step.values else 0
-        match step.kind:
-            case "kernel" if step.kernel:
-                return self._launch(step, step.kernel, at)
-            case "call":
-                arguments = f"{_array('char *', at)}, {at[-1]}, sizes"
-                return f"if ({symbols[step.callee]}({arguments})) return -1;"
-            case "copy":
-                return f"memcpy({at[1]}, {at[0]}, {size});"
-            case "clear":
-                return f"memset({at[0]}, 0, {size});"
-            case "once":
-                return f"if (!*({at[0]})) {{ *({at[0]}) = 1;"
-            case "if":
-                return f"if (memcmp({at[0]}, ({_array('char ', ['0'] * int(size))}), {size})) {{"
-        return "} else {" if step.kind == "else" else "}"
+    def routine(self, routine: Routine) -> _Written:
+        self._types: dict[_Type, int] = {}
+        self._layout = layout = routine.layout
+        statements = list(self._block(routine.steps))
+        if isinstance(layout, Offsets):
+            return _Written(self._types, statements, [], layout.size)
+        slots = [functools.reduce(_IN_C["max"], map(self._size, x)) for x in layout.sizes]
+        return _Written(self._types, statements, slots, 0)
 
-    def _launch(self, step: Step, kernel: Kernel, at: list[str]) -> str:
+    def _block(self, steps: Sequence[Step]) -> Iterator[str]:
+        for step in steps:
+            yield from self._statements(step)
+
+    def _statements(self, step: Step) -> Iterator[str]:
+        at = self._address
+        match step:
+            case Launch():
+                yield self._launch(step)
+            case Call(callee, arguments, arena):
+                yield self._call(callee, list(map(at, arguments)), arena)
+            case Copy(source, destination):
+                yield f"memcpy({at(destination)}, {at(source)}, {self._bytes(source)});"
+            case Clear(tensor):
+                yield f"memset({at(tensor)}, 0, {self._bytes(tensor)});"
+            case Once(mark, body):
+                yield f"if (!*({at(mark)})) {{ *({at(mark)}) = 1;"
+                yield from self._block(body)
+                yield "}"
+            case If(condition, then, otherwise):
+                size = self._bytes(condition)
+                yield f"if (memcmp({at(condition)}, (char[{size}]){{0}}, {size})) {{"
+                yield from self._block(then)
+                yield "} else {"
+                yield from self._block(otherwise)
+                yield "}"
+
+    def _call(self, callee: str, addresses: list[str], arena: Value) -> str:
+        arguments = f"{_array('char *', addresses)}, {self._address(arena)}, sizes"
+        return f"if ({self.symbol_of[callee]}({arguments})) return -1;"
+
+    def _launch(self, step: Launch) -> str:
         kinds = ((tuple(map(self._size, v.shape)), v.dtype) for v in step.values)
         types = [f"&type_{self._types.setdefault(kind, len(self._types))}" for kind in kinds]
-        scalars = [self._variable(variable) for variable in kernel.variables]
-        symbol = f"__tvm_ffi_{kernel.symbol(self.target)}"
-        self.symbols[symbol], self.launches = None, self.launches + 1
-        arguments = [self.launches - 1, symbol, len(scalars)]
-        arguments += [_array("int64_t ", scalars) if scalars else 0, len(at)]
-        arguments += [_array("const DLTensor *", types), _array("char *", at)]
+        addresses = list(map(self._address, step.values))
+        scalars = [self._variable(variable) for variable in step.kernel.variables]
+        number, symbol = len(self.kernels), f"__tvm_ffi_{step.kernel.symbol(self._target)}"
+        self.kernels.append(symbol)
+        arguments = [number, symbol, len(scalars), _array("int64_t ", scalars) if scalars else 0]
+        arguments += [len(types), _array("const DLTensor *", types), _array("char *", addresses)]
         return f"if (launch({', '.join(map(str, arguments))})) return -1;"
 
-    def _size(self, size: Extent) -> int | str:
+    def _bytes(self, value: Value) -> _Size:
+        return self._size(value.buffer.size)
+
+    def _size(self, size: Extent) -> _Size:
         if not isinstance(size, Size):
             return int(size)
         return str(_in_c(size.formula, {x.name: self._variable(x) for x in size.variables}))
@@ -100,14 +138,15 @@ class _Writer:
     def _variable(self, variable: Variable) -> str:
         return f"(sizes[{variable.number}] / {self._dimensions[variable.number].step})"
 
-    def _address(self, buffer: Buffer) -> str:
-        if buffer.weight is not None:
-            return self._weights.address_of(buffer.weight)
-        if buffer.argument is not None:
-            return f"io[{buffer.argument}]"
-        return (
-            f"arena + {buffer.offset}u" if buffer.slot is None else f"arena + slots[{buffer.slot}]"
-        )
+    def _address(self, value: Value) -> str:
+        storage = value.buffer.storage
+        if isinstance(storage, Weight):
+            return self._weights.address_of(storage.tensor)
+        if isinstance(storage, Argument):
+            return f"io[{storage.position}]"
+        if isinstance(self._layout, Offsets):
+            return f"arena + {self._layout.offset_of[value.buffer]}u"
+        return f"arena + slots[{self._layout.slot_of[value.buffer]}]"
 
 
 def _in_c(formula: Formula, names: Mapping[str, str]) -> int | str:

@@ -1,108 +1,165 @@
-"""A function as a list of steps on buffers, and where in one arena those lie."""
+"""What a program is made of: buffers that know their storage, and the steps that work on them."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
+from tvm.runtime import Tensor
 
-from ..shapes.sizes import Extent, usual, varies
+from ..shapes.sizes import Extent
 from .kernels import Kernel
 
-ALIGNMENT = 64
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """Constant, and a part of the library."""
+
+    tensor: Tensor
+
+
+@dataclass(frozen=True)
+class Argument:
+    """The caller's memory. A routine takes its inputs, and then the places for its results."""
+
+    position: int
+
+
+@dataclass(frozen=True)
+class Arena:
+    """Scratch memory, which other buffers have before its first use and after its last."""
+
+
+@dataclass(frozen=True)
+class State:
+    """Memory that keeps its values for the next call, as the border of a padded tensor must."""
+
+
+Storage = Weight | Argument | Arena | State
+
+
+@dataclass(eq=False)
+class Buffer:
+    size: Extent  # in bytes
+    storage: Storage = field(default_factory=Arena)
+
+
+class Value(NamedTuple):
+    """A tensor. Several may be views of one buffer."""
+
+    buffer: Buffer
+    shape: tuple[Extent, ...]
+    dtype: str
+
+    @staticmethod
+    def new(shape: tuple[Extent, ...], dtype: str, storage: Storage | None = None) -> "Value":
+        """With a buffer of its own, by default in the arena."""
+        return Value(Buffer(bytes_of(shape, dtype), storage or Arena()), shape, dtype)
 
 
 def bytes_of(shape: Sequence[Extent], dtype: str) -> Extent:
     return math.prod(shape) * np.dtype(dtype).itemsize
 
 
-@dataclass(eq=False)
-class Buffer:
-    """A weight, else an argument of its routine, else a place in the arena."""
+@dataclass(frozen=True, eq=False)
+class Launch:
+    """Run a kernel."""
 
-    size: Extent
-    weight: Any = None  # a tensor of TVM's
-    argument: int | None = None
-    offset: int = 0
-    slot: int | None = None  # in place of the offset, where sizes vary
-    is_lasting: bool = False  # it keeps its values for the next call
+    kernel: Kernel
+    values: Sequence[Value]
+    origin: str = ""  # the model's node that the kernel ends with
 
 
-class Value(NamedTuple):
-    buffer: Buffer
-    shape: tuple[Extent, ...]
-    dtype: str
+@dataclass(frozen=True, eq=False)
+class Copy:
+    source: Value
+    destination: Value
+
+    @property
+    def values(self) -> Sequence[Value]:
+        return self.source, self.destination
 
 
-class Step(NamedTuple):
-    """A copy goes from the first value to the second. A call's last value is its callee's arena.
+@dataclass(frozen=True, eq=False)
+class Clear:
+    """Fill a tensor with zeros."""
 
-    The steps from "once" to "end" run while its value, the first byte of an arena, is still zero.
+    tensor: Value
+
+    @property
+    def values(self) -> Sequence[Value]:
+        return (self.tensor,)
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """Run another routine, whose arena is a buffer of this one."""
+
+    callee: str
+    arguments: Sequence[Value]
+    arena: Value
+
+    @property
+    def values(self) -> Sequence[Value]:
+        return *self.arguments, self.arena
+
+
+@dataclass(frozen=True, eq=False)
+class If:
+    condition: Value
+    then: Sequence["Step"]
+    otherwise: Sequence["Step"]
+
+    @property
+    def values(self) -> Sequence[Value]:
+        return (self.condition,)
+
+
+@dataclass(frozen=True, eq=False)
+class Once:
+    """Set up the state. The body runs if the mark, the first byte of the arena, is zero.
+
+    The runtime clears that byte whenever the state is lost.
     """
 
-    kind: Literal["kernel", "call", "copy", "clear", "once", "if", "else", "end"]
-    values: Sequence[Value] = ()
-    callee: str = ""  # of a call
-    kernel: Kernel | None = None
-    origin: str = ""  # the model's node that a kernel ends with
+    mark: Value
+    body: Sequence["Step"]
+
+    @property
+    def values(self) -> Sequence[Value]:
+        return (self.mark,)
 
 
-@dataclass
-class Routine:
-    """Its arguments are the inputs, and then the places for the results."""
-
-    steps: list[Step] = field(default_factory=list)
-    arena_bytes: int = 0
-    #: Where sizes vary, the arena has slots instead. Each is as large as the largest of these.
-    slots: Sequence[Sequence[Extent]] = ()
+#: The `values` of a step are those that it uses itself, without those of the steps inside it.
+Step = Launch | Copy | Clear | Call | If | Once
 
 
-def laid_out(steps: Sequence[Step]) -> Routine:
-    if varies(value.buffer.size for step in steps for value in step.values):
-        return Routine(list(steps), 0, _fill_slots(steps))
-    return Routine(list(steps), _fill_gaps(steps))
+def walk(steps: Sequence[Step]) -> Iterator[Step]:
+    """All steps in the order in which they are written, each before those inside it."""
+    for step in steps:
+        yield step
+        if isinstance(step, If):
+            yield from walk([*step.then, *step.otherwise])
+        elif isinstance(step, Once):
+            yield from walk(step.body)
 
 
-def _fill_slots(steps: Sequence[Step]) -> list[list[Extent]]:
-    """Put each buffer in the free slot that is nearest to it in size. Returns the slots' sizes."""
-    slots: list[dict[Extent, None]] = []
-    for buffer, live in _births(steps):
-        free = set(range(len(slots))) - {other.slot for other in live}
-        misfits = {
-            slot: abs(max(map(usual, slots[slot])) - usual(buffer.size)) for slot in sorted(free)
-        }
-        buffer.slot = min(misfits, key=misfits.__getitem__, default=len(slots))
-        slots += [{}] * (not free)
-        slots[buffer.slot][buffer.size] = None
-    return [list(sizes) for sizes in slots]
+def launches_in(steps: Sequence[Step]) -> list[Launch]:
+    return [step for step in walk(steps) if isinstance(step, Launch)]
 
 
-def _fill_gaps(steps: Sequence[Step]) -> int:
-    """Put each buffer at the lowest offset that is free while it lives. Returns the size."""
-    size = 0
-    for buffer, live in _births(steps):
-        buffer.offset = _first_gap(live, buffer.size)
-        size = max(size, buffer.offset + buffer.size)
-    return size
-
-
-def _births(steps: Sequence[Step]) -> Iterator[tuple[Buffer, list[Buffer]]]:
-    """Each buffer of the arena at its first use, with the others that are alive then."""
-    last_use = {value.buffer: at for at, step in enumerate(steps) for value in step.values}
-    live: list[Buffer] = []
-    for at, step in enumerate(steps):
-        for buffer, _, _ in step.values:
-            if buffer.weight is None and buffer.argument is None and buffer not in live:
-                yield buffer, live
-                live.append(buffer)
-        live = [buffer for buffer in live if last_use[buffer] > at or buffer.is_lasting]
-
-
-def _first_gap(live: Sequence[Buffer], size: int) -> int:
-    start = 0
-    for other in sorted(live, key=lambda buffer: buffer.offset):
-        if start + size <= other.offset:
-            break
-        start = max(start, -(-(other.offset + other.size) // ALIGNMENT) * ALIGNMENT)
-    return start
+def rewrite_launches(steps: Sequence[Step], rule: Callable[[Launch], list[Launch]]) -> list[Step]:
+    """Put what `rule` makes of each launch in its place. It sees the last launch first."""
+    backwards: list[Step] = []
+    for step in reversed(steps):
+        if isinstance(step, Launch):
+            backwards += reversed(rule(step))
+        elif isinstance(step, If):
+            otherwise = rewrite_launches(step.otherwise, rule)
+            backwards.append(If(step.condition, rewrite_launches(step.then, rule), otherwise))
+        elif isinstance(step, Once):
+            backwards.append(replace(step, body=rewrite_launches(step.body, rule)))
+        else:
+            backwards.append(step)
+    return backwards[::-1]

@@ -12,7 +12,19 @@ from ..layers.settings import noted_in
 from ..loops.tensor_layouts import reads_by_element
 from ..shapes.sizes import varies
 from .kernels import Kernel, Place
-from .steps import Buffer, Step, Value
+from .memory import last_uses
+from .steps import (
+    Arena,
+    Buffer,
+    Launch,
+    Once,
+    State,
+    Step,
+    Value,
+    launches_in,
+    rewrite_launches,
+    walk,
+)
 
 CHANNELS_LAST, BLOCKS = "channels last", "blocks of channels"
 
@@ -20,40 +32,59 @@ CHANNELS_LAST, BLOCKS = "channels last", "blocks of channels"
 def placed(steps: Sequence[Step], choices: Choices) -> list[Step]:
     """The same work, with fewer copies."""
     views = _Views(steps)
-    kept = [new for step in reversed(steps) for new in views.without_copies(step)][::-1]
+    kept = rewrite_launches(steps, views.without_copies)
     views.choose_layouts(kept, choices)
-    return list(map(views.applied, kept))
+    return rewrite_launches(kept, lambda step: [views.applied(step)])
 
 
 def with_lasting_borders(steps: Sequence[Step]) -> list[Step]:
-    """Give padded tensors memory of their own, so that only an arena's first call fills borders."""
-    first = {v.buffer: at for at, step in reversed(list(enumerate(steps))) for v in step.values}
-    last = {v.buffer: at for at, step in enumerate(steps) for v in step.values}
-    fills = [s for s in steps if s.kernel and len(s.values) == 1 and assembly_of(s.kernel.func)]
-    opening, shared = list[Step](), dict[Buffer, Buffer]()
-    for step in sorted(fills, key=lambda step: first[step.values[0].buffer]):
-        buffer = step.values[0].buffer
-        twins = (other.values[0].buffer for other in opening if other.kernel == step.kernel)
-        shared[buffer] = next((twin for twin in twins if last[twin] < first[buffer]), buffer)
-        last[shared[buffer]], shared[buffer].is_lasting = last[buffer], True
-        opening += [step._replace(origin="")] * (shared[buffer] is buffer)
+    """Make padded tensors state, so that only an arena's first call fills their borders.
+
+    Those with equal borders share a buffer, if one's last use comes before the other's first.
+    """
+    first_use: dict[Buffer, int] = {}
+    for at, step in enumerate(walk(steps)):
+        for value in step.values:
+            first_use.setdefault(value.buffer, at)
+    last_use, fills = last_uses(steps), _fills(steps)
     if not fills:
         return list(steps)
-    rest = [
-        step._replace(
-            values=[v._replace(buffer=shared.get(v.buffer, v.buffer)) for v in step.values]
-        )
-        for step in steps
-        if not any(step is fill for fill in fills)
-    ]
-    mark = Value(Buffer(1, is_lasting=True), (), "uint8")
-    return [Step("once", [mark]), *opening, Step("end"), *rest]
+    opening: dict[Buffer, Launch] = {}
+    shared: dict[Buffer, Buffer] = {}
+    for buffer in sorted(fills, key=first_use.__getitem__):
+        twins = (other for other, fill in opening.items() if fill.kernel == fills[buffer].kernel)
+        shared[buffer] = next((x for x in twins if last_use[x] < first_use[buffer]), buffer)
+        last_use[shared[buffer]] = last_use[buffer]
+        if shared[buffer] is buffer:
+            buffer.storage = State()
+            opening[buffer] = replace(fills[buffer], origin="")
+
+    def on_state(step: Launch) -> list[Launch]:
+        if step in fills.values():
+            return []
+        values = [x._replace(buffer=shared.get(x.buffer, x.buffer)) for x in step.values]
+        return [replace(step, values=values)]
+
+    mark = Value.new((), "uint8", State())
+    return [Once(mark, list(opening.values())), *rewrite_launches(steps, on_state)]
+
+
+def _fills(steps: Sequence[Step]) -> dict[Buffer, Launch]:
+    """The launches that only fill a border, by their buffers: those that kernels alone use."""
+    passed = {x.buffer for step in walk(steps) if not isinstance(step, Launch) for x in step.values}
+    fills = {}
+    for step in launches_in(steps):
+        if len(step.values) == 1 and assembly_of(step.kernel.func):
+            buffer = step.values[0].buffer
+            if isinstance(buffer.storage, Arena) and buffer not in passed:
+                fills[buffer] = step
+    return fills
 
 
 class _Views:
     def __init__(self, steps: Sequence[Step]) -> None:
         self._uses: defaultdict[Buffer, list[tuple[Step, Value]]] = defaultdict(list)
-        for step in steps:
+        for step in walk(steps):
             for value in step.values:
                 self._uses[value.buffer].append((step, value))
         self._inside: dict[Buffer, tuple[Value, tuple[int, ...]]] = {}
@@ -61,9 +92,9 @@ class _Views:
         self._is_flexible = functools.cache(_is_flexible)
         self._lanes = functools.cache(_lanes)
 
-    def without_copies(self, step: Step) -> list[Step]:
+    def without_copies(self, step: Launch) -> list[Launch]:
         """The later steps come first, so that a concatenation has its place before its parts."""
-        if step.kernel is None or (assembly := assembly_of(step.kernel.func)) is None:
+        if (assembly := assembly_of(step.kernel.func)) is None:
             return [step]
         *parts, whole = step.values
         self._find_among_parts(whole, parts, assembly)
@@ -72,23 +103,24 @@ class _Views:
             wanted = root, tuple(map(operator.add, corner, part.start))
             if not self._may_move(value) or self._inside.setdefault(value.buffer, wanted) != wanted:
                 copied.append(number)
-        jobs = [(assembly._replace(fill=None), copied)] * bool(copied)
-        jobs += [(assembly, [])] * (assembly.fill is not None)
-        return [
-            step._replace(
-                kernel=Kernel.of(step.kernel.name, job.kernel(numbers)),
-                values=[*(parts[number] for number in numbers), whole],
-            )
-            for job, numbers in jobs
-        ]
+        launches = []
+        if assembly.fill is not None:
+            border = Kernel.of(step.kernel.name, assembly.kernel(copied=[]))
+            launches.append(replace(step, kernel=border, values=[whole]))
+        if copied:
+            copy = Kernel.of(step.kernel.name, assembly._replace(fill=None).kernel(copied))
+            values = [*(parts[number] for number in copied), whole]
+            launches.append(replace(step, kernel=copy, values=values))
+        return launches
 
     def choose_layouts(self, steps: Sequence[Step], choices: Choices) -> None:
-        users: defaultdict[Value, list[tuple[Step, Value]]] = defaultdict(list)
-        for step in steps:
+        """Let the model's descent put the channels of an image in blocks."""
+        users: defaultdict[Value, list[Launch]] = defaultdict(list)
+        for step in launches_in(steps):
             for value in step.values:
-                users[self._where(value)[0]].append((step, value))
-        for root, uses in users.items():
-            shape, kernels = root.shape, [step.kernel for step, _ in uses]
+                users[self._where(value)[0]].append(step)
+        for root, launches in users.items():
+            shape = root.shape
             if (
                 len(shape) != 4
                 or 1 in shape[1:3]
@@ -98,14 +130,14 @@ class _Views:
             ):
                 continue
             # Only the vectors of a template are sure to lie within one block.
-            lanes, *others = {self._lanes(kernel) for kernel in kernels}
+            lanes, *others = {self._lanes(step.kernel) for step in launches}
             if lanes and not others and shape[3] > lanes and shape[3] % lanes == 0:
-                for step, _ in uses:
+                for step in launches:
                     site = SiteKey.of(Decision.LAYOUT, shape)
                     if choices.choose(site, [CHANNELS_LAST, BLOCKS], step.origin) == BLOCKS:
                         self._blocks[root.buffer] = lanes
 
-    def applied(self, step: Step) -> Step:
+    def applied(self, step: Launch) -> Launch:
         values, places = [], []
         for value in step.values:
             root, start = self._where(value)
@@ -113,9 +145,9 @@ class _Views:
             is_moved = root.buffer is not value.buffer or place.block
             values.append(root._replace(shape=place.shape) if is_moved else value)
             places.append(place if is_moved else None)
-        if step.kernel is None or not any(places):
+        if not any(places):
             return step
-        return step._replace(values=values, kernel=replace(step.kernel, places=tuple(places)))
+        return replace(step, values=values, kernel=replace(step.kernel, places=tuple(places)))
 
     def _find_among_parts(self, whole: Value, parts: list[Value], assembly: Assembly) -> None:
         """A later concatenation may have all the same parts side by side, as in DenseNet."""
@@ -131,14 +163,9 @@ class _Views:
         return self._inside.get(value.buffer, (value, (0,) * len(value.shape)))
 
     def _may_move(self, value: Value) -> bool:
-        buffer = value.buffer
-        return (
-            buffer.weight is None
-            and buffer.argument is None
-            and all(
-                step.kernel and use.shape == value.shape and self._is_flexible(step.kernel)
-                for step, use in self._uses[buffer]
-            )
+        return isinstance(value.buffer.storage, Arena) and all(
+            isinstance(step, Launch) and use.shape == value.shape and self._is_flexible(step.kernel)
+            for step, use in self._uses[value.buffer]
         )
 
 

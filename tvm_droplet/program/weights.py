@@ -1,13 +1,16 @@
 """Where a library finds its weights."""
 
 import hashlib
-from typing import Any, BinaryIO, Protocol
+from typing import BinaryIO, Protocol
 
-from .steps import ALIGNMENT
+import numpy as np
+from tvm.runtime import Tensor
+
+from .memory import ALIGNMENT
 
 
 class Weights(Protocol):
-    def address_of(self, tensor: Any) -> str:
+    def address_of(self, tensor: Tensor) -> str:
         """As an expression in C."""
 
 
@@ -18,7 +21,7 @@ class StoredWeights:
         self._file = file
         self._offsets: dict[bytes, int] = {}
 
-    def address_of(self, tensor: Any) -> str:
+    def address_of(self, tensor: Tensor) -> str:
         data = _bytes_of(tensor)
         if (digest := hashlib.sha256(data).digest()) not in self._offsets:
             self._offsets[digest] = self._file.tell()
@@ -31,12 +34,12 @@ class HeldWeights:
     """In this process, for a library that is never saved. They last as long as this object."""
 
     def __init__(self) -> None:
-        self._held: list[Any] = []
+        self._held: list[Tensor] = []
 
-    def address_of(self, tensor: Any) -> str:
+    def address_of(self, tensor: Tensor) -> str:
         self._held.append(tensor)
         return f"(char *){tensor.data_ptr()}u"
 
 
-def _bytes_of(tensor: Any) -> Any:
+def _bytes_of(tensor: Tensor) -> np.ndarray:
     return tensor.numpy().reshape(-1).view("uint8")
