@@ -6,6 +6,7 @@ from onnx.helper import make_node as node
 
 from tvm_droplet.compiler.lowering import check
 from tvm_droplet.compiler.variants import schedule, with_choices
+from tvm_droplet.program.steps import Once, launches_in
 from tvm_droplet.program.work import described
 from tvm_droplet.tuner.reading import read_workload
 
@@ -15,8 +16,8 @@ SAME = {"pads": [1] * 4}
 def launches(model, target):
     """Of the calls after the first."""
     steps = schedule(model, None, target).program.main.steps
-    first = [step.kind for step in steps].index("end") if steps[0].kind == "once" else 0
-    names = [step.kernel.name.rpartition("_")[0] for step in steps[first:] if step.kernel]
+    regular = launches_in([step for step in steps if not isinstance(step, Once)])
+    names = [step.kernel.name.rpartition("_")[0] for step in regular]
     return names[:-1] if names[-1] == "reshape" else names  # only an output's is a kernel
 
 

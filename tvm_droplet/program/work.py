@@ -11,7 +11,7 @@ from ..layers.catalogue import layer_of
 from ..loops.loop_nest import LoopNest, nests_of, nodes_of
 from ..shapes.sizes import usual, vars_of
 from .program import Program
-from .steps import bytes_of
+from .steps import Weight, bytes_of
 
 
 def flop_of(func: tirx.PrimFunc) -> float:
@@ -28,10 +28,9 @@ def described(program: Program) -> list[dict[str, object]]:
     taken: set[str] = set()
     entries: list[dict[str, object]] = []
     for step, calls in zip(program.launches, program.calls(), strict=True):
-        assert step.kernel is not None
         func, nodes = step.kernel.func, _nodes(step.origin, program.ancestry, taken)
         sizes = [bytes_of(list(map(usual, x.shape)), str(x.dtype)) for x in func.params]
-        is_weight = [value.buffer.weight is not None for value in step.values]
+        is_weight = [isinstance(value.buffer.storage, Weight) for value in step.values]
         weights = sum(size for size, flag in zip(sizes, is_weight, strict=True) if flag)
         others = sum(sizes) - weights
         if any(nodes_of(x.indices, type(x)) for x in nodes_of(func.body, tvm.ir.TensorLoad)):
