@@ -1,12 +1,13 @@
 """Compile the kernels, the graph and the runtime into one shared library."""
 
 import functools
+import os
 import re
 import subprocess
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tvm.target import Target
 from tvm_ffi import libinfo
@@ -16,7 +17,8 @@ from ..runtime.features import needed_features
 from ..runtime.metadata import Metadata, as_bytes
 from ..targets.linker import OWN_SYMBOLS_FIRST
 from ..targets.target import cpu_name, required_features
-from .kernels import objects_of, side_by_side
+from .object_cache import cached
+from .objects import objects_of, side_by_side
 from .program import Program
 from .source import Variant, graph_source, render
 from .weights import StoredWeights, Weights
@@ -94,7 +96,7 @@ def link_for_trials(linker: Sequence[str], library: Path) -> None:
     _run(linker, [*arguments, "-lm", "-ldl", "-o", library.name], library.parent)
 
 
-def rendered(template: str, metadata: Metadata, **values: Any) -> str:
+def rendered(template: str, metadata: Metadata, **values: object) -> str:
     (signature,) = metadata.functions
     values |= {"inputs": signature.inputs, "outputs": signature.outputs}
     places = {x.name: f"sizes[{number}]" for number, x in enumerate(signature.dimensions)}
@@ -112,20 +114,31 @@ def glibc_of(library: Path) -> str:
 
 @functools.cache
 def _runtime(linker: tuple[str, ...]) -> dict[str, bytes]:
-    def build(source: Path) -> tuple[str, bytes]:
+    """The object files that are the same for every model, by name."""
+
+    def compiled(source: Path) -> bytes:
         _run(linker, ["-c", "-xc", str(source), "-o", f"{source.stem}.o"], Path(folder))
-        return source.stem, Path(folder, f"{source.stem}.o").read_bytes()
+        return Path(folder, f"{source.stem}.o").read_bytes()
+
+    def build(source: Path) -> tuple[str, bytes]:
+        return source.stem, cached([source.name, macros, *linker], lambda: compiled(source))
 
     sources = [
         path for path in sorted(RUNTIME.glob("*.c")) if path.name not in (_PARTICULAR, _TRIAL)
     ]
     with writing_to("the temporary folder"), tempfile.TemporaryDirectory() as folder:
+        # They tell the versions of the compiler and of the C library, and the CPU's features.
+        macros = _run(
+            linker, ["-dM", "-E", "-include", "limits.h", "-xc", os.devnull], Path(folder)
+        )
         return dict(side_by_side(build, sources))
 
 
-def _run(linker: Sequence[str], arguments: Sequence[str], folder: Path) -> None:
+def _run(linker: Sequence[str], arguments: Sequence[str], folder: Path) -> str:
+    """Returns what the compiler prints."""
     includes = ["-iquote", str(RUNTIME), *(f"-I{path}" for path in libinfo.include_paths())]
     command = [*linker, *_COMPILING.split(), *includes, *arguments]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
     if done.returncode:
         raise TuningError(f"linking the library failed: {cause(done.stderr)}")
+    return done.stdout

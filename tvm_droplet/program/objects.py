@@ -1,0 +1,99 @@
+"""The machine code of kernels. Each is compiled once, and kept in memory and on disk."""
+
+import functools
+import tempfile
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+from tvm.target import Target
+
+from ..errors import TuningError, cause, writing_to
+from ..loops.tensor_layouts import with_layout, with_plain_shapes
+from ..runtime.cores import usable_cores
+from ..targets.target import pass_context
+from .finishing import ready_kernel
+from .kernels import Kernel
+from .object_cache import cached
+
+T = TypeVar("T")
+R = TypeVar("R")
+_KEPT = 1024  # kernels, whose code a later library of this process may need again
+_OBJECT_BYTES = 1 << 18  # more than a kernel's file has
+
+
+def objects_of(kernels: Iterable[Kernel], target: Target) -> dict[str, bytes]:
+    """Their object files by symbol, as compiled under the current pass context."""
+    distinct, config = list(dict.fromkeys(kernels)), tvm.transform.PassContext.current().config
+    target_json = str(target)  # here, for TVM stores it in the target without a lock
+    config_json = _as_json(config)
+
+    def build(kernel: Kernel) -> bytes:
+        with pass_context(target, **config):  # each thread has its own
+            if config_json is None:
+                return _compiled(kernel, Target(target_json))
+            return _kept_object(kernel, target_json, config_json)
+
+    if target.attrs.get("cl-opt"):  # TVM sets such options in LLVM for the whole process
+        objects = list(map(build, distinct))
+    else:
+        objects = side_by_side(build, distinct)
+    return dict(zip((kernel.symbol(target) for kernel in distinct), objects, strict=True))
+
+
+def side_by_side(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """Like `map`, with a thread for each core."""
+    pool = ThreadPoolExecutor(usable_cores())
+    try:
+        return list(pool.map(work, items))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _as_json(config: tvm_ffi.Map) -> str | None:
+    """`None` if it has what no text describes, such as a pass of the user's."""
+    try:
+        return str(tvm.ir.save_json(config))
+    except (TypeError, RuntimeError, ValueError):
+        return None
+
+
+@functools.lru_cache(_KEPT)
+def _kept_object(kernel: Kernel, target_json: str, config_json: str) -> bytes:
+    # The kernel's own digest has 64 bits, which are too few for all that a user ever compiles.
+    recipe = kernel.identity, tvm.ir.save_json(kernel.func), target_json, config_json
+    return cached(recipe, lambda: _compiled(kernel, Target(target_json)))
+
+
+def _compiled(kernel: Kernel, target: Target) -> bytes:
+    symbol = kernel.symbol(target)
+    try:
+        func = ready_kernel(kernel.name, kernel.func, target, is_of_model=kernel.is_of_model)
+        for position, place in enumerate(kernel.places):
+            func = with_layout(func, position, place.shape, place.of) if place else func
+        func = with_plain_shapes(func) if kernel.is_of_model else func
+        func = _on_one_thread(func) if kernel.is_serial else func
+        parameters = [*(variable.var for variable in kernel.variables), *func.params]
+        func = tirx.PrimFunc(parameters, func.body, func.ret_type, func.attrs)
+        built = tirx.build(tvm.IRModule({symbol: func.with_attr("global_symbol", symbol)}), target)
+    except Exception as error:
+        raise TuningError(f"compiling the library failed: {cause(error)}") from error
+    with writing_to("the temporary folder"), tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "kernel.o")
+        path.write_bytes(bytes(_OBJECT_BYTES))  # LLVM ends the process if one of its writes fails
+        built.write_to_file(str(path), "o")
+        return path.read_bytes()
+
+
+def _on_one_thread(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    def serial(loop: tirx.For) -> tirx.For:
+        kind = tirx.ForKind.SERIAL if loop.kind == tirx.ForKind.PARALLEL else loop.kind
+        return tirx.For(
+            loop.loop_var, loop.min, loop.extent, kind, loop.body, None, loop.annotations
+        )
+
+    return func.with_body(tvm_ffi.structural_map(func.body, (tirx.For, serial)))
