@@ -1,9 +1,10 @@
 import importlib
 import logging
 import os
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,6 +16,7 @@ import tvm_droplet
 from tvm_droplet.cli import bench, profile
 from tvm_droplet.measure.process import workers
 from tvm_droplet.measure.process.fork_client import ForkServer
+from tvm_droplet.program import objects
 from tvm_droplet.runtime import cuda
 from tvm_droplet.targets.telemetry import switch_off_telemetry
 
@@ -25,6 +27,14 @@ pytest_plugins = ["model_fixtures"]
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+def pytest_configure(config):
+    """One scratch cache of object files for the whole run. Its workers inherit the variable."""
+    if not hasattr(config, "workerinput"):
+        scratch = tempfile.TemporaryDirectory(prefix="droplet-cache-")
+        config.add_cleanup(scratch.cleanup)
+        os.environ["XDG_CACHE_HOME"] = scratch.name
 
 
 def pytest_collection_modifyitems(items):
@@ -55,6 +65,23 @@ def fresh_tvm_logger():
     logger = logging.getLogger("tvm.s_tir.meta_schedule")
     logger.handlers, logger.propagate = [], True
     logger.setLevel(logging.NOTSET)
+
+
+@pytest.fixture
+def monkeypatch(monkeypatch):
+    """From its first `setattr`, a test neither gets others' compiled kernels nor leaves its own.
+
+    What it patches may be the code that writes them, of which their keys know nothing.
+    """
+    patch = monkeypatch.setattr
+
+    def patch_without_caches(*arguments, **options):
+        patch(objects, "cached", lambda _, compile_it: compile_it())
+        patch(objects, "_kept_object", lru_cache(None)(objects._kept_object.__wrapped__))
+        patch(*arguments, **options)
+
+    monkeypatch.setattr = patch_without_caches
+    return monkeypatch
 
 
 @pytest.fixture(scope="session")
