@@ -16,7 +16,7 @@ from .dimensions import Dimension, Sizes, from_json, sizes_in
 from .tensors import TensorSpec
 
 # 2 adds inputs that are outputs too, 3 deployments, 4 exported models that have a deployment's
-# runtime, and 5 dimensions with ranges. A file has the lowest that describes it.
+# runtime, and 5 dimensions with ranges. Each only adds to the last, so one reader takes them all.
 FORMAT_VERSION = 5
 DEPLOYMENT = "deployment"
 _MARKER = b"tvm_droplet metadata: "
@@ -94,16 +94,7 @@ class Metadata:
 
 def as_bytes(metadata: Metadata) -> bytes:
     """The C string by which a library describes itself."""
-    updates = any(function.updated for function in metadata.functions)
-    version = 3 if metadata.kind == DEPLOYMENT else 2 if updates else 1
-    fields = {"format": 4 if metadata.c_prefix else version, **asdict(metadata)}
-    if not metadata.c_prefix:
-        del fields["c_prefix"]
-    for function in fields["functions"]:
-        if function["dimensions"]:
-            fields["format"] = 5
-        else:
-            del function["dimensions"]
+    fields = {"format": FORMAT_VERSION, **asdict(metadata)}
     return _MARKER + json.dumps(fields).encode() + b"\0"
 
 
