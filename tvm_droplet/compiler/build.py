@@ -4,7 +4,6 @@ import hashlib
 import logging
 import statistics
 from collections.abc import Sequence
-from typing import Any
 
 import tvm
 import tvm_ffi
@@ -17,8 +16,8 @@ from ..cpu.cpu import Cpu
 from ..errors import cause
 from ..graph.choices import Choices, Decision, SiteKey
 from ..graph.instances import instance_of
-from ..graph.relax_graph import has_graph, kernel_origins, kernels
-from ..graph.tied_weights import REPACKER, share_repacked
+from ..graph.relax_graph import calls_of, has_graph, kernel_origins, kernels
+from ..graph.tied_weights import share_repacked
 from ..layers.catalogue import is_layer
 from ..layers.default import default_schedule
 from ..layers.settings import note_by_size
@@ -33,6 +32,7 @@ from ..verify.gpu_guards import guarded_on_gpu
 
 logger = logging.getLogger(__name__)
 
+# Alone, records this close are within the noise, so the model's descent may try the runner-up.
 _LEADERS, _CLOSE = 2, 1.05
 
 
@@ -128,13 +128,20 @@ def _prepack_weights(mod: tvm.IRModule) -> tvm.IRModule:
     blank = opaque_block("root", opaque_block("blank", tirx.Evaluate(0)))
     for name, func in weightless.items():
         mod[name] = func.with_body(blank)
+    unsplit = {name.name_hint for name in kernels(mod)}
     mod = relax.transform.SplitLayoutRewritePreproc()(mod)
     for name, func in weightless.items():
         mod[name] = func
-    mod = share_repacked(mod)
-    for name, func in kernels(mod).items():
-        if name.name_hint.endswith(REPACKER):
-            mod[name] = _clearing_first(func)
+    # Of each kernel that it has split, the first half takes nothing but weights.
+    repackings = [
+        call
+        for call in calls_of(mod, "call_tir")
+        if call.args[0].name_hint not in unsplit
+        and all(isinstance(x, tvm.ir.GenericConst) for x in call.args[1].fields)
+    ]
+    mod = share_repacked(mod, repackings)
+    for name in {call.args[0].name_hint for call in repackings}:
+        mod[name] = _clearing_first(mod[name])
     return relax.transform.DeadCodeElimination()(relax.transform.FoldConstant()(mod))
 
 
@@ -152,7 +159,7 @@ def _clearing_first(repacker: tirx.PrimFunc) -> tirx.PrimFunc:
 
 def _chosen_record(
     func: tirx.PrimFunc, database: ms.Database | None, choices: Choices | None, origins: list[str]
-) -> Any:
+) -> ms.database.TuningRecord | None:
     """The best, unless one that is nearly as fast alone has proved faster inside the model."""
     workload = as_workload(func)
     if database is None or not database.has_workload(workload):
@@ -170,7 +177,9 @@ def _chosen_record(
     return named.get(chosen)
 
 
-def _replayed(name: str, func: tirx.PrimFunc, record: Any, target: Target) -> tirx.PrimFunc | None:
+def _replayed(
+    name: str, func: tirx.PrimFunc, record: ms.database.TuningRecord, target: Target
+) -> tirx.PrimFunc | None:
     workload = as_workload(func)
     # Equal workloads may name their blocks differently, and a trace finds blocks by name.
     recorded = record.workload.mod

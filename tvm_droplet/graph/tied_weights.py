@@ -3,8 +3,7 @@
 The matmul decides the layout, for it reads the whole table. A lookup reads a few rows, and follows.
 """
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import tvm
@@ -15,7 +14,6 @@ from ..loops.loop_nest import nodes_of
 from ..loops.tensor_layouts import with_layout
 from .relax_graph import calls_of, operator_of, rewrite_calls
 
-REPACKER = "_weight_prepack"  # as TVM ends their names
 _LEAST_SHARED = 1 << 16  # of elements
 
 
@@ -56,9 +54,8 @@ def share_transposed(mod: tvm.IRModule) -> tvm.IRModule:
     return relax.transform.DeadCodeElimination()(rewrite_calls(mod, rule))
 
 
-def share_repacked(mod: tvm.IRModule) -> tvm.IRModule:
-    """For a module whose weights go through calls that repack them."""
-    repackings = [c for c in calls_of(mod, "call_tir") if c.args[0].name_hint.endswith(REPACKER)]
+def share_repacked(mod: tvm.IRModule, repackings: Sequence[relax.Call]) -> tvm.IRModule:
+    """Let lookups read a table as one of these calls repacks it."""
 
     def rule(builder: relax.BlockBuilder, call: relax.Call, _: object) -> relax.Expr:
         for position, table in _tables(mod, call):
@@ -72,11 +69,12 @@ def share_repacked(mod: tvm.IRModule) -> tvm.IRModule:
     return rewrite_calls(mod, rule)
 
 
-def _tables(mod: tvm.IRModule, call: relax.Call) -> Iterator[tuple[int, Any]]:
+def _tables(mod: tvm.IRModule, call: relax.Call) -> Iterator[tuple[int, tvm.ir.GenericConst]]:
     """The large constant matrices in which a kernel looks rows up."""
-    if operator_of(call) != "call_tir" or (func := mod[call.args[0]]).attrs.get(
-        "tirx.is_scheduled"
-    ):
+    if operator_of(call) != "call_tir":
+        return
+    func = mod[call.args[0]]
+    if func.attrs.get("tirx.is_scheduled"):
         return
     for position, argument in enumerate(call.args[1].fields):
         if not isinstance(argument, tvm.ir.GenericConst) or argument.ty.ndim != 2:
@@ -92,13 +90,13 @@ def _looks_up(func: tirx.PrimFunc, table: tirx.Var) -> bool:
     return any(nodes_of(load.indices, tvm.ir.TensorLoad) for load in loads)
 
 
-def _are_transposes(a: Any, b: Any) -> bool:
+def _are_transposes(a: tvm.ir.GenericConst, b: tvm.ir.GenericConst) -> bool:
     if tuple(a.value.shape) != tuple(b.value.shape)[::-1] or a.value.dtype != b.value.dtype:
         return False
     return np.array_equal(np.from_dlpack(a.value), np.from_dlpack(b.value).T)
 
 
-def _are_strips_of(table: Any, strips: Any) -> bool:
+def _are_strips_of(table: tvm.ir.GenericConst, strips: tvm.ir.GenericConst) -> bool:
     """Whether a template has packed the table's transpose as these."""
     (rows, columns), (count, depth, lanes) = table.value.shape, strips.value.shape
     if (count, depth) != (-(-rows // lanes), columns) or table.value.dtype != strips.value.dtype:
@@ -108,7 +106,7 @@ def _are_strips_of(table: Any, strips: Any) -> bool:
     )
 
 
-def _in_strips(lanes: int) -> Any:
+def _in_strips(lanes: int) -> tirx.IndexMap:
     return tirx.IndexMap.from_func(lambda row, column: [row // lanes, column, row % lanes])
 
 
@@ -117,13 +115,14 @@ def _reading(
     mod: tvm.IRModule,
     call: relax.Call,
     position: int,
-    table: Any,
-    layout: Any,
+    table: relax.Expr,
+    layout: tirx.IndexMap,
 ) -> relax.Expr:
+    """The call with `table` at `position`, whose elements lie as `layout` says."""
     func = mod[call.args[0]]
     old = func.params[position]
 
-    def place(indices: Any) -> Any:
+    def place(indices: Sequence[tvm.ir.Expr]) -> Sequence[tvm.ir.Expr]:
         # An index beyond the table must not land in the last panel's spare room.
         places = [
             tirx.Select(i < size, i, tirx.const(-1, str(i.ty)))
