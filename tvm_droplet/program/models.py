@@ -4,7 +4,6 @@ import platform
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import tvm
 from tvm import relax, tirx
@@ -13,6 +12,7 @@ from tvm.target import Target
 from ..errors import InputError, writing_to
 from ..graph.choices import Choices
 from ..graph.origins import Ancestry, graphs_of
+from ..graph.repeats import repeats_of
 from ..loops.code import index
 from ..loops.loop_nest import nodes_of
 from ..runtime.deployed import NativeEngine
@@ -56,7 +56,9 @@ def native_program(
         if is_needed:
             raise
         return None
-    is_whole = len(program.routines) == len(list(graphs_of(mod)))
+    # A function that `main` never calls is for the users of TVM's machine.
+    graphs = (name.name_hint for name, func in graphs_of(mod) if not repeats_of(func))
+    is_whole = all(name in program.routines for name in graphs)
     if is_whole and not any(map(_calls_tvm, program.kernels)):
         return program
     if is_needed:
@@ -106,7 +108,7 @@ def _door(main: relax.Function, signature: Signature) -> tvm.IRModule:
         for _ in range(2)
     )
 
-    def shape(spec: TensorSpec, sizes: dict[str, Any]) -> list[Any]:
+    def shape(spec: TensorSpec, sizes: dict[str, tvm.ir.Var]) -> list[tvm.ir.Expr]:
         return [index(evaluate(size, sizes, IN_TIR)) for size in spec.shape]
 
     kinds = [relax.TensorType(shape(spec, outer), spec.dtype) for spec in specs]
@@ -127,14 +129,14 @@ def _door(main: relax.Function, signature: Signature) -> tvm.IRModule:
     return builder.get()
 
 
-def tensors_in(kind: Any) -> Iterator[Any]:
+def tensors_in(kind: tvm.ir.Type) -> Iterator[relax.TensorType]:
     for item in kind.fields if isinstance(kind, relax.TupleType) else ():
         yield from tensors_in(item)
     if isinstance(kind, relax.TensorType):
         yield kind
 
 
-def _nested(kind: Any, values: Iterator[Any]) -> Any:
+def _nested(kind: tvm.ir.Type, values: Iterator[relax.Expr]) -> relax.Expr:
     is_tuple = isinstance(kind, relax.TupleType)
     return (
         relax.Tuple([_nested(item, values) for item in kind.fields]) if is_tuple else next(values)

@@ -14,6 +14,7 @@ from ..errors import InputError
 from ..graph.choices import Choices, Decision, SiteKey
 from ..graph.origins import Ancestry, origins_in
 from ..graph.relax_graph import operator_of
+from ..graph.repeats import Repeats, repeats_of, step_of
 from ..layers.settings import written_out
 from ..loops.loop_nest import nodes_of
 from ..runtime.metadata import Signature
@@ -25,10 +26,13 @@ from .steps import (
     Arena,
     Argument,
     Call,
+    Carried,
     Clear,
     Copy,
     If,
     Launch,
+    Loop,
+    Stacked,
     Step,
     Value,
     Weight,
@@ -76,6 +80,8 @@ class Program:
             for step in walk(routine.steps):
                 if isinstance(step, Call):
                     counts[step.callee] += counts[name]
+                elif isinstance(step, Loop):
+                    counts[step.callee] += counts[name] * step.times
         return [counts[name] for name, x in self.routines.items() for _ in launches_in(x.steps)]
 
 
@@ -201,8 +207,20 @@ class _Translator:
         if not isinstance(self._mod[name], relax.Function):
             raise InputError(f"cannot deploy it: the call of {name} needs TVM's runtime")
         inputs, outputs = list(_leaves(list(map(self._visit, call.args)))), list(_leaves(results))
-        self._steps.append(Call(name, [*inputs, *outputs], self._arena_for(name)))
+        if repeats := repeats_of(self._mod[name]):
+            self._steps.append(self._loop(step_of(self._mod, name), repeats, inputs, outputs))
+        else:
+            self._steps.append(Call(name, [*inputs, *outputs], self._arena_for(name)))
         return results
+
+    def _loop(self, step: str, repeats: Repeats, inputs: list[Value], outputs: list[Value]) -> Loop:
+        times, split = repeats
+        states = [
+            Carried(first, Value.new(last.shape, last.dtype), last)
+            for first, last in zip(inputs[:split], outputs[:split], strict=True)
+        ]
+        stacked = [Stacked(Value.new(x.shape[1:], x.dtype), x) for x in outputs[split:]]
+        return Loop(step, times, states, inputs[split:], stacked, self._arena_for(step))
 
     def _arena_for(self, callee: str) -> Value:
         layout = self.routine(callee).layout

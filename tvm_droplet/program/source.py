@@ -13,7 +13,20 @@ from ..runtime.dimensions import Dimension, Formula, evaluate
 from ..shapes.sizes import Extent, Size, Variable
 from .memory import Offsets
 from .program import Program, Routine
-from .steps import Argument, Call, Clear, Copy, If, Launch, Once, Step, Value, Weight, bytes_of
+from .steps import (
+    Argument,
+    Call,
+    Clear,
+    Copy,
+    If,
+    Launch,
+    Loop,
+    Once,
+    Step,
+    Value,
+    Weight,
+    bytes_of,
+)
 from .weights import Weights
 from .work import described
 
@@ -96,6 +109,8 @@ class _Writer:
                 yield self._launch(step)
             case Call(callee, arguments, arena):
                 yield self._call(callee, list(map(at, arguments)), arena)
+            case Loop():
+                yield from self._loop(step)
             case Copy(source, destination):
                 yield f"memcpy({at(destination)}, {at(source)}, {self._bytes(source)});"
             case Clear(tensor):
@@ -111,6 +126,21 @@ class _Writer:
                 yield "} else {"
                 yield from self._block(otherwise)
                 yield "}"
+
+    def _loop(self, loop: Loop) -> Iterator[str]:
+        at, is_odd = self._address, f"({loop.times} - turn) % 2"
+        before = [
+            f"turn == 0 ? {at(first)} : {is_odd} ? {at(spare)} : {at(last)}"
+            for first, spare, last in loop.states
+        ]
+        after = [f"{is_odd} ? {at(last)} : {at(spare)}" for _, spare, last in loop.states]
+        rows = [at(row) for row, _ in loop.outputs]
+        yield f"for (size_t turn = 0; turn < {loop.times}; turn++) {{"
+        yield self._call(loop.callee, [*before, *map(at, loop.given), *after, *rows], loop.arena)
+        for row, stack in loop.outputs:
+            size = self._bytes(row)
+            yield f"memcpy({at(stack)} + turn * {size}, {at(row)}, {size});"
+        yield "}"
 
     def _call(self, callee: str, addresses: list[str], arena: Value) -> str:
         arguments = f"{_array('char *', addresses)}, {self._address(arena)}, sizes"

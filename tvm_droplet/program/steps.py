@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -105,6 +106,40 @@ class Call:
         return *self.arguments, self.arena
 
 
+class Carried(NamedTuple):
+    """A state of a loop. The turns write to `spare` and `last` alternately, and end with `last`."""
+
+    first: Value
+    spare: Value
+    last: Value
+
+
+class Stacked(NamedTuple):
+    """An output of a loop. Each turn writes to `row`, which is then copied into `stack`."""
+
+    row: Value
+    stack: Value
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """Run another routine many times.
+
+    That takes the states, the `given` values, and places for the next states and for the rows.
+    """
+
+    callee: str
+    times: int
+    states: Sequence[Carried]
+    given: Sequence[Value]
+    outputs: Sequence[Stacked]
+    arena: Value
+
+    @property
+    def values(self) -> Sequence[Value]:
+        return *chain(*self.states), *self.given, *chain(*self.outputs), self.arena
+
+
 @dataclass(frozen=True, eq=False)
 class If:
     condition: Value
@@ -132,7 +167,7 @@ class Once:
 
 
 #: The `values` of a step are those that it uses itself, without those of the steps inside it.
-Step = Launch | Copy | Clear | Call | If | Once
+Step = Launch | Copy | Clear | Call | Loop | If | Once
 
 
 def walk(steps: Sequence[Step]) -> Iterator[Step]:

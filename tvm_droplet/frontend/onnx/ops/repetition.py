@@ -2,23 +2,24 @@
 
 Relax has no loop, and its recursion uses the machine's stack. So the step is a function, which
 another calls 16 times, which a third calls 16 times, and so on. They are public, for the graph
-passes inline private ones.
+passes inline private ones. TVM's virtual machine makes all those calls, and our own runtime runs
+one loop instead: see `graph.repeats`.
 """
 
-from collections.abc import Callable, Sequence
-from functools import cache
-from typing import Any
+from collections.abc import Callable
+from functools import cache, partial
 
 import tvm
 import tvm_ffi
 from tvm import relax
 from tvm.relax import op
 
+from ....graph.repeats import Repeats, with_repeats
 from .node import constant
 
 _FAN_OUT = 16
 
-Values = list[Any]
+Values = list[relax.Expr]
 #: From the step's number, the states and the given values: the next states, and the outputs.
 Step = Callable[[relax.Expr, Values, Values], tuple[Values, Values]]
 
@@ -52,20 +53,25 @@ def repeat(
         while size * _FAN_OUT < times:
             size *= _FAN_OUT
         for done in range(0, times, size):
-            call = builder.emit(
-                relax.Call(several(min(size, times - done)), state + values[split:])
-            )
-            results = [builder.emit(call[i]) for i in range(len(call.ty.fields))]
+            results = called(min(size, times - done), state + values[split:])
             state = results[:split]
             parts.append(results[split:])
         return [*state, *(builder.emit(op.concat(list(p))) for p in zip(*parts, strict=True))]
 
+    def called(times: int, values: Values) -> Values:
+        call = builder.emit(relax.Call(several(times), values))
+        return [builder.emit(call[i]) for i in range(len(call.ty.fields))]
+
     @cache
     def several(times: int) -> tvm.ir.GlobalVar:
-        body = once if times == 1 else lambda parameters: chained(times, parameters)
-        return _outlined(builder, f"steps_{times}", arguments, body)
+        body = once if times == 1 else partial(chained, times)
+        function = _outlined(builder, f"steps_{times}", arguments, body)
+        if times > 1:
+            marked = with_repeats(builder.get()[function], Repeats(times, split))
+            builder.update_func(function, marked)
+        return function
 
-    results = chained(count, arguments)
+    results = called(count, arguments) if count > 1 else chained(count, arguments)
     return results[1:split], results[split:]
 
 
@@ -76,7 +82,7 @@ def row(sequence: relax.Expr, number: relax.Expr) -> relax.Expr:
 def _outlined(
     builder: relax.BlockBuilder,
     name: str,
-    arguments: Sequence[Any],
+    arguments: Values,
     body: Callable[[Values], Values],
 ) -> tvm.ir.GlobalVar:
     parameters = [relax.Var(f"x{i}", value.ty) for i, value in enumerate(arguments)]
