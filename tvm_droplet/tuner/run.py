@@ -244,6 +244,7 @@ class Run:
             _machine=self.machine,
             _folder=directory.path.absolute(),
             _manifest=directory.manifest,
+            _progress=self.progress,
         )
 
     def _of_the_model(self) -> dict[str, Any]:
