@@ -4,13 +4,18 @@ import contextlib
 import logging
 import math
 import sys
+import threading
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from . import units
 
+if TYPE_CHECKING:
+    from tqdm import tqdm
+
 _LINE_SECS = 10.0
+_QUIET_SECS = 3.0  # a stage that ends sooner is not worth a line
 
 
 @contextlib.contextmanager
@@ -30,7 +35,7 @@ def redirected(logger: logging.Logger, handler: logging.Handler, level: int) -> 
 class Progress:
     def __init__(self, enabled: bool) -> None:
         self._enabled = enabled
-        self._bar: Any = None
+        self._bar: tqdm | None = None
         self._start = self._last_line = 0.0
         self._deadline = math.inf
         self._budget: int | None = None
@@ -43,6 +48,28 @@ class Progress:
         if not self._enabled or logger.hasHandlers():
             return contextlib.nullcontext()
         return redirected(logger, _Printer(self), logger.level or logging.INFO)
+
+    @contextlib.contextmanager
+    def stage(self, doing: str) -> Iterator[None]:
+        """For work that has no trials to count: say what it is, and for how long it has gone on."""
+        start, ended = time.monotonic(), threading.Event()
+
+        def report() -> None:
+            pause = _QUIET_SECS
+            while not ended.wait(pause):
+                self.write(f"{doing}: {units.duration(time.monotonic() - start)} so far")
+                pause = _LINE_SECS
+
+        # The work itself is in long calls of TVM and ONNX Runtime, which tell nothing.
+        reporter = threading.Thread(target=report, daemon=True)
+        if self._enabled:
+            reporter.start()
+        try:
+            yield
+        finally:
+            ended.set()
+            if reporter.is_alive():
+                reporter.join()
 
     @contextlib.contextmanager
     def bar(self, deadline: float, trials: int | None) -> Iterator[None]:
@@ -95,6 +122,5 @@ class _Printer(logging.Handler):
         self._progress = progress
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._progress.write(
-            "warning: " * (record.levelno >= logging.WARNING) + record.getMessage()
-        )
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        self._progress.write(prefix + record.getMessage())

@@ -104,7 +104,7 @@ def tune(
             outputs=outputs,
             seed=seed,
         )
-        read = replace(for_target(machine.target), for_target=for_target)
+        read = replace(for_target(machine.target, progress=display), for_target=for_target)
         folder = re.sub(r"[^\w=.-]+", "_", read.name).lstrip(".")[:100] or "main"
         path = Path("tuning_logs", folder) if work_dir is None else Path(work_dir).expanduser()
         with open_directory(path, machine.target) as directory:

@@ -15,6 +15,7 @@ from ..compiler.lowering import lower
 from ..errors import InputError, cause, require_names, suggest
 from ..frontend.relax import read_relax
 from ..graph.relax_graph import has_graph
+from ..report.progress import Progress
 from ..shapes.settling import Shapes, Typical, has_ranges
 from ..zoo.kernels import KERNELS, make_kernel
 from ..zoo.models import MODELS
@@ -30,6 +31,7 @@ def read_workload(
     inputs: Any = None,
     outputs: Sequence[str] | None = None,
     seed: int = 0,
+    progress: Progress | None = None,
 ) -> Workload:
     """A model comes out lowered, and checked against its reference."""
     require_names("shapes", shapes, "shapes")
@@ -40,51 +42,63 @@ def read_workload(
         raise InputError(f"outputs must be a list of names, not {outputs!r}")
     if has_ranges(shapes or {}) and target.kind.name != "llvm":
         raise InputError("ranges of sizes are for CPUs; for a GPU, give each dimension one size")
-    name = None
     if isinstance(source, Workload):
         return source
-    if isinstance(source, str | os.PathLike):
-        name, source = _resolve(os.fspath(source))
-    is_pytorch = _is_pytorch(source)
-    is_onnx = not is_pytorch and (isinstance(source, Path) or type(source).__name__ == "ModelProto")
-    if outputs and not is_onnx:
-        raise InputError("outputs are for ONNX models: any other workload has its own")
-    if is_pytorch:
-        from ..frontend.pytorch import read_pytorch
+    progress = progress or Progress(enabled=False)
+    with progress.stage("reading"):
+        name = None
+        if isinstance(source, str | os.PathLike):
+            name, source = _resolve(os.fspath(source))
+        if outputs and not _is_onnx(source):
+            raise InputError("outputs are for ONNX models: any other workload has its own")
+        if _is_pytorch(source):
+            from ..frontend.pytorch import read_pytorch
 
-        model = read_pytorch(source, shapes or {}, inputs, seed, typical)
+            model = read_pytorch(source, shapes or {}, inputs, seed, typical)
+        else:
+            require_names("inputs", inputs, "arrays")
+            given = dict(inputs or {})
+            if _is_onnx(source):
+                from ..frontend.onnx.read import read_onnx  # onnx loads only for those who use it
+
+                cut = list(outputs or ())
+                model = read_onnx(source, shapes or {}, given, seed, cut, typical=typical)
+            elif isinstance(source, tvm.IRModule) and has_graph(source):
+                model = read_relax(source, target, given, seed, shapes, typical)
+            else:
+                return of_kernels(*_kernels_in(source, name), given, shapes, typical)
+    with progress.stage("compiling and checking"):
         return of_model(name or model.name, lower(model, target), target)
-    require_names("inputs", inputs, "arrays")
-    given = dict(inputs or {})
-    if is_onnx:
-        from ..frontend.onnx.read import read_onnx  # onnx loads only for those who use it
 
-        model = read_onnx(source, shapes or {}, given, seed, list(outputs or ()), typical=typical)
-    elif isinstance(source, PrimFunc):
+
+def _kernels_in(source: object, name: str | None) -> tuple[str, dict[str, PrimFunc]]:
+    """The workload's name, if it has none yet, and its functions by theirs."""
+    if isinstance(source, PrimFunc):
         name = name or str(source.attrs.get("global_symbol", "main"))
-        return of_kernels(name, {name.partition(":")[0]: source}, given, shapes, typical)
-    elif not isinstance(source, tvm.IRModule):
+        return name, {name.partition(":")[0]: source}
+    if not isinstance(source, tvm.IRModule):
         raise InputError(
             f"cannot tune a {type(source).__name__}: give a PrimFunc, an IRModule, "
             "an ONNX file or model, a PyTorch module, or a built-in name"
         )
-    elif has_graph(source):
-        model = read_relax(source, target, given, seed, shapes, typical)
-    else:
-        functions = {var.name_hint: func for var, func in source.functions_items()}
-        name = name or (next(iter(functions)) if len(functions) == 1 else "module")
-        return of_kernels(name, dict(sorted(functions.items())), given, shapes, typical)
-    return of_model(name or model.name, lower(model, target), target)
+    functions = {var.name_hint: func for var, func in source.functions_items()}
+    name = name or (next(iter(functions)) if len(functions) == 1 else "module")
+    return name, dict(sorted(functions.items()))
 
 
-def _is_pytorch(source: Any) -> bool:
+def _is_onnx(source: object) -> bool:
+    is_file = isinstance(source, Path) and not _is_pytorch(source)
+    return is_file or type(source).__name__ == "ModelProto"
+
+
+def _is_pytorch(source: object) -> bool:
     if isinstance(source, Path):
         return source.suffix.lower() == ".pt2"
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(source, torch.nn.Module | torch.export.ExportedProgram)
 
 
-def _resolve(text: str) -> tuple[str, Any]:
+def _resolve(text: str) -> tuple[str, object]:
     head, _, tail = text.rpartition(":")
     if text.partition(":")[0] in KERNELS:
         return text, make_kernel(text)
@@ -102,7 +116,7 @@ def _resolve(text: str) -> tuple[str, Any]:
     )
 
 
-def _from_script(path: Path, name: str) -> Any:
+def _from_script(path: Path, name: str) -> object:
     """A PrimFunc or module that a script defines, or that a function in it returns."""
     if not path.is_file():
         raise InputError(f"{path} does not exist")

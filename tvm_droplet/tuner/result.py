@@ -5,17 +5,21 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from tvm.s_tir import meta_schedule as ms
 
 from ..errors import require_names
+from ..report.progress import Progress
 from ..report.summary import Summary, render
 from ..targets.machine import TargetMachine
 from ..workdir.manifest import Manifest
 from .export import export
 from .workload import Workload
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +34,7 @@ class Result(Summary):
     _machine: TargetMachine
     _folder: Path
     _manifest: Manifest | None  # a later run in the directory replaces the file
+    _progress: Progress
     #: What the check of the latest `export` or `deploy` had to leave out. Only a library for which
     #: this is empty is verified.
     unchecked: list[str] = field(default_factory=list)
@@ -57,7 +62,9 @@ class Result(Summary):
         require_names("inputs", inputs, "arrays")
         machine = replace(self._machine, cc=cc or self._machine.cc)
         library = Path(path).expanduser()
-        self._note(library, export(self._workload, self.database, machine, library, inputs or {}))
+        with self._progress.stage(f"exporting {library}"):
+            unchecked = export(self._workload, self.database, machine, library, inputs or {})
+        self._note(library, unchecked)
 
     def deploy(
         self,
@@ -83,11 +90,12 @@ class Result(Summary):
 
         machine = replace(self._machine, cc=cc or self._machine.cc)
         name = Path(path).expanduser()
-        files, unchecked = deploy(self._workload, self.database, machine, name, also_for)
+        with self._progress.stage(f"deploying {name}"):
+            files, unchecked = deploy(self._workload, self.database, machine, name, also_for)
         self._note(files[0], unchecked)
         return files
 
-    def plot(self) -> Any:
+    def plot(self) -> "Figure":
         """Latency against tuning time, with the phases marked, as a matplotlib figure."""
         from ..report.charts import latency_figure
         from ..report.reading import read_history
