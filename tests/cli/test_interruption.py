@@ -14,6 +14,8 @@ import pytest
 from support import COMMAND, SMALL_MATMUL, is_alive, run_command, stored_digests, wait_until
 
 import tvm_droplet
+from tvm_droplet.cli import bench, main
+from tvm_droplet.tuner.result import Result
 from tvm_droplet.workdir.trial_log import DEFAULT_SCHEDULE, RETIMING, read_trials
 
 pytestmark = pytest.mark.usefixtures("warm_workers")
@@ -72,6 +74,19 @@ def test_a_signal_ends_the_run_with_its_summary(number, running, tmp_path):
 def test_an_interrupt_inside_an_exec_of_text_keeps_the_exit_status(tmp_path):
     (tmp_path / "script.py").write_text("exec('raise KeyboardInterrupt')")
     assert run_command("tune", "script.py:kernel", cwd=tmp_path).returncode == 130
+
+
+def test_outside_the_search_nothing_is_said_to_go_on(tmp_path, monkeypatch, capsys):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Result, "export", interrupt)
+    monkeypatch.setattr(bench, "compare", interrupt)
+    monkeypatch.chdir(tmp_path)
+    assert main(["tune", SMALL_MATMUL, "--trials", "0", "-o", "m.so"]) == 130
+    assert capsys.readouterr().err.endswith("reading, checking and exporting start over\n")
+    assert main(["bench", "m.so"]) == 130
+    assert capsys.readouterr().err == "interrupted\n"
 
 
 def test_an_interrupt_while_tvm_logs_does_not_abort(tmp_path):
@@ -136,7 +151,7 @@ def test_a_signal_ends_the_command_inside_a_long_native_call():
     code = (
         "import ctypes, tvm_droplet.cli.interruption as i\n"
         "i._PATIENCE_SECS = 0.2\n"
-        "with i.prompt_exit():\n"
+        "with i.prompt_exit('stopped'):\n"
         "    libc = ctypes.CDLL(None); mutex = ctypes.create_string_buffer(64)\n"
         "    libc.pthread_mutex_lock(mutex); print(flush=True); libc.pthread_mutex_lock(mutex)\n"
     )
@@ -150,4 +165,4 @@ def test_a_signal_ends_the_command_inside_a_long_native_call():
         finally:
             if process.poll() is None:
                 process.kill()
-        assert "run the same again" in process.stderr.read()
+        assert process.stderr.read() == "stopped\n"

@@ -10,7 +10,7 @@ import tvm
 
 from ..cpu.cpu import Cpu
 from ..errors import InputError, TuningError, suggest
-from ..report.summary import ADVICE, describe_machine
+from ..report.summary import describe_machine
 from ..targets.target import host_target, target_config
 from ..targets.telemetry import switch_off_telemetry
 from ..tuner.result import Interrupted
@@ -18,6 +18,10 @@ from . import bench, listing, profile, refine, report, tune
 from .interruption import EXIT_STATUS, prompt_exit
 
 DONE, FAILED, BAD_INPUT = 0, 1, 2
+# True at any moment. A search that is interrupted has a summary, which says how to go on.
+_INTERRUPTED_RUN = (
+    "interrupted: any stored trials are kept; reading, checking and exporting start over"
+)
 _COMMANDS = {
     "tune": tune,
     "refine": refine,
@@ -30,16 +34,18 @@ _COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     switch_off_telemetry()  # before a user's script or PyTorch can load ONNX Runtime
+    argv = sys.argv[1:] if argv is None else argv
+    notice = _INTERRUPTED_RUN if argv and argv[0] in ("tune", "refine") else "interrupted"
     try:
-        with prompt_exit():
-            arguments = parse(sys.argv[1:] if argv is None else argv)
+        with prompt_exit(notice):
+            arguments = parse(argv)
             arguments.run(arguments)
     except (InputError, TuningError) as error:
         print(f"error: {error}", file=sys.stderr)
         return BAD_INPUT if isinstance(error, InputError) else FAILED
     except KeyboardInterrupt as interrupt:
         if not isinstance(interrupt, Interrupted):  # that one has shown its summary
-            print(ADVICE, file=sys.stderr)
+            print(notice, file=sys.stderr)
         return EXIT_STATUS
     return DONE
 
@@ -49,7 +55,7 @@ class _Parser(argparse.ArgumentParser):
 
     flags: tuple[str, ...] = ()
 
-    def add_argument(self, *names: Any, **options: Any) -> argparse.Action:
+    def add_argument(self, *names: str, **options: Any) -> argparse.Action:
         self.flags += names
         return super().add_argument(*names, **options)
 

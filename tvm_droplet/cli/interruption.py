@@ -8,17 +8,16 @@ import sys
 import threading
 from collections.abc import Iterator
 
-from ..report.summary import ADVICE
-
 EXIT_STATUS = 130
 _PATIENCE_SECS = 4.0
 
 
 @contextlib.contextmanager
-def prompt_exit() -> Iterator[None]:
+def prompt_exit(notice: str) -> Iterator[None]:
     """Python raises only between native calls, and LLVM or a large database can take long.
 
     Ending the process there is as safe as SIGKILL, which the work directory and workers survive.
+    It then prints the `notice`.
     """
     signals, wakeup = socket.socketpair()
     wakeup.setblocking(False)
@@ -29,7 +28,7 @@ def prompt_exit() -> Iterator[None]:
             while received := signals.recv(1):
                 is_stop = received[0] in (signal.SIGINT, signal.SIGTERM)
                 if is_stop and not ended.wait(_PATIENCE_SECS):
-                    print(ADVICE, file=sys.stderr, flush=True)
+                    print(notice, file=sys.stderr, flush=True)
                     os._exit(EXIT_STATUS)
 
     threading.Thread(target=watch, daemon=True).start()
