@@ -1,12 +1,13 @@
 """Where a library finds its weights."""
 
+import ctypes
 import hashlib
 from typing import BinaryIO, Protocol
 
-import numpy as np
 from tvm.runtime import Tensor
 
 from .memory import ALIGNMENT
+from .steps import bytes_of
 
 
 class Weights(Protocol):
@@ -22,11 +23,11 @@ class StoredWeights:
         self._offsets: dict[bytes, int] = {}
 
     def address_of(self, tensor: Tensor) -> str:
-        data = _bytes_of(tensor)
+        data = _bytes_in(tensor)
         if (digest := hashlib.sha256(data).digest()) not in self._offsets:
             self._offsets[digest] = self._file.tell()
             self._file.write(data)
-            self._file.write(bytes(-data.size % ALIGNMENT))
+            self._file.write(bytes(-data.nbytes % ALIGNMENT))
         return f"weights + {self._offsets[digest]}u"
 
 
@@ -41,5 +42,7 @@ class HeldWeights:
         return f"(char *){tensor.data_ptr()}u"
 
 
-def _bytes_of(tensor: Tensor) -> np.ndarray:
-    return tensor.numpy().reshape(-1).view("uint8")
+def _bytes_in(tensor: Tensor) -> memoryview:
+    """Its own memory, for a copy of a vocabulary would be a fifth of the model."""
+    size = bytes_of(tuple(tensor.shape), str(tensor.dtype))
+    return memoryview((ctypes.c_char * size).from_address(tensor.data_ptr()) if size else b"")
