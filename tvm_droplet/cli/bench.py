@@ -41,9 +41,9 @@ def run(args: Namespace) -> None:
         sides.append(("ONNX Runtime", timed.onnxruntime_secs, timed.onnxruntime_secs_alone))
     if timed.openvino_secs and timed.openvino_secs_alone:
         sides.append(("OpenVINO", timed.openvino_secs, timed.openvino_secs_alone))
-    at = f", at {format_sizes(timed.sizes)}" * bool(timed.sizes)
+    at = f", at {format_sizes(timed.sizes)}" if timed.sizes else ""
     for name, secs, alone in sides:
-        apart = f" ({latency(alone)} alone)" * (len(sides) > 1)
+        apart = f" ({latency(alone)} alone)" if len(sides) > 1 else ""
         print(f"{name}: {latency(secs)}{apart} on {timed.threads} thread(s){at}")
     if timed.ratio:
         print(f"latency over ONNX Runtime's: {timed.ratio:.2f}")

@@ -5,11 +5,12 @@ import re
 from argparse import ArgumentTypeError
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from ..errors import InputError
 from ..shapes.settling import RANGE
 
+T = TypeVar("T")
 _SIZE = re.compile(r" *(0|[1-9]\d{0,9}) *", re.ASCII)
 _NUMBER = r"(\d+\.?\d*|\.\d+)"
 _DURATION = re.compile(
@@ -54,7 +55,7 @@ def sizes(text: str) -> tuple[str, tuple[int, ...]]:
     return name, tuple(map(int, words))
 
 
-def by_name(flag: str, entries: Sequence[tuple[str, Any]]) -> dict[str, Any]:
+def by_name(flag: str, entries: Sequence[tuple[str, T]]) -> dict[str, T]:
     """The values of a flag that may be repeated."""
     names = [name for name, _ in entries]
     if twice := [name for name in names if names.count(name) > 1]:

@@ -42,10 +42,11 @@ def write_wheel(files: Files) -> Path:
     glibc = glibc_of(files.library).replace(".", "_")
     tag = f"py3-none-{f'manylinux_{glibc}' if glibc else 'linux'}_{metadata.architecture}"
     stem = f"{as_in_a_wheel(name)}-{version}"
+    requirements = ["numpy>=1.26", "ml_dtypes"] if needs_ml_dtypes else ["numpy>=1.26"]
     about = {
         f"{stem}.dist-info/METADATA": (
             f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\nRequires-Python: >=3.10\n"
-            "Requires-Dist: numpy>=1.26\n" + "Requires-Dist: ml_dtypes\n" * needs_ml_dtypes
+            + "".join(f"Requires-Dist: {package}\n" for package in requirements)
         ).encode(),
         f"{stem}.dist-info/WHEEL": (
             f"Wheel-Version: 1.0\n{WHEEL_MARK}\nRoot-Is-Purelib: false\nTag: {tag}\n"

@@ -26,11 +26,12 @@ class Place(NamedTuple):
         return (batch, channels // self.block, *pixels, self.block) if self.block else self.whole
 
     def of(self, indices: Sequence[tvm.ir.Expr]) -> list[tvm.ir.Expr]:
+        """The indices in the whole of the element that has these in the tensor."""
         moved = [i + offset if offset else i for i, offset in zip(indices, self.start, strict=True)]
         batch, *pixels, channel = moved
-        return (
-            [batch, channel // self.block, *pixels, channel % self.block] if self.block else moved
-        )
+        if not self.block:
+            return moved
+        return [batch, channel // self.block, *pixels, channel % self.block]
 
 
 @dataclass(frozen=True)

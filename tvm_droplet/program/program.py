@@ -174,7 +174,9 @@ class _Translator:
         if isinstance(node, relax.Tuple):
             return [self._visit(item) for item in node.fields]
         if isinstance(node, relax.TupleGetItem):
-            return self._visit(node.tuple_value)[node.index]
+            fields = self._visit(node.tuple_value)
+            assert isinstance(fields, list)
+            return fields[node.index]
         if isinstance(node, relax.If):
             return self._branch(node)
         if isinstance(node, relax.Call):

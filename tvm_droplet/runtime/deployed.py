@@ -18,7 +18,8 @@ from .library import Library, Origin
 from .metadata import DEPLOYMENT
 from .snapshot import Snapshot, close_code, snapshot_of
 
-_BAD_INPUT = 2
+_BAD_INPUT = 2  # the status for that in the C interface
+_Kind = tuple[tuple[int, ...], np.dtype]  # an array's shape and type
 _view: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
 _address, _pack = ctypes.addressof, struct.Struct("P").pack
 
@@ -88,7 +89,7 @@ class NativeEngine:
         ):
             raise self._error(status)
 
-    def _sized(self, inputs: list[np.ndarray]) -> tuple[list[Any], tuple[bytes, ...]]:
+    def _sized(self, inputs: list[np.ndarray]) -> tuple[list[_Kind], tuple[bytes, ...]]:
         """The outputs' shapes and types, and the one more argument that the C functions take."""
         sizes, signature = self._signature.sized(tuple(array.shape for array in inputs))
         kinds = [(spec.shape, spec.numpy_dtype) for spec in signature.outputs]

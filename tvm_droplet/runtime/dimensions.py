@@ -32,7 +32,7 @@ class Dimension:
 
     def require(self, size: int, where: str) -> None:
         if size not in self.sizes:
-            steps = f" in steps of {self.step}" * (self.step > 1)
+            steps = f" in steps of {self.step}" if self.step > 1 else ""
             raise InputError(
                 f"dimension {self.name!r} is {size} {where}, "
                 f"outside its range of {self.least} to {self.most}{steps}"

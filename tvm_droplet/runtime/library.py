@@ -52,11 +52,11 @@ class Library:
     def run(
         self,
         inputs: Any = None,
-        input_feed: Mapping[str, Any] | None = None,
+        input_feed: Mapping[str, object] | None = None,
         run_options: None = None,
         *,
         output_names: Sequence[str] | None = None,
-        out: Mapping[str, Any] | None = None,
+        out: Mapping[str, object] | None = None,
     ) -> list[np.ndarray]:
         """Compute the outputs from a dict of inputs: ``run(feeds)`` or ``run(names, feeds)``.
 
@@ -77,7 +77,7 @@ class Library:
         outputs = engine(arrays, {} if out is None else self._destinations(signature, out))
         return outputs if wanted is None else [outputs[position] for position in wanted]
 
-    def __call__(self, /, *inputs: Any, **named: Any) -> Any:
+    def __call__(self, /, *inputs: object, **named: object) -> Any:
         """Take the inputs by position or name. Return the one output, or a tuple of several."""
         signature, count = self._signature(), len(inputs) + len(named)
         names = [spec.name for spec in signature.inputs]
@@ -114,7 +114,7 @@ class Library:
     def __iter__(self) -> Iterator[str]:
         return (signature.name for signature in self._signatures)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         if self._origin is None or not self._engines:
             raise InputError(f"cannot pickle it: {self._why_closed}")
         return self._reopened, (self._signatures, self._origin)
@@ -147,7 +147,9 @@ class Library:
                 raise InputError(f"there is no output {name!r}{suggest(str(name), names)}")
         return [names.index(name) for name in wanted]
 
-    def _destinations(self, signature: Signature, out: Mapping[str, Any]) -> dict[int, np.ndarray]:
+    def _destinations(
+        self, signature: Signature, out: Mapping[str, object]
+    ) -> dict[int, np.ndarray]:
         if not isinstance(out, Mapping):
             raise InputError("out must be a dict of arrays, by the outputs' names")
         given = zip(self._positions(list(out)), out.values(), strict=True)

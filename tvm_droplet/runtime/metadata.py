@@ -61,7 +61,7 @@ class Signature:
         return known
 
     @cached_property
-    def _by_shapes(self) -> dict[Any, Sized]:
+    def _by_shapes(self) -> dict[tuple[tuple[int, ...], ...], Sized]:
         return {}
 
     @cached_property

@@ -2,9 +2,8 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
@@ -117,7 +116,7 @@ def _aligned_copy(array: np.ndarray) -> np.ndarray:
 
 
 def _call_kernel(
-    kernel: Callable[..., Any], signature: Signature, device: Device, arguments: list[Tensor]
+    kernel: Callable[..., object], signature: Signature, device: Device, arguments: list[Tensor]
 ) -> list[Tensor]:
     if signature.dimensions:
         signature = signature.sized(tuple(tuple(x.shape) for x in arguments)).signature
@@ -137,7 +136,7 @@ def _call_remote_model(
     return _flatten(machine.get_outputs(symbol))
 
 
-def _flatten(result: Any) -> list[Tensor]:
+def _flatten(result: Tensor | Sequence[Tensor]) -> list[Tensor]:
     if isinstance(result, Tensor):
         return [result]
     return [item for field in result for item in _flatten(field)]

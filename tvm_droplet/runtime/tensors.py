@@ -38,10 +38,10 @@ class TensorSpec:
     def at(self, sizes: Sizes) -> "TensorSpec":
         return replace(self, shape=tuple(evaluate(size, sizes) for size in self.shape))
 
-    def array(self, value: Any) -> np.ndarray:
+    def array(self, value: object) -> np.ndarray:
         return np.asarray(value if type(value) is np.ndarray else self._read(value), order="C")
 
-    def checked(self, value: Any) -> np.ndarray:
+    def checked(self, value: object) -> np.ndarray:
         array = self.array(value)
         if array.dtype != self.numpy_dtype or array.shape != self.shape:
             raise self._misfit(array, "input")
@@ -69,7 +69,7 @@ class TensorSpec:
             )
         return array
 
-    def _read(self, value: Any) -> np.ndarray:
+    def _read(self, value: object) -> np.ndarray:
         try:
             if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
                 return np.from_dlpack(value)

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 from functools import cache
 from queue import LifoQueue, SimpleQueue
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import tvm
 
@@ -47,7 +47,7 @@ def use_every_kind_of_core(threads: int) -> None:
 class _Lane:
     def __init__(self, threads: int, idle: "LifoQueue[_Lane]") -> None:
         self._threads, self._idle, self._cpus = threads, idle, _cpus()
-        self._jobs: SimpleQueue[tuple[Callable[[], Any], SimpleQueue]] = SimpleQueue()
+        self._jobs: SimpleQueue[tuple[Callable[[], object], SimpleQueue]] = SimpleQueue()
         # An executor's would refuse the calls of threads that outlive the main one.
         self._thread = threading.Thread(target=self._serve, name="tvm_droplet", daemon=True)
 

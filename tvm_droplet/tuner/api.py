@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from ..errors import InputError, require_count
 from ..measure.process.fork_client import ForkServer
@@ -29,7 +28,7 @@ from .workload import Task, Workload
 
 
 def tune(
-    workload: Any,
+    workload: object,
     *,
     target: TargetSpec | None = None,
     work_dir: str | os.PathLike[str] | None = None,
@@ -39,9 +38,9 @@ def tune(
     threads: int | None = None,
     shapes: Shapes | None = None,
     typical: Typical | None = None,
-    inputs: Any = None,
+    inputs: object = None,
     outputs: Sequence[str] | None = None,
-    rpc: Any = None,
+    rpc: object = None,
     cc: str | None = None,
     keep_going: bool = False,
     progress: bool = True,
@@ -120,7 +119,7 @@ def refine(
     trials: int | None = None,
     seed: int = 0,
     threads: int | None = None,
-    rpc: Any = None,
+    rpc: object = None,
     cc: str | None = None,
     progress: bool = True,
 ) -> Result:

@@ -98,7 +98,7 @@ def _is_pytorch(source: object) -> bool:
     return torch is not None and isinstance(source, torch.nn.Module | torch.export.ExportedProgram)
 
 
-def _resolve(text: str) -> tuple[str, object]:
+def _resolve(text: str) -> tuple[str, Any]:
     head, _, tail = text.rpartition(":")
     if text.partition(":")[0] in KERNELS:
         return text, make_kernel(text)
