@@ -3,10 +3,12 @@
 import gc
 import warnings
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
+from onnx.external_data_helper import uses_external_data
 from onnx.reference import ReferenceEvaluator
 
 from ...errors import InputError
@@ -17,7 +19,7 @@ from ...verify.reference import Reference
 from .file import load_onnx
 from .graphs import graphs_in
 from .sessions import Source, reference_outputs
-from .weights import embedded
+from .weights import embedded, set_aside
 
 _NARROW = TensorProto.FLOAT, TensorProto.FLOAT16
 _STASHING = "GroupNormalization", "RMSNormalization"  # they compute in float32 unless told
@@ -49,22 +51,25 @@ class ExactRun:
 
     def _run(self, inputs: Arrays) -> list[np.ndarray] | None:
         source = self._source
-        model = embedded(source if isinstance(source, onnx.ModelProto) else load_onnx(source))
-        for graph in graphs_in(model.graph):
-            _widen(graph)
-        inputs = {name: _widened(array) for name, array in inputs.items()}
-        try:
-            return reference_outputs(model, inputs)
-        except InputError:
-            pass
-        try:
-            with warnings.catch_warnings(), np.errstate(all="ignore"):
-                warnings.simplefilter("ignore")
-                return [np.asarray(array) for array in ReferenceEvaluator(model).run(None, inputs)]
-        except Exception:  # it raises many types
-            return None
-        finally:
-            gc.collect()  # the evaluator's cycles hold several times the model's size
+        with set_aside(load_onnx(source) if isinstance(source, Path) else source) as model:
+            for graph in graphs_in(model.graph):
+                _widen(graph)
+            return _outputs(model, {name: _widened(array) for name, array in inputs.items()})
+
+
+def _outputs(model: onnx.ModelProto, inputs: Arrays) -> list[np.ndarray] | None:
+    try:
+        return reference_outputs(model, inputs)
+    except InputError:
+        pass
+    try:
+        with warnings.catch_warnings(), np.errstate(all="ignore"):
+            warnings.simplefilter("ignore")
+            return [np.asarray(x) for x in ReferenceEvaluator(embedded(model)).run(None, inputs)]
+    except Exception:  # it raises many types
+        return None
+    finally:
+        gc.collect()  # the evaluator's cycles hold several times the model's size
 
 
 def _widened(array: np.ndarray) -> np.ndarray:
@@ -84,7 +89,20 @@ def _widen(graph: onnx.GraphProto) -> None:
         if node.op_type in _STASHING and all(a.name != "stash_type" for a in node.attribute):
             node.attribute.append(helper.make_attribute("stash_type", TensorProto.DOUBLE))
     for tensor in (*graph.initializer, *(a.t for a in attributes if a.HasField("t"))):
-        if tensor.data_type in _NARROW:
+        if tensor.data_type in _NARROW and not uses_external_data(tensor):
             tensor.raw_data = numpy_helper.to_array(tensor).astype("<f8").tobytes()
             tensor.data_type = TensorProto.DOUBLE
             del tensor.float_data[:], tensor.int32_data[:]
+    _cast_when_read(graph)
+
+
+def _cast_when_read(graph: onnx.GraphProto) -> None:
+    """Widen the weights that are in files one at a time, or they would take much memory."""
+    inputs = {value.name: value for value in graph.input}  # old files list their weights there
+    for tensor in graph.initializer:
+        if tensor.data_type in _NARROW:
+            name, tensor.name = tensor.name, f"tvm_droplet_narrow_{tensor.name}"
+            if listed := inputs.get(name):
+                listed.name, listed.type.tensor_type.elem_type = tensor.name, tensor.data_type
+            cast = helper.make_node("Cast", [tensor.name], [name], to=TensorProto.DOUBLE)
+            graph.node.insert(0, cast)

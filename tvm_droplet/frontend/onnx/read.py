@@ -42,6 +42,7 @@ from .sessions import (
     run_session,
     within_reach,
 )
+from .weights import set_aside
 
 logger = logging.getLogger(__name__)
 
@@ -119,12 +120,12 @@ def read_onnx(
 
 
 def _nudged(source: Source, specs: Specs, inputs: Arrays) -> Iterator[list[np.ndarray]]:
-    proto = _open(source, ())[0]
-    if opset_of(proto) >= LEAST_OPSET:  # as it is, for that is what the reference runs
-        yield from nudged_runs(proto, inputs)
-        return
-    with normalised(proto, specs) as upgraded:
-        yield from nudged_runs(upgraded, inputs)
+    with set_aside(_open(source, ())[0]) as proto:
+        if opset_of(proto) >= LEAST_OPSET:  # as it is, for that is what the reference runs
+            yield from nudged_runs(proto, inputs)
+            return
+        with normalised(proto, specs) as upgraded:
+            yield from nudged_runs(upgraded, inputs)
 
 
 def _warn_if_saturating(open_peer: Callable[[int], Run], reference: Reference) -> None:

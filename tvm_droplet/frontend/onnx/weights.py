@@ -3,9 +3,11 @@
 A model in memory names the folder of those files in its metadata.
 """
 
+import contextlib
 import copy
 import math
-from collections.abc import Iterable
+import tempfile
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -44,6 +46,28 @@ def embedded(model: onnx.ModelProto) -> onnx.ModelProto:
     onnx.load_external_data_for_model(model, folder_of(model))
     helper.set_model_props(model, {})
     return model
+
+
+@contextlib.contextmanager
+def set_aside(model: onnx.ModelProto) -> Iterator[onnx.ModelProto]:
+    """A copy that is cheap to copy again. Its large weights are in files, for this context."""
+    large = list(filter(is_large, model.graph.initializer))
+    if not large or any(map(uses_external_data, large)):
+        yield copy.deepcopy(model)
+        return
+    with writing_to("the temporary folder"):
+        scratch = tempfile.TemporaryDirectory()
+    with scratch as folder:
+        graph = {field.name: value for field, value in model.graph.ListFields()}
+        graph["initializer"] = [
+            *(tensor for tensor in model.graph.initializer if not is_large(tensor)),
+            *written_out(large, folder_of(model), Path(folder, "weights")),
+        ]
+        fields = {field.name: value for field, value in model.ListFields()}
+        light = onnx.ModelProto(**fields | {"graph": onnx.GraphProto(**graph)})
+        set_folder(light, Path(folder))
+        del model, large, graph, fields  # they may hold the last copy of the weights in memory
+        yield light
 
 
 def written_out(tensors: Iterable[TensorProto], folder: str, path: Path) -> list[TensorProto]:
