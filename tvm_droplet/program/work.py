@@ -1,5 +1,6 @@
 """What each step of a program computes and moves, for its profile."""
 
+import functools
 import math
 
 import tvm
@@ -10,6 +11,7 @@ from ..graph.origins import Ancestry, nodes_in_origin
 from ..layers.catalogue import layer_of
 from ..loops.loop_nest import LoopNest, nests_of, nodes_of
 from ..shapes.sizes import usual, vars_of
+from .kernels import Kernel
 from .program import Program
 from .steps import Weight, bytes_of
 
@@ -27,21 +29,30 @@ def described(program: Program) -> list[dict[str, object]]:
     """A kernel has the nodes that lead to its result, and that no earlier one has."""
     taken: set[str] = set()
     entries: list[dict[str, object]] = []
+    work_of = functools.cache(_work_of)  # a model launches most of its kernels many times
     for step, calls in zip(program.launches, program.calls(), strict=True):
-        func, nodes = step.kernel.func, _nodes(step.origin, program.ancestry, taken)
-        sizes = [bytes_of(list(map(usual, x.shape)), str(x.dtype)) for x in func.params]
+        nodes = _nodes(step.origin, program.ancestry, taken)
+        flop, sizes, looks_up = work_of(step.kernel)
         is_weight = [isinstance(value.buffer.storage, Weight) for value in step.values]
         weights = sum(size for size, flag in zip(sizes, is_weight, strict=True) if flag)
         others = sum(sizes) - weights
-        if any(nodes_of(x.indices, type(x)) for x in nodes_of(func.body, tvm.ir.TensorLoad)):
+        if looks_up:
             weights = min(weights, sizes[-1])  # it looks up a few rows
-        if (flop := flop_of(func)) or weights:  # a mere move may be a part of the next one's node
+        if flop or weights:  # a mere move may be a part of the next one's node
             taken.update(nodes)
         entries.append(
             {"name": step.kernel.name, "nodes": nodes, "flop": flop}
             | {"weight_bytes": weights, "other_bytes": others, "calls": calls}
         )
     return entries
+
+
+def _work_of(kernel: Kernel) -> tuple[float, list[int], bool]:
+    """Its arithmetic, the bytes of each parameter, and whether it looks rows up in a table."""
+    func = kernel.func
+    sizes = [bytes_of(list(map(usual, x.shape)), str(x.dtype)) for x in func.params]
+    looks_up = any(nodes_of(x.indices, type(x)) for x in nodes_of(func.body, tvm.ir.TensorLoad))
+    return flop_of(func), sizes, looks_up
 
 
 def _steps(nest: LoopNest) -> int:
