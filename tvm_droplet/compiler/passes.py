@@ -18,7 +18,7 @@ from ..cpu.cpu import Cpu
 from ..graph import algebra
 from ..graph.choices import Choices
 from ..graph.constants import align_operands, rearrange_weights
-from ..graph.instances import in_the_models_terms, with_carrier, without_carrier
+from ..graph.instances import Restated, in_the_models_terms, with_carrier, without_carrier
 from ..graph.legalize import vectorisable_rules
 from ..graph.observed import observed_calls
 from ..graph.patterns import Graph, rewritten
@@ -154,11 +154,12 @@ def _label_kernels(mod: tvm.IRModule) -> tvm.IRModule:
     TVM's own pass also marks biases and tables, whose repacking only slows every trial.
     """
     counts: Counter[str] = Counter()
+    known: Restated = {}
 
     def label(graph: Graph, call: relax.Call) -> relax.Expr | None:
         if operator_of(call) != "call_tir":
             return None
-        func, arguments = in_the_models_terms(call, mod[call.args[0]])
+        func, arguments = in_the_models_terms(call, mod[call.args[0]], known)
         constants = [i for i, arg in enumerate(arguments) if isinstance(arg, tvm.ir.GenericConst)]
         constants = [] if is_layer(func) or vars_of(func) else constants
         weights = [i for i in constants if _is_packable(func, func.params[i])]

@@ -1,9 +1,11 @@
 """Kernels whose sizes vary, and their instances: the same kernels at fixed sizes."""
 
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import relax, te, tirx
 
 from ..loops.loop_nest import nodes_of
@@ -13,6 +15,9 @@ from .relax_graph import operator_of, rewrite_calls
 # TVM takes kernels for equal that differ only in their variables, unless this tells them apart.
 _NAMES = "droplet.sizes"
 _CARRIER = "droplet.carrier"
+
+#: What `in_the_models_terms` has made of kernels, or `None` where their sizes are fixed.
+Restated = dict[Hashable, tirx.PrimFunc | None]
 
 
 def instance_of(func: tirx.PrimFunc, values: Mapping[str, int]) -> tirx.PrimFunc:
@@ -30,11 +35,13 @@ def with_carrier(mod: tvm.IRModule) -> tvm.IRModule:
     if not (variables := _vars_in_inputs(main)):
         return mod
     carrier = relax.Var(_CARRIER, relax.TensorType(variables, "float32"))
+    has_sizes = functools.cache(lambda name: bool(vars_of(mod[name])))
+    known: Restated = {}
 
     def rule(builder: relax.BlockBuilder, call: relax.Call, _: object) -> relax.Expr:
-        if operator_of(call) != "call_tir" or not vars_of(mod[call.args[0]]):
+        if operator_of(call) != "call_tir" or not has_sizes(call.args[0]):
             return call
-        func, tensors = in_the_models_terms(call, mod[call.args[0]])
+        func, tensors = in_the_models_terms(call, mod[call.args[0]], known)
         parameters = [tirx.decl_buffer(variables, "float32", _CARRIER), *func.params]
         func = tirx.PrimFunc(parameters, func.body, func.ret_type, func.attrs)
         kernel = builder.add_func(func, call.args[0].name_hint)
@@ -52,11 +59,27 @@ def without_carrier(mod: tvm.IRModule) -> tvm.IRModule:
     return _with_parameters(mod, parameters[1:]) if _vars_in_inputs(mod["main"]) else mod
 
 
-def in_the_models_terms(call: relax.Call, func: tirx.PrimFunc) -> tuple[tirx.PrimFunc, list[Any]]:
-    """The kernel of a call with the model's own variables for its sizes, and its tensors."""
+def in_the_models_terms(
+    call: relax.Call, func: tirx.PrimFunc, known: Restated
+) -> tuple[tirx.PrimFunc, list[Any]]:
+    """The kernel of a call with the model's own variables for its sizes, and its tensors.
+
+    A pass gives the same `known`, at first empty, for all its calls.
+    """
     arguments = list(call.args[1].fields)
-    if not vars_of(func):
+    # The layers of a model call the same kernels on the same types, and this is slow.
+    given = [x.ty if isinstance(x.ty, relax.TensorType) else x for x in arguments]
+    key = func, tvm_ffi.StructuralKey([call.ty, *given]), tuple(map(_is_carrier, arguments))
+    if key not in known:
+        known[key] = _restated(call, func) if vars_of(func) else None
+    if (restated := known[key]) is None:
         return func, arguments
+    tensors = [x for x in arguments if isinstance(x.ty, relax.TensorType) and not _is_carrier(x)]
+    return restated, tensors
+
+
+def _restated(call: relax.Call, func: tirx.PrimFunc) -> tirx.PrimFunc:
+    arguments = list(call.args[1].fields)
     func = tvm.s_tir.renew_defs(func)
     results = list(call.ty.fields) if isinstance(call.ty, relax.TupleType) else [call.ty]
     values, unused = {var: var for var in vars_of(func)}, []
@@ -73,8 +96,7 @@ def in_the_models_terms(call: relax.Call, func: tirx.PrimFunc) -> tuple[tirx.Pri
     func = substituted_in(func, {var: x for var, x in shared.items() if not var.same_as(x)})
     shapes = [str(size_of(n)) for tensor in func.params for n in tensor.shape]
     names = " ".join([*shapes, *(var.name for var in vars_of(func))])
-    tensors = [x for x in arguments if isinstance(x.ty, relax.TensorType) and not _is_carrier(x)]
-    return func.with_attr(_NAMES, names) if vars_of(func) else func.without_attr(_NAMES), tensors
+    return func.with_attr(_NAMES, names) if vars_of(func) else func.without_attr(_NAMES)
 
 
 def call_te(builder: relax.BlockBuilder, make: Callable, *tensors: Any, **naming: Any) -> Any:
