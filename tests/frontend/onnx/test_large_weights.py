@@ -41,3 +41,10 @@ def test_they_give_the_models_outputs(form, model, tmp_path):
     (plain,), (nudged,), *_ = reference.run_nudged(reference.inputs)
     np.testing.assert_array_equal(plain, reference.outputs[0])
     assert 0 < abs(nudged - plain).max() < 1e-3
+
+
+def test_a_float64_run_is_kept_for_equal_inputs_only(model):
+    run, x = read_onnx(model, {}, {}).reference.run_exactly, WEIGHTS[:2]
+    first = run({"x": x})
+    assert run({"x": x.copy()}) is first
+    np.testing.assert_allclose(run({"x": -x})[0] + first[0], [2 * WEIGHTS[0]] * 2, atol=1e-12)

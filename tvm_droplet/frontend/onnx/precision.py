@@ -1,6 +1,7 @@
 """An ONNX model in float64, to tell rounding from error. It shares no code with our compiler."""
 
 import gc
+import hashlib
 import warnings
 from functools import cached_property
 from pathlib import Path
@@ -23,6 +24,7 @@ from .weights import embedded, set_aside
 
 _NARROW = TensorProto.FLOAT, TensorProto.FLOAT16
 _STASHING = "GroupNormalization", "RMSNormalization"  # they compute in float32 unless told
+_KEPT_BYTES = 1 << 23  # of one run's outputs, which the check of an export asks for again
 _SAME_MEANING = Tolerance(5e-2, 1e-3)
 
 
@@ -35,11 +37,17 @@ class ExactRun:
 
     def __init__(self, source: Source, ordinary: Reference) -> None:
         self._source, self._ordinary = source, ordinary
+        self._kept: dict[bytes, list[np.ndarray] | None] = {}
 
     def __call__(self, inputs: Arrays) -> list[np.ndarray] | None:
         if (outputs := self._ordinary_outputs) is None or inputs is self._ordinary.inputs:
             return outputs
-        return self._run(inputs)
+        if (key := _digest(inputs)) in self._kept:
+            return self._kept[key]
+        outputs = self._run(inputs)
+        if sum(array.nbytes for array in outputs or ()) <= _KEPT_BYTES:
+            self._kept[key] = outputs
+        return outputs
 
     @cached_property
     def _ordinary_outputs(self) -> list[np.ndarray] | None:
@@ -55,6 +63,13 @@ class ExactRun:
             for graph in graphs_in(model.graph):
                 _widen(graph)
             return _outputs(model, {name: _widened(array) for name, array in inputs.items()})
+
+
+def _digest(inputs: Arrays) -> bytes:
+    digest = hashlib.sha256()
+    for name, array in inputs.items():
+        digest.update(repr((name, array.shape, array.dtype.name)).encode() + array.tobytes())
+    return digest.digest()
 
 
 def _outputs(model: onnx.ModelProto, inputs: Arrays) -> list[np.ndarray] | None:
