@@ -140,6 +140,13 @@ def test_all_that_decides_a_kernels_code_is_in_its_key(folder, target):
     assert len(list(folder.iterdir())) == 1 + len(others) + 2
 
 
+def test_code_from_a_users_own_pass_is_not_kept(folder, target):
+    own = tvm.tirx.transform.prim_func_pass(lambda func, *_: func, 0, "own")
+    with tvm.transform.PassContext(config={"tirx.add_lower_pass": [[tvm.tirx.const(1), own]]}):
+        assert objects_of([adding(1)], target)
+    assert not folder.exists()
+
+
 def test_a_test_that_patches_the_compiler_is_apart_from_the_cache(folder, target, monkeypatch):
     right = objects_of([adding(1)], target)
     monkeypatch.setattr(objects, "ready_kernel", lambda *_, **__: adding(2).func)

@@ -13,16 +13,13 @@ from ..errors import InputError, writing_to
 from ..graph.choices import Choices
 from ..graph.origins import Ancestry, graphs_of
 from ..graph.repeats import repeats_of
-from ..loops.code import index
 from ..loops.loop_nest import nodes_of
 from ..runtime.deployed import NativeEngine
-from ..runtime.dimensions import evaluate
 from ..runtime.metadata import Metadata, Signature
 from ..runtime.snapshot import snapshot_of
-from ..runtime.tensors import TensorSpec
-from ..shapes.sizes import IN_TIR
 from ..targets.linker import find_linker
-from ..targets.target import architecture_of, cpu_name, pass_context, required_features, threads_of
+from ..targets.target import architecture_of, cpu_name, required_features, threads_of
+from .door import write_door
 from .kernels import Kernel
 from .linking import Build, link
 from .program import Program, program_of
@@ -84,13 +81,8 @@ def link_model(
     build: Build, main: relax.Function, metadata: Metadata, linker: Sequence[str], library: Path
 ) -> None:
     """Its virtual machine has one function like `main`, which hands the call to our runtime."""
-
-    def with_runtime(_: str, objects: list[str]) -> None:
-        link([build], metadata, linker, library, for_tvm=[str(Path(x).absolute()) for x in objects])
-
-    with pass_context(build.target):
-        door = relax.build(_door(main, metadata.functions[0]), build.target).mod
-    door.export_library(str(library), fcompile=with_runtime, workspace_dir=str(library.parent))
+    door = write_door(main, metadata.functions[0], build.target, library.parent)
+    link([build], metadata, linker, library, for_tvm=[str(path.absolute()) for path in door])
 
 
 def _calls_tvm(kernel: Kernel) -> bool:
@@ -101,43 +93,8 @@ def _calls_tvm(kernel: Kernel) -> bool:
     return not is_sort or any("barrier" in key for loop in loops for key in loop.annotations)
 
 
-def _door(main: relax.Function, signature: Signature) -> tvm.IRModule:
-    specs, count = [*signature.inputs, *signature.outputs], len(signature.inputs)
-    own, outer = (
-        {x.name: tvm.ir.Var(f"size{i}", "int64") for i, x in enumerate(signature.dimensions)}
-        for _ in range(2)
-    )
-
-    def shape(spec: TensorSpec, sizes: dict[str, tvm.ir.Var]) -> list[tvm.ir.Expr]:
-        return [index(evaluate(size, sizes, IN_TIR)) for size in spec.shape]
-
-    kinds = [relax.TensorType(shape(spec, outer), spec.dtype) for spec in specs]
-    inputs = [relax.Var(x.name, kind) for x, kind in zip(main.params, kinds, strict=False)]
-    outputs = kinds[count:]
-    tensors = [tirx.decl_buffer(shape(x, own), x.dtype, f"tensor{i}") for i, x in enumerate(specs)]
-    arguments = *own.values(), *(tensor.data for tensor in tensors)
-    status = tirx.call_extern("int32", "run_for_tvm", 0, *arguments)
-    failure = tirx.Evaluate(tirx.tvm_throw_last_error())
-    builder = relax.BlockBuilder()
-    kernel = builder.add_func(
-        tirx.PrimFunc(tensors, tirx.IfThenElse(status != 0, failure, None)), "run"
-    )
-    with builder.function("main", inputs):
-        results = builder.emit(relax.call_tir(kernel, inputs, outputs))
-        flat = (results[i] if outputs[1:] else results for i in range(len(outputs)))
-        builder.emit_func_output(_nested(main.ret_ty, flat))
-    return builder.get()
-
-
 def tensors_in(kind: tvm.ir.Type) -> Iterator[relax.TensorType]:
     for item in kind.fields if isinstance(kind, relax.TupleType) else ():
         yield from tensors_in(item)
     if isinstance(kind, relax.TensorType):
         yield kind
-
-
-def _nested(kind: tvm.ir.Type, values: Iterator[relax.Expr]) -> relax.Expr:
-    is_tuple = isinstance(kind, relax.TupleType)
-    return (
-        relax.Tuple([_nested(item, values) for item in kind.fields]) if is_tuple else next(values)
-    )

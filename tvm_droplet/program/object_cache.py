@@ -56,6 +56,14 @@ def cached(recipe: Sequence[str], compile_it: Callable[[], bytes]) -> bytes:
     return code
 
 
+def pass_config() -> str | None:
+    """The current one, for a recipe. `None` if no text describes it, as with a user's own pass."""
+    try:
+        return str(tvm.ir.save_json(tvm.transform.PassContext.current().config))
+    except (TypeError, RuntimeError, ValueError):
+        return None
+
+
 def _read(path: Path) -> bytes | None:
     """`None` unless there is a whole entry that only this user can have written."""
     try:

@@ -18,7 +18,7 @@ from ..runtime.cores import usable_cores
 from ..targets.target import pass_context
 from .finishing import ready_kernel
 from .kernels import Kernel
-from .object_cache import cached
+from .object_cache import cached, pass_config
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -30,7 +30,7 @@ def objects_of(kernels: Iterable[Kernel], target: Target) -> dict[str, bytes]:
     """Their object files by symbol, as compiled under the current pass context."""
     distinct, config = list(dict.fromkeys(kernels)), tvm.transform.PassContext.current().config
     target_json = str(target)  # here, for TVM stores it in the target without a lock
-    config_json = _as_json(config)
+    config_json = pass_config()
 
     def build(kernel: Kernel) -> bytes:
         with pass_context(target, **config):  # each thread has its own
@@ -52,14 +52,6 @@ def side_by_side(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
         return list(pool.map(work, items))
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-def _as_json(config: tvm_ffi.Map) -> str | None:
-    """`None` if it has what no text describes, such as a pass of the user's."""
-    try:
-        return str(tvm.ir.save_json(config))
-    except (TypeError, RuntimeError, ValueError):
-        return None
 
 
 @functools.lru_cache(_KEPT)
