@@ -17,7 +17,7 @@ from pathlib import Path
 import tvm
 import tvm_ffi
 
-_MOST_BYTES = 1 << 28  # a few hundred models: a kernel has some 10 KB
+_MOST_BYTES = 1 << 28  # a kernel has some 10 KB, and a large model 1 or 2 MB
 _STORES_PER_TRIM = 256  # a trim looks at every entry
 _PRIVATE = 0o700
 _WRITABLE_BY_OTHERS = stat.S_IWGRP | stat.S_IWOTH
@@ -57,11 +57,11 @@ def cached(recipe: Sequence[str], compile_it: Callable[[], bytes]) -> bytes:
 
 
 def pass_config() -> str | None:
-    """The current one, for a recipe. `None` if no text describes it, as with a user's own pass."""
-    try:
-        return str(tvm.ir.save_json(tvm.transform.PassContext.current().config))
-    except (TypeError, RuntimeError, ValueError):
-        return None
+    """The current one, for a recipe. `None` if it holds objects, such as a user's own pass."""
+    config = dict(tvm.transform.PassContext.current().config)
+    if all(isinstance(value, bool | int | float | str) for value in config.values()):
+        return json.dumps(config, sort_keys=True)
+    return None
 
 
 def _read(path: Path) -> bytes | None:
