@@ -63,18 +63,19 @@ def link(
         objects |= objects_of(build.program.kernels, build.target)
     if any(b"TVMBackendParallelBarrier" in code for code in objects.values()):
         raise InputError("cannot deploy it: a barrier in a parallel loop needs TVM's runtime")
+    variants = [Variant(b.cpu, b.features, b.program, b.target) for b in builds]
+    source, tensors = graph_source(variants, metadata.threads, metadata.functions[0].dimensions)
+    objects["graph"] = _object_of(source, tuple(linker))
     for name, code in objects.items():
         (folder / f"{name}.o").write_bytes(code)
-    variants = [Variant(b.cpu, b.features, b.program, b.target) for b in builds]
     with (folder / "weights.bin").open("wb") as file:
-        weights, dimensions = weights or StoredWeights(file), metadata.functions[0].dimensions
-        source = graph_source(variants, metadata.threads, weights, dimensions)
-    (folder / "graph.c").write_text(source)
+        addresses = list(map((weights or StoredWeights(file)).address_of, tensors))
+    (folder / "data.c").write_text(render("data.c", addresses=addresses))
     (folder / "metadata.bin").write_bytes(as_bytes(metadata))
     for template in "public.h", "interface.h", "exports.map":
         (folder / template).write_text(rendered(template, metadata, for_tvm=bool(for_tvm)))
     command = [*_LINKING.split(), OWN_SYMBOLS_FIRST, f"-Wl,-soname,{library.name}", "-iquote", "."]
-    for path in "graph.c", RUNTIME / _PARTICULAR:
+    for path in "data.c", RUNTIME / _PARTICULAR:
         command += ["-xc", str(path)]  # the linker may be a C++ compiler
     command += ["-xnone", "-Wl,--as-needed", *(f"{name}.o" for name in objects), *for_tvm]
     _run(linker, [*command, "-lm", "-o", library.name], folder)
@@ -115,23 +116,26 @@ def glibc_of(library: Path) -> str:
 @functools.cache
 def _runtime(linker: tuple[str, ...]) -> dict[str, bytes]:
     """The object files that are the same for every model, by name."""
+    sources = [x for x in sorted(RUNTIME.glob("*.c")) if x.name not in (_PARTICULAR, _TRIAL)]
+    return dict(side_by_side(lambda x: (x.stem, _object_of(x.read_text(), linker)), sources))
 
-    def compiled(source: Path) -> bytes:
-        _run(linker, ["-c", "-xc", str(source), "-o", f"{source.stem}.o"], Path(folder))
-        return Path(folder, f"{source.stem}.o").read_bytes()
 
-    def build(source: Path) -> tuple[str, bytes]:
-        return source.stem, cached([source.name, macros, *linker], lambda: compiled(source))
+def _object_of(source: str, linker: tuple[str, ...]) -> bytes:
+    """Of a C text that includes nothing of the model's interface."""
 
-    sources = [
-        path for path in sorted(RUNTIME.glob("*.c")) if path.name not in (_PARTICULAR, _TRIAL)
-    ]
-    with writing_to("the temporary folder"), tempfile.TemporaryDirectory() as folder:
-        # They tell the versions of the compiler and of the C library, and the CPU's features.
-        macros = _run(
-            linker, ["-dM", "-E", "-include", "limits.h", "-xc", os.devnull], Path(folder)
-        )
-        return dict(side_by_side(build, sources))
+    def compiled() -> bytes:
+        with writing_to("the temporary folder"), tempfile.TemporaryDirectory() as folder:
+            Path(folder, "source.c").write_text(source)
+            _run(linker, ["-c", "-xc", "source.c", "-o", "source.o"], Path(folder))
+            return Path(folder, "source.o").read_bytes()
+
+    return cached([source, _macros(linker), *linker], compiled)
+
+
+@functools.cache
+def _macros(linker: tuple[str, ...]) -> str:
+    """They tell the versions of the compiler and of the C library, and the CPU's features."""
+    return _run(linker, ["-dM", "-E", "-include", "limits.h", "-xc", os.devnull], RUNTIME)
 
 
 def _run(linker: Sequence[str], arguments: Sequence[str], folder: Path) -> str:

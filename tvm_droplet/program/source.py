@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import jinja2
 import tvm
+from tvm.runtime import Tensor
 from tvm.target import Target
 
 from ..runtime.dimensions import Dimension, Formula, evaluate
@@ -27,7 +28,6 @@ from .steps import (
     Weight,
     bytes_of,
 )
-from .weights import Weights
 from .work import described
 
 
@@ -49,10 +49,11 @@ def render(template: str, **values: object) -> str:
 
 
 def graph_source(
-    variants: Sequence[Variant], threads: int, weights: Weights, dimensions: Sequence[Dimension]
-) -> str:
-    """The routines of all variants, and the table by which the runtime finds them."""
+    variants: Sequence[Variant], threads: int, dimensions: Sequence[Dimension]
+) -> tuple[str, list[Tensor]]:
+    """The routines of all variants, and the tensors that they expect in the table `weights`."""
     routines, entries, kernels = {}, [], dict[str, None]()
+    weights: list[Tensor] = []
     for number, variant in enumerate(variants):
         writer = _Writer(variant, number, weights, dimensions)
         for name, routine in variant.program.routines.items():
@@ -60,7 +61,8 @@ def graph_source(
         kernels |= dict.fromkeys(writer.kernels)
         main = list(writer.symbol_of.values())[-1]
         entries.append((variant, main, json.dumps(described(variant.program))))
-    return render("graph.c", threads=threads, kernels=kernels, routines=routines, entries=entries)
+    text = render("graph.c", threads=threads, kernels=kernels, routines=routines, entries=entries)
+    return text, weights
 
 
 #: A size in C: a number, or an expression of the call's `sizes`.
@@ -79,10 +81,10 @@ class _Written(NamedTuple):
 
 
 class _Writer:
-    """Writes the routines of one variant."""
+    """Writes the routines of one variant, and adds the weights that they read to `weights`."""
 
     def __init__(
-        self, variant: Variant, number: int, weights: Weights, dimensions: Sequence[Dimension]
+        self, variant: Variant, number: int, weights: list[Tensor], dimensions: Sequence[Dimension]
     ) -> None:
         self._target, self._weights, self._dimensions = variant.target, weights, dimensions
         names = variant.program.routines
@@ -171,7 +173,8 @@ class _Writer:
     def _address(self, value: Value) -> str:
         storage = value.buffer.storage
         if isinstance(storage, Weight):
-            return self._weights.address_of(storage.tensor)
+            self._weights.append(storage.tensor)
+            return f"weights[{len(self._weights) - 1}]"
         if isinstance(storage, Argument):
             return f"io[{storage.position}]"
         if isinstance(self._layout, Offsets):

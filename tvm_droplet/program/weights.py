@@ -12,7 +12,7 @@ from .steps import bytes_of
 
 class Weights(Protocol):
     def address_of(self, tensor: Tensor) -> str:
-        """As an expression in C."""
+        """As a constant expression in C."""
 
 
 class StoredWeights:
@@ -28,7 +28,7 @@ class StoredWeights:
             self._offsets[digest] = self._file.tell()
             self._file.write(data)
             self._file.write(bytes(-data.nbytes % ALIGNMENT))
-        return f"weights + {self._offsets[digest]}u"
+        return f"stored_weights + {self._offsets[digest]}u"
 
 
 class HeldWeights:

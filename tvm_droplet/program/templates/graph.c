@@ -2,15 +2,7 @@
 
 #include "runtime.h"
 
-/* In a section of their own, behind all code, so that their size limits no jump. */
-__asm__(".pushsection .lrodata, \"a\"\n"
-        ".balign 4096\n"
-        "stored_weights: .incbin \"weights.bin\"\n"
-        ".globl tvm_droplet_metadata\n"
-        "tvm_droplet_metadata: .incbin \"metadata.bin\"\n"
-        ".popsection");
-extern char stored_weights[] __attribute__((visibility("hidden")));
-static char *volatile weights = stored_weights;
+extern char *const weights[] __attribute__((visibility("hidden")));
 
 {% for symbol in kernels %}
 int {{ symbol }}(void *, const TVMFFIAny *, int32_t, TVMFFIAny *);
