@@ -6,6 +6,7 @@ from model_fixtures import body
 from onnx.helper import make_node as node
 
 from tvm_droplet.compiler.variants import schedule
+from tvm_droplet.program import models
 from tvm_droplet.program.steps import Call, Loop
 from tvm_droplet.tuner.reading import read_workload
 
@@ -41,7 +42,12 @@ def test_even_and_odd_numbers_of_turns_are_one_step_each(scans, target):
     assert set(program.calls()) == {2, 35}
 
 
-def test_the_states_alternate_and_the_rows_are_stacked(scans, compile_library):
+@pytest.mark.parametrize("on_tvms_machine", [False, True])
+def test_the_states_alternate_and_the_rows_are_stacked(
+    on_tvms_machine, scans, compile_library, monkeypatch
+):
+    if on_tvms_machine:  # as for a GPU
+        monkeypatch.setattr(models, "has_native_runtime", lambda _: False)
     p, q, x = np.float32([1, 2, 3]), np.float32([7, 5, 9]), np.arange(105, dtype="float32")
     x, expected = x.reshape(35, 3), []
     for count in 2, 35:
