@@ -11,7 +11,7 @@ from ..errors import InputError
 Formula = Any
 #: The size of each dimension in one call, by name.
 Sizes = Mapping[str, int]
-OPERATORS: Mapping[str, Callable[[Any, Any], Any]] = {
+OPERATORS: Mapping[str, Callable[[int, int], int]] = {
     **{"+": operator.add, "-": operator.sub, "*": operator.mul},
     **{"//": operator.floordiv, "%": operator.mod, "min": min, "max": max},
 }

@@ -9,7 +9,7 @@ import numpy as np
 from ..errors import InputError, suggest
 from .dimensions import as_text
 from .metadata import Signature
-from .tensors import TensorSpec, ordered_inputs, require_all
+from .tensors import Arrays, TensorSpec, ordered_inputs, require_all
 
 #: From the checked inputs, and the caller's arrays by the output's position, to all outputs.
 Engine = Callable[[list[np.ndarray], Mapping[int, np.ndarray]], list[np.ndarray]]
@@ -162,7 +162,9 @@ def _description(spec: TensorSpec) -> Description:
     return Description(spec.name, shape, f"tensor({kind})")
 
 
-def _at_their_sizes(signature: Signature, inputs: Any) -> tuple[dict[str, np.ndarray], Signature]:
+def _at_their_sizes(
+    signature: Signature, inputs: Arrays
+) -> tuple[dict[str, np.ndarray], Signature]:
     require_all(signature.inputs, inputs)
     arrays = {spec.name: spec.array(inputs[spec.name]) for spec in signature.inputs}
     return arrays, signature.sized(tuple(array.shape for array in arrays.values())).signature

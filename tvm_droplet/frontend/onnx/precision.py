@@ -72,7 +72,7 @@ def _digest(inputs: Arrays) -> bytes:
     return digest.digest()
 
 
-def _outputs(model: onnx.ModelProto, inputs: Arrays) -> list[np.ndarray] | None:
+def _outputs(model: onnx.ModelProto, inputs: dict[str, np.ndarray]) -> list[np.ndarray] | None:
     try:
         return reference_outputs(model, inputs)
     except InputError:
