@@ -40,12 +40,14 @@ def first_line(program, folder):
     return subprocess.check_output(command, cwd=folder, env=environment, text=True).splitlines()[0]
 
 
-def test_tune_leaves_no_trace_in_the_users_home(make_model, tmp_path):
+def test_tune_leaves_only_its_cache_in_the_users_home(make_model, tmp_path):
     onnx.save(make_model([node("Neg", ["x"], ["y"])], {"x": [3]}), tmp_path / "secret.onnx")
     program = f"import tvm_droplet; assert '{SWITCH}' not in os.environ\n"
     program += "tvm_droplet.tune('secret.onnx', trials=0)"
     assert first_line(program, tmp_path) == "loading with 1"
-    assert not list((tmp_path / "home").iterdir())
+    left = (tmp_path / "home").glob("**/*")
+    cache = tmp_path / "home" / ".cache" / "tvm_droplet"
+    assert not [x for x in left if x != cache.parent and not x.is_relative_to(cache)]
 
 
 def test_a_command_sets_it_before_any_work(tmp_path):
