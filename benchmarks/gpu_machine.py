@@ -10,7 +10,6 @@ import sys
 from collections.abc import Iterator
 from importlib.util import find_spec
 
-# The first row comes with the archive.
 _MODULES = """
     tvm tvm_ffi xgboost emcee msgspec tornado
     numpy scipy ml_dtypes onnx onnxruntime jinja2 psutil cloudpickle filelock packaging tqdm
