@@ -11,7 +11,6 @@ import shutil
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # the exporters may load ONNX Runtime
 import torch
@@ -25,19 +24,19 @@ Example = tuple[torch.nn.Module, dict[str, torch.Tensor]]
 class Plain(torch.nn.Module):
     """A model that takes tensors by position, and returns tensors."""
 
-    def __init__(self, model: torch.nn.Module, call: Callable[..., Any]) -> None:
+    def __init__(self, model: torch.nn.Module, call: Callable[..., object]) -> None:
         super().__init__()
         self.model, self.call = model, call
 
-    def forward(self, *tensors: torch.Tensor) -> Any:
+    def forward(self, *tensors: torch.Tensor) -> object:
         return self.call(self.model, *tensors)
 
 
-def pretrained(kind: str, name: str, **settings: Any) -> torch.nn.Module:
+def pretrained(kind: str, name: str, **settings: object) -> torch.nn.Module:
     return getattr(transformers, kind).from_pretrained(name, dtype=torch.float32, **settings)
 
 
-def by_name(model: torch.nn.Module, inputs: dict[str, torch.Tensor], **settings: Any) -> Example:
+def by_name(model: torch.nn.Module, inputs: dict[str, torch.Tensor], **settings: object) -> Example:
     def call(model: torch.nn.Module, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         outputs = model(**dict(zip(inputs, tensors, strict=True)), **settings)
         return tuple(value for value in outputs.values() if isinstance(value, torch.Tensor))
@@ -62,7 +61,9 @@ def with_cache(name: str, held: int = 31) -> Example:
     for number, layer in enumerate(layers):
         inputs |= {f"key_{number}": layer.keys, f"value_{number}": layer.values}
 
-    def call(model: torch.nn.Module, ids: Any, mask: Any, *past: torch.Tensor) -> Any:
+    def call(
+        model: torch.nn.Module, ids: torch.Tensor, mask: torch.Tensor, *past: torch.Tensor
+    ) -> object:
         cache = transformers.DynamicCache()
         for number in range(len(past) // 2):
             cache.update(past[2 * number], past[2 * number + 1], number)
@@ -84,7 +85,7 @@ def of_images(kind: str, name: str, size: int = 224) -> Example:
     return by_name(pretrained(kind, name), {"pixel_values": torch.randn(1, 3, size, size)})
 
 
-def seeded(name: str, **settings: Any) -> Example:
+def seeded(name: str, **settings: object) -> Example:
     import torchvision
 
     def call(model: torch.nn.Module, image: torch.Tensor) -> torch.Tensor:

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import tvm
 from onnx import helper, numpy_helper
-from plain_layers import without_templates
 from tvm import relax
 from tvm.s_tir import Schedule
 from tvm.s_tir import meta_schedule as ms
 
+from benchmarks.common.plain_layers import without_templates
 from tvm_droplet.compiler.build import apply_schedules
 from tvm_droplet.errors import InputError, TuningError
 from tvm_droplet.graph.relax_graph import call_counts

@@ -9,13 +9,13 @@ import numpy as np
 import onnx.parser
 import pytest
 import tvm
-from local_fleet import LocalFleet
 from support import drive, made_up_secs, matmul, measure, run_command
 from tvm import te
 from tvm.s_tir import meta_schedule as ms
 from tvm.support import nvcc
 
 import tvm_droplet
+from benchmarks.common.local_fleet import LocalFleet
 from tvm_droplet import DropletSearch, InputError
 from tvm_droplet.compiler.build import apply_schedules, compile_module
 from tvm_droplet.measure.process.workers import Worker

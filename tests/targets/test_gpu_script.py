@@ -3,9 +3,10 @@
 import time
 
 import psutil
-from gpu import Step, run_all
-from gpu_tuners import first_time_within
 from support import is_alive, wait_until
+
+from benchmarks.gpu.stages import Step, run_all
+from benchmarks.gpu.tuners import first_time_within
 
 HANGING = """
 import signal, subprocess, time

@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tvm
-from local_fleet import HOST, LocalFleet
 from support import (
     SMALL_MATMUL,
     call,
@@ -25,6 +24,7 @@ from support import (
 from tvm.s_tir import meta_schedule as ms
 
 import tvm_droplet
+from benchmarks.common.local_fleet import HOST, LocalFleet
 from tvm_droplet import AdaptiveRunner, InputError, TuningError
 from tvm_droplet.measure.remote.dispatcher import KILLED_A_SERVER, Dispatcher
 from tvm_droplet.targets import rpc

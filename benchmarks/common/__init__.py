@@ -1,0 +1,1 @@
+"""What several benchmarks share: kept runs, timing, tables and local servers."""

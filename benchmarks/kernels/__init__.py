@@ -1,0 +1,1 @@
+"""The speed of single kernels, against other searches and libraries."""

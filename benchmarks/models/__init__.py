@@ -1,0 +1,1 @@
+"""Whole models: their speed, their deployment, and the operators that they may have."""

@@ -1,0 +1,168 @@
+"""Ten models against ONNX Runtime and OpenVINO. docs/benchmarks.md has the method.
+
+Runs that are done are kept in benchmarks/runs/, so the same command resumes.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from timeit import timeit
+
+import numpy as np
+from scipy import stats
+
+import tvm_droplet
+from benchmarks.common.kept import THREADS, forget
+from benchmarks.common.tables import header, row
+from benchmarks.models.libraries import FOLDER, Tuned, model_file
+from tvm_droplet.frontend.onnx.sessions import open_session
+from tvm_droplet.measure.openvino import openvino_call
+from tvm_droplet.measure.turns import in_turns
+from tvm_droplet.runtime.metadata import read_metadata
+from tvm_droplet.verify.inputs import draw_inputs
+
+MODELS = (
+    *("resnet18", "resnet50", "squeezenet", "mobilenetv2", "densenet121"),
+    *("efficientnet", "convnext", "minilm", "vit_base", "whisper_encoder"),
+)
+OURS, ORT, OPENVINO = "ours", "ONNX Runtime", "OpenVINO"
+_FEWEST_ROUNDS, _MOST_ROUNDS, _INTERVAL = 6, 40, 0.03
+_BLOCK_SECS, _ALONE_SECS = 0.1, 1.5
+_WITHOUT_STEPS = "benchmarks.models.without_steps"
+Call = Callable[[], object]
+
+
+def after_a_minute(model: str) -> Tuned:
+    return Tuned(model, "droplet,minutes=1").by_command("--time", "1m")
+
+
+def after_five(model: str) -> Tuned:
+    """It goes on from the first minute, and so pays for reading the model twice."""
+    return Tuned(model, "droplet,minutes=5").by_command("--time", "4m", after=after_a_minute(model))
+
+
+def side(name: str, file: Path, library: Path, *, is_alone: bool = False) -> Call:
+    inputs = draw_inputs(read_metadata(library).functions[0].inputs, {})
+    if name == ORT:
+        return partial(open_session(file, THREADS).run, None, inputs)
+    if name != OPENVINO:
+        return partial(tvm_droplet.load(library).run, inputs)
+    if (call := openvino_call(file, inputs, THREADS, pins=is_alone)) is None:
+        raise SystemExit("this needs OpenVINO: pip install --no-deps openvino")
+    return call
+
+
+def in_rounds(calls: dict[str, Call]) -> dict[str, list[float]]:
+    """Until every side's ratio to the first is known to 3%."""
+    secs: dict[str, list[float]] = {name: [] for name in calls}
+    for number in range(1, _MOST_ROUNDS + 1):
+        order = list(calls)[:: -1 if number % 2 else 1]
+        samplers = {name: partial(timeit, calls[name], number=1) for name in order}
+        for name, value in in_turns(samplers, 1, _BLOCK_SECS, own_threads=True).items():
+            secs[name].append(value)
+        first, *others = secs.values()
+        if number >= _FEWEST_ROUNDS and all(ratio(first, x)[1] <= _INTERVAL for x in others):
+            break
+    return secs
+
+
+def ratio(ours: list[float], theirs: list[float]) -> tuple[float, float]:
+    """The geometric mean over the rounds, and half of its 95% interval."""
+    logs = np.log(ours) - np.log(theirs)
+    return float(np.exp(logs.mean())), float(stats.t.ppf(0.975, len(logs) - 1) * stats.sem(logs))
+
+
+def alone(name: str, file: Path, library: Path) -> float:
+    command = [sys.executable, "-m", __spec__.name, "--alone", name, str(file), str(library)]
+    return float(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
+
+
+def kept(run: Tuned, name: str, measure: Callable[[], dict]) -> dict:
+    if not (path := run.folder / f"{name}.json").exists():
+        path.write_text(json.dumps(measure()))
+    return json.loads(path.read_text())
+
+
+def timings(model: str) -> dict:
+    run, file = after_five(model), model_file(model)
+
+    def measure() -> dict:
+        calls = {name: side(name, file, run.library) for name in (OURS, ORT, OPENVINO)}
+        calls["early"] = side(OURS, file, after_a_minute(model).library)
+        turns = in_rounds(calls)
+        calls.clear()
+        return {
+            "turns": turns,
+            "alone": {n: alone(n, file, run.library) for n in (OURS, ORT, OPENVINO)},
+        }
+
+    return kept(run, "peers", measure)
+
+
+def latency(models: list[str]) -> None:
+    header(
+        *("ms (alone)", "tuned for", OURS, ORT, OPENVINO, f"over {ORT}", "over the faster"),
+        *("after a minute", "tasks over the call"),
+    )
+    ratios = []
+    for model in models:
+        timed, run = timings(model), after_five(model)
+        turns, apart = timed["turns"], timed["alone"]
+        peers = [ratio(turns[OURS], turns[peer]) for peer in (ORT, OPENVINO)]
+        theirs = [apart[OURS] / apart[ORT], apart[OURS] / min(apart[ORT], apart[OPENVINO])]
+        ratios.append([peers[0][0], max(peers)[0], ratio(turns["early"], turns[OURS])[0], *theirs])
+        secs = after_a_minute(model).summary["wall_secs"] + run.summary["wall_secs"]
+        row(
+            *(model, f"{secs:.0f} s"),
+            *(f"{1e3 * statistics.median(turns[n]):.3g} ({1e3 * apart[n]:.3g})" for n in apart),
+            *(f"{value:.2f} ± {value * error:.2f}" for value, error in (peers[0], max(peers))),
+            f"{ratios[-1][2]:.2f}",
+            f"{run.summary['latency_secs'] / min(turns[OURS]):.2f}",
+        )
+    first, faster, early, *apart = stats.gmean(ratios)
+    means = f"{first:.2f} ({apart[0]:.2f})", f"{faster:.2f} ({apart[1]:.2f})", f"{early:.2f}"
+    row("geometric mean", "", "", "", "", *means, "")
+
+
+def descent(models: list[str]) -> None:
+    """The first minute again, with no step of the model's own."""
+    header("after a minute", "its steps", "against tasks alone")
+    gains = []
+    for model in models:
+        ours, file = after_a_minute(model), model_file(model)
+        budget = "--time", ours.summary["wall_secs"], "--keep-going"
+        plain = Tuned(model, "droplet,tasks alone", program=_WITHOUT_STEPS).by_command(*budget)
+        calls = lambda: {r.label: side(OURS, file, r.library) for r in (plain, ours)}  # noqa: B023, E731
+        gain, error = ratio(*kept(plain, "descent", lambda: in_rounds(calls())).values())  # noqa: B023
+        gains.append(gain)
+        row(model, ours.summary["model"]["steps"], f"{gain:.2f} ± {gain * error:.2f}")
+    row("geometric mean", "", f"{stats.gmean(gains):.2f}")
+
+
+def main() -> None:
+    figures = {figure.__name__: figure for figure in (latency, descent)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--figures", nargs="+", choices=figures, default=list(figures))
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--fresh", action="store_true", help="tune and time again")
+    parser.add_argument("--alone", nargs=3, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.alone:
+        call = side(options.alone[0], *map(Path, options.alone[1:]), is_alone=True)
+        print(*in_turns({0: partial(timeit, call, number=1)}, 2, _ALONE_SECS / 2).values())
+        return
+    if options.fresh:
+        forget(FOLDER, *(f"{model}/droplet,*" for model in options.models))
+    for name in options.figures:
+        figures[name](options.models)
+
+
+if __name__ == "__main__":
+    main()

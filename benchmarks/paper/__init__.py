@@ -1,0 +1,1 @@
+"""The Droplet paper's experiment."""

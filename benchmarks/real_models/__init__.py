@@ -1,0 +1,1 @@
+"""Well-known models, as PyTorch exports them."""

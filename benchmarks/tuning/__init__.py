@@ -1,0 +1,1 @@
+"""What tuning itself costs: a trial, resuming, the scheduler and a fleet."""
