@@ -41,7 +41,7 @@ def test_the_examples_for_a_library(tmp_path, monkeypatch):
     result.export("model.so")
     result.deploy("dist/net")
     names = {}
-    for example in examples("models.md") + examples("deployment.md"):
+    for example in examples("models.md") + examples("library.md") + examples("deployment.md"):
         exec(example, names)
         assert (names.pop("scores") == 1).all()
 
