@@ -1,5 +1,6 @@
-"""The manual's examples run, and the README renders."""
+"""The manual's examples run, its links resolve, and the README renders."""
 
+import importlib.util
 import re
 import shlex
 from pathlib import Path
@@ -14,6 +15,13 @@ from tvm_droplet.cli.entry import parse
 pytestmark = pytest.mark.usefixtures("warm_workers")
 
 ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.rst", *ROOT.glob("docs/*.md"), *ROOT.glob("tutorials/*.md")]
+ALL_PAGES = [
+    *PAGES,
+    ROOT / "CHANGELOG.md",
+    *ROOT.glob("upstream/*.md"),
+    *ROOT.glob("tutorials/*.ipynb"),
+]
 
 
 def examples(page):
@@ -47,8 +55,7 @@ def test_the_examples_for_a_library(tmp_path, monkeypatch):
 
 
 def test_every_documented_command_line_parses():
-    pages = [ROOT / "README.rst", *(ROOT / "docs").glob("*.md"), *ROOT.glob("tutorials/*.md")]
-    text = "\n".join(page.read_text() for page in pages).replace("\\\n", "")
+    text = "\n".join(page.read_text() for page in PAGES).replace("\\\n", "")
     lines = re.findall(r"^ *(?:tvm-droplet|ci/droplet) (.*)", text, re.MULTILINE)
     assert len(lines) >= 5
     for line in lines:
@@ -59,3 +66,37 @@ def test_the_readme_renders_and_links_every_page():
     readme = (ROOT / "README.rst").read_text()
     docutils.core.publish_doctree(readme, settings_overrides={"halt_level": 2})
     assert all(f"docs/{page.name}" in readme for page in (ROOT / "docs").glob("*.md"))
+
+
+def without_code_blocks(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def local_links(page):
+    pattern = r"<([^<>]+)>`_" if page.suffix == ".rst" else r"\]\(([\w./:#-]+)\)"
+    return [link for link in re.findall(pattern, without_code_blocks(page)) if "://" not in link]
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", without_code_blocks(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def resolves(link, page):
+    path, _, anchor = link.partition("#")
+    linked = page.parent / path if path else page
+    return linked.exists() and (not anchor or anchor in anchors(linked))
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    links = [(link, page) for page in ALL_PAGES for link in local_links(page)]
+    assert len(links) >= 50
+    assert [f"{page.name}: {link}" for link, page in links if not resolves(link, page)] == []
+
+
+def test_every_documented_benchmark_exists():
+    text = "\n".join(page.read_text() for page in ALL_PAGES)
+    modules = set(re.findall(r"-m (benchmarks[.\w]*\w)", text))
+    assert len(modules) >= 10
+    assert [name for name in modules if not importlib.util.find_spec(name)] == []
