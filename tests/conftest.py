@@ -103,9 +103,11 @@ def warm_workers():
 
 
 @pytest.fixture
-def cpu_only_children(monkeypatch):
-    """For tests whose child processes run TVM's stock tuner, which then starts much sooner."""
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent / "cpu_only"), prepend=os.pathsep)
+def quick_children(monkeypatch):
+    """For tests whose child processes run TVM's stock tuner or `bench`, which end much sooner."""
+    monkeypatch.setenv(
+        "PYTHONPATH", str(Path(__file__).parent / "quick_children"), prepend=os.pathsep
+    )
 
 
 @pytest.fixture

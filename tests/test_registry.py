@@ -63,7 +63,7 @@ def check_tuned(database, kernel, target, trials):
     ],
 )
 def test_tune_tir_gives_a_correct_kernel(
-    kernel, trials, parts, target, tmp_path, cpu_only_children
+    kernel, trials, parts, target, tmp_path, quick_children
 ):
     func = make_kernel(kernel)
     if "builder" not in parts:
