@@ -50,6 +50,31 @@ def check_tuned(database, kernel, target, trials):
     )
 
 
+# These two see the fork server start and end, so they come before any test with `warm_workers`.
+def test_our_builder_and_runner_serve_a_stock_strategy_and_end_with_the_run(target, tmp_path):
+    children = set(psutil.Process().children())
+    parts = {"strategy": "replay-trace", "builder": "warm", "runner": "adaptive"}
+    database = ms.tune_tir(make_kernel(SMALL_MATMUL), target, str(tmp_path), 4, **parts)
+    check_tuned(database, SMALL_MATMUL, target, 4)
+    assert set(psutil.Process().children()) <= children
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, ValueError])
+def test_named_parts_end_with_a_run_that_raises(error, target, tmp_path):
+    @derived_object
+    class Raise(ms.measure_callback.PyMeasureCallback):
+        def apply(self, *_):
+            raise error("stop")
+
+    children = set(psutil.Process().children())
+    parts = {"builder": "warm", "runner": "adaptive", "measure_callbacks": [Raise()]}
+    with pytest.raises(error) as kept_alive:
+        ms.tune_tir(
+            make_kernel(SMALL_MATMUL), target, str(tmp_path), 2, strategy="droplet", **parts
+        )
+    assert kept_alive.traceback and set(psutil.Process().children()) <= children
+
+
 @pytest.mark.parametrize(
     ("kernel", "trials", "parts"),
     [
@@ -62,9 +87,8 @@ def check_tuned(database, kernel, target, trials):
         (SMALL_MATMUL, 1, {"runner": "adaptive", "task_scheduler": "dynatune"}),
     ],
 )
-def test_tune_tir_gives_a_correct_kernel(
-    kernel, trials, parts, target, tmp_path, quick_children
-):
+@pytest.mark.usefixtures("warm_workers")
+def test_tune_tir_gives_a_correct_kernel(kernel, trials, parts, target, tmp_path, quick_children):
     func = make_kernel(kernel)
     if "builder" not in parts:
         stock = ms.builder.LocalBuilder(max_workers=1, timeout_sec=300)  # for a busy machine
@@ -74,6 +98,7 @@ def test_tune_tir_gives_a_correct_kernel(
 
 
 @pytest.mark.parametrize("strategy", ["droplet", "evolutionary"])
+@pytest.mark.usefixtures("warm_workers")
 def test_the_space_brings_plans_to_any_strategy(strategy, target, tmp_path):
     if strategy == "evolutionary":
         # Its first population only, or luck would decide whether a plan outlives the mutants.
@@ -101,30 +126,7 @@ def test_tune_tir_names_a_loop_that_cannot_be_tuned(length, message, ours, targe
         ms.tune_tir(func, target, str(tmp_path), 4, **{ours: "droplet"})
 
 
-def test_our_builder_and_runner_serve_a_stock_strategy_and_end_with_the_run(target, tmp_path):
-    children = set(psutil.Process().children())
-    parts = {"strategy": "replay-trace", "builder": "warm", "runner": "adaptive"}
-    database = ms.tune_tir(make_kernel(SMALL_MATMUL), target, str(tmp_path), 4, **parts)
-    check_tuned(database, SMALL_MATMUL, target, 4)
-    assert set(psutil.Process().children()) <= children
-
-
-@pytest.mark.parametrize("error", [KeyboardInterrupt, ValueError])
-def test_named_parts_end_with_a_run_that_raises(error, target, tmp_path):
-    @derived_object
-    class Raise(ms.measure_callback.PyMeasureCallback):
-        def apply(self, *_):
-            raise error("stop")
-
-    children = set(psutil.Process().children())
-    parts = {"builder": "warm", "runner": "adaptive", "measure_callbacks": [Raise()]}
-    with pytest.raises(error) as kept_alive:
-        ms.tune_tir(
-            make_kernel(SMALL_MATMUL), target, str(tmp_path), 2, strategy="droplet", **parts
-        )
-    assert kept_alive.traceback and set(psutil.Process().children()) <= children
-
-
+@pytest.mark.usefixtures("warm_workers")
 def test_the_stock_loop_is_patched_only_while_a_named_part_awaits_its_run(target, tmp_path):
     def is_stock():
         return ms.TaskScheduler.tune.__module__.startswith("tvm.")
@@ -157,6 +159,7 @@ def test_an_instance_reaches_the_descent_in_every_task_of_many(target, tmp_path)
     assert phases == ["exploration"] * 12 + ["descent"] * 4
 
 
+@pytest.mark.usefixtures("warm_workers")
 def test_all_four_names_in_tune_relax(target, tmp_path):
     mod, weight = relax_matmul()
     mod = tvm.relax.get_pipeline("zero")(mod)
