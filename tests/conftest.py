@@ -1,3 +1,4 @@
+import gc
 import importlib
 import logging
 import os
@@ -43,6 +44,7 @@ def pytest_collection_modifyitems(items):
     The registry's also need a process in which no fork server is running yet.
     """
     first = ["test_registry", "test_tutorials", "test_fleet", "test_tune", "test_interruption"]
+    first += ["test_ranged_models", "test_cuda", "test_cuda_stand_in", "test_models"]
     items.sort(key=lambda item: [*first, item.path.stem].index(item.path.stem))
 
 
@@ -51,6 +53,7 @@ def pytest_collection_finish(session):
     if any(item.path.stem == "test_registry" for item in session.items):  # it needs them
         with ThreadPoolExecutor(1) as thread:
             thread.submit(importlib.import_module, "tvm.s_tir.tensor_intrin").result()
+    gc.freeze()  # or each full collection walks through all that has been imported
 
 
 def pytest_runtest_setup(item):
