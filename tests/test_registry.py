@@ -201,3 +201,10 @@ def test_inspecting_the_stack_inside_an_import_does_not_search_all_modules(tmp_p
     frame = importlib.import_module("inspecting").frame
     monkeypatch.setattr(inspect, "getabsfile", None)  # which the search would call
     assert inspect.getmodule(frame, frame.f_code.co_filename) is importlib._bootstrap
+
+
+def test_inspecting_what_tvmscript_evaluates_does_not_search_all_modules(monkeypatch):
+    frame = eval(compile("__import__('sys')._getframe()", "<ast>", "eval"), {})
+    searches = []
+    monkeypatch.setattr(inspect, "getabsfile", lambda *_: searches.append(1))
+    assert inspect.getmodule(frame, "<ast>") is None and not searches

@@ -43,6 +43,7 @@ def register() -> None:
     # `inspect` knows these frames' modules, it searches all modules for them: 15 s and not 4.
     for name in ("importlib._bootstrap", "importlib._bootstrap_external", "runpy"):
         inspect.modulesbyfile[f"<frozen {name}>"] = name
+    inspect.modulesbyfile["<ast>"] = "<ast>"  # what TVMScript evaluates belongs to no module
 
 
 def _add_name(base: Any, name: str, factory: Callable[..., object]) -> None:
