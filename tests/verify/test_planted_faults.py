@@ -12,7 +12,7 @@ import tvm_droplet
 from tvm_droplet.compiler import export as writing
 from tvm_droplet.compiler.lowering import lower
 from tvm_droplet.compiler.passes import Form, as_kernels, prepared
-from tvm_droplet.frontend.model import Model
+from tvm_droplet.frontend.model import Imported
 from tvm_droplet.frontend.onnx.importer import import_model
 from tvm_droplet.frontend.onnx.normalise import normalised
 from tvm_droplet.graph.choices import Choices
@@ -192,7 +192,7 @@ def test_a_value_that_stays_unwritten_is_caught(is_last, target):
         builder.emit_func_output(y if is_last else builder.emit(relax.op.abs(y)))
     inputs = {"x": np.zeros(8, "float32")}
     reference = Reference(inputs, [inputs["x"]], ["y"], Tolerance())
-    model = Model("copy", builder.get(), specs_of(inputs, inputs.values()), None, reference)
+    model = Imported("copy", builder.get(), specs_of(inputs, inputs.values()), None, reference)
     with pytest.raises(tvm_droplet.InputError, match="1 of 8 values, such as nan for 0"):
         lower(model, target)
 

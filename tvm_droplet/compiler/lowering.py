@@ -11,7 +11,7 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
 from ..errors import InputError, cause
-from ..frontend.model import Model
+from ..frontend.model import Imported
 from ..graph.choices import Choices, Decision
 from ..graph.origins import ancestry_of
 from ..graph.relax_graph import kernels
@@ -28,7 +28,7 @@ from ..verify.on_trial import OnTrial
 from ..verify.reference import Kind, Reference
 from .build import compile_module
 from .passes import Form, forms_for, prepared
-from .variants import Lowerings, schedule
+from .variants import Lowered, Lowerings, schedule
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class Unsound(Exception):
         self.reference = reference
 
 
-def lower(model: Model, target: Target) -> Model:
+def lower(model: Imported, target: Target) -> Lowered:
     """The model as fused kernels, in the fastest form whose untuned build is right."""
     if model.ranges and not has_native_runtime(target):
         raise InputError("a model takes ranges of sizes only for Linux on x86-64 or AArch64 CPUs")
@@ -51,7 +51,7 @@ def lower(model: Model, target: Target) -> Model:
         raise InputError(_refusal(model, failure, target)) from failure
 
 
-def check(model: Model, database: ms.Database | None, target: Target) -> list[str]:
+def check(model: Lowered, database: ms.Database | None, target: Target) -> list[str]:
     """Build a lowered model, and raise `Unsound` if it fails a reference.
 
     Returns the probes that had to be dropped.
@@ -69,7 +69,7 @@ def check(model: Model, database: ms.Database | None, target: Target) -> list[st
     return dropped
 
 
-def _refusal(model: Model, failure: Unsound, target: Target) -> str:
+def _refusal(model: Imported, failure: Unsound, target: Target) -> str:
     reference = failure.reference
     # The failure names a quantised layer, or the sizes, already.
     if not reference.tolerance.steps and reference.kind is not Kind.OTHER_SIZES:
@@ -81,7 +81,7 @@ def _refusal(model: Model, failure: Unsound, target: Target) -> str:
     return f"the model is not supported: {failure}; {advice}"
 
 
-def signature_of(model: Model) -> Signature:
+def signature_of(model: Lowered) -> Signature:
     outputs = specs_of(model.reference.output_names, model.reference.outputs)
     if model.ranges is None:
         return Signature(model.name, "main", model.inputs, outputs)
@@ -90,7 +90,7 @@ def signature_of(model: Model) -> Signature:
     return Signature(model.name, "main", model.ranges.inputs, outputs, (), model.dimensions)
 
 
-def _outputs_of(model: Model) -> Iterator[TensorSpec]:
+def _outputs_of(model: Lowered) -> Iterator[TensorSpec]:
     """As the graph has them."""
     for number, kind in enumerate(tensors_in(model.mod["main"].body.body.ty)):
         shape = tuple(formula_of(size_of(size), model.dimensions) for size in kind.shape)
@@ -106,7 +106,7 @@ def _blaming(reference: Reference) -> Iterator[None]:
         raise Unsound(f"{where}it does not compile and run: {cause(error)}", reference) from error
 
 
-def _verdicts(model: Model, reference: Reference, target: Target) -> Iterator[str]:
+def _verdicts(model: Imported, reference: Reference, target: Target) -> Iterator[str]:
     """For each part of the model its fault, or "" if it has none."""
     for part in model.nodes(reference):
         try:
@@ -117,7 +117,7 @@ def _verdicts(model: Model, reference: Reference, target: Target) -> Iterator[st
             yield from inner or [f"{part.name} is not supported: {fault}"]
 
 
-def _on_trial(model: Model, database: ms.Database | None, target: Target) -> OnTrial:
+def _on_trial(model: Lowered, database: ms.Database | None, target: Target) -> OnTrial:
     (mod, program, _), signature = schedule(model, database, target), signature_of(model)
     if program:
         # So that the check can tell if they are not the reference's.
@@ -128,11 +128,11 @@ def _on_trial(model: Model, database: ms.Database | None, target: Target) -> OnT
 
 
 class _Checked(NamedTuple):
-    model: Model
+    model: Lowered
     dropped: list[str]
 
 
-def _fastest_sound_form(model: Model, target: Target) -> Model:
+def _fastest_sound_form(model: Imported, target: Target) -> Lowered:
     forms, setback = forms_for(model.mod, target), None
     for form in forms:
         try:
@@ -154,14 +154,14 @@ def _fastest_sound_form(model: Model, target: Target) -> Model:
     return checked.model
 
 
-def _has_other_algorithms(model: Model) -> bool:
+def _has_other_algorithms(model: Lowered) -> bool:
     return any(
         key.decision is Decision.ALGORITHM and site.value != DIRECT
         for key, site in model.sites.items()
     )
 
 
-def _checked(model: Model, target: Target, form: Form) -> _Checked:
+def _checked(model: Imported, target: Target, form: Form) -> _Checked:
     reference = model.reference
     with _blaming(reference):
         graph = prepared(model.mod, form, is_quantised=reference.tolerance.is_quantised)
@@ -169,10 +169,19 @@ def _checked(model: Model, target: Target, form: Form) -> _Checked:
         mod = lowerings(choices := Choices())
     passed = [p for func in kernels(mod).values() for p in func.params if tvm.tirx.is_buffer_var(p)]
     tolerance = model_tolerance(str(tensor.dtype) for tensor in (*passed, *reference.outputs))
-    reference = replace(reference, tolerance=max(reference.tolerance, tolerance))
-    lowered = replace(model, mod=mod, reference=reference, nodes=lambda _: (), by_layer=None)
-    lowered = replace(
-        lowered, lowerings=lowerings, sites=choices.sites, ancestry=ancestry_of(model.mod)
+    lowered = Lowered(
+        model.name,
+        mod,
+        model.inputs,
+        model.run,
+        replace(reference, tolerance=max(reference.tolerance, tolerance)),
+        model.probes,
+        ranges=model.ranges,
+        unchecked=model.unchecked,
+        open_peer=model.open_peer,
+        lowerings=lowerings,
+        sites=choices.sites,
+        ancestry=ancestry_of(model.mod),
     )
     if model.by_layer:
         _checked(model.by_layer, target, form)

@@ -1,7 +1,7 @@
 """One model, lowered and scheduled under any choices."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import tvm
@@ -9,7 +9,8 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
 from ..frontend.model import Model
-from ..graph.choices import Choices, SiteKey
+from ..graph.choices import Choices, Site, SiteKey
+from ..graph.origins import Ancestry
 from ..layers.context import Packings
 from ..program.models import native_program
 from ..program.program import Program
@@ -48,19 +49,36 @@ class Lowerings:
         return found.mod
 
 
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Lowered(Model):
+    """A model whose `mod` is a graph of fused kernels, for one target and one set of choices."""
+
+    #: Gives `mod` under any choices.
+    lowerings: Lowerings
+    #: The places at which `mod` has made a choice.
+    sites: Mapping[SiteKey, Site]
+    #: The choices that take the place of the compiler's own.
+    chosen: Mapping[SiteKey, str] = field(default_factory=dict)
+    ancestry: Ancestry
+    #: As in `Imported`, and lowered in the same form.
+    switchable: "Lowered | None" = None
+
+
 class Scheduled(NamedTuple):
     mod: tvm.IRModule
     program: Program | None  # unless it needs TVM's virtual machine
     choices: Choices
 
 
-def with_choices(model: Model, chosen: Mapping[SiteKey, str]) -> Model:
+def with_choices(model: Lowered, chosen: Mapping[SiteKey, str]) -> Lowered:
+    """The same model, lowered under other choices."""
     choices = Choices(chosen)
-    mod = model.lowerings(choices) if model.lowerings else model.mod
+    mod = model.lowerings(choices)
     return replace(model, mod=mod, chosen=choices.chosen, sites=choices.sites)
 
 
-def schedule(model: Model, database: ms.Database | None, target: Target) -> Scheduled:
+def schedule(model: Lowered, database: ms.Database | None, target: Target) -> Scheduled:
+    """Each kernel with its best record in `database`, or else with the default schedule."""
     choices = Choices(model.chosen)
     choices.sites |= model.sites
     mod, _ = apply_schedules(model.mod, database, target, choices, model.dimensions)

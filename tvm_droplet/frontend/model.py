@@ -1,13 +1,11 @@
-"""A model as every step after the front end takes it."""
+"""A model as the front end hands it to the compiler: a graph, and the means to check it."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple
 
 import tvm
 
-from ..graph.choices import Choices, Site, SiteKey
-from ..graph.origins import Ancestry
 from ..runtime.dimensions import Dimension
 from ..runtime.tensors import TensorSpec
 from ..verify.reference import Reference, Run
@@ -22,6 +20,8 @@ class Ranges(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Model:
+    """What a model has both before the graph passes and after them."""
+
     name: str
     mod: tvm.IRModule
     inputs: tuple[TensorSpec, ...]  # at their usual sizes
@@ -31,28 +31,32 @@ class Model:
     reference: Reference
     #: From that, what it gives for harder inputs.
     probes: Callable[[Reference], Iterable[Reference]] = lambda _: ()
-    #: Each node as a model of its own, to find the one that fails a reference.
-    nodes: Callable[[Reference], Iterable["Model"]] = lambda _: ()
-    #: If it has branches: the model with each condition as an input, so that all can be checked.
-    switchable: "Model | None" = None
-    #: If it is quantised: the model cut into its layers, which can be held to a tight tolerance.
-    by_layer: "Model | None" = None
+    _: KW_ONLY
+    ranges: Ranges | None = None
     #: The branches that run on none of the inputs, and so have no reference.
     unchecked: tuple[str, ...] = ()
     #: ONNX Runtime at its fastest, on a number of threads.
     open_peer: Callable[[int], Run] | None = None
-    ranges: Ranges | None = None
-    ancestry: Ancestry = field(default_factory=dict)
-    #: Once it is lowered: `mod` under the compiler's `Choices`, and the ones that it has now.
-    lowerings: Callable[[Choices], tvm.IRModule] | None = None
-    chosen: Mapping[SiteKey, str] = field(default_factory=dict)
-    sites: Mapping[SiteKey, Site] = field(default_factory=dict)  # at which `mod` has made a choice
 
     @property
     def dimensions(self) -> tuple[Dimension, ...]:
         return self.ranges.dimensions if self.ranges else ()
 
     def references(self) -> Iterator[Reference]:
+        """All that a build has to agree with: the ordinary one, other sizes, and the probes."""
         yield self.reference
-        yield from self.ranges.references(self.reference) if self.ranges else ()
+        if self.ranges:
+            yield from self.ranges.references(self.reference)
         yield from self.probes(self.reference)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Imported(Model):
+    """A model whose `mod` is a graph of Relax operators, for any target."""
+
+    #: Each node as a model of its own, to find the one that fails a reference.
+    nodes: Callable[[Reference], Iterable["Imported"]] = lambda _: ()
+    #: If it has branches: the model with each condition as an input, so that all can be checked.
+    switchable: "Imported | None" = None
+    #: If it is quantised: the model cut into its layers, which can be held to a tight tolerance.
+    by_layer: "Imported | None" = None

@@ -29,7 +29,7 @@ from ..verify.probes import MULTIPLES, ZEROS_AND_TIES
 from ..verify.probing import Probing
 from ..verify.reference import compute_reference
 from .memory import require_memory
-from .model import Model, Ranges
+from .model import Imported, Ranges
 from .sized_checks import SizedChecks, at_usual_sizes
 
 
@@ -40,7 +40,7 @@ def read_relax(
     seed: int = 0,
     shapes: Shapes | None = None,
     typical: Typical | None = None,
-) -> Model:
+) -> Imported:
     functions = {name.name_hint: func for name, func in mod.functions_items()}
     if not isinstance(functions.get("main"), relax.Function):
         raise InputError("the module has no Relax function named main")
@@ -72,7 +72,7 @@ def read_relax(
     # Without a second opinion on rounding, only inputs that add none can be judged.
     probes = Probing(lambda: run, specs, [ZEROS_AND_TIES, MULTIPLES], seed)
     names = {b.var: b.var.name for _, func in graphs_of(mod) for b in bindings_of(func)}
-    model = Model("main", with_origins(mod, names), specs, run, reference, probes)
+    model = Imported("main", with_origins(mod, names), specs, run, reference, probes)
     if not dimensions:
         return model
     checks = SizedChecks(lambda: run, general, dimensions, given, seed)

@@ -10,8 +10,8 @@ import numpy as np
 from ..compiler.build import as_workload
 from ..compiler.chunks import instance_sizes
 from ..compiler.lowering import signature_of
+from ..compiler.variants import Lowered
 from ..frontend.kernel import RangedKernel
-from ..frontend.model import Model
 from ..frontend.sized_checks import stretched
 from ..runtime.dimensions import Sizes, format_sizes, sizes_in
 from ..runtime.metadata import Signature
@@ -80,7 +80,7 @@ def _sized_like(signature: Signature, given: Arrays) -> Specs:
     return signature.at(sizes_in(signature.dimensions, declared, shapes)).inputs
 
 
-def _model_references(model: Model, given: Arrays) -> Iterator[Reference]:
+def _model_references(model: Lowered, given: Arrays) -> Iterator[Reference]:
     if given:
         specs = _sized_like(signature_of(model), given)
         inputs = draw_inputs(specs, {**stretched(model.reference.inputs, specs), **given})

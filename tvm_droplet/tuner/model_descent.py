@@ -12,9 +12,8 @@ import numpy as np
 from tvm.target import Target
 
 from ..compiler.lowering import signature_of
-from ..compiler.variants import schedule, with_choices
+from ..compiler.variants import Lowered, schedule, with_choices
 from ..errors import InputError, TuningError
-from ..frontend.model import Model
 from ..frontend.sized_checks import stretched
 from ..graph.choices import Decision, Site, SiteKey
 from ..measure.profiling import ModelClock, Timing, in_rounds, profile_of, with_sizes
@@ -47,14 +46,14 @@ _Point = frozenset[tuple[SiteKey, str]]
 
 
 class _Built(NamedTuple):
-    model: Model
+    model: Lowered
     sites: dict[SiteKey, Site]
     clock: ModelClock
 
 
 class ModelDescent:
     def __init__(
-        self, model: Model, target: Target, directory: WorkDirectory, record: ModelRecord
+        self, model: Lowered, target: Target, directory: WorkDirectory, record: ModelRecord
     ) -> None:
         self._target, self._directory, self._record = target, directory, record
         self.spent_secs = self._build_secs = 0.0
@@ -63,7 +62,7 @@ class ModelDescent:
         self._timing = in_rounds([self._centre.clock], 2, 0.05)[0]
 
     @property
-    def model(self) -> Model:
+    def model(self) -> Lowered:
         return self._centre.model
 
     @property
@@ -178,7 +177,7 @@ class ModelDescent:
         except (TuningError, InputError):  # as a trial that fails
             return None
 
-    def _build(self, model: Model, *, is_tuned: bool = True) -> _Built:
+    def _build(self, model: Lowered, *, is_tuned: bool = True) -> _Built:
         start = time.monotonic()
         _, program, choices = schedule(
             model, self._directory.database if is_tuned else None, self._target
@@ -217,7 +216,7 @@ def _is_right(built: _Built) -> bool:
     return True
 
 
-def _peer(model: Model, threads: int) -> list[partial]:
+def _peer(model: Lowered, threads: int) -> list[partial]:
     try:
         return (
             [partial(model.open_peer(threads), model.reference.inputs)] if model.open_peer else []

@@ -13,9 +13,9 @@ from tvm.tirx import PrimFunc
 
 from ..compiler.build import as_workload
 from ..compiler.chunks import instance_sizes, is_separable
+from ..compiler.variants import Lowered
 from ..errors import InputError
 from ..frontend.kernel import RangedKernel, read_kernels, symbolic_vars
-from ..frontend.model import Model
 from ..graph.instances import instance_of
 from ..graph.relax_graph import call_counts, constant_positions
 from ..graph.relax_graph import kernels as kernels_in
@@ -66,7 +66,7 @@ class Task:
 class Workload:
     name: str
     tasks: list[Task]
-    model: Model | None = None  # after the graph passes
+    model: Lowered | None = None  # after the graph passes
     inputs: Given = field(default_factory=dict)  # of kernels; a model has its own
     #: Reads it anew, since the graph passes depend on the target.
     for_target: Callable[[Target], "Workload"] | None = None
@@ -76,7 +76,7 @@ class Workload:
     kernels: Mapping[str, RangedKernel] = field(default_factory=dict)
     checked_on: Given = field(default_factory=dict)  # their inputs, which fit no one task
 
-    def with_model(self, model: Model, target: Target) -> "Workload":
+    def with_model(self, model: Lowered, target: Target) -> "Workload":
         """The same model under other choices."""
         return replace(of_model(self.name, model, target), for_target=self.for_target)
 
@@ -109,7 +109,7 @@ def of_kernels(
     return Workload(name, tasks, inputs=inputs)
 
 
-def of_model(name: str, model: Model, target: Target) -> Workload:
+def of_model(name: str, model: Lowered, target: Target) -> Workload:
     """The tasks are the kernels worth tuning, in the order in which the model first calls them.
 
     On a CPU these are at first the convolutions and matmuls, if there are any. Of the kernels

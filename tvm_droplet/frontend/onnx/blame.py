@@ -11,7 +11,7 @@ import onnx
 from ...errors import InputError
 from ...runtime.tensors import Arrays, specs_of
 from ...verify.reference import Reference
-from ..model import Model
+from ..model import Imported
 from .alone import model_of
 from .graphs import describe, graphs_in
 from .importer import import_model
@@ -21,7 +21,7 @@ from .sessions import exposing_all, reference_outputs
 _GROUP, _AS_INPUT = 64, " (as an input)"
 
 
-def single_nodes(model: onnx.ModelProto, whole: Reference) -> Iterator[Model]:
+def single_nodes(model: onnx.ModelProto, whole: Reference) -> Iterator[Imported]:
     """Each with the values that reach it in ONNX Runtime. None if some cannot stand alone.
 
     Many stand side by side in one model, whose own `nodes` give them one at a time.
@@ -52,8 +52,8 @@ def single_nodes(model: onnx.ModelProto, whole: Reference) -> Iterator[Model]:
 
 def _side_by_side(
     nodes: list[onnx.NodeProto], model: onnx.ModelProto, values: Arrays, whole: Reference
-) -> Iterator[Model]:
-    def singly(_: Reference) -> Iterator[Model]:
+) -> Iterator[Imported]:
+    def singly(_: Reference) -> Iterator[Imported]:
         for node in nodes if nodes[1:] else ():
             yield from _side_by_side([node], model, values, whole)
 
@@ -73,4 +73,4 @@ def _side_by_side(
         yield from singly(whole)
         return
     name, run = describe(nodes[0].name, nodes[0].op_type), partial(reference_outputs, alone)
-    yield Model(name, *imported, run, reference, nodes=singly)
+    yield Imported(name, *imported, run, reference, nodes=singly)

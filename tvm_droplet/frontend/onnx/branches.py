@@ -12,7 +12,7 @@ from ...runtime.tensors import Arrays, Specs, TensorSpec
 from ...verify.probes import Probe
 from ...verify.probing import Probing
 from ...verify.reference import Reference, Run, compute_reference
-from ..model import Model
+from ..model import Imported
 from .graphs import describe, nodes_in, subgraphs_of
 from .importer import import_model
 from .inputs import value_info
@@ -36,7 +36,7 @@ def switchable(
     seed: int,
     *,
     has_users_inputs: bool,
-) -> tuple[Model | None, tuple[str, ...]]:
+) -> tuple[Imported | None, tuple[str, ...]]:
     """A model whose references take every branch that can be taken, and what the others are."""
     if all(node.op_type != "If" for node in nodes_in(proto.graph)):
         return None, ()
@@ -80,7 +80,7 @@ def switchable(
 
     mod, _ = import_model(proto, (*specs, *switches))
     again = partial(reference_outputs, proto)
-    model = Model("main", mod, (*specs, *switches), again, firsts[0], all_references)
+    model = Imported("main", mod, (*specs, *switches), again, firsts[0], all_references)
     return model, tuple(unchecked)
 
 

@@ -13,7 +13,7 @@ from onnx import helper
 from ...runtime.tensors import Specs, specs_of
 from ...verify.agreement import TO_A_STEP
 from ...verify.reference import Reference
-from ..model import Model
+from ..model import Imported
 from .graphs import graphs_in
 from .importer import import_model
 from .inputs import value_info
@@ -23,7 +23,7 @@ _QUANTISING = "QuantizeLinear", "DynamicQuantizeLinear", "QLinear", "QGemm"
 _AS_INPUT = "_as_input"
 
 
-def by_layer(model: onnx.ModelProto, specs: Specs, whole: Reference) -> Model | None:
+def by_layer(model: onnx.ModelProto, specs: Specs, whole: Reference) -> Imported | None:
     stored = {tensor.name for tensor in model.graph.initializer}
     nodes = [n for n in model.graph.node if n.op_type.startswith(_QUANTISING)]
     cuts = [name for node in nodes if node.input[0] not in stored for name in node.output]
@@ -42,4 +42,4 @@ def by_layer(model: onnx.ModelProto, specs: Specs, whole: Reference) -> Model | 
     case = "each quantised layer on the reference's own inputs"
     reference = replace(whole, inputs={**whole.inputs, **fed}, outputs=outputs, output_names=names)
     reference = replace(reference, tolerance=TO_A_STEP, case=case, run_exactly=None)
-    return Model("layers", *import_model(cut, (*specs, *added)), lambda _: outputs, reference)
+    return Imported("layers", *import_model(cut, (*specs, *added)), lambda _: outputs, reference)

@@ -17,7 +17,7 @@ from ...verify.agreement import QUANTISED, Tolerance
 from ...verify.inputs import draw_inputs
 from ...verify.probing import Probing
 from ...verify.reference import Reference, Run, compute_reference
-from ..model import Model, Ranges
+from ..model import Imported, Ranges
 from ..sized_checks import SizedChecks, at_usual_sizes
 from .blame import single_nodes
 from .branches import switchable
@@ -57,7 +57,7 @@ def read_onnx(
     outputs: Sequence[str] = (),
     judge: Run | None = None,
     typical: Typical | None = None,
-) -> Model:
+) -> Imported:
     """`judge` gives the right outputs in place of ONNX Runtime."""
     proto, original, ignored = _open(source, outputs)
     name = source.stem if isinstance(source, Path) else proto.graph.name or "model"
@@ -93,14 +93,17 @@ def read_onnx(
             )
             layers = by_layer(folded, specs, reference) if is_quantised else None
 
-    probing = Probing(lambda: judge or open_reference(original), specs, kinds, seed)
+    def open_run() -> Run:
+        return judge or open_reference(original)
+
+    probing = Probing(open_run, specs, kinds, seed)
 
     def probes(ordinary: Reference) -> Iterator[Reference]:
         if judge and given:
             yield from _beside_the_example(judge, specs, ordinary, seed)
         yield from probing(ordinary)
 
-    def nodes(whole: Reference) -> Iterator[Model]:
+    def nodes(whole: Reference) -> Iterator[Imported]:
         with normalised(_open(original, ())[0], specs) as again:
             yield from single_nodes(again, whole)
 
@@ -110,13 +113,24 @@ def read_onnx(
 
     if is_quantised:
         _warn_if_saturating(open_peer, reference)
-    model = Model(name, mod, specs, run, reference, probes, nodes, branches, layers)
+    ranges = None
     if dimensions:
-        checks = SizedChecks(
-            lambda: judge or open_reference(original), general, dimensions, given, seed
-        )
-        model = replace(model, ranges=Ranges(dimensions, general, checks))
-    return replace(model, open_peer=open_peer, unchecked=unchecked)
+        checks = SizedChecks(open_run, general, dimensions, given, seed)
+        ranges = Ranges(dimensions, general, checks)
+    return Imported(
+        name,
+        mod,
+        specs,
+        run,
+        reference,
+        probes,
+        ranges=ranges,
+        unchecked=unchecked,
+        open_peer=open_peer,
+        nodes=nodes,
+        switchable=branches,
+        by_layer=layers,
+    )
 
 
 def _nudged(source: Source, specs: Specs, inputs: Arrays) -> Iterator[list[np.ndarray]]:

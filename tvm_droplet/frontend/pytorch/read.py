@@ -13,7 +13,7 @@ from ...errors import InputError, writing_to
 from ...runtime.dimensions import sizes_in
 from ...runtime.tensors import Arrays
 from ...shapes.settling import Shapes, Typical, has_ranges
-from ..model import Model
+from ..model import Imported
 from ..onnx.read import read_onnx
 from ..sized_checks import SizedChecks
 from .arithmetic import FOR_NEGATIVE_SIZES, TRANSLATIONS
@@ -26,7 +26,7 @@ from .steps import step
 
 def read_pytorch(
     source: Any, shapes: Shapes, inputs: Any, seed: int = 0, typical: Typical | None = None
-) -> Model:
+) -> Imported:
     """`source` is a module, an exported program, or the path of one."""
     exporter = None
     if isinstance(source, torch.nn.Module):
