@@ -17,15 +17,15 @@ from ..model import Imported
 from .graphs import graphs_in
 from .importer import import_model
 from .inputs import value_info
+from .operators import QUANTISING
 from .sessions import reference_outputs
 
-_QUANTISING = "QuantizeLinear", "DynamicQuantizeLinear", "QLinear", "QGemm"
 _AS_INPUT = "_as_input"
 
 
 def by_layer(model: onnx.ModelProto, specs: Specs, whole: Reference) -> Imported | None:
     stored = {tensor.name for tensor in model.graph.initializer}
-    nodes = [n for n in model.graph.node if n.op_type.startswith(_QUANTISING)]
+    nodes = [n for n in model.graph.node if n.op_type in QUANTISING]
     cuts = [name for node in nodes if node.input[0] not in stored for name in node.output]
     if not cuts or len(list(graphs_in(model.graph))) > 1:
         return None

@@ -7,17 +7,10 @@ import onnx
 from tvm import relax
 
 from .graphs import attribute_values
+from .operators import WIDENED, WITH_STATISTICS
 from .ops.node import CONVERTERS, STOCK, Converter, Node
 from .values import is_tensor
 
-# Sums of many float16 values stall, so these compute in float32, as ONNX Runtime's do.
-_SUMMING = ("Conv", "Gemm", "MatMul", "Einsum", "Reduce", "Global", "Average", "LRN", "Log")
-_SUMMING_SUFFIXES = ("Normalization", "Softmax", "Attention", "LSTM", "GRU", "RNN", "FT", "Resize")
-# So do these, which take several steps, and would round after each.
-_IN_STEPS = (
-    *("Atanh", "BiasGelu", "Elu", "FastGelu", "Gelu", "Mish", "Selu", "Shrink", "Softplus"),
-    "Softsign",
-)
 # Their one output is a tuple of tensors.
 _MAKE_SEQUENCES = {
     *("Optional", "OptionalGetElement", "SequenceConstruct", "SequenceEmpty", "SequenceErase"),
@@ -41,12 +34,14 @@ def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
 
 def convert(node: Node, converter: Converter | None = None) -> list[Any]:
     """One value for each output. A `converter` replaces the operator's usual one."""
-    sums = node.operator.startswith(_SUMMING) or node.operator.endswith(_SUMMING_SUFFIXES)
-    if not ((sums or node.operator in _IN_STEPS) and _has_type(node.inputs[0], "float16")):
+    if not (node.operator in WIDENED and _has_type(node.inputs[0], "float16")):
         return _converted(node, converter)
-    wide = [node.apply("Cast", x, to=1) if _has_type(x, "float16") else x for x in node.inputs]
+    wide = [
+        node.apply("Cast", x, to=onnx.TensorProto.FLOAT) if _has_type(x, "float16") else x
+        for x in node.inputs
+    ]
     results = _converted(replace(node, inputs=wide, is_widened=True), converter)
-    statistics = (1, 2) if node.operator.endswith("LayerNormalization") else ()
+    statistics = (1, 2) if node.operator in WITH_STATISTICS else ()
     return [
         node.builder.normalize(x.astype("float16"))
         if _has_type(x, "float32") and position not in statistics

@@ -21,6 +21,13 @@ def nodes_in(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
     return [node for inner in graphs_in(graph) for node in inner.node]
 
 
+def operators_in(model: onnx.ModelProto) -> set[str]:
+    """Those of its graph, of its own functions, and of the graphs inside either."""
+    outer = [node for body in (model.graph, *model.functions) for node in body.node]
+    inner = [x for node in outer for graph in subgraphs_of(node) for x in nodes_in(graph)]
+    return {node.op_type for node in (*outer, *inner)}
+
+
 def captured_by(graph: onnx.GraphProto) -> list[str]:
     """The names that it takes from the graphs around it."""
     own = {value.name for value in (*graph.input, *graph.initializer)}

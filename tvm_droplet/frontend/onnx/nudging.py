@@ -16,16 +16,8 @@ from onnx import TensorProto, helper, numpy_helper, shape_inference
 from ...errors import InputError
 from ...runtime.tensors import Arrays
 from .graphs import graphs_in
-from .probes import (
-    ARITHMETIC,
-    COMPARING,
-    FLOAT_TYPES,
-    KEEPING_NAN,
-    MOVING,
-    RANKING,
-    ROUNDING,
-    has_steps,
-)
+from .operators import ARITHMETIC, COMPARING, KEEPING_NAN, MOVING, RANKING, REQUANTISING, ROUNDING
+from .probes import FLOAT_TYPES, has_steps
 from .sessions import exposing_all, open_reference, output_types
 
 LEAST_OPSET = 9  # that has the operators which are put in
@@ -65,7 +57,7 @@ def _nudged(model: onnx.ModelProto) -> onnx.ModelProto:
 def _moved_inputs(node: onnx.NodeProto, weights: Container[str]) -> list[str]:
     if node.op_type in ("Resize", "Upsample"):  # their scales decide a shape
         return list(node.input[:1])
-    if node.op_type.startswith(("QLinear", "QGemm")):  # they have no floats but their scales
+    if node.op_type in REQUANTISING:  # they have no floats but their scales
         return list(node.input)
     return [name for name in node.input if name not in weights]
 

@@ -4,28 +4,8 @@ import onnx
 
 from ...verify.probes import EMPTY_BOXES, GENERAL, MASKS, MULTIPLES, NANS, Probe
 from .graphs import attribute_values, nodes_in
+from .operators import COMPARING, KEEPING_NAN, RANKING, ROUNDING
 
-#: Each of their results is one of their values, or is decided by comparing those.
-MOVING = {
-    *("Concat", "Constant", "ConstantOfShape", "DepthToSpace", "Dropout", "Expand", "Flatten"),
-    *("Gather", "GatherElements", "GatherND", "Identity", "If", "Pad", "Range", "Reshape"),
-    *("Shape", "Size", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Trilu"),
-    *("Unsqueeze", "Where", "Abs", "Neg", "Clip", "Relu", "Max", "Min", "And", "Not", "Or", "Xor"),
-}
-#: IEEE 754 defines every bit of their results.
-ARITHMETIC = {"Add", "Div", "Mul", "Reciprocal", "Sqrt", "Sub"}
-#: They turn the last bit of a value into a whole step.
-COMPARING = {"Equal", "Greater", "GreaterOrEqual", "IsInf", "IsNaN", "Less", "LessOrEqual"}
-ROUNDING = {"Ceil", "Floor", "Round"}
-RANKING = {"ArgMax", "ArgMin", "Hardmax", "Mod", "Sign", "TopK"}
-#: What they make of a NaN is defined. A maximum may drop it, and resampling multiplies it by zero.
-KEEPING_NAN = {
-    *(MOVING | ARITHMETIC | COMPARING | ROUNDING),
-    *("AveragePool", "BatchNormalization", "Conv", "Gemm", "GlobalAveragePool", "MatMul", "Mean"),
-    *("GroupNormalization", "InstanceNormalization", "LayerNormalization", "RMSNormalization"),
-    *("ReduceMean", "ReduceSum", "Sum", "Cos", "Erf", "Exp", "Gelu", "LeakyRelu", "Log", "Sin"),
-    *("Sigmoid", "Tanh"),
-}
 # Elsewhere -inf is no valid input: how far its NaN spreads depends on the algorithm.
 _READ_MASKS = {
     *("ArgMax", "ArgMin", "Attention", "Hardmax", "LogSoftmax", "Max", "Min", "ReduceLogSumExp"),

@@ -9,6 +9,9 @@ from onnx import TensorProto, helper, numpy_helper
 from .graphs import attribute_values
 from .weights import array_of
 
+#: Our own operator. It has the attributes of the product and of the weights' dequantising, and
+#: the product's operator in ``product``.
+DEQUANTISED_PRODUCT = "DequantisedProduct"
 _BYTES = TensorProto.INT8, TensorProto.UINT8
 _NIBBLES: dict[int, type] = {TensorProto.INT4: np.int8, TensorProto.UINT4: np.uint8}
 _PLAIN_GEMM = {"transA": 0, "alpha": 1, "beta": 1}
@@ -36,9 +39,8 @@ def with_quantised_products(graph: onnx.GraphProto, folder: str) -> onnx.GraphPr
         weights = [_in_bytes(graph, stored, name, folder) for name in _three(w)]
         activations = _three(x) if x is not None and is_whole else [node.input[0], "", ""]
         node.input[:] = [*activations, *weights, *node.input[2:]]
-        notes = {f"weights_{key}": value for key, value in attribute_values(w).items()}
-        node.attribute.extend(helper.make_attribute(*pair) for pair in notes.items())
-        node.op_type = f"Dequantised{node.op_type}"
+        node.attribute.extend([*w.attribute, helper.make_attribute("product", node.op_type)])
+        node.op_type = DEQUANTISED_PRODUCT
     _look_up_bytes(graph, stored, makers)
     return graph
 

@@ -24,11 +24,12 @@ from .branches import switchable
 from .by_layer import by_layer
 from .cutting import cut
 from .file import load_onnx
-from .graphs import nodes_in
+from .graphs import operators_in
 from .importer import import_model
 from .inputs import dtype_of, inputs_of
 from .normalise import normalised
 from .nudging import LEAST_OPSET, nudged_runs
+from .operators import QUANTISING
 from .precision import ExactRun
 from .probes import probes_for
 from .refusal import Refusal
@@ -45,8 +46,6 @@ from .sessions import (
 from .weights import set_aside
 
 logger = logging.getLogger(__name__)
-
-_QUANTISING = "Quant", "QLinear", "QGemm"  # not "Dequantize": weights alone round nothing
 
 
 def read_onnx(
@@ -66,8 +65,8 @@ def read_onnx(
     declared, dimensions = inputs_of(proto.graph, shapes, given, typical)
     names = _output_names(proto.graph)
     computed = {name for node in proto.graph.node for name in node.output}
-    operators = {node.op_type for node in nodes_in(proto.graph)}
-    is_quantised = any(mark in operator for operator in operators for mark in _QUANTISING)
+    operators = operators_in(proto)
+    is_quantised = bool(operators & QUANTISING)
     kinds = probes_for(proto.graph)
     run = judge or partial(reference_outputs, original)
     tolerance = QUANTISED if is_quantised else Tolerance()

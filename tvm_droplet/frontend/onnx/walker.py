@@ -23,6 +23,7 @@ from .alone import definition_of, evaluated, has_definition
 from .converters import attributes_of, convert, has_converter
 from .counts import Counts, folded
 from .graphs import describe, needed_for, nodes_in, read_by, subgraphs_of
+from .operators import RANDOM
 from .ops.node import VARYING, DependsOnData, Mismatch, Node, shape_of
 from .qdq import with_quantised_products
 from .refusal import Fault, Refusal
@@ -40,7 +41,6 @@ from .values import (
 )
 from .weights import array_of, folder_of
 
-_RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 _HOW_TO_SAY = "give one by others, as in --shape total=past+sequence, or a step, or narrow them"
 _INDEX_TYPES = ("int32", "int64")
 _MOVE_VALUES = [f"relax.{op}" for op in ("expand_dims", "permute_dims", "reshape", "squeeze")]
@@ -124,7 +124,7 @@ class Walker:
     def _results(self, node: onnx.NodeProto, scope: Mapping[str, Value]) -> list[Value]:
         if node.op_type == "Constant" and node.attribute[0].name == "value":
             return [self._stored(node.attribute[0].t)]
-        can_fold = not node.op_type.startswith(_RANDOM) and not subgraphs_of(node)
+        can_fold = node.op_type not in RANDOM and not subgraphs_of(node)
         if can_fold and all(is_known(scope[name]) for name in read_by(node)):
             arrays = self._evaluated(node, scope)
             if arrays is not None:

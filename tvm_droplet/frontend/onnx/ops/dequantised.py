@@ -6,21 +6,21 @@ import numpy as np
 from tvm import relax
 from tvm.relax import op
 
+from ..qdq import DEQUANTISED_PRODUCT
 from .node import Node, along, constant, constant_of, converts, shape_of
 
+_OF_DEQUANTISING = "axis", "block_size", "output_dtype"  # no product has such attributes
 _BYTES = "int8", "uint8"
 _WORD = 8  # the most weights that are unpacked from one word
 
 
-@converts("DequantisedConv", "DequantisedMatMul", "DequantisedGemm")
+@converts(DEQUANTISED_PRODUCT)
 def _dequantised_product(node: Node) -> relax.Expr:
     """See `qdq`. Its inputs are the three of each operand, and then the bias."""
     x, x_scale, x_zero, w, w_scale, w_zero, bias = node.padded_inputs(7)
-    name, rank = node.operator.removeprefix("Dequantised"), w.ty.ndim
     given = {k: v for k, v in node.attributes.items() if k != "tvm_custom"}
-    own = {
-        k.removeprefix("weights_"): given.pop(k) for k in list(given) if k.startswith("weights_")
-    }
+    name, rank = given.pop("product").decode(), w.ty.ndim
+    own = {key: given.pop(key) for key in _OF_DEQUANTISING if key in given}
     axis, block = own.get("axis", 1) % rank, own.get("block_size", 0)
     columns = 0 if name == "Conv" or given.get("transB") else rank - 1
     is_by_column = not block and (np.prod(shape_of(w_scale)) == 1 or axis == columns)
@@ -47,7 +47,8 @@ def _dequantised_product(node: Node) -> relax.Expr:
         result = blocked_matmul(x, unsigned, scales, zeros.astype("int16") + shift, size)
         return result if bias is None else op.add(result, bias)
     w = node.apply("DequantizeLinear", w, w_scale, w_zero, **own)
-    return node.apply(name, x, w, *[bias] * (bias is not None), **given)
+    operands = [x, w] if bias is None else [x, w, bias]
+    return node.apply(name, *operands, **given)
 
 
 @converts("MatMulNBits")

@@ -9,7 +9,15 @@ from tvm.relax import op
 
 from .node import Node, along, constant, constant_like, constant_of, converts, shape_of, sliced
 
-_THROUGH_FLOATS = ("Add", "Mul", "Sigmoid", "LeakyRelu", "AveragePool", "GlobalAveragePool")
+#: For each of these, the operator on floats and the number of its operands.
+_THROUGH_FLOATS = {
+    "QLinearAdd": ("Add", 2),
+    "QLinearAveragePool": ("AveragePool", 1),
+    "QLinearGlobalAveragePool": ("GlobalAveragePool", 1),
+    "QLinearLeakyRelu": ("LeakyRelu", 1),
+    "QLinearMul": ("Mul", 2),
+    "QLinearSigmoid": ("Sigmoid", 1),
+}
 
 
 @converts("DequantizeLinear")
@@ -92,11 +100,11 @@ def _matmul_to_float(node: Node) -> relax.Expr:
     return result if bias is None else op.add(result, bias)
 
 
-@converts(*(f"QLinear{name}" for name in _THROUGH_FLOATS))
+@converts(*_THROUGH_FLOATS)
 def _through_floats(node: Node) -> relax.Expr:
     node.require_defaults(channels_last=0)
-    name = node.operator.removeprefix("QLinear")
-    *triples, scale, zero = node.padded_inputs(8 if name in ("Add", "Mul") else 5)
+    name, operands = _THROUGH_FLOATS[node.operator]
+    *triples, scale, zero = node.padded_inputs(3 * operands + 2)
     settings = {k: v for k, v in _settings(node).items() if k != "channels_last"}
     result = node.apply(name, *_all_dequantised(node, triples), **settings)
     return _quantised(result, scale, constant_like(triples[0], 0) if zero is None else zero)
