@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import tvm
@@ -47,7 +47,7 @@ def sample_of(value: Value) -> np.ndarray:
     return np.ones(shape_of(value), str(value.ty.dtype)) if known is None else known
 
 
-def is_tensor(value: Value) -> bool:
+def is_tensor(value: Value) -> TypeGuard[relax.Expr]:
     return isinstance(getattr(value, "ty", None), relax.TensorType)
 
 

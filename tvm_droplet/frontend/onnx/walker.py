@@ -24,7 +24,7 @@ from .converters import attributes_of, convert, has_converter
 from .counts import Counts, folded
 from .graphs import describe, needed_for, nodes_in, read_by, subgraphs_of
 from .operators import RANDOM
-from .ops.node import VARYING, DependsOnData, Mismatch, Node, shape_of
+from .ops.node import DependsOnData, Mismatch, Node, shape_of
 from .qdq import with_quantised_products
 from .refusal import Fault, Refusal
 from .sessions import opset_of
@@ -134,10 +134,8 @@ class Walker:
             return counts
         if not has_converter(node) and has_definition(node):
             return self._by_definition(node, scope)
-        is_open = bool(self.dimensions) and any(map(is_varying, inputs))
-        converter = VARYING.get(node.op_type) if is_open else None
-        prepared = self._prepared(node, scope, keeps_counts=converter is not None)
-        results = [_stored_if_known(x) for x in convert(prepared, converter)][: len(node.output)]
+        converted = convert(self._prepared(node, scope))
+        results = [_stored_if_known(x) for x in converted[: len(node.output)]]
         if len(results) < len(node.output) and any(node.output[len(results) :]):
             raise ValueError(f"only {len(results)} of its outputs can be computed")
         for result in filter(is_tensor, results):
@@ -145,7 +143,9 @@ class Walker:
                 label, dtype = describe(node.name, node.op_type), str(result.ty.dtype)
                 require_memory([], [TensorSpec(label, largest_checked(shape_of(result)), dtype)])
             elif node.op_type != "If":
-                raise _mismatch_among(inputs) or Varies() if is_open else DependsOnData()
+                if any(map(is_varying, inputs)):
+                    raise _mismatch_among(inputs) or Varies()
+                raise DependsOnData
         return list(map(known_if_empty, results))
 
     def _counted(self, node: onnx.NodeProto, inputs: list[Value]) -> list[Value] | None:
@@ -174,11 +174,9 @@ class Walker:
             raise ValueError(f"in its definition, {refusal}") from None
         return [results.pop(0) if name else None for name in node.output]
 
-    def _prepared(
-        self, node: onnx.NodeProto, scope: Mapping[str, Value], *, keeps_counts: bool
-    ) -> Node:
-        def operand(value: Value) -> Any:
-            return value if keeps_counts and isinstance(value, Counts) else expression_of(value)
+    def _prepared(self, node: onnx.NodeProto, scope: Mapping[str, Value]) -> Node:
+        def operand(value: Value) -> relax.Expr | Counts:
+            return value if isinstance(value, Counts) else expression_of(value)
 
         def run(graph: onnx.GraphProto, given: Mapping, is_taken: relax.Expr | None) -> list[Any]:
             return list(map(expression_of, replace(self, is_taken=is_taken).run(graph, given)))
@@ -195,6 +193,7 @@ class Walker:
             apply=self._apply,
             run=run,
             captured={n: expression_of(scope[n]) for n in read_by(node) if subgraphs_of(node)},
+            has_ranges=bool(self.dimensions),
         )
 
     def _apply(self, operator: str, *inputs: relax.Expr | None, **attributes: Any) -> relax.Expr:

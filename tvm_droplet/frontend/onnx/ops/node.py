@@ -1,9 +1,10 @@
 """The table of converters, and what each is given of one ONNX node."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, TypeAlias
 
 import numpy as np
 import tvm
@@ -34,7 +35,8 @@ class Node:
     operator: str
     domain: str
     builder: relax.BlockBuilder
-    inputs: list[Any]
+    #: Its inputs, of which the results of arithmetic on sizes are still formulas.
+    operands: list[relax.Expr | Counts | None]
     attributes: dict[str, Any]
     opset: int
     #: Tells the importer that a value indexes a table of some length.
@@ -47,8 +49,21 @@ class Node:
     run: Callable[[Any, Mapping[str, Any], relax.Expr | None], list[Any]]
     #: What its subgraphs read from around them.
     captured: Mapping[str, relax.Expr]
+    #: Whether any dimension of the model has a range.
+    has_ranges: bool
     #: Whether its inputs were float16, and have been cast to float32.
     is_widened: bool = False
+
+    @cached_property
+    def inputs(self) -> list[relax.Expr]:
+        """All its operands as tensors."""
+        return [self.optional(position) for position in range(len(self.operands))]
+
+    @property
+    def is_varying(self) -> bool:
+        """Whether the shape or the content of an operand depends on the sizes of a call."""
+        given = [operand for operand in self.operands if operand is not None]
+        return any(isinstance(x, Counts) or varies(x.ty.shape) for x in given)
 
     def stock(self, inputs: list[Any], attributes: dict[str, Any]) -> relax.Expr:
         """TVM's own converter of this operator."""
@@ -60,7 +75,7 @@ class Node:
         """Give it a name and a type."""
         return self.builder.emit(value)
 
-    def reshape(self, value: relax.Expr, shape: list[int]) -> relax.Expr:
+    def reshape(self, value: relax.Expr, shape: list[Extent]) -> relax.Expr:
         """TVM works out a size of -1 at once, from a type that a new expression lacks."""
         value = self.builder.normalize(value)
         shape = filled_in(shape, shape_of(value)) if varies(value.ty.shape) else shape
@@ -87,10 +102,34 @@ class Node:
         return self.emit(relax.op.where(self.is_taken, value, constant_like(value, harmless)))
 
     def optional(self, position: int) -> relax.Expr | None:
-        return self.inputs[position] if position < len(self.inputs) else None
+        """One operand as a tensor. For formulas, that takes a kernel which writes them."""
+        operand = self._operand(position)
+        return operand.expression if isinstance(operand, Counts) else operand
+
+    @property
+    def data(self) -> relax.Expr:
+        """The first operand as a tensor."""
+        return self.optional(0)
+
+    def extents(self, position: int, default: Iterable[Extent] = ()) -> list[Extent]:
+        """An operand that holds sizes or places, which are numbers or formulas of the ranges."""
+        if (operand := self._operand(position)) is None:
+            return list(default)
+        if isinstance(operand, Counts):
+            return list(operand.array.flat)
+        if (known := constant_of(operand)) is None:
+            if self.has_ranges:
+                raise DependsOnData(on="data, or on a size in a way that is no formula")
+            raise DependsOnData
+        if known.dtype.kind == "f" and (known != np.trunc(known)).any():
+            raise Varies
+        return [int(x) for x in known.flat]
+
+    def _operand(self, position: int) -> relax.Expr | Counts | None:
+        return self.operands[position] if position < len(self.operands) else None
 
     def padded_inputs(self, count: int) -> list[Any]:
-        if any(value is not None for value in self.inputs[count:]):
+        if any(value is not None for value in self.operands[count:]):
             raise ValueError(f"only its first {count} inputs are supported")
         return [self.optional(position) for position in range(count)]
 
@@ -112,10 +151,10 @@ class Node:
         return int(self.attributes["tvm_custom"]["num_outputs"])
 
 
-Converter = Callable[[Node], relax.Expr]
+#: What a converter gives. Sizes come as `Counts`, or as an array if none of them varies.
+Result: TypeAlias = relax.Expr | Counts | np.ndarray
+Converter = Callable[[Node], Result]
 CONVERTERS: dict[str, Converter] = {}
-#: These take their place where an input's sizes vary, and may be given `Counts`.
-VARYING: dict[str, Converter] = {}
 
 
 def converts(*operators: str) -> Callable[[Converter], Converter]:
@@ -126,10 +165,6 @@ def converts(*operators: str) -> Callable[[Converter], Converter]:
         return function
 
     return register
-
-
-def converts_varying(operator: str) -> Callable[[Converter], Converter]:
-    return lambda function: VARYING.setdefault(operator, function)
 
 
 def shape_of(value: relax.Expr) -> list[Extent]:
@@ -145,7 +180,9 @@ def filled_in(shape: list[Extent], old: list[Extent]) -> list[Extent]:
             divisors.remove(size)
     shape = [math.prod(left) // math.prod(divisors) if size == -1 else size for size in shape]
     if math.prod(shape) != math.prod(old):
-        raise Varies
+        if varies([*shape, *old]):
+            raise Varies
+        raise ValueError(f"a tensor of shape {old} cannot take the shape {shape}")
     return shape
 
 

@@ -43,7 +43,7 @@ def _batch_norm_in_training(node: Node) -> relax.Expr:
     current = [node.builder.emit(op.reshape(x, [-1])) for x in _moments(node, data, axes)[1:]]
     inference = replace(
         node,
-        inputs=[data, scale, bias, *current],
+        operands=[data, scale, bias, *current],
         attributes=node.attributes | {"training_mode": 0},
     )
     momentum = node.attributes.get("momentum", 0.9)
@@ -130,7 +130,7 @@ def _last_axis_norm(
     node: Node, data: relax.Expr, scale: relax.Expr, bias: relax.Expr | None
 ) -> relax.Tuple:
     settings = {"epsilon": node.attributes.get("epsilon", 1e-12), "tvm_custom": {"num_outputs": 3}}
-    return _layer_norm(replace(node, inputs=[data, scale, bias], attributes=settings))
+    return _layer_norm(replace(node, operands=[data, scale, bias], attributes=settings))
 
 
 @converts("InstanceNormalization")

@@ -1,26 +1,110 @@
-"""Operators that move values, and compute none."""
+"""Operators that take or make shapes, or move values and compute none."""
 
-from typing import Any
+import itertools
+import math
 
 import numpy as np
-from onnx import helper
+from onnx import helper, numpy_helper
 from tvm import relax
 from tvm.relax import op
 
-from .node import DependsOnData, Node, along, constant, constant_of, converts, shape_of
+from ....shapes.sizes import Extent, Varies, ceil_div, is_at_most, larger, varies
+from ..counts import Counts, counted
+from .node import (
+    DependsOnData,
+    Mismatch,
+    Node,
+    Result,
+    constant,
+    constant_like,
+    constant_of,
+    converts,
+    filled_in,
+    shape_of,
+)
 
 
 @converts("Shape")
-def _shape(node: Node) -> relax.Expr:
+def _shape(node: Node) -> Result:
     start, end = node.attributes.get("start"), node.attributes.get("end")
-    return constant(shape_of(node.inputs[0])[start:end], "int64")
+    return counted(shape_of(node.data)[start:end], "int64")
+
+
+@converts("Size")
+def _size(node: Node) -> Result:
+    return counted(math.prod(shape_of(node.data)), "int64")
 
 
 @converts("Reshape")
 def _reshape(node: Node) -> relax.Expr:
-    if node.optional(1) is not None:
-        node.setting(1)
-    return node.stock(node.inputs, node.attributes)
+    x, shape = node.data, node.extents(1, node.attributes.get("shape", ()))
+    old = shape_of(x)
+    if not node.attributes.get("allowzero"):
+        shape = [old[axis] if size == 0 else size for axis, size in enumerate(shape)]
+    return op.reshape(x, filled_in(shape, old))
+
+
+@converts("Flatten")
+def _flatten(node: Node) -> relax.Expr:
+    x, axis = node.data, node.attributes.get("axis", 1)
+    shape = shape_of(x)
+    return op.reshape(x, [math.prod(shape[:axis]), math.prod(shape[axis:])])
+
+
+@converts("Squeeze")
+def _squeeze(node: Node) -> relax.Expr:
+    x = node.data
+    if node.optional(1) is not None or "axes" in node.attributes:
+        return op.squeeze(x, node.extents(1, node.attributes.get("axes", ())))
+    shape = shape_of(x)
+    if any(varies([size]) and not is_at_most(2, size) for size in shape):
+        raise Varies  # the result's rank would differ from call to call
+    return op.squeeze(x, [axis for axis, size in enumerate(shape) if size == 1])
+
+
+@converts("Expand")
+def _expand(node: Node) -> relax.Expr:
+    x = node.data
+    shape: list[Extent] = []
+    from_the_end = itertools.zip_longest(shape_of(x)[::-1], node.extents(1)[::-1], fillvalue=1)
+    for own, wanted in from_the_end:
+        if own != wanted and 1 not in (own, wanted):
+            if varies([own, wanted]):
+                raise Mismatch(own, wanted)
+            raise ValueError(f"an axis of size {own} cannot be expanded to {wanted}")
+        shape.insert(0, own if wanted == 1 else wanted)
+    return x if shape == shape_of(x) else op.broadcast_to(x, shape)
+
+
+@converts("Tile")
+def _tile(node: Node) -> relax.Expr:
+    """Each axis gets a new one before it, along which it is broadcast."""
+    x, times = node.data, node.extents(1)
+    old = shape_of(x)
+    new = [count * size for count, size in zip(times, old, strict=True)]
+    if 0 in new:  # TVM's reshape reads a size of 0 as "the same as before"
+        return op.broadcast_to(constant_like(x, 0), new)
+    apart = op.reshape(x, [n for size in old for n in (1, size)])
+    copies = op.broadcast_to(apart, [n for pair in zip(times, old, strict=True) for n in pair])
+    return op.reshape(copies, new)
+
+
+@converts("ConstantOfShape")
+def _constant_of_shape(node: Node) -> relax.Expr:
+    given = node.attributes.get("value")
+    value = np.float32(0) if given is None else numpy_helper.to_array(given).reshape(())
+    return op.broadcast_to(constant(value, value.dtype.name), node.extents(0))
+
+
+@converts("Range")
+def _range(node: Node) -> relax.Expr:
+    formulas = [operand for operand in node.operands if isinstance(operand, Counts)]
+    if not formulas:  # its numbers need not be whole
+        return node.stock(node.inputs, node.attributes)
+    (start,), (stop,), (step,) = (node.extents(position) for position in range(3))
+    count = ceil_div(stop - start, step) if step > 0 else ceil_div(start - stop, -step)
+    steps, dtype = node.steps(larger(count, 0), start, step), formulas[0].dtype
+    return steps if dtype == "int64" else op.astype(steps, dtype)
 
 
 @converts("Concat")
@@ -49,40 +133,6 @@ def _space_to_depth(node: Node) -> relax.Expr:
     return node.reshape(
         op.permute_dims(blocks, [0, 1, 3, 5, 2, 4]), [batch, -1, height // size, width // size]
     )
-
-
-@converts("Pad")
-def _pad(node: Node) -> relax.Expr:
-    """TVM's takes neither axes, nor negative amounts, nor a filler that is not constant."""
-    if node.opset < 11:
-        return node.stock(node.inputs, node.attributes)
-    x, mode = node.inputs[0], node.attributes.get("mode", b"constant").decode()
-    pads = np.zeros((2, x.ty.ndim), "int64")
-    pads[:, node.setting(3, slice(None))] = np.reshape(node.setting(1), (2, -1))
-    added, removed = np.maximum(pads, 0), np.maximum(-pads, 0)
-    if mode == "constant":  # what is removed at one end may reach into the other's filling
-        return _cropped(node, _padded(node, x, added, mode), removed)
-    return _padded(node, _cropped(node, x, removed), added, mode)
-
-
-def _cropped(node: Node, x: relax.Expr, amounts: np.ndarray) -> relax.Expr:
-    if not amounts.any():
-        return x
-    starts, stops = amounts[0].tolist(), (shape_of(x) - amounts[1]).tolist()
-    return node.emit(op.strided_slice(x, list(range(x.ty.ndim)), starts, stops))
-
-
-def _padded(node: Node, x: relax.Expr, pads: np.ndarray, mode: Any) -> relax.Expr:
-    filler, rank = node.optional(2), x.ty.ndim
-    if mode == "constant" and (filler is None or constant_of(filler) is not None):
-        return node.stock([x, constant(pads.ravel(), "int64"), filler], node.attributes)
-    for axis in np.flatnonzero(pads.any(0)).tolist():
-        numbers = np.pad(np.arange(1, shape_of(x)[axis] + 1), pads[:, axis], mode)
-        x = node.emit(op.take(x, constant(numbers - 1, "int64"), axis, mode="clip"))
-        if mode == "constant":
-            is_inside = constant((numbers > 0).reshape(along(axis, rank)), "bool")
-            x = node.emit(op.where(is_inside, x, op.reshape(filler, [])))
-    return x
 
 
 @converts("Dropout")
