@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 import tvm
+import tvm_ffi
 from tvm import relax
 from tvm.target import Target
 
 from ..errors import InputError, cause
-from ..graph.origins import bindings_of, graphs_of, with_origins
+from ..graph.origins import bindings_of, graphs_of, with_origins, with_plain_inputs
 from ..loops.exact_floats import all_with_exact_floats
 from ..loops.loop_nest import nodes_of
 from ..runtime.dimensions import Dimension
@@ -18,7 +19,7 @@ from ..runtime.on_tvm import model_of
 from ..runtime.tensors import Arrays, TensorSpec
 from ..shapes.ranges import extents_of, largest_checked
 from ..shapes.settling import Settled, Shapes, Typical, settle
-from ..shapes.sizes import Varies, as_formula, expression_of, size_of, varies
+from ..shapes.sizes import Varies, as_formula, escaped, expression_of, size_of, varies
 from ..targets.target import reference_target, threads_of
 from ..verify.agreement import Tolerance
 from ..verify.empty_sums import with_empty_sums
@@ -45,12 +46,11 @@ def read_relax(
     if not isinstance(functions.get("main"), relax.Function):
         raise InputError("the module has no Relax function named main")
     general, host = tuple(map(_input_spec, mod["main"].params)), reference_target(target)
-    original, dimensions = mod, tuple[Dimension, ...]()
+    original, mod = mod, _with_escaped_names(mod)
+    dimensions: tuple[Dimension, ...] = ()
     if shapes or typical or any(varies(spec.shape) for spec in general):
-        declared, arrays = (
-            {x.name: x.shape for x in general},
-            {x: np.shape(given[x]) for x in given},
-        )
+        declared = {spec.name: spec.shape for spec in general}
+        arrays = {name: np.shape(array) for name, array in given.items()}
         settled = settle(declared, shapes or {}, arrays, typical, has_batch=False)
         general = tuple(replace(spec, shape=settled.shapes[spec.name]) for spec in general)
         mod, dimensions = _with_sizes(mod, settled), settled.dimensions
@@ -72,17 +72,30 @@ def read_relax(
     # Without a second opinion on rounding, only inputs that add none can be judged.
     probes = Probing(lambda: run, specs, [ZEROS_AND_TIES, MULTIPLES], seed)
     names = {b.var: b.var.name for _, func in graphs_of(mod) for b in bindings_of(func)}
-    model = Imported("main", with_origins(mod, names), specs, run, reference, probes)
+    mod = with_plain_inputs(with_origins(mod, names))
+    model = Imported("main", mod, specs, run, reference, probes)
     if not dimensions:
         return model
     checks = SizedChecks(lambda: run, general, dimensions, given, seed)
     return replace(model, ranges=Ranges(dimensions, general, checks))
 
 
+def _with_escaped_names(mod: tvm.IRModule) -> tvm.IRModule:
+    """So that none of the user's variables is taken for a dimension with a range."""
+    mod = mod.clone()
+    for name, func in list(mod.functions_items()):
+        mistakable = {x for x in nodes_of(func, tvm.ir.Var) if escaped(x.name) != x.name}
+        if renamed := {x: type(x)(escaped(x.name), x.ty) for x in mistakable}:
+            rule = tvm.ir.Var, lambda old, renamed=renamed: renamed.get(old, old)
+            mod[name] = tvm_ffi.structural_map(func, rule)
+    return mod
+
+
 def _with_sizes(mod: tvm.IRModule, settled: Settled) -> tvm.IRModule:
     """With numbers, or the dimensions' variables, for its own."""
     sizes = extents_of(list(settled.meanings.values()), settled.dimensions)
-    mod, values = mod.clone(), dict(zip(settled.meanings, map(expression_of, sizes), strict=True))
+    values = dict(zip(map(escaped, settled.meanings), map(expression_of, sizes), strict=True))
+    mod = mod.clone()
     main, shapes = mod["main"], [list(x.ty.shape) for x in mod["main"].params]
     # TVM binds only variables that a parameter shows alone, and only to others of those.
     shown = dict.fromkeys(nodes_of([shapes, list(values.values())], tvm.ir.Var))

@@ -14,6 +14,7 @@ from .relax_graph import operator_of, rewrite_calls
 
 # TVM takes kernels for equal that differ only in their variables, unless this tells them apart.
 _NAMES = "droplet.sizes"
+# A name that no input has, since `with_plain_inputs` has given theirs a prefix.
 _CARRIER = "droplet.carrier"
 
 #: What `in_the_models_terms` has made of kernels, or `None` where their sizes are fixed.
@@ -61,7 +62,7 @@ def without_carrier(mod: tvm.IRModule) -> tvm.IRModule:
 
 def in_the_models_terms(
     call: relax.Call, func: tirx.PrimFunc, known: Restated
-) -> tuple[tirx.PrimFunc, list[Any]]:
+) -> tuple[tirx.PrimFunc, list[relax.Expr]]:
     """The kernel of a call with the model's own variables for its sizes, and its tensors.
 
     A pass gives the same `known`, at first empty, for all its calls.
@@ -84,12 +85,13 @@ def _restated(call: relax.Call, func: tirx.PrimFunc) -> tirx.PrimFunc:
     results = list(call.ty.fields) if isinstance(call.ty, relax.TupleType) else [call.ty]
     values, unused = {var: var for var in vars_of(func)}, []
     for parameter, given in zip(func.params, [*arguments, *results], strict=True):
-        pairs: Any = [(parameter, given)]
+        pairs = [(parameter, given)]
         if tirx.is_buffer_var(parameter):
             kind = given if isinstance(given, relax.TensorType) else given.ty
-            pairs = zip(parameter.shape, kind.shape, strict=True)
+            pairs = list(zip(parameter.shape, kind.shape, strict=True))
         values |= {own: value for own, value in pairs if isinstance(own, tvm.ir.Var)}
-        unused += [parameter] * _is_carrier(given)
+        if _is_carrier(given):
+            unused.append(parameter)
     kept = [x for x in func.params if not any(map(x.same_as, unused))]
     func = tirx.PrimFunc(kept, func.body, func.ret_type, func.attrs)
     shared = {var: expression_of(size_of(value)) for var, value in values.items()}
@@ -99,7 +101,12 @@ def _restated(call: relax.Call, func: tirx.PrimFunc) -> tirx.PrimFunc:
     return func.with_attr(_NAMES, names) if vars_of(func) else func.without_attr(_NAMES)
 
 
-def call_te(builder: relax.BlockBuilder, make: Callable, *tensors: Any, **naming: Any) -> Any:
+def call_te(
+    builder: relax.BlockBuilder,
+    make: Callable[..., te.Tensor],
+    *tensors: relax.Expr,
+    **naming: object,
+) -> relax.Expr:
     """As the builder's own, but `make` may hold on to the model's sizes."""
     if not varies(size for tensor in tensors for size in tensor.ty.shape):
         return builder.call_te(make, *tensors, **naming)
@@ -123,7 +130,7 @@ def _vars_in_inputs(main: relax.Function) -> list[tvm.ir.Var]:
     return sorted(dict.fromkeys(found), key=lambda var: var.name)
 
 
-def _is_carrier(value: Any) -> bool:
+def _is_carrier(value: object) -> bool:
     return isinstance(value, tvm.ir.Var) and value.name == _CARRIER
 
 

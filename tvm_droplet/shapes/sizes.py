@@ -1,7 +1,9 @@
 """Sizes that differ from call to call, as values that compute like whole numbers.
 
-TVM's passes copy variables, and keep only their names. So a variable's name says all about it:
-which dimension it is, its range, and its usual value.
+TVM's legalisation and fusion give each kernel fresh copies of the variables. Those keep their
+names, but neither their identity nor their spans, and a variable has no attributes. So its name has
+to say which dimension it is, its range, and its usual value. Only `Variable` writes and reads such
+a name, and `escaped` keeps a user's names apart from them.
 """
 
 import functools
@@ -33,6 +35,8 @@ class Varies(Exception):
 
 
 class Variable(NamedTuple):
+    """The model's dimension with this `number`, and the values that it takes."""
+
     number: int
     least: int
     usual: int
@@ -49,6 +53,11 @@ class Variable(NamedTuple):
     @property
     def var(self) -> tvm.ir.Var:
         return _var(self.name)
+
+
+def escaped(name: str) -> str:
+    """For a variable of the user's: a name that is no `Variable`'s, and no other's escaped name."""
+    return f"{name}_" if Variable.named(name.rstrip("_")) else name
 
 
 def _arithmetic(symbol: str, *, is_reflected: bool = False) -> Callable[..., Any]:

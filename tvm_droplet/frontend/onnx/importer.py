@@ -12,7 +12,7 @@ from tvm import relax
 from tvm.relax import _ffi_api
 
 from ...errors import InputError, cause
-from ...graph.origins import with_origins
+from ...graph.origins import with_origins, with_plain_inputs
 from ...runtime.dimensions import Dimension
 from ...runtime.tensors import Specs
 from ...shapes.ranges import extents_of
@@ -40,7 +40,7 @@ def import_model(
                 raise
             raise InputError(f"the model cannot be imported: {cause(error)}") from error
     limits = zip(inputs, map(walker.limits.get, mod["main"].params), strict=True)
-    mod = with_origins(mod, walker.origins)
+    mod = with_plain_inputs(with_origins(mod, walker.origins))
     return mod, tuple(replace(s, index_limit=n) if "int" in s.dtype else s for s, n in limits)
 
 
