@@ -275,7 +275,8 @@ def assert_right(seed, folder):
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
     changes = [lambda x: x, lambda x: 10 * x, lambda x: x + 5, np.rint, lambda x: 0 * x]
-    changes += [lambda x: np.where(x > 1.5, np.nan, x)] * g.keeps_nan
+    if g.keeps_nan:
+        changes.append(lambda x: np.where(x > 1.5, np.nan, x))
     for feeds in map(g.feeds, changes):
         (ours,), (theirs,) = library.run(feeds), session.run(None, feeds)
         margin = 2e-4 * max(np.nanmax(np.abs(theirs), initial=0), 0.1)

@@ -6,8 +6,7 @@ schedule all others.
 """
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import tvm
 import tvm_ffi
@@ -23,7 +22,8 @@ from ..program.finishing import finished
 from ..runtime.dimensions import Dimension, Sizes
 from ..shapes.ranges import tuned_sizes
 
-_MOST_CHUNKS, _LEAST_RATIO = 5, 4
+_MOST_CHUNKS = 5  # each size is a task to tune
+_LEAST_RATIO = 4  # between one chunk's size and the next, as nearer sizes want the same schedule
 
 
 def instance_sizes(kernel: RangedKernel) -> list[Sizes]:
@@ -57,7 +57,7 @@ def assembled(
     """`scheduled` gives an instance its best schedule."""
     func, dimensions = kernel.func, kernel.dimensions
 
-    def body(sizes: Sizes, start: Any = None) -> tirx.Stmt:
+    def body(sizes: Sizes, start: tirx.Expr | None = None) -> tirx.Stmt:
         own = scheduled(kernel.at(sizes))
         if not reads_by_element(own):  # an intrinsic takes its tensors' addresses
             own = for_any_size(kernel.at(sizes), target)
@@ -92,8 +92,10 @@ def _chunk_sizes(dimension: Dimension) -> list[int]:
     return [dimension.step << power for power in [*range(top, 0, -stride), 0]]
 
 
-def _shifting(tensor: Any, start: Any) -> Callable[[Any], list[Any]]:
-    def place(indices: Any) -> list[Any]:
+def _shifting(
+    tensor: tirx.Var, start: tirx.Expr | None
+) -> Callable[[Sequence[tirx.Expr]], list[tirx.Expr]]:
+    def place(indices: Sequence[tirx.Expr]) -> list[tirx.Expr]:
         pairs = zip(indices, tensor.shape, strict=True)
         return [
             i.astype(str(n.ty)) + (start if start is not None and isinstance(n, tvm.ir.Var) else 0)
@@ -103,7 +105,7 @@ def _shifting(tensor: Any, start: Any) -> Callable[[Any], list[Any]]:
     return place
 
 
-def _is_bound_plainly(realize: Any) -> bool:
+def _is_bound_plainly(realize: tvm.s_tir.SBlockRealize) -> bool:
     is_whole = isinstance(realize.predicate, tirx.IntImm)
     return is_whole and all(isinstance(x, tvm.ir.Var | tirx.IntImm) for x in realize.iter_values)
 
@@ -137,11 +139,11 @@ def _keeps_to_its_slices(block: SBlock, size: tvm.ir.Var, func: tirx.PrimFunc) -
     return not conditions and not any(uses(rest, var) for var in [size, *(x.var for x in axes)])
 
 
-def _others(tensor: Any, indices: Any, size: tvm.ir.Var) -> list[Any]:
+def _others(tensor: tirx.Var, indices: Sequence[tirx.Expr], size: tvm.ir.Var) -> list[tirx.Expr]:
     return [i for i, n in zip(indices, tensor.shape, strict=True) if not n.same_as(size)]
 
 
-def _without_slices(load: Any, size: tvm.ir.Var) -> Any:
+def _without_slices(load: tvm.ir.TensorLoad, size: tvm.ir.Var) -> tirx.Expr:
     """A stand-in that has only the load's other indices in it."""
     total = sum(
         (i.astype("int64") for i in _others(load.source, load.indices, size)),

@@ -70,6 +70,7 @@ def check(model: Lowered, database: ms.Database | None, target: Target) -> list[
 
 
 def _refusal(model: Imported, failure: Unsound, target: Target) -> str:
+    """What to tell the user, with the nodes at fault where those can be found."""
     reference = failure.reference
     # The failure names a quantised layer, or the sizes, already.
     if not reference.tolerance.steps and reference.kind is not Kind.OTHER_SIZES:
@@ -82,6 +83,7 @@ def _refusal(model: Imported, failure: Unsound, target: Target) -> str:
 
 
 def signature_of(model: Lowered) -> Signature:
+    """Its library's inputs and outputs, with formulas for the sizes that vary."""
     outputs = specs_of(model.reference.output_names, model.reference.outputs)
     if model.ranges is None:
         return Signature(model.name, "main", model.inputs, outputs)
@@ -162,6 +164,7 @@ def _has_other_algorithms(model: Lowered) -> bool:
 
 
 def _checked(model: Imported, target: Target, form: Form) -> _Checked:
+    """The model lowered in one form. It raises `Unsound` if that form fails any check."""
     reference = model.reference
     with _blaming(reference):
         graph = prepared(model.mod, form, is_quantised=reference.tolerance.is_quantised)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import tvm
@@ -15,6 +15,8 @@ from ..runtime.tensors import Arrays
 from ..shapes.settling import Shapes, Typical, settle
 from ..shapes.sizes import IN_TIR, Variable, Varies, as_formula, substituted_in, vars_of
 from ..verify.parameters import names_of
+
+_Entry = TypeVar("_Entry")
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +50,7 @@ def read_kernels(
     }
     strays = {*shapes, *typical}.difference(*names.values())  # for the first to refuse
 
-    def own(name: str, entries: Mapping[str, Any]) -> dict[str, Any]:
+    def own(name: str, entries: Mapping[str, _Entry]) -> dict[str, _Entry]:
         return {key: value for key, value in entries.items() if key in names[name] | strays}
 
     return {

@@ -11,7 +11,8 @@ from ..runtime.dimensions import Dimension, Formula, Sizes
 from .settling import spread
 from .sizes import Extent, Size, Variable, from_formula, value_at
 
-_MOST_POINTS, _WIDEST_GAP = 4, 8  # beyond 512 times the least work, the settings hardly change
+# Four sizes, each with up to eight times the work of the last. Beyond, settings hardly change.
+_MOST_POINTS, _WIDEST_GAP = 4, 8
 _FAR = 4  # times as large or as small, from which on a size wants settings of its own
 
 
@@ -114,7 +115,8 @@ def _spread_sizes(dimensions: Sequence[Dimension]) -> list[Sizes]:
     whole = math.prod(x.most / spread(x.sizes, 0) for x in dimensions)
     gap = min(math.log(_WIDEST_GAP) / math.log(max(whole, 2)), 0.4)
     shares = [n * gap for n in range(_MOST_POINTS) if n * gap < 1.001]
-    shares += [0.75] * (shares[-1] < 0.5)  # the lower ends were far smaller than the sizes in use
+    if shares[-1] < 0.5:  # the lower ends are far smaller than the sizes in use
+        shares.append(0.75)
     return _distinct({x.name: spread(x.sizes, share) for x in dimensions} for share in shares)
 
 

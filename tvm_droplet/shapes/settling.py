@@ -6,8 +6,8 @@ import math
 import numbers
 import re
 import shlex
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 from ..errors import InputError, suggest
 from ..runtime.dimensions import OPERATORS, Dimension, Formula, as_text
@@ -17,12 +17,14 @@ logger = logging.getLogger(__name__)
 
 #: By an input's name, its shape; by a dimension's name, its size. A size is a number, a `range`,
 #: or text such as "1..512", "32..640:32" or "past+sequence".
-Shapes = Mapping[str, Any]
+Shapes = Mapping[str, object]
 Typical = Mapping[str, int | Sequence[int]]
 #: Each input's shape as its file has it, with a name for each open size. `None` if it has none.
 Declared = Mapping[str, Sequence[Formula] | None]
+_Given = TypeVar("_Given", bound=int | range)
 RANGE = re.compile(r" *(\d{1,10}) *\.\. *(\d{1,10}) *(?:: *(\d{1,10}) *)?", re.ASCII)
-_EXAMPLE_SIZE, _LARGEST = 128, 2**31
+_EXAMPLE_SIZE = 128  # in the advice of an error
+_LARGEST = 2**31
 
 
 class Settled(NamedTuple):
@@ -48,7 +50,7 @@ def settle(
     by_input = {x: shape_from(x, value) for x, value in shapes.items() if x in declared}
     arrays = {name: tuple(shape) for name, shape in arrays.items()}
     require_known_names(arrays, list(declared))
-    known: dict[str, Any] = {}
+    known: dict[str, Formula | range] = {}
     for name in (name for name in shapes if name not in declared):
         _require_label(name, list(declared), labels)
         known[name] = _meaning(name, shapes[name], labels)
@@ -102,7 +104,7 @@ def spread(sizes: range, share: float) -> int:
     return int(min(round(low * (high / low) ** share / sizes.step) * sizes.step, high))
 
 
-def size_from(value: Any, subject: str) -> int | range:
+def size_from(value: object, subject: str) -> int | range:
     """A range of one size is that size."""
     if isinstance(value, str) and (found := RANGE.fullmatch(value)):
         if not (step := int(found[3] or 1)) or int(found[2]) % step:
@@ -125,19 +127,22 @@ def size_from(value: Any, subject: str) -> int | range:
     return range(value[0], value[-1] + 1, value.step) if len(value) > 1 else value[0]
 
 
-def _items(value: Any) -> list[Any]:
-    is_one = isinstance(value, str | range) or not hasattr(value, "__iter__")
-    return [value] if is_one else list(value)
+def _items(value: object) -> list[object]:
+    if isinstance(value, Iterable) and not isinstance(value, str | range):
+        return list(value)
+    return [value]
 
 
-def shape_from(name: str, value: Any) -> list[int | range]:
+def shape_from(name: str, value: object) -> list[int | range]:
     sizes = value.split("x") if isinstance(value, str) else _items(value)
     return [size_from(size, f"input {name!r}") for size in sizes]
 
 
 def _require_label(name: str, inputs: list[str], labels: list[str]) -> None:
+    if name in labels:
+        return
     try:
-        require_known_names([name] * (name not in labels), inputs)
+        require_known_names([name], inputs)
     except InputError as error:
         if not labels:
             raise
@@ -145,7 +150,7 @@ def _require_label(name: str, inputs: list[str], labels: list[str]) -> None:
         raise InputError(f"{error}{named}") from None
 
 
-def _meaning(label: str, value: Any, labels: list[str]) -> Any:
+def _meaning(label: str, value: object, labels: list[str]) -> Formula | range:
     if len(items := _items(value)) != 1:
         raise InputError(f"{label!r} is one dimension, and takes one size or range")
     if isinstance(value := items[0], str) and not re.fullmatch(r"[\d.: ]*", value):
@@ -172,16 +177,20 @@ def _sum(text: str, labels: list[str], own: str) -> Formula | None:
 def _terms(formula: Formula) -> list[str]:
     if isinstance(formula, tuple):
         return [term for part in formula[1:] for term in _terms(part)]
-    return [formula] * isinstance(formula, str)
+    return [formula] if isinstance(formula, str) else []
 
 
-def _filled(name: str, shape: Any, given: Sequence[Any] | None) -> Sequence[Formula]:
+def _filled(
+    name: str, shape: Sequence[Formula] | None, given: Sequence[int | range] | None
+) -> Sequence[Formula]:
     if shape is None and given is None:
         raise InputError(f"input {name!r} has no shape; give it with --shape {name}=1x3x...")
     return [unnamed(name, axis) for axis in range(len(given or ()))] if shape is None else shape
 
 
-def _by_label(name: str, shape: Sequence[Any], in_file: Any) -> list[tuple[str, Any]]:
+def _by_label(
+    name: str, shape: Sequence[_Given], in_file: Sequence[Formula]
+) -> list[tuple[str, _Given]]:
     if len(shape) != len(in_file) or any(
         size != wanted if isinstance(wanted, int) else isinstance(size, int) and size < 0
         for size, wanted in zip(shape, in_file, strict=True)
@@ -193,19 +202,22 @@ def _by_label(name: str, shape: Sequence[Any], in_file: Any) -> list[tuple[str, 
     return [(x, size) for x, size in zip(in_file, shape, strict=True) if isinstance(x, str)]
 
 
-def _agree(known: dict[str, Any], label: str, size: Any) -> None:
+def _agree(known: dict[str, Formula | range], label: str, size: Formula | range) -> None:
     if known.setdefault(label, size) != size:
         both = f"{as_given(known[label])} and {as_given(size)}"
         raise InputError(f"dimension {label!r} is given as both {both}")
 
 
-def as_given(size: Any) -> str:
+def as_given(size: Formula | range) -> str:
     if not isinstance(size, range):
         return as_text(size)
-    return f"{size[0]}..{size[-1]}" + f":{size.step}" * (size.step > 1)
+    ends = f"{size[0]}..{size[-1]}"
+    return f"{ends}:{size.step}" if size.step > 1 else ends
 
 
-def _resolved(formula: Formula, known: Mapping[str, Any], path: tuple[str, ...]) -> Formula:
+def _resolved(
+    formula: Formula, known: Mapping[str, Formula | range], path: tuple[str, ...]
+) -> Formula:
     """In terms of the dimensions with ranges, and of any that are still open."""
     if isinstance(formula, tuple):
         a, b = (_resolved(part, known, path) for part in formula[1:])
@@ -242,7 +254,7 @@ def _require_all_known(
     )
 
 
-def _dimension(name: str, sizes: range, typical: Any, seen: int | None) -> Dimension:
+def _dimension(name: str, sizes: range, typical: object, seen: int | None) -> Dimension:
     """`seen` is its size in the user's arrays."""
     common = [size_from(size, f"dimension {name!r}") for size in _items(typical)]
     if any(isinstance(size, range) or size == 0 for size in common):

@@ -5,8 +5,6 @@ host. The outer one raises, and by then the inner one has freed its scratch memo
 nothing in a function that fails. A kernel without guards stays as it is, and waits for nothing.
 """
 
-from typing import Any
-
 import tvm
 from tvm import tirx
 
@@ -30,7 +28,7 @@ def _reporting(func: tirx.PrimFunc) -> tirx.PrimFunc | None:
     """With one more parameter, the host's address for the bits. `None` if it needs no guard."""
     bits = tirx.decl_buffer((1,), _WORD, "faults")
 
-    def set_bit(fault: str) -> Any:
+    def set_bit(fault: str) -> tirx.Expr:
         former = tirx.call_extern(_WORD, "atomicOr", tirx.address_of(bits[0]), _bit_of(fault))
         return tirx.LT(former, tirx.const(0, _WORD))
 
@@ -62,5 +60,5 @@ def _call_and_raise(symbol: str, func: tirx.PrimFunc, name: str) -> tirx.Stmt:
     return opaque_block("root", tirx.SeqStmt(steps))
 
 
-def _bit_of(fault: str) -> Any:
+def _bit_of(fault: str) -> tirx.Expr:
     return tirx.const(1 << FAULTS.index(fault), _WORD)

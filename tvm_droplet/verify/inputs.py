@@ -49,7 +49,7 @@ def check_given(specs: Sequence[TensorSpec], given: Given) -> None:
             fitted(spec, given[spec.name])
 
 
-def fitted(spec: TensorSpec, given: Any) -> np.ndarray:
+def fitted(spec: TensorSpec, given: object) -> np.ndarray:
     """NumPy makes 64 bits of numbers unasked, so such arrays take the input's type if they fit."""
     array = spec.array(given)
     if array.dtype.name == ("float64" if is_float(spec.dtype) else "int64"):
@@ -75,7 +75,9 @@ def draw_inputs(
     return arrays
 
 
-def _draw(spec: TensorSpec, integers: Integers, rng: np.random.Generator, positive: bool) -> Any:
+def _draw(
+    spec: TensorSpec, integers: Integers, rng: np.random.Generator, positive: bool
+) -> np.ndarray:
     dtype = numpy_dtype(spec.dtype)
     if spec.dtype == "bool":
         return rng.random(spec.shape) < (1.0 if positive else 0.75)

@@ -3,7 +3,6 @@
 import bisect
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import tvm
 import tvm_ffi
@@ -52,20 +51,20 @@ def parameters_of(func: PrimFunc) -> list[Parameter]:
     return parameters
 
 
-def rereads(func: PrimFunc, tensor: Any) -> bool:
+def rereads(func: PrimFunc, tensor: tirx.Var) -> bool:
     """Whether the kernel loads from `tensor`, other than a running sum that it has started."""
 
-    def loads(root: Any) -> int:
+    def loads(root: tirx.Stmt) -> int:
         return sum(load.source.same_as(tensor) for load in nodes_of(root, TensorLoad))
 
-    def starts(init: Any) -> bool:
+    def starts(init: tirx.Stmt) -> bool:
         return any(store.buffer.same_as(tensor) for store in nodes_of(init, BufferStore))
 
     sums = [b for b in nodes_of(func.body, SBlock) if b.init is not None and starts(b.init)]
     return loads(func.body) > sum(loads(block.body) for block in sums)
 
 
-def fills(func: PrimFunc, tensor: Any) -> bool:
+def fills(func: PrimFunc, tensor: tirx.Var) -> bool:
     """Whether it is plain that the kernel writes every element of `tensor`."""
     for realize in nodes_of(func.body, SBlockRealize):
         block, is_whole = realize.block, isinstance(realize.predicate, tirx.IntImm)
@@ -78,16 +77,16 @@ def fills(func: PrimFunc, tensor: Any) -> bool:
     return False
 
 
-def _index_limits(func: PrimFunc) -> dict[Any, int]:
+def _index_limits(func: PrimFunc) -> dict[tirx.Var, int]:
     """For each tensor whose values end up in an index, the first value that is too large."""
     stores = nodes_of(func.body, BufferStore)
     accesses = [(store.buffer, store.indices) for store in stores]
     accesses += [(load.source, load.indices) for load in nodes_of(func.body, TensorLoad)]
     bound = {bind.var: bind.value for bind in nodes_of(func.body, tirx.Bind)}
     analyzer = _analyzer_with_loop_ranges(func)
-    limits: dict[Any, int] = {}
+    limits: dict[tirx.Var, int] = {}
 
-    def note(index: Any, extent: int) -> None:
+    def note(index: tirx.Expr, extent: int) -> None:
         for load in nodes_of(index, TensorLoad):
             if "int" in str(load.source.dtype):
                 limit = _first_unsafe_value(index, extent, analyzer)
@@ -102,7 +101,7 @@ def _index_limits(func: PrimFunc) -> dict[Any, int]:
     return limits
 
 
-def _inline(expression: Any, bound: dict[Any, Any]) -> Any:
+def _inline(expression: tirx.Expr, bound: dict[tirx.Var, tirx.Expr]) -> tirx.Expr:
     if not bound:
         return expression
     return tvm_ffi.structural_map(
@@ -110,7 +109,7 @@ def _inline(expression: Any, bound: dict[Any, Any]) -> Any:
     )
 
 
-def _analyzer_with_loop_ranges(func: PrimFunc) -> Any:
+def _analyzer_with_loop_ranges(func: PrimFunc) -> tvm.sym.Analyzer:
     analyzer = tvm.sym.Analyzer()
     for loop in nodes_of(func.body, For):
         analyzer.bind(loop.loop_var, tvm.ir.Range.from_min_extent(loop.min, loop.extent), True)
@@ -120,9 +119,9 @@ def _analyzer_with_loop_ranges(func: PrimFunc) -> Any:
     return analyzer
 
 
-def _first_unsafe_value(index: Any, extent: int, analyzer: Any) -> int:
+def _first_unsafe_value(index: tirx.Expr, extent: int, analyzer: tvm.sym.Analyzer) -> int:
     def overruns(value: int) -> bool:
-        def constant(load: Any) -> Any:
+        def constant(load: TensorLoad) -> tirx.Expr:
             dtype = str(load.source.dtype)
             if "int" not in dtype:
                 return load

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from tvm import te, tirx
 from tvm.tirx import PrimFunc
@@ -152,7 +151,7 @@ def layer_norm(rows: int, columns: int) -> PrimFunc:
     total = _per_row(x, te.sum, lambda value: value, "total")
     squares = _per_row(x, te.sum, lambda value: value * value, "squares")
 
-    def normalised(i: Any, j: Any) -> Any:
+    def normalised(i: tirx.Expr, j: tirx.Expr) -> tirx.Expr:
         mean = total[i] * (1 / columns)
         variance = squares[i] * (1 / columns) - mean * mean
         return (x[i, j] - mean) * te.rsqrt(variance + 1e-5) * scale[j] + shift[j]
@@ -187,18 +186,18 @@ def blur(height: int, width: int, window: int) -> PrimFunc:
     return te.create_prim_func([image, out])
 
 
-def _product(a: Any, b: Any) -> Any:
+def _product(a: te.Tensor, b: te.Tensor) -> te.Tensor:
     r = te.reduce_axis((0, a.shape[1]), "k")
     return te.compute((a.shape[0], b.shape[1]), lambda i, j: te.sum(a[i, r] * b[r, j], r), name="C")
 
 
 def _conv2d(
     nhwc: bool, batch: int, channels: int, size: int, filters: int, window: int, stride: int
-) -> list[Any]:
-    def laid_out(n: Any, c: Any, y: Any, x: Any) -> tuple[Any, ...]:
+) -> list[te.Tensor]:
+    def laid_out(n: tirx.Expr, c: tirx.Expr, y: tirx.Expr, x: tirx.Expr) -> tuple[tirx.Expr, ...]:
         return (n, y, x, c) if nhwc else (n, c, y, x)
 
-    def total(n: Any, f: Any, y: Any, x: Any) -> Any:
+    def total(n: tirx.Expr, f: tirx.Expr, y: tirx.Expr, x: tirx.Expr) -> tirx.Expr:
         pixel = padded[laid_out(n, c, y * stride + dy, x * stride + dx)]
         axes = [dy, dx, c] if nhwc else [c, dy, dx]
         return te.sum(pixel * (weight(*axes, f) if nhwc else weight(f, *axes)), axes)
@@ -212,7 +211,7 @@ def _conv2d(
     return [image, weight, te.compute(laid_out(batch, filters, side, side), element, name="conv")]
 
 
-def _window(size: int) -> list[Any]:
+def _window(size: int) -> list[tirx.IterVar]:
     return [te.reduce_axis((0, size), name) for name in ("dy", "dx")]
 
 
@@ -222,17 +221,22 @@ def _inner(size: int, margin: int, stride: int = 1) -> int:
     return math.ceil((size - margin) / stride)
 
 
-def _per_row(x: Any, reducer: Any, term: Callable[[Any], Any], name: str) -> Any:
+def _per_row(
+    x: te.Tensor,
+    reducer: Callable[..., tirx.Expr],
+    term: Callable[[tirx.Expr], tirx.Expr],
+    name: str,
+) -> te.Tensor:
     r = te.reduce_axis((0, x.shape[1]), "k")
     return te.compute((x.shape[0],), lambda i: reducer(term(x[i, r]), axis=r), name=name)
 
 
-def _pad(image: Any, axes: tuple[int, int], window: int) -> Any:
+def _pad(image: te.Tensor, axes: tuple[int, int], window: int) -> te.Tensor:
     if window == 1:
         return image
     before = (window - 1) // 2
 
-    def element(*at: Any) -> Any:
+    def element(*at: tirx.Expr) -> tirx.Expr:
         source = [index - before if axis in axes else index for axis, index in enumerate(at)]
         inside = [tirx.all(source[axis] >= 0, source[axis] < image.shape[axis]) for axis in axes]
         return tirx.if_then_else(tirx.all(*inside), image(*source), 0.0)

@@ -18,7 +18,8 @@ from .importer import import_model
 from .precision import ExactRun
 from .sessions import exposing_all, reference_outputs
 
-_GROUP, _AS_INPUT = 64, " (as an input)"
+_GROUP = 64  # nodes in one model, since a build for each would take minutes
+_AS_INPUT = " (as an input)"
 
 
 def single_nodes(model: onnx.ModelProto, whole: Reference) -> Iterator[Imported]:
@@ -54,12 +55,14 @@ def _side_by_side(
     nodes: list[onnx.NodeProto], model: onnx.ModelProto, values: Arrays, whole: Reference
 ) -> Iterator[Imported]:
     def singly(_: Reference) -> Iterator[Imported]:
-        for node in nodes if nodes[1:] else ():
+        if len(nodes) == 1:
+            return
+        for node in nodes:
             yield from _side_by_side([node], model, values, whole)
 
     read, apart = {name for node in nodes for name in node.input}, copy.deepcopy(nodes)
     for node in apart:
-        node.input[:] = [name + _AS_INPUT * (name in values) for name in node.input]
+        node.input[:] = [name + _AS_INPUT if name in values else name for name in node.input]
     fed = {name + _AS_INPUT: array for name, array in values.items() if name in read}
     outputs = {name: values[name] for node in nodes for name in node.output if name}
     weights = [tensor for tensor in model.graph.initializer if tensor.name in read]

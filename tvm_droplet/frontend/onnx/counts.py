@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from onnx import helper
@@ -20,12 +20,18 @@ _MOVES = {
     *("Transpose", "Unsqueeze"),
 }
 _JOINS = {"Concat"}
+#: A node's inputs or outputs. One that is left out is None.
+Arrays = list[np.ndarray | None]
+#: Runs the node on plain arrays, if ONNX Runtime can.
+_Evaluate = Callable[[Arrays], Arrays | None]
+#: An array of objects, or what to make one of.
+_Extents: TypeAlias = np.ndarray | Sequence[Extent] | Extent
 
 
 class Counts:
     """A small tensor of whole numbers, of which some are formulas of the dimensions."""
 
-    def __init__(self, array: Any, dtype: str = "int64") -> None:
+    def __init__(self, array: _Extents, dtype: str = "int64") -> None:
         self.array, self.dtype = _objects(array), dtype
 
     @property
@@ -33,8 +39,8 @@ class Counts:
         """A kernel that writes them, for the nodes that compute with them as data."""
         shape = self.array.shape
 
-        def sizes(*values: Any) -> te.Tensor:
-            def element(*i: Any) -> Any:
+        def sizes(*values: tirx.Expr) -> te.Tensor:
+            def element(*i: tirx.Var) -> tirx.Expr:
                 value = values[0]
                 for position, other in enumerate(values[1:], start=1):
                     place = unravelled(position, shape)
@@ -46,7 +52,7 @@ class Counts:
         return relax.BlockBuilder.current().emit_te(sizes, *map(expression_of, self.array.flat))
 
 
-def counted(array: Any, dtype: str) -> Counts | np.ndarray:
+def counted(array: _Extents, dtype: str) -> Counts | np.ndarray:
     """A plain array, if none of them varies."""
     array = _objects(array)
     has_formulas = any(isinstance(x, Size) for x in array.flat)
@@ -57,9 +63,9 @@ def folded(
     operator_name: str,
     attributes: dict[str, Any],
     inputs: Sequence[Counts | np.ndarray | None],
-    evaluate: Callable[[list[Any]], list[Any] | None],
-) -> list[Any] | None:
-    """A node's results, if they are such numbers too. `evaluate` runs it on plain arrays."""
+    evaluate: _Evaluate,
+) -> Sequence[Counts | np.ndarray] | None:
+    """A node's results, if they are such numbers too."""
     if any(isinstance(x, np.ndarray) and x.size > _LARGEST for x in inputs):
         return None
     try:
@@ -72,7 +78,7 @@ def folded(
             is_exact = dtype in ("int32", "int64", "float32", "float64")
             return [counted(operands[0], dtype)] if is_exact else None
         if operator_name == "ReduceProd" and operands[0].ndim == 1:
-            shape = [1] * attributes.get("keepdims", 1)
+            shape = [1] if attributes.get("keepdims", 1) else []
             return [counted(_objects(math.prod(operands[0])).reshape(shape), dtype)]
         if operator_name == "Div" and "float" in dtype:
             return [counted(_each(_exact_quotient, operands), dtype)]
@@ -86,28 +92,29 @@ def folded(
 
 
 def _moved(
-    inputs: Sequence[Any], count: int, evaluate: Callable[[list[Any]], list[Any] | None]
-) -> list[Any] | None:
+    inputs: Sequence[Any], count: int, evaluate: _Evaluate
+) -> Sequence[Counts | np.ndarray] | None:
     """ONNX Runtime moves the places in a list of all elements."""
     if any(isinstance(x, Counts) for x in inputs[count:]):
         return None
-    table: list[Any] = []
+    table: list[Extent] = []
     places = []
     for array in (x.array if isinstance(x, Counts) else _whole(x) for x in inputs[:count]):
         places.append(np.arange(len(table), len(table) + array.size).reshape(array.shape))
         table += array.flat
     results = evaluate([*places, *inputs[count:]])
-    if results is None or any(x is None or x.size > _LARGEST for x in results):
+    moved = [x for x in results or () if x is not None and x.size <= _LARGEST]
+    if results is None or len(moved) < len(results):
         return None
-    return [counted(_objects(table)[x], str(inputs[0].dtype)) for x in results]
+    return [counted(_objects(table)[x], str(inputs[0].dtype)) for x in moved]
 
 
-def _objects(values: Any) -> np.ndarray:
+def _objects(values: _Extents) -> np.ndarray:
     if isinstance(values, np.ndarray):
         return values.astype(object)
-    is_list = isinstance(values, list | tuple)
-    array = np.fromiter(values if is_list else [values], object)
-    return array if is_list else array.reshape(())
+    if isinstance(values, Sequence):
+        return np.fromiter(values, object)
+    return np.fromiter([values], object).reshape(())
 
 
 def _whole(value: Counts | np.ndarray) -> np.ndarray:
@@ -118,7 +125,7 @@ def _whole(value: Counts | np.ndarray) -> np.ndarray:
     return value.astype("int64").astype(object)
 
 
-def _each(rule: Callable[..., Any], operands: list[np.ndarray]) -> np.ndarray:
+def _each(rule: Callable[..., Extent], operands: list[np.ndarray]) -> np.ndarray:
     arrays = np.broadcast_arrays(*operands)
     values = [rule(*items) for items in zip(*(array.flat for array in arrays), strict=True)]
     return _objects(values).reshape(arrays[0].shape)
@@ -145,11 +152,11 @@ def _are_equal(a: Extent, b: Extent) -> bool:
     return bool(a == b or not (a < b or a > b))
 
 
-_COMPARISONS: dict[str, Callable[..., Any]] = {
+_COMPARISONS: dict[str, Callable[..., bool]] = {
     **{"Equal": _are_equal, "Less": operator.lt, "LessOrEqual": operator.le},
     **{"Greater": operator.gt, "GreaterOrEqual": operator.ge},
 }
-_ARITHMETIC: dict[str, Callable[..., Any]] = {
+_ARITHMETIC: dict[str, Callable[..., Extent]] = {
     **{"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Neg": operator.neg},
     **{"Div": _unsigned(operator.floordiv), "Mod": _unsigned(operator.mod)},
     **{"Floor": lambda x: x, "Ceil": lambda x: x, "Abs": lambda x: larger(x, -x)},

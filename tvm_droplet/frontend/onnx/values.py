@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, TypeGuard
+from typing import TypeAlias, TypeGuard
 
 import numpy as np
 import tvm
@@ -29,11 +29,11 @@ class Stored:
         return constant(array, array.dtype.name)
 
 
-#: A `Stored`, `Counts`, an expression, or None for an input that is left out.
-Value = Any
+#: None stands for an input that is left out.
+Value: TypeAlias = Stored | Counts | relax.Expr | None
 
 
-def expression_of(value: Value) -> Any:
+def expression_of(value: Value) -> relax.Expr:
     return value.expression if isinstance(value, Stored | Counts) else value
 
 
@@ -43,7 +43,11 @@ def is_known(value: Value) -> bool:
 
 def sample_of(value: Value) -> np.ndarray:
     """A constant's content, or else ones."""
-    known = value.read() if isinstance(value, Stored) else constant_of(value)
+    if isinstance(value, Stored):
+        return value.read()
+    if not is_tensor(value):
+        raise TypeError("only a tensor has a sample")
+    known = constant_of(value)
     return np.ones(shape_of(value), str(value.ty.dtype)) if known is None else known
 
 

@@ -21,10 +21,10 @@ from ...shapes.sizes import Varies
 from ..memory import require_memory
 from .alone import definition_of, evaluated, has_definition
 from .converters import attributes_of, convert, has_converter
-from .counts import Counts, folded
+from .counts import Arrays, Counts, folded
 from .graphs import describe, needed_for, nodes_in, read_by, subgraphs_of
 from .operators import RANDOM
-from .ops.node import DependsOnData, Mismatch, Node, shape_of
+from .ops.node import DependsOnData, Mismatch, Node, Result, shape_of
 from .qdq import with_quantised_products
 from .refusal import Fault, Refusal
 from .sessions import opset_of
@@ -61,7 +61,8 @@ class Walker:
     def run(self, graph: onnx.GraphProto, outer: Mapping[str, Value]) -> list[Value]:
         """The graph's outputs. `outer` has its inputs, and what it takes from around it."""
         graph = with_quantised_products(graph, folder_of(self.model))
-        scope = ChainMap({t.name: self._stored(t) for t in graph.initializer}, dict(outer))
+        stored: dict[str, Value] = {t.name: self._stored(t) for t in graph.initializer}
+        scope = ChainMap(stored, dict(outer))
         outputs = [value.name for value in graph.output]
         faults: list[Fault] = []
         spoilt: set[str] = set()
@@ -118,7 +119,7 @@ class Walker:
             ]
         return []
 
-    def _evaluated(self, node: onnx.NodeProto, scope: Mapping[str, Value]) -> list[Any] | None:
+    def _evaluated(self, node: onnx.NodeProto, scope: Mapping[str, Value]) -> Arrays | None:
         return evaluated(node, self.model, {name: sample_of(scope[name]) for name in read_by(node)})
 
     def _results(self, node: onnx.NodeProto, scope: Mapping[str, Value]) -> list[Value]:
@@ -155,15 +156,15 @@ class Walker:
             return None
         alone = onnx.NodeProto()
         alone.CopyFrom(node)
-        alone.input[:] = [f"x{i}" * bool(name) for i, name in enumerate(node.input)]
+        alone.input[:] = [f"x{i}" if name else "" for i, name in enumerate(node.input)]
 
-        def evaluate(arrays: list[Any]) -> list[Any] | None:
-            named = {name: x for name, x in zip(alone.input, arrays, strict=True) if name}
+        def evaluate(arrays: Arrays) -> Arrays | None:
+            named = {name: x for name, x in zip(alone.input, arrays, strict=True) if x is not None}
             return evaluated(alone, self.model, named)
 
-        operands = [sample_of(value) if is_known(value) else value for value in inputs]
+        operands = [x if x is None or isinstance(x, Counts) else sample_of(x) for x in inputs]
         results = folded(node.op_type, attributes_of(node), operands, evaluate)
-        return results and list(map(_stored_if_known, results))
+        return list(map(_stored_if_known, results)) if results else None
 
     def _by_definition(self, node: onnx.NodeProto, scope: Mapping[str, Value]) -> list[Value]:
         inputs = {name: expression_of(scope[name]) for name in read_by(node)}
@@ -178,7 +179,9 @@ class Walker:
         def operand(value: Value) -> relax.Expr | Counts:
             return value if isinstance(value, Counts) else expression_of(value)
 
-        def run(graph: onnx.GraphProto, given: Mapping, is_taken: relax.Expr | None) -> list[Any]:
+        def run(
+            graph: onnx.GraphProto, given: Mapping, is_taken: relax.Expr | None
+        ) -> list[relax.Expr]:
             return list(map(expression_of, replace(self, is_taken=is_taken).run(graph, given)))
 
         return Node(
@@ -211,7 +214,7 @@ class Walker:
             self.limits[indices] = min(length, self.limits.get(indices, length))
 
 
-def _stored_if_known(value: Any) -> Value:
+def _stored_if_known(value: Result | None) -> Value:
     return Stored.of(value) if isinstance(value, np.ndarray) else value
 
 

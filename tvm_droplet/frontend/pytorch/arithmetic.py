@@ -91,7 +91,7 @@ def _hardtanh(x: Operand, min_val: Operand = -1, max_val: Operand = 1) -> ir.Val
     return op.Clip(x, _constant(min_val, x.dtype), _constant(max_val, x.dtype))
 
 
-def _scalar_tensor(number: Operand, dtype: int = -1, **_placement: Any) -> ir.Value:
+def _scalar_tensor(number: Operand, dtype: int = -1, **_placement: object) -> ir.Value:
     """The exporter's own takes a Python float through float32, even into a float64."""
     wanted = ir.DataType.FLOAT if dtype == -1 else ir.DataType(dtype)
     return op.Cast(number, to=wanted) if isinstance(number, ir.Value) else _constant(number, wanted)
@@ -125,7 +125,7 @@ def _constant(number: float, dtype: ir.DataType) -> ir.Value:
     return op.Constant(value=ir.tensor(number, dtype=dtype))
 
 
-TRANSLATIONS: dict[Any, Callable[..., ir.Value]] = {
+TRANSLATIONS: dict[object, Callable[..., ir.Value]] = {
     **dict.fromkeys([aten.div.Tensor_mode, aten.div.Scalar_mode], _divide),
     **dict.fromkeys([aten.floor_divide.default, aten.floor_divide.Scalar], _floor_divide),
     **dict.fromkeys([aten.remainder.Tensor, aten.remainder.Scalar], _remainder),

@@ -1,7 +1,5 @@
 """Whether two exports of one module, from examples of other sizes, compute the same."""
 
-from typing import Any
-
 import sympy
 import torch
 from torch.utils import _pytree as pytree
@@ -36,21 +34,21 @@ def conditions_for_sameness(first: ProgramSizes, second: ProgramSizes) -> list[C
     return conditions
 
 
-def _is_number(item: Any) -> bool:
+def _is_number(item: object) -> bool:
     return isinstance(item, sympy.Expr | int | float) and not isinstance(item, bool)
 
 
-def _result_sizes(result: Any) -> list[Any]:
+def _result_sizes(result: object) -> list[object]:
     """Not those that depend on data, for which each export has symbols of its own."""
     sizes = (n for x in pytree.tree_leaves(result) if torch.is_tensor(x) for n in x.shape)
     return [n for n in sizes if isinstance(n, int) or n.node.has_hint()]
 
 
-def _contents(sizes: ProgramSizes) -> list[Any]:
+def _contents(sizes: ProgramSizes) -> list[object]:
     """One flat list of each operator, its arguments and its result's sizes, and the constants."""
-    contents: list[Any] = []
+    contents: list[object] = []
     for graph_module in sizes.program.graph_module.modules():
-        meanings: dict[Any, Any] = {}
+        meanings: dict[torch.fx.Node, object] = {}
         for node in graph_module.graph.nodes if hasattr(graph_module, "graph") else ():
             if isinstance(value := node.meta.get("val"), _NUMBERS):
                 meanings[node] = sizes.in_sizes(value.node.expr)

@@ -4,8 +4,8 @@ import ast
 import functools
 import operator
 import re
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import sympy
@@ -18,7 +18,7 @@ from ...errors import InputError
 from ...runtime.dimensions import Formula
 
 #: By the name of a node or a function in Python's source, for whole arrays of sizes.
-OPERATORS: dict[str, Any] = {
+OPERATORS: dict[str, Callable[..., object]] = {
     **{"Add": np.add, "Sub": np.subtract, "Mult": np.multiply, "Div": np.true_divide},
     **{"FloorDiv": np.floor_divide, "Mod": np.mod, "Pow": np.float_power, "USub": np.negative},
     **{"Eq": np.equal, "NotEq": np.not_equal, "Lt": np.less, "LtE": np.less_equal},
@@ -46,11 +46,11 @@ def size_name(input_name: str, axis: int) -> str:
     return f"{input_name}.shape[{axis}]"
 
 
-def expression_of(size: Any) -> Any:
+def expression_of(size: object) -> sympy.Expr | int:
     return size.node.expr if isinstance(size, torch.SymInt | torch.SymFloat) else size
 
 
-def user_inputs(program: Any) -> list[Any]:
+def user_inputs(program: torch.export.ExportedProgram) -> list[torch.fx.Node]:
     specs = program.graph_signature.input_specs
     nodes = zip(program.graph.find_nodes(op="placeholder"), specs, strict=True)
     return [node for node, spec in nodes if spec.kind == InputKind.USER_INPUT]
@@ -59,7 +59,7 @@ def user_inputs(program: Any) -> list[Any]:
 class ProgramSizes:
     """`names` are ours for the program's inputs, in its order."""
 
-    def __init__(self, program: Any, names: Sequence[str]) -> None:
+    def __init__(self, program: torch.export.ExportedProgram, names: Sequence[str]) -> None:
         self.program, self._names = program, names
         self._values = [node.meta["val"] for node in user_inputs(program)]
         #: For each tensor among the inputs, numbers and expressions of the exporter's symbols.
@@ -112,7 +112,7 @@ class ProgramSizes:
         operands = (getattr(x, "meta", {}).get("val", x) for node in nodes for x in node.args)
         return list(filter(None, (self.condition_of(expression_of(x) >= 0) for x in operands)))
 
-    def condition_of(self, relation: Any) -> Condition | None:
+    def condition_of(self, relation: sympy.Basic | bool) -> Condition | None:
         """`None` if it always holds, or is about values and not about the inputs' sizes."""
         relation = self.in_sizes(relation)
         names = {symbol.name for symbol in relation.free_symbols}
@@ -120,7 +120,7 @@ class ProgramSizes:
             return None
         return self._parsed(PythonPrinter().doprint(relation))
 
-    def in_sizes(self, expression: Any) -> Any:
+    def in_sizes(self, expression: sympy.Basic | int) -> sympy.Basic:
         return sympy.sympify(expression).xreplace(self._symbols)
 
     def _open_sizes(self) -> Iterator[tuple[sympy.Symbol, sympy.Expr]]:
@@ -169,7 +169,7 @@ def _keys_in(path: str) -> list[str]:
     return re.findall(r"\w+", path)
 
 
-def _formula_of(node: Any, names: dict[str, str]) -> Formula:
+def _formula_of(node: ast.expr, names: dict[str, str]) -> Formula:
     """It raises `KeyError` for what it does not know."""
     if isinstance(node, ast.Constant):
         return node.value
@@ -184,7 +184,7 @@ def _formula_of(node: Any, names: dict[str, str]) -> Formula:
     return functools.reduce(lambda a, b: (name, a, b), formulas)
 
 
-def _operation_of(node: Any) -> tuple[str, list[Any]]:
+def _operation_of(node: ast.expr) -> tuple[str, list[ast.expr]]:
     if isinstance(node, ast.BinOp):
         return type(node.op).__name__, [node.left, node.right]
     if isinstance(node, ast.UnaryOp):

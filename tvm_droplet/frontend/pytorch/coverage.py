@@ -14,7 +14,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from ...errors import InputError
-from ...runtime.dimensions import Sizes, evaluate
+from ...runtime.dimensions import Formula, Sizes, evaluate
 from ...shapes.settling import Shapes, Typical, as_given, settle, shape_from
 from .comparison import conditions_for_sameness
 from .conditions import LEAST_GENERAL_SIZE, Condition, ProgramSizes, size_name
@@ -121,8 +121,10 @@ class Coverage:
             needs = [Condition(f"{x} >= 2", ("GtE", x, LEAST_GENERAL_SIZE)) for x in names]
             self._refuse(needs[0], _box_of(sizes), [[*self._sizes.conditions(), *needs]])
 
-    def _require_equal_ranges(self, declared: Mapping[str, Any], shapes: Shapes) -> None:
-        seen: dict[str, tuple[str, Any]] = {}
+    def _require_equal_ranges(
+        self, declared: Mapping[str, Sequence[Formula]], shapes: Shapes
+    ) -> None:
+        seen: dict[Formula, tuple[str, int | range]] = {}
         for key in (key for key in declared if key in shapes):
             pairs = zip(declared[key], shape_from(key, shapes[key]), strict=False)
             for axis, (label, given) in enumerate(pairs):

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
@@ -44,7 +43,7 @@ def _has_own_switch(part: torch.nn.Module) -> bool:
 
 def _copy_of(module: torch.nn.Module) -> torch.nn.Module:
     # PyTorch does not copy a tensor that was computed from a parameter, as weight_norm keeps one.
-    copies: dict[int, Any] = {
+    copies: dict[int, object] = {
         id(value): value.detach().clone()
         for part in module.modules()
         for value in vars(part).values()

@@ -1,7 +1,6 @@
 """Export a module from the user's example, or from that example at other sizes."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,19 +15,18 @@ InputShapes = Mapping[str, tuple[int, ...]]
 
 
 class Exporter:
-    def __init__(self, module: torch.nn.Module, inputs: Any, shapes: Shapes) -> None:
+    def __init__(self, module: torch.nn.Module, inputs: object, shapes: Shapes) -> None:
         self.name = type(module).__name__
         self._args, self.keywords = _example(inputs, shapes)
-        self._blank = (
-            [name for name in shapes if name not in (inputs or {})] if self.keywords else []
-        )
+        named = inputs if isinstance(inputs, Mapping) else {}
+        self._blank = [name for name in shapes if name not in named] if self.keywords else []
         self._ranged_axes = {
             name: [i for i, n in enumerate(shape_from(name, shape)) if isinstance(n, range)]
             for name, shape in (shapes if has_ranges(shapes) else {}).items()
         }
         self.evaluated = Evaluated(module)
 
-    def program(self) -> Any:
+    def program(self) -> torch.export.ExportedProgram:
         return self._exported(self.keywords, torch.export.Dim.DYNAMIC)
 
     def export(self, shapes: InputShapes) -> ProgramSizes:
@@ -36,12 +34,12 @@ class Exporter:
         program = self._exported(self._resized(shapes), torch.export.Dim.AUTO)
         return ProgramSizes(program, input_names(program, list(self.keywords)))
 
-    def drawn(self, shapes: InputShapes) -> dict[str, Any]:
+    def drawn(self, shapes: InputShapes) -> dict[str, torch.Tensor]:
         """With seeded values for the inputs that the user gave none for."""
         inputs, generator = self._resized(shapes), torch.Generator().manual_seed(0)
         return inputs | {x: torch.rand(inputs[x].shape, generator=generator) for x in self._blank}
 
-    def run(self, inputs: Mapping[str, Any]) -> Any:
+    def run(self, inputs: Mapping[str, torch.Tensor]) -> object:
         with step(f"run {self.name}"), self.evaluated.in_use() as module, torch.no_grad():
             return module(**copied(inputs))
 
@@ -52,12 +50,14 @@ class Exporter:
             return False
         return True
 
-    def _resized(self, shapes: InputShapes) -> dict[str, Any]:
+    def _resized(self, shapes: InputShapes) -> dict[str, torch.Tensor]:
         return self.keywords | {
             x: _resized(x, self.keywords[x], shapes[x]) for x in self._ranged_axes
         }
 
-    def _exported(self, keywords: dict[str, Any], kind: Any) -> Any:
+    def _exported(
+        self, keywords: dict[str, torch.Tensor], kind: torch.export.Dim
+    ) -> torch.export.ExportedProgram:
         varying = torch.export.ShapesCollection()
         for name, axes in self._ranged_axes.items():
             general = [i for i in axes if keywords[name].shape[i] >= LEAST_GENERAL_SIZE]
@@ -68,21 +68,21 @@ class Exporter:
             )
 
 
-def input_names(program: Any, keywords: Sequence[str] = ()) -> list[str]:
+def input_names(program: torch.export.ExportedProgram, keywords: Sequence[str] = ()) -> list[str]:
     """The program's own are in lower case."""
     own = [node.name for node in user_inputs(program)]
     return list(keywords) if len(keywords) == len(own) else own
 
 
-def positional(inputs: Any) -> Sequence[Any]:
+def positional(inputs: object) -> Sequence[object]:
     return inputs if isinstance(inputs, tuple | list) else [inputs]
 
 
-def copied(inputs: Mapping[str, Any]) -> dict[str, Any]:
+def copied(inputs: Mapping[str, object]) -> dict[str, torch.Tensor]:
     return {name: _tensor(value) for name, value in inputs.items()}
 
 
-def _example(inputs: Any, shapes: Shapes) -> tuple[tuple, dict[str, Any]]:
+def _example(inputs: object, shapes: Shapes) -> tuple[tuple, dict[str, torch.Tensor]]:
     if inputs is None and not shapes:
         raise InputError(
             "a PyTorch module needs an example: give inputs (--inputs FILE.npz), or the shapes of "
@@ -100,7 +100,7 @@ def _example(inputs: Any, shapes: Shapes) -> tuple[tuple, dict[str, Any]]:
     return (), blanks | examples
 
 
-def _example_shape(name: str, shape: Any) -> tuple[int, ...]:
+def _example_shape(name: str, shape: object) -> tuple[int, ...]:
     """The exporter takes a size of 1 for a constant."""
     sizes = shape_from(name, shape)
     return tuple(
@@ -108,13 +108,13 @@ def _example_shape(name: str, shape: Any) -> tuple[int, ...]:
     )
 
 
-def _resized(name: str, example: Any, shape: Sequence[int]) -> Any:
+def _resized(name: str, example: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     with step(f"give the example of {name} a size in its range"):
         places = [torch.arange(new) % old for new, old in zip(shape, example.shape, strict=True)]
         return example[torch.meshgrid(*places, indexing="ij")] if places else example
 
 
-def _tensor(value: Any) -> Any:
+def _tensor(value: object) -> torch.Tensor:
     """A copy, for the exporter takes one tensor that is given twice for one input."""
     if isinstance(value, torch.Tensor):
         return value.detach().clone()

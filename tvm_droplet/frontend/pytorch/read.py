@@ -1,9 +1,8 @@
 """Export a module, translate the program to ONNX, and keep PyTorch as the reference."""
 
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -25,7 +24,11 @@ from .steps import step
 
 
 def read_pytorch(
-    source: Any, shapes: Shapes, inputs: Any, seed: int = 0, typical: Typical | None = None
+    source: torch.nn.Module | torch.export.ExportedProgram | Path,
+    shapes: Shapes,
+    inputs: object,
+    seed: int = 0,
+    typical: Typical | None = None,
 ) -> Imported:
     """`source` is a module, an exported program, or the path of one."""
     exporter = None
@@ -66,7 +69,12 @@ def read_pytorch(
     return model
 
 
-def _translate(program: Any, names: list[str], translations: dict[Any, Any], path: Path) -> None:
+def _translate(
+    program: torch.export.ExportedProgram,
+    names: list[str],
+    translations: Mapping[object, Callable],
+    path: Path,
+) -> None:
     with step(f"translate {path.stem} to ONNX"):
         translated = torch.onnx.export(
             program, input_names=names, verbose=False, custom_translation_table=translations
@@ -82,7 +90,9 @@ def _translate(program: Any, names: list[str], translations: dict[Any, Any], pat
 class _Call:
     """From arrays by name to a flat list of arrays, whatever the module nests them in."""
 
-    def __init__(self, module: Evaluated, program: Any, keywords: Sequence[str] = ()) -> None:
+    def __init__(
+        self, module: Evaluated, program: torch.export.ExportedProgram, keywords: Sequence[str] = ()
+    ) -> None:
         self._module = module
         self._leaves, self._structure = pytree.tree_flatten(program.example_inputs)
         self.names = input_names(program, keywords)
@@ -103,13 +113,13 @@ class _Call:
         return [_array(result) for result in results if isinstance(result, torch.Tensor)]
 
 
-def _load(path: Path) -> Any:
+def _load(path: Path) -> torch.export.ExportedProgram:
     if not path.is_file():
         raise InputError(f"{path} does not exist")
     with step(f"read {path}"), path.open("rb") as file:
         return torch.export.load(file)
 
 
-def _array(value: Any) -> np.ndarray:
+def _array(value: object) -> np.ndarray:
     with step("turn a tensor into an array"):
         return value.numpy(force=True) if isinstance(value, torch.Tensor) else np.asarray(value)

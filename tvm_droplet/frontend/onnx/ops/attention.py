@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -206,7 +206,12 @@ def _without_padding(node: Node, values: relax.Expr, lengths: relax.Expr) -> rel
 
 
 def _with_padding(
-    node: Node, q: relax.Expr, k: relax.Expr, v: relax.Expr, mask: Any, added: Any
+    node: Node,
+    q: relax.Expr,
+    k: relax.Expr,
+    v: relax.Expr,
+    mask: relax.Expr | None,
+    added: relax.Expr | None,
 ) -> relax.Expr:
     """ONNX Runtime's masks: the ends (and then the starts) of the sequences, or ones and zeros."""
     (batch, _, queries, _), keys = shape_of(q), shape_of(k)[2]
@@ -246,8 +251,12 @@ def _window(
     rows = node.apply("Reshape", node.steps(shape_of(q)[2]), constant([-1, 1], "int64"))
     places = node.apply("Add", rows, offset)
     distance = node.apply("Sub", node.steps(keys), places)
-    bounds = [("Greater", -behind - 1)] * (behind >= 0) + [("Less", ahead + 1)] * (ahead >= 0)
-    return [node.apply(test, distance, constant(n, "int64")) for test, n in bounds]
+    tests = []
+    if behind >= 0:
+        tests.append(node.apply("Greater", distance, constant(-behind - 1, "int64")))
+    if ahead >= 0:
+        tests.append(node.apply("Less", distance, constant(ahead + 1, "int64")))
+    return tests
 
 
 def _mask_bias(node: Node, q: relax.Expr, mask: relax.Expr, keys: int) -> relax.Expr:

@@ -1,7 +1,6 @@
 """The operators that run a subgraph."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 from tvm import relax
@@ -124,7 +123,7 @@ def _surroundings(node: Node) -> Values:
     return [node.is_taken, *node.captured.values()]
 
 
-def _body(node: Node, inputs: Sequence[Any], surroundings: Values) -> Values:
+def _body(node: Node, inputs: Sequence[relax.Expr], surroundings: Values) -> Values:
     graph, (is_taken, *captured) = node.attributes["body"], surroundings
     scope = dict(zip(node.captured, captured, strict=True))
     scope.update(zip((value.name for value in graph.input), inputs, strict=False))

@@ -1,7 +1,5 @@
 """Products whose operands are dequantised: in integers, or with the weights kept small."""
 
-from typing import Any
-
 import numpy as np
 from tvm import relax
 from tvm.relax import op
@@ -56,24 +54,29 @@ def _matmul_of_few_bits(node: Node) -> relax.Expr:
     x, packed, scales, zeros, groups, bias = node.padded_inputs(6)
     depth, columns, size = (node.attributes[key] for key in ("K", "N", "block_size"))
     bits, blocks = node.attributes.get("bits", 4), -(-depth // size)
-    known = [constant_of(value) for value in (packed, scales, zeros)]
-    if groups is not None or any(a is None for a in known[: 2 + (zeros is not None)]):
+    steps, scales, given_zeros = map(constant_of, (packed, scales, zeros))
+    has_unknown_zeros = zeros is not None and given_zeros is None
+    if groups is not None or steps is None or scales is None or has_unknown_zeros:
         raise ValueError("its weights must be constants, in their own order")
 
-    def unpacked(array: Any, count: int) -> np.ndarray:
+    def unpacked(array: np.ndarray, count: int) -> np.ndarray:
         shifts = np.arange(0, 8, bits, dtype="uint8")
         values = (array.reshape(columns, -1, 1) >> shifts) & (2**bits - 1)
         return values.reshape(columns, -1)[:, :count].T
 
-    zeros = np.full((blocks, columns), 2 ** (bits - 1)) if known[2] is None else known[2]
-    if known[2] is not None:
-        zeros = unpacked(zeros, blocks) if zeros.dtype == np.uint8 else zeros.reshape(columns, -1).T
-    steps, scales = unpacked(known[0], depth), np.reshape(known[1], (columns, -1)).T  # type: ignore[arg-type]
-    result = blocked_matmul(x, steps, scales, zeros, size)
+    if given_zeros is None:
+        zeros = np.full((blocks, columns), 2 ** (bits - 1))
+    elif given_zeros.dtype == np.uint8:
+        zeros = unpacked(given_zeros, blocks)
+    else:
+        zeros = given_zeros.reshape(columns, -1).T
+    result = blocked_matmul(x, unpacked(steps, depth), scales.reshape(columns, -1).T, zeros, size)
     return result if bias is None else op.add(result, bias)
 
 
-def blocked_matmul(x: Any, steps: Any, scales: Any, zeros: Any, size: int) -> relax.Expr:
+def blocked_matmul(
+    x: relax.Expr, steps: np.ndarray, scales: np.ndarray, zeros: np.ndarray, size: int
+) -> relax.Expr:
     """The weights are rows of unsigned bytes, with scales and zero points for blocks of rows."""
     if spare := -len(steps) % size:
         x = op.concat([x, constant(np.zeros([*shape_of(x)[:-1], spare]), str(x.ty.dtype))], -1)

@@ -1,7 +1,6 @@
 """The operators that index a table. `verify.guards` later makes each lookup raise if it misses."""
 
 import math
-from typing import Any
 
 import numpy as np
 from tvm import relax, te, tirx
@@ -38,7 +37,7 @@ def _gather_by_element(node: Node, table: relax.Expr, indices: relax.Expr) -> re
     first, axis = node.attributes.get("batch_dims", 0), node.attributes.get("axis", 0)
 
     def gather(values: te.Tensor, at: te.Tensor) -> te.Tensor:
-        def place(index: Any, axis: int) -> Any:
+        def place(index: tirx.Expr, axis: int) -> tirx.Expr:
             index = index.astype("int64")
             return tirx.Select(index < 0, index + values.shape[axis], index)
 
@@ -49,7 +48,7 @@ def _gather_by_element(node: Node, table: relax.Expr, indices: relax.Expr) -> re
             )
         rank, count = at.ndim - 1, int(at.shape[-1])
 
-        def element(*i: Any) -> Any:
+        def element(*i: tirx.Var) -> tirx.Expr:
             places = (place(at(*i[:rank], n), first + n) for n in range(count))
             return values(*i[:first], *places, *i[rank:])
 

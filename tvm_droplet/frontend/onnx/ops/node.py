@@ -7,8 +7,9 @@ from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
+import onnx
 import tvm
-from tvm import relax, te
+from tvm import relax, te, tirx
 from tvm.relax.frontend.onnx.onnx_frontend import _get_convert_map, onnx_input
 
 from ....shapes.sizes import Extent, Varies, expression_of, size_of, varies
@@ -46,7 +47,7 @@ class Node:
     #: Another ONNX operator, as in ``apply("Conv", x, w, group=2)``. Constants are folded.
     apply: Callable[..., relax.Expr]
     #: The outputs of a subgraph, from the values that it reads and its `is_taken`.
-    run: Callable[[Any, Mapping[str, Any], relax.Expr | None], list[Any]]
+    run: Callable[[onnx.GraphProto, Mapping[str, relax.Expr], relax.Expr | None], list[relax.Expr]]
     #: What its subgraphs read from around them.
     captured: Mapping[str, relax.Expr]
     #: Whether any dimension of the model has a range.
@@ -65,7 +66,7 @@ class Node:
         given = [operand for operand in self.operands if operand is not None]
         return any(isinstance(x, Counts) or varies(x.ty.shape) for x in given)
 
-    def stock(self, inputs: list[Any], attributes: dict[str, Any]) -> relax.Expr:
+    def stock(self, inputs: list[relax.Expr], attributes: Mapping[str, object]) -> relax.Expr:
         """TVM's own converter of this operator."""
         converter = STOCK[self.operator].get_converter(self.opset)
         result = converter(self.builder, onnx_input(inputs), attributes, [{}, {}])
@@ -90,7 +91,7 @@ class Node:
         if not varies([count, start, step]):
             return constant(start + step * np.arange(count), "int64")
 
-        def steps(count: Any, start: Any, step: Any) -> te.Tensor:
+        def steps(count: tirx.Expr, start: tirx.Expr, step: tirx.Expr) -> te.Tensor:
             return te.compute([count], lambda i: start + i * step, name="steps")
 
         return self.builder.emit_te(steps, *map(expression_of, (count, start, step)))
@@ -128,12 +129,12 @@ class Node:
     def _operand(self, position: int) -> relax.Expr | Counts | None:
         return self.operands[position] if position < len(self.operands) else None
 
-    def padded_inputs(self, count: int) -> list[Any]:
+    def padded_inputs(self, count: int) -> list[relax.Expr]:
         if any(value is not None for value in self.operands[count:]):
             raise ValueError(f"only its first {count} inputs are supported")
         return [self.optional(position) for position in range(count)]
 
-    def setting(self, position: int, default: Any = None) -> Any:
+    def setting(self, position: int, default: object = None) -> Any:
         """An input that decides a shape, as a Python number or list."""
         if (value := self.optional(position)) is None:
             return default
@@ -141,7 +142,7 @@ class Node:
             raise DependsOnData
         return known.tolist()
 
-    def require_defaults(self, **defaults: Any) -> None:
+    def require_defaults(self, **defaults: object) -> None:
         for name, default in defaults.items():
             if self.attributes.get(name, default) != default:
                 raise ValueError(f"its attribute {name} is not supported")
@@ -190,12 +191,12 @@ def constant_of(value: relax.Expr | None) -> np.ndarray | None:
     return value.value.numpy() if isinstance(value, tvm.ir.GenericConst) else None
 
 
-def constant(content: Any, dtype: str) -> relax.Expr:
+def constant(content: object, dtype: str) -> relax.Expr:
     # Unless it is told the type, relax.const narrows 64 bits to 32.
     return relax.const(np.asarray(content, dtype, order="C"), dtype)
 
 
-def constant_like(value: relax.Expr, content: Any) -> relax.Expr:
+def constant_like(value: relax.Expr, content: object) -> relax.Expr:
     return constant(content, str(value.ty.dtype))
 
 

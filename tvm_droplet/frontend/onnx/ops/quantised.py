@@ -133,16 +133,24 @@ def _linear_where(node: Node) -> relax.Expr:
     return _quantised(op.where(condition, *_all_dequantised(node, triples)), scale, zero)
 
 
-def _multiplied(node: Node, a: Any, a_zero: Any, b: Any, b_zero: Any) -> relax.Expr:
+def _multiplied(
+    node: Node, a: relax.Expr, a_zero: relax.Expr | None, b: relax.Expr, b_zero: relax.Expr | None
+) -> relax.Expr:
     """A vector becomes a matrix, as the integer kernels want it."""
-    spare = [-2] * (a.ty.ndim == 1) + [-1] * (b.ty.ndim == 1)
-    a = _reshaped(node, a, [1, -1]) if a.ty.ndim == 1 else a
-    b = _reshaped(node, b, [-1, 1]) if b.ty.ndim == 1 else b
+    spare = []
+    if a.ty.ndim == 1:
+        a = _reshaped(node, a, [1, -1])
+        spare.append(-2)
+    if b.ty.ndim == 1:
+        b = _reshaped(node, b, [-1, 1])
+        spare.append(-1)
     sums = op.matmul(_centred(a, a_zero), _centred(b, b_zero))
     return node.emit(op.squeeze(sums, spare)) if spare else sums
 
 
-def _convolved(node: Node, x: Any, w: Any, x_zero: Any, w_zero: Any) -> relax.Expr:
+def _convolved(
+    node: Node, x: relax.Expr, w: relax.Expr, x_zero: relax.Expr | None, w_zero: relax.Expr | None
+) -> relax.Expr:
     """The zero point comes off first, so that the padding stands for zero."""
     settings = _settings(node)
     if is_line := x.ty.ndim == 3:  # as an image of one row, it gets the integer kernels
@@ -170,7 +178,7 @@ def _named_type(node: Node) -> str | None:
     return helper.tensor_dtype_to_np_dtype(number).name if number else None
 
 
-def _spread(node: Node, x: relax.Expr, value: Any) -> Any:
+def _spread(node: Node, x: relax.Expr, value: relax.Expr | None) -> relax.Expr | None:
     """A scale or zero point for all, each slice or each block, made to broadcast against `x`."""
     if value is None or not x.ty.ndim:
         return value
@@ -186,7 +194,7 @@ def _spread(node: Node, x: relax.Expr, value: Any) -> Any:
     return node.emit(sliced(op.repeat(value, block, axis), axis, 0, shape_of(x)[axis]))
 
 
-def _centred(x: relax.Expr, zero: Any) -> relax.Expr:
+def _centred(x: relax.Expr, zero: relax.Expr | None) -> relax.Expr:
     """Constants are folded, for the compiler to recognise them."""
     known = np.int32(0) if zero is None else constant_of(zero)
     if known is not None and (values := constant_of(x)) is not None:
@@ -197,11 +205,11 @@ def _centred(x: relax.Expr, zero: Any) -> relax.Expr:
     return op.subtract(x, constant(known, "int32")) if known.any() else x
 
 
-def _dequantised(x: relax.Expr, scale: relax.Expr, zero: Any) -> relax.Expr:
+def _dequantised(x: relax.Expr, scale: relax.Expr, zero: relax.Expr | None) -> relax.Expr:
     return op.multiply(_real(_centred(x, zero)), _real(scale))
 
 
-def _all_dequantised(node: Node, triples: list[Any]) -> list[relax.Expr]:
+def _all_dequantised(node: Node, triples: list[relax.Expr]) -> list[relax.Expr]:
     return [node.emit(_dequantised(*triples[i : i + 3])) for i in range(0, len(triples), 3)]
 
 
@@ -209,7 +217,9 @@ def _quantised(x: relax.Expr, scale: relax.Expr, zero: relax.Expr) -> relax.Expr
     return _saturated(op.divide(_real(x), _real(scale)), zero)
 
 
-def _requantised(sums: Any, a_scale: Any, b_scale: Any, scale: Any, zero: Any) -> relax.Expr:
+def _requantised(
+    sums: relax.Expr, a_scale: relax.Expr, b_scale: relax.Expr, scale: relax.Expr, zero: relax.Expr
+) -> relax.Expr:
     scales = a_scale, b_scale, scale
     if all(array is not None for array in map(constant_of, scales)):
         a, b, c = (np.asarray(constant_of(x), "float32") for x in scales)

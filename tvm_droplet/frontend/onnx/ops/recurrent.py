@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 from tvm import relax
@@ -30,7 +29,7 @@ class _Cell:
     node: Node
     activations: list[_Activation]
     weights: Values  # for the hidden state
-    extra: Any  # an LSTM's peepholes, or the bias of a GRU that its reset gate scales
+    extra: relax.Expr | None  # an LSTM's peepholes, or the bias of a GRU that its reset gate scales
 
     def rnn(self, x: relax.Expr, h: relax.Expr) -> Values:
         return [self._gate(0, op.add(x, op.matmul(h, self.weights[0])))]
@@ -167,7 +166,9 @@ def _activations(node: Node) -> list[_Activation]:
     return activations
 
 
-def _activated(node: Node, name: str, alpha: Any, beta: Any, x: relax.Expr) -> relax.Expr:
+def _activated(
+    node: Node, name: str, alpha: float | None, beta: float | None, x: relax.Expr
+) -> relax.Expr:
     if name == "Affine":
         return op.add(op.multiply(x, constant_like(x, alpha)), constant_like(x, beta))
     if name == "ScaledTanh":

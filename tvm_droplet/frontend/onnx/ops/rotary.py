@@ -1,7 +1,5 @@
 """Rotary position embeddings."""
 
-from typing import Any
-
 from tvm import relax
 from tvm.relax import op
 
@@ -25,7 +23,9 @@ def _rotary_embedding_from_a_start(node: Node) -> relax.Expr:
     return _at_positions(node, x, cos, sin, positions)
 
 
-def _at_positions(node: Node, x: relax.Expr, cos: Any, sin: Any, positions: Any) -> relax.Expr:
+def _at_positions(
+    node: Node, x: relax.Expr, cos: relax.Expr, sin: relax.Expr, positions: relax.Expr | None
+) -> relax.Expr:
     """`x` is (batch, head, position, feature), or (batch, position, the features of all heads)."""
     shape, head_axis = shape_of(x), 1
     if len(shape) == 3:
@@ -38,7 +38,9 @@ def _at_positions(node: Node, x: relax.Expr, cos: Any, sin: Any, positions: Any)
     return node.reshape(rotated(node, x, cos, sin, node.attributes.get("interleaved")), shape)
 
 
-def rotated(node: Node, x: relax.Expr, cos: Any, sin: Any, is_interleaved: Any) -> relax.Expr:
+def rotated(
+    node: Node, x: relax.Expr, cos: relax.Expr, sin: relax.Expr, is_interleaved: int | None
+) -> relax.Expr:
     """Turn pairs of features by the angles. Features beyond those stay as they are."""
     cos, sin = node.emit(cos), node.emit(sin)
     half, (*others, depth) = shape_of(cos)[-1], shape_of(x)
