@@ -114,7 +114,7 @@ def test_all_chosen_sizes_are_in_range(spans):
 
 def test_the_check_has_sizes_that_are_odd_and_untuned():
     dimensions = settle({"x": ["h", "w"]}, {"h": "1..1024", "w": "1..1024"}, {}).dimensions
-    *near, _ = awkward_sizes(dimensions, 0)
+    *near, _drawn, _round, _equal = awkward_sizes(dimensions, 0)
     assert near == [{"h": h, "w": w} for h, w in [(3, 5), (5, 7), (11, 13), (29, 31), (191, 193)]]
 
 
