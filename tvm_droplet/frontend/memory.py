@@ -29,4 +29,4 @@ def require_memory(interface: Iterable[TensorSpec], inner: Iterable[TensorSpec] 
 
 
 def _bytes(spec: TensorSpec) -> int:
-    return math.prod(spec.shape) * numpy_dtype(spec.dtype).itemsize
+    return math.prod(spec.fixed_shape) * numpy_dtype(spec.dtype).itemsize

@@ -88,6 +88,8 @@ def stretched(given: Arrays, specs: Sequence[TensorSpec]) -> Arrays:
     arrays = {}
     for spec in (spec for spec in specs if np.size(given.get(spec.name, ()))):
         array = np.asarray(given[spec.name])
-        places = (np.arange(new) % old for new, old in zip(spec.shape, array.shape, strict=True))
+        places = (
+            np.arange(new) % old for new, old in zip(spec.fixed_shape, array.shape, strict=True)
+        )
         arrays[spec.name] = np.asarray(array[np.ix_(*places)])
     return arrays

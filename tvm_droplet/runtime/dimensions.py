@@ -3,12 +3,12 @@
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from ..errors import InputError
 
-#: A number, a dimension's name, or (operator, formula, formula).
-Formula = Any
+#: A number, a dimension's name, or an operator with its operands, as in ``("+", "past", 1)``.
+Formula: TypeAlias = int | str | tuple[str, "Formula", "Formula"]
 #: The size of each dimension in one call, by name.
 Sizes = Mapping[str, int]
 OPERATORS: Mapping[str, Callable[[int, int], int]] = {
@@ -56,8 +56,11 @@ def as_text(formula: Formula, *, is_part: bool = False) -> str:
     return f"({a} {formula[0]} {b})" if is_part else f"{a} {formula[0]} {b}"
 
 
-def from_json(content: Any) -> Formula:
-    return tuple(map(from_json, content)) if isinstance(content, list) else content
+def from_json(content: int | str | list) -> Formula:
+    if not isinstance(content, list):
+        return content
+    symbol, a, b = content
+    return symbol, from_json(a), from_json(b)
 
 
 def format_sizes(sizes: Sizes) -> str:

@@ -150,7 +150,7 @@ def _is_cut_short(data: mmap.mmap) -> bool:
 def _signature(fields: dict[str, Any]) -> Signature:
     for side in ("inputs", "outputs"):
         fields[side] = tuple(
-            TensorSpec(**s | {"shape": from_json(s["shape"])}) for s in fields[side]
+            TensorSpec(**s | {"shape": tuple(map(from_json, s["shape"]))}) for s in fields[side]
         )
     ranges = (
         Dimension(**x | {"typical": tuple(x["typical"])}) for x in fields.get("dimensions", ())

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -34,6 +34,11 @@ class TensorSpec:
     @cached_property
     def numpy_dtype(self) -> np.dtype:
         return np.dtype(self.dtype)
+
+    @property
+    def fixed_shape(self) -> tuple[int, ...]:
+        """`shape`, for a caller that knows that no dimension has a range, as after `at`."""
+        return cast("tuple[int, ...]", self.shape)
 
     def at(self, sizes: Sizes) -> "TensorSpec":
         return replace(self, shape=tuple(evaluate(size, sizes) for size in self.shape))

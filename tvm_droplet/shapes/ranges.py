@@ -2,8 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -32,7 +31,7 @@ def values_at(dimensions: Sequence[Dimension], sizes: Sizes) -> dict[str, int]:
 
 def extents_of(shape: Sequence[Formula], dimensions: Sequence[Dimension]) -> tuple[Extent, ...]:
     pairs = zip(variables_of(dimensions), dimensions, strict=True)
-    names = {x.name: ("*", variable.name, x.step) for variable, x in pairs}
+    names: dict[Formula, Formula] = {x.name: ("*", variable.name, x.step) for variable, x in pairs}
     return tuple(from_formula(_renamed(size, names)) for size in shape)
 
 
@@ -40,7 +39,7 @@ def formula_of(extent: Extent, dimensions: Sequence[Dimension]) -> Formula:
     """In the user's names."""
     if not isinstance(extent, Size):
         return int(extent)
-    names: dict[Any, Formula] = {}
+    names: dict[Formula, Formula] = {}
     for variable, x in zip(variables_of(dimensions), dimensions, strict=True):
         names[variable.name] = ("//", x.name, x.step) if x.step > 1 else x.name
         names["*", variable.name, x.step] = x.name
@@ -132,7 +131,8 @@ def _is_odd_prime(number: int) -> bool:
     return number > 2 and all(number % n for n in range(2, math.isqrt(number) + 1))
 
 
-def _renamed(formula: Formula, names: Any) -> Formula:
+def _renamed(formula: Formula, names: Mapping[Formula, Formula]) -> Formula:
     if formula in names or not isinstance(formula, tuple):
         return names.get(formula, formula)
-    return formula[0], *(_renamed(part, names) for part in formula[1:])
+    symbol, a, b = formula
+    return symbol, _renamed(a, names), _renamed(b, names)

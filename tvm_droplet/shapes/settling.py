@@ -223,11 +223,13 @@ def _resolved(
         a, b = (_resolved(part, known, path) for part in formula[1:])
         are_numbers = isinstance(a, int) and isinstance(b, int)
         return OPERATORS[formula[0]](a, b) if are_numbers else (formula[0], a, b)
-    if formula not in known or isinstance(known[formula], range):
+    if not isinstance(formula, str) or formula not in known:
+        return formula
+    if isinstance(meaning := known[formula], range):
         return formula
     if formula in path:
         raise InputError(f"dimension {formula!r} is given in terms of itself")
-    return _resolved(known[formula], known, (*path, formula))
+    return _resolved(meaning, known, (*path, formula))
 
 
 def _require_all_known(

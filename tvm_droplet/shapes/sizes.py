@@ -8,8 +8,8 @@ a name, and `escaped` keeps a user's names apart from them.
 
 import functools
 import re
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple, NoReturn, TypeAlias, TypeVar
 
 import tvm
 import tvm_ffi
@@ -60,17 +60,12 @@ def escaped(name: str) -> str:
     return f"{name}_" if Variable.named(name.rstrip("_")) else name
 
 
-def _arithmetic(symbol: str, *, is_reflected: bool = False) -> Callable[..., Any]:
-    def method(self: "Size", other: Any) -> Any:
-        a, b = (other, self) if is_reflected else (self, other)
-        result = IN_TIR[symbol](expression_of(a), expression_of(b))
-        return result if isinstance(other, tvm.ir.Expr) else size_of(result)
-
-    return method
-
-
 class Size:
-    """Two are equal if they always are. Other comparisons raise, unless the ranges settle them."""
+    """A formula of the dimensions. Arithmetic gives an `int` where the dimensions cancel out.
+
+    Two are equal if they always are. Other comparisons raise `Varies` unless the ranges settle
+    them, and so does any use as a plain number.
+    """
 
     __array_ufunc__ = None  # or NumPy's numbers would make arrays of it
 
@@ -79,43 +74,69 @@ class Size:
         self.variables = sorted(_variables_in(expression).values())
         self.usual = int(evaluate(self.formula, {v.name: v.usual for v in self.variables}))
 
-    __add__, __radd__ = _arithmetic("+"), _arithmetic("+", is_reflected=True)
-    __sub__, __rsub__ = _arithmetic("-"), _arithmetic("-", is_reflected=True)
-    __mul__, __rmul__ = _arithmetic("*"), _arithmetic("*", is_reflected=True)
-    __floordiv__, __rfloordiv__ = _arithmetic("//"), _arithmetic("//", is_reflected=True)
-    __mod__, __rmod__ = _arithmetic("%"), _arithmetic("%", is_reflected=True)
+    def __add__(self, other: "Extent") -> "Extent":
+        return _combined("+", self, other)
 
-    def __neg__(self) -> Any:
+    def __radd__(self, other: "Extent") -> "Extent":
+        return _combined("+", other, self)
+
+    def __sub__(self, other: "Extent") -> "Extent":
+        return _combined("-", self, other)
+
+    def __rsub__(self, other: "Extent") -> "Extent":
+        return _combined("-", other, self)
+
+    def __mul__(self, other: "Extent") -> "Extent":
+        return _combined("*", self, other)
+
+    def __rmul__(self, other: "Extent") -> "Extent":
+        return _combined("*", other, self)
+
+    def __floordiv__(self, other: "Extent") -> "Extent":
+        return _combined("//", self, other)
+
+    def __rfloordiv__(self, other: "Extent") -> "Extent":
+        return _combined("//", other, self)
+
+    def __mod__(self, other: "Extent") -> "Extent":
+        return _combined("%", self, other)
+
+    def __rmod__(self, other: "Extent") -> "Extent":
+        return _combined("%", other, self)
+
+    def __neg__(self) -> "Extent":
         return 0 - self
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Size) or self.usual != other.usual:
             return False
-        return self.formula == other.formula or is_at_most(self, other) & is_at_most(other, self)
+        return self.formula == other.formula or (
+            is_at_most(self, other) and is_at_most(other, self)
+        )
 
     def __hash__(self) -> int:
         return hash(self.usual)
 
-    def __le__(self, other: Any) -> bool:
+    def __le__(self, other: "Extent") -> bool:
         if is_at_most(self, other):
             return True
         if is_at_most(other + 1, self):
             return False
         raise Varies
 
-    def __lt__(self, other: Any) -> bool:
+    def __lt__(self, other: "Extent") -> bool:
         return self <= other - 1
 
-    def __gt__(self, other: Any) -> bool:
+    def __gt__(self, other: "Extent") -> bool:
         return not self <= other
 
-    def __ge__(self, other: Any) -> bool:
+    def __ge__(self, other: "Extent") -> bool:
         return not self < other
 
     def __index__(self) -> int:
         raise Varies
 
-    def __truediv__(self, _: Any) -> Any:
+    def __truediv__(self, _: object) -> NoReturn:
         raise Varies
 
     __rtruediv__ = __truediv__
@@ -127,11 +148,20 @@ class Size:
         return _NAME.sub(r"n\1", as_text(self.formula, is_part=True)).replace(" ", "")
 
 
-#: An `int` or a `Size`.
-Extent = Any
+#: The length of an axis, or any other whole number that may follow from the dimensions.
+Extent: TypeAlias = int | Size
+#: The same, or TVM's form of it.
+ExtentOrExpr: TypeAlias = Extent | tirx.Expr
+_Number = TypeVar("_Number", int, Extent)
 
 
-def size_of(value: Any) -> Extent:
+def _combined(symbol: str, a: ExtentOrExpr, b: ExtentOrExpr) -> Extent:
+    """With one of TVM's expressions, such as a loop's variable, the result is one of those too."""
+    result = IN_TIR[symbol](expression_of(a), expression_of(b))
+    return result if isinstance(a, tvm.ir.Expr) or isinstance(b, tvm.ir.Expr) else size_of(result)
+
+
+def size_of(value: ExtentOrExpr) -> Extent:
     """Of an extent in TVM's form."""
     if not isinstance(value, tvm.ir.Expr) or isinstance(value, tirx.IntImm):
         return value if isinstance(value, Size) else int(value)
@@ -147,18 +177,18 @@ def from_formula(formula: Formula) -> Extent:
     return int(simple) if isinstance(simple, tirx.IntImm) else Size(simple)
 
 
-def expression_of(value: Any) -> tvm.ir.Expr:
+def expression_of(value: ExtentOrExpr) -> tvm.ir.Expr:
     if isinstance(value, Size):
         return value.expression
     return value if isinstance(value, tvm.ir.Expr) else tirx.const(int(value), "int64")
 
 
-def expressions_of(extents: Iterable[Extent]) -> list[Any]:
+def expressions_of(extents: Iterable[Extent]) -> list[int | tirx.Expr]:
     """For the parts of TVM that are written in Python, and test for their own types."""
     return [x.expression if isinstance(x, Size) else x for x in extents]
 
 
-def is_ranged(extent: Any) -> bool:
+def is_ranged(extent: ExtentOrExpr) -> bool:
     """Whether it is a formula of the dimensions."""
     if isinstance(extent, int | tirx.IntImm):
         return False
@@ -169,7 +199,7 @@ def is_ranged(extent: Any) -> bool:
     return True
 
 
-def usual(extent: Any) -> int:
+def usual(extent: ExtentOrExpr) -> int:
     """For estimates. An extent that depends on anything but the dimensions counts as 1."""
     size = size_of(extent) if is_ranged(extent) or not varies([extent]) else 1
     return size.usual if isinstance(size, Size) else int(size)
@@ -180,7 +210,7 @@ def value_at(extent: Extent, values: Mapping[str, int]) -> int:
     return int(evaluate(extent.formula, values) if isinstance(extent, Size) else extent)
 
 
-def varies(extents: Iterable[Any]) -> bool:
+def varies(extents: Iterable[object]) -> bool:
     return not all(isinstance(x, int | tirx.IntImm) for x in extents)
 
 
@@ -210,7 +240,7 @@ def larger(a: Extent, b: Extent) -> Extent:
     return size_of(tirx.max(expression_of(a), expression_of(b)))
 
 
-def ceil_div(a: Any, b: Any) -> Any:
+def ceil_div(a: _Number, b: _Number) -> _Number:
     return (a + b - 1) // b
 
 
@@ -222,7 +252,7 @@ def vars_of(func: tirx.PrimFunc) -> list[tvm.ir.Var]:
     return sorted(named, key=lambda var: var.name)
 
 
-def substituted_in(func: tirx.PrimFunc, values: Mapping[tvm.ir.Var, Any]) -> tirx.PrimFunc:
+def substituted_in(func: tirx.PrimFunc, values: Mapping[tvm.ir.Var, ExtentOrExpr]) -> tirx.PrimFunc:
     """Those of the variables that are parameters are so no longer."""
     if not values:
         return func
@@ -242,7 +272,7 @@ def at_usual_sizes(func: tirx.PrimFunc) -> tirx.PrimFunc:
     return substituted_in(func, {var: usual(var) for var in vars_of(func)})
 
 
-def _knowing_ranges(expression: tvm.ir.Expr) -> Any:
+def _knowing_ranges(expression: tvm.ir.Expr) -> tvm.sym.Analyzer:
     analyzer = tvm.sym.Analyzer()
     for var, known in _variables_in(expression).items():
         analyzer.bind(var, tvm.ir.Range(*map(expression_of, (known.least, known.most + 1))))
@@ -253,7 +283,7 @@ def _variables_in(expression: tvm.ir.Expr) -> dict[tvm.ir.Var, Variable]:
     return {var: known for var in _vars_in(expression) if (known := Variable.named(var.name))}
 
 
-def as_formula(expression: Any) -> Formula:
+def as_formula(expression: tirx.Expr) -> Formula:
     if isinstance(expression, tirx.Cast):
         return as_formula(expression.value)
     if isinstance(expression, tirx.IntImm | tvm.ir.Var):
@@ -263,7 +293,7 @@ def as_formula(expression: Any) -> Formula:
     return _SYMBOLS[type(expression)], as_formula(expression.a), as_formula(expression.b)
 
 
-def _vars_in(root: Any) -> list[tvm.ir.Var]:
+def _vars_in(root: object) -> list[tvm.ir.Var]:
     found: list[tvm.ir.Var] = []
     tvm_ffi.structural_walk(root, (tvm.ir.Var, found.append))
     return list(dict.fromkeys(found))
@@ -274,6 +304,6 @@ def _var(name: str) -> tvm.ir.Var:
     return tvm.ir.Var(name, "int64")
 
 
-class _Vars(dict[str, Any]):
+class _Vars(dict[str, tvm.ir.Var]):
     def __missing__(self, name: str) -> tvm.ir.Var:
         return _var(name)

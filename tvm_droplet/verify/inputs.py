@@ -80,14 +80,14 @@ def _draw(
 ) -> np.ndarray:
     dtype = numpy_dtype(spec.dtype)
     if spec.dtype == "bool":
-        return rng.random(spec.shape) < (1.0 if positive else 0.75)
+        return rng.random(spec.fixed_shape) < (1.0 if positive else 0.75)
     if is_float(spec.dtype):
         if positive or ml_dtypes.finfo(dtype).min > 0:
-            return 0.1 + 0.8 * rng.random(spec.shape, np.float32)
-        return rng.standard_normal(spec.shape, np.float32)
+            return 0.1 + 0.8 * rng.random(spec.fixed_shape, np.float32)
+        return rng.standard_normal(spec.fixed_shape, np.float32)
     limits = ml_dtypes.iinfo(dtype)
     if spec.index_limit is not None:
-        return rng.integers(min(spec.index_limit, int(limits.max) + 1), size=spec.shape)
+        return rng.integers(min(spec.index_limit, int(limits.max) + 1), size=spec.fixed_shape)
     least = 1 if positive else int(limits.min)
     values = np.array([n for n in integers(spec) if least <= n <= int(limits.max)], dtype)
-    return values[rng.integers(len(values), size=spec.shape, dtype=np.int16)]
+    return values[rng.integers(len(values), size=spec.fixed_shape, dtype=np.int16)]

@@ -109,7 +109,7 @@ def _between(least: int, most: int, spec: TensorSpec, drawing: Drawing) -> np.nd
         least, most = valid[0], valid[-1]
     limits = ml_dtypes.iinfo(numpy_dtype(spec.dtype))
     least, most = max(least, int(limits.min)), min(most, int(limits.max))
-    values = np.asarray(drawing.rng.integers(least, most, spec.shape, endpoint=True))
+    values = np.asarray(drawing.rng.integers(least, most, spec.fixed_shape, endpoint=True))
     values.flat[:1], values.flat[-1:] = least, most
     return values
 
@@ -118,9 +118,11 @@ def _short(spec: TensorSpec, _: Drawing) -> np.ndarray | None:
     """A mask keeps the first eighth of each row, and a length is 1."""
     if spec.index_limit is not None or spec.dtype in ("int8", "uint8"):
         return None
-    if len(spec.shape) < 2:
-        return None if spec.dtype == "bool" else np.ones(spec.shape)
-    return np.broadcast_to(np.arange(spec.shape[-1]) <= spec.shape[-1] // 8, spec.shape).copy()
+    if len(spec.fixed_shape) < 2:
+        return None if spec.dtype == "bool" else np.ones(spec.fixed_shape)
+    return np.broadcast_to(
+        np.arange(spec.fixed_shape[-1]) <= spec.fixed_shape[-1] // 8, spec.fixed_shape
+    ).copy()
 
 
 def _local(name: str, *, is_nan: bool) -> tuple[Probe, ...]:

@@ -152,7 +152,7 @@ def _are_equal(a: Extent, b: Extent) -> bool:
     return bool(a == b or not (a < b or a > b))
 
 
-_COMPARISONS: dict[str, Callable[..., bool]] = {
+_COMPARISONS: dict[str, Callable[..., Extent]] = {
     **{"Equal": _are_equal, "Less": operator.lt, "LessOrEqual": operator.le},
     **{"Greater": operator.gt, "GreaterOrEqual": operator.ge},
 }

@@ -168,7 +168,10 @@ class Walker:
 
     def _by_definition(self, node: onnx.NodeProto, scope: Mapping[str, Value]) -> list[Value]:
         inputs = {name: expression_of(scope[name]) for name in read_by(node)}
-        specs = [TensorSpec(n, tuple(shape_of(x)), str(x.ty.dtype)) for n, x in inputs.items()]
+        specs = []
+        for name, x in inputs.items():
+            shape = tuple(formula_of(size, self.dimensions) for size in shape_of(x))
+            specs.append(TensorSpec(name, shape, str(x.ty.dtype)))
         try:
             results = self.run(definition_of(node, self.model, specs), inputs)
         except Refusal as refusal:

@@ -5,7 +5,7 @@ import functools
 import operator
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import sympy
@@ -170,9 +170,12 @@ def _keys_in(path: str) -> list[str]:
 
 
 def _formula_of(node: ast.expr, names: dict[str, str]) -> Formula:
-    """It raises `KeyError` for what it does not know."""
+    """It raises `KeyError` for what it does not know.
+
+    Beyond the formula of a size, it may have floats, and operators with one or three operands.
+    """
     if isinstance(node, ast.Constant):
-        return node.value
+        return cast(Formula, node.value)
     if isinstance(node, ast.Name):
         return names[node.id]
     name, operands = _operation_of(node)
@@ -180,7 +183,7 @@ def _formula_of(node: ast.expr, names: dict[str, str]) -> Formula:
         raise KeyError(name)
     formulas = [_formula_of(operand, names) for operand in operands]
     if len(formulas) == 1 or name == "IfExp":
-        return name, *formulas
+        return cast(Formula, (name, *formulas))
     return functools.reduce(lambda a, b: (name, a, b), formulas)
 
 

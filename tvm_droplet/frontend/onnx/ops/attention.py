@@ -9,7 +9,7 @@ import numpy as np
 from tvm import relax
 from tvm.relax import op
 
-from ....shapes.sizes import varies
+from ....shapes.sizes import Extent, varies
 from .caches import written_into
 from .indexing import gather
 from .lengths import checked, not_negative
@@ -90,7 +90,7 @@ def _multi_head_attention(node: Node) -> relax.Expr:
     *parts, bias, mask, added, past_k, past_v = node.padded_inputs(8)
     if any(part is None for part in parts):
         raise ValueError("packed queries, keys and values are not supported")
-    start = 0
+    start: Extent = 0
     for i, part in enumerate(parts):
         if part.ty.ndim == 3:  # keys and values that are split by head have had their bias
             stop = start + shape_of(part)[2]
@@ -171,7 +171,7 @@ def _attend(
         rows = node.reshape(a, [batch, groups, heads // groups * queries, -1])
         return node.reshape(op.matmul(rows, b), [batch, heads, queries, -1])
 
-    scale = constant_like(q, node.attributes.get("scale") or depth**-0.5)
+    scale = constant_like(q, node.attributes.get("scale") or int(depth) ** -0.5)
     capped = scores = node.emit(op.multiply(product(q, op.permute_dims(k, [0, 1, 3, 2])), scale))
     if (cap := node.attributes.get("softcap", 0)) > 0:
         limit = constant_like(q, cap)
@@ -243,7 +243,7 @@ def _with_padding(
 
 
 def _window(
-    node: Node, q: relax.Expr, keys: int, offset: relax.Expr, behind: int, ahead: int
+    node: Node, q: relax.Expr, keys: Extent, offset: relax.Expr, behind: int, ahead: int
 ) -> list:
     """For each bound, whether a key is that near to a query. A negative bound is none."""
     if behind < 0 and ahead < 0:
@@ -259,7 +259,7 @@ def _window(
     return tests
 
 
-def _mask_bias(node: Node, q: relax.Expr, mask: relax.Expr, keys: int) -> relax.Expr:
+def _mask_bias(node: Node, q: relax.Expr, mask: relax.Expr, keys: Extent) -> relax.Expr:
     bias = (
         _bias(node, q, mask)
         if str(mask.ty.dtype) == "bool"

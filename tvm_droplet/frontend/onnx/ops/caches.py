@@ -3,6 +3,7 @@
 import numpy as np
 from tvm import relax, te, tirx
 
+from ....shapes.sizes import Extent
 from .lengths import checked, not_negative
 from .node import Node, constant, converts, shape_of
 
@@ -48,7 +49,7 @@ def _reverse_sequence(node: Node) -> relax.Expr:
 
 
 def written_into(
-    node: Node, past: relax.Expr | None, new: relax.Expr, starts: relax.Expr, length: int
+    node: Node, past: relax.Expr | None, new: relax.Expr, starts: relax.Expr, length: Extent
 ) -> relax.Expr:
     """Along axis 2: the past up to each sequence's start, then what is new, and then zeros.
 

@@ -58,7 +58,7 @@ def _scan(node: Node) -> relax.Expr:
         results = _body(node, [*states, *rows], given[len(sequences) :])
         return results[:split], results[split:]
 
-    count, given = shape_of(sequences[0])[0], [*sequences, *_surroundings(node)]
+    count, given = int(shape_of(sequences[0])[0]), [*sequences, *_surroundings(node)]
     results, outputs = repeat(node.builder, count, step, node.inputs[:split], given)
     for position, y in enumerate(outputs):
         y = node.emit(op.flip(y, 0)) if setting("scan_output_directions", position) else y

@@ -21,7 +21,7 @@ def _dequantised_product(node: Node) -> relax.Expr:
     own = {key: given.pop(key) for key in _OF_DEQUANTISING if key in given}
     axis, block = own.get("axis", 1) % rank, own.get("block_size", 0)
     columns = 0 if name == "Conv" or given.get("transB") else rank - 1
-    is_by_column = not block and (np.prod(shape_of(w_scale)) == 1 or axis == columns)
+    is_by_column = not block and (set(shape_of(w_scale)) <= {1} or axis == columns)
     is_plain = str(w_scale.ty.dtype) == "float32" and (name == "Conv" or rank == 2)
     if is_plain and is_by_column and x_scale is not None and str(x.ty.dtype) in _BYTES:
         spread = constant(along(1, rank) if name == "Conv" else [-1], "int64")

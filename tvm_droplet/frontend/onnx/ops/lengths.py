@@ -9,7 +9,9 @@ from .node import Node, constant, constant_like, constant_of
 _OPAQUE = 8  # TVM's OpPatternKind of a kernel that is fused with no other, and so keeps its name
 
 
-def checked(node: Node, name: str, values: relax.Expr, most: Extent, least: int = 0) -> relax.Expr:
+def checked(
+    node: Node, name: str, values: relax.Expr, most: Extent, least: Extent = 0
+) -> relax.Expr:
     """The values in int64. Any that is not from `least` to `most` raises `InputError`.
 
     They go through a table of the valid ones, in a kernel that `verify.guards` guards. Its error

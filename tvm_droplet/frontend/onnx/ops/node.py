@@ -1,7 +1,7 @@
 """The table of converters, and what each is given of one ONNX node."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -76,11 +76,11 @@ class Node:
         """Give it a name and a type."""
         return self.builder.emit(value)
 
-    def reshape(self, value: relax.Expr, shape: list[Extent]) -> relax.Expr:
+    def reshape(self, value: relax.Expr, shape: Sequence[Extent]) -> relax.Expr:
         """TVM works out a size of -1 at once, from a type that a new expression lacks."""
         value = self.builder.normalize(value)
         shape = filled_in(shape, shape_of(value)) if varies(value.ty.shape) else shape
-        return self.builder.normalize(relax.op.reshape(value, shape))
+        return self.builder.normalize(relax.op.reshape(value, list(shape)))
 
     def size(self, extent: Extent) -> relax.Expr:
         """As a tensor of one int64."""
@@ -89,14 +89,14 @@ class Node:
     def steps(self, count: Extent, start: Extent = 0, step: Extent = 1) -> relax.Expr:
         """So many evenly spaced int64."""
         if not varies([count, start, step]):
-            return constant(start + step * np.arange(count), "int64")
+            return constant(int(start) + int(step) * np.arange(int(count)), "int64")
 
         def steps(count: tirx.Expr, start: tirx.Expr, step: tirx.Expr) -> te.Tensor:
             return te.compute([count], lambda i: start + i * step, name="steps")
 
         return self.builder.emit_te(steps, *map(expression_of, (count, start, step)))
 
-    def unless_skipped(self, value: relax.Expr, harmless: int) -> relax.Expr:
+    def unless_skipped(self, value: relax.Expr, harmless: Extent) -> relax.Expr:
         """An index or a divisor must not raise in a branch that is not taken."""
         if self.is_taken is None or constant_of(value) is not None:
             return value
@@ -172,7 +172,7 @@ def shape_of(value: relax.Expr) -> list[Extent]:
     return [size_of(size) for size in value.ty.shape]
 
 
-def filled_in(shape: list[Extent], old: list[Extent]) -> list[Extent]:
+def filled_in(shape: Sequence[Extent], old: Sequence[Extent]) -> list[Extent]:
     """With the size for any -1 that keeps the elements of an `old` shape."""
     left, divisors = list(old), [size for size in shape if size != -1]
     for size in list(divisors):  # also where such a factor is 0
@@ -200,7 +200,7 @@ def constant_like(value: relax.Expr, content: object) -> relax.Expr:
     return constant(content, str(value.ty.dtype))
 
 
-def sliced(value: relax.Expr, axis: int, start: int, stop: int, step: int = 1) -> relax.Expr:
+def sliced(value: relax.Expr, axis: int, start: Extent, stop: Extent, step: int = 1) -> relax.Expr:
     return relax.op.strided_slice(value, [axis], [start], [stop], [step])
 
 

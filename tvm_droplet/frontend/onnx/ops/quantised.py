@@ -1,5 +1,6 @@
 """The quantised operators. Products are summed exactly, and the others go through floats."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ from onnx import helper
 from tvm import relax
 from tvm.relax import op
 
+from ....shapes.sizes import Extent
 from .node import Node, along, constant, constant_like, constant_of, converts, shape_of, sliced
 
 #: For each of these, the operator on floats and the number of its operands.
@@ -165,7 +167,7 @@ def _convolved(
     return node.emit(op.squeeze(sums, [2])) if is_line else sums
 
 
-def _reshaped(node: Node, x: relax.Expr, shape: list[int]) -> relax.Expr:
+def _reshaped(node: Node, x: relax.Expr, shape: Sequence[Extent]) -> relax.Expr:
     return node.apply("Reshape", x, constant(shape, "int64"))
 
 

@@ -101,13 +101,12 @@ def _one_direction(
         value if value is None else node.apply("Gather", value, constant(side, "int64"))
         for value in (w, r, bias, h, c, peepholes)
     )
-    (steps, batch, _), size = shape_of(x), shape_of(r)[1]
+    steps, batch = map(int, shape_of(x)[:2])
+    gate_rows, size = map(int, shape_of(r))
     zeros, zero = constant_like(x, np.zeros((batch, size))), constant_like(x, 0)
     states = [zeros if s is None else s for s in ((h, c) if node.operator == "LSTM" else (h,))]
     bias, extra = (None, None) if bias is None else _biases(node, bias, size)
-    blocks = (
-        [(0, 2 * size), (2 * size, 3 * size)] if node.operator == "GRU" else [(0, shape_of(r)[0])]
-    )
+    blocks = [(0, 2 * size), (2 * size, 3 * size)] if node.operator == "GRU" else [(0, gate_rows)]
     weights = [node.apply("Transpose", _rows(node, r, *block)) for block in blocks]
 
     def in_order(sequence: relax.Expr) -> relax.Expr:
@@ -140,7 +139,7 @@ def _one_direction(
 
 def _biases(node: Node, both: relax.Expr, size: int) -> tuple[relax.Expr, relax.Expr | None]:
     """What can be added before the first step, and what cannot."""
-    half = shape_of(both)[0] // 2
+    half = int(shape_of(both)[0]) // 2
     of_input, of_state, late = _rows(node, both, 0, half), _rows(node, both, half, 2 * half), None
     if node.attributes.get("linear_before_reset"):
         late = _rows(node, of_state, 2 * size, half)

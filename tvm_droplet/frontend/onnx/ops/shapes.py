@@ -117,7 +117,7 @@ def _concat(node: Node) -> relax.Expr:
 @converts("EyeLike")
 def _eye_like(node: Node) -> relax.Expr:
     x, number = node.inputs[0], node.attributes.get("dtype")
-    rows, columns = shape_of(x)
+    rows, columns = map(int, shape_of(x))
     dtype = helper.tensor_dtype_to_np_dtype(number).name if number else str(x.ty.dtype)
     return constant(np.eye(rows, columns, node.attributes.get("k", 0)), dtype)
 

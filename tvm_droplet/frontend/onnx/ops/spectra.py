@@ -29,8 +29,8 @@ def _dft(node: Node) -> relax.Expr:
 @converts("STFT")
 def _stft(node: Node) -> relax.Expr:
     signal, _, window, _ = node.padded_inputs(4)
-    length = int(np.ravel(node.setting(3))[0]) if window is None else shape_of(window)[0]
-    starts = np.arange(0, shape_of(signal)[1] - length + 1, np.ravel(node.setting(1))[0])
+    length = int(np.ravel(node.setting(3))[0]) if window is None else int(shape_of(window)[0])
+    starts = np.arange(0, int(shape_of(signal)[1]) - length + 1, np.ravel(node.setting(1))[0])
     signal = signal if signal.ty.ndim == 3 else op.expand_dims(signal, 2)
     frames = op.take(signal, constant(starts[:, None] + np.arange(length), "int64"), 1, mode="clip")
     frames = frames if window is None else op.multiply(frames, op.expand_dims(window, 1))
@@ -43,10 +43,8 @@ def _transformed(
     """The last axis holds real parts, and perhaps imaginary ones. The one before is transformed."""
     *others, given, parts = shape_of(x)
     to_real, half = is_inverse and is_half, length // 2 + 1
-    read, written = (
-        min(given, half if to_real else length),
-        half if is_half and not to_real else length,
-    )
+    read = int(min(given, half if to_real else length))
+    written = half if is_half and not to_real else length
     require_memory(
         [], [TensorSpec(f"the matrix of {node.operator}", (read, written, 4), "float64")]
     )
