@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
 
 import tvm
 import tvm_ffi
