@@ -45,7 +45,7 @@ def times(make_model, target):
 def deployed(times, target, tmp_path_factory):
     folder = tmp_path_factory.mktemp("namesakes")
     (folder / "my__net-0+h0-py3-none-any.whl").touch()  # as an earlier release named it
-    return deploy(times(2), None, TargetMachine(target), folder / "My__Net")
+    return deploy(times(2), None, TargetMachine(target), folder / "My__Net")[0]
 
 
 def reloading(linked, opened, prefix, folder):

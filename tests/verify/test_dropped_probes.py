@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import onnx
@@ -16,6 +17,7 @@ from tvm_droplet.compiler.lowering import lower
 from tvm_droplet.frontend.onnx.read import read_onnx
 from tvm_droplet.runtime.dimensions import Dimension
 from tvm_droplet.shapes.ranges import awkward_sizes
+from tvm_droplet.verify.reference import Verdict
 
 
 def probe_of(model, name):
@@ -27,7 +29,7 @@ def probe_of(model, name):
 def stepped(make_model):
     """Large sums have only a few bits after the point, and their terms' order decides the last."""
     nodes = [node("MatMul", ["x", "w"], ["a"]), node("Cast", ["a"], ["y"], to=TensorProto.INT64)]
-    return make_model(nodes, {"x": [4, 600]}, {"w": (600, 32)}, outputs={"y": "int64"})
+    return make_model(nodes, {"x": [2, 2500]}, {"w": (2500, 32)}, outputs={"y": "int64"})
 
 
 def test_an_unstable_model_is_written_but_not_called_verified(stepped, tmp_path, capsys, caplog):
@@ -95,3 +97,21 @@ def test_a_branch_that_never_ran_is_named(make_model, tmp_path, caplog):
 def test_sizes_that_are_equal_or_multiples_of_eight_are_checked():
     points = awkward_sizes([Dimension("a", 1, 30, 1, 4), Dimension("b", 5, 500, 1, 50)], 0)
     assert {"a": 8, "b": 8} in points and {"a": 5, "b": 5} in points
+
+
+def test_other_sizes_get_other_values_where_the_first_are_unstable(make_model):
+    nodes = [node("MatMul", ["x", "w"], ["a"]), node("Cast", ["a"], ["y"], to=TensorProto.INT64)]
+    weights = {"w": np.random.default_rng(0).normal(0, 1e4, (600, 32)).astype("float32")}
+    source = make_model(nodes, {"x": ["n", 600]}, weights, outputs={"y": "int64"}, opset=23)
+    model = read_onnx(source, {"n": "4..8"}, {})
+    sized, seen = next(iter(model.ranges.references(model.reference))), []
+
+    def run(inputs, *, error):
+        (result,) = model.run(inputs)
+        result[0, 0] += error if not seen else 0
+        seen.append(inputs)
+        return [result]
+
+    assert sized.judge(partial(run, error=1)) == Verdict() and len(seen) == 2
+    seen.clear()
+    assert sized.judge(partial(run, error=10_000)).fault and len(seen) == 1

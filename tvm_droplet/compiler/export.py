@@ -5,8 +5,10 @@ import os
 import subprocess
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import tvm
 from tvm.target import Target
 
@@ -19,6 +21,7 @@ from ..runtime.loading import load
 from ..runtime.metadata import Metadata, Signature, as_c_source
 from ..runtime.on_tvm import library_of
 from ..runtime.snapshot import snapshot_of
+from ..runtime.tensors import Arrays
 from ..targets.linker import find_linker, link_library
 from ..targets.machine import TargetMachine
 from ..targets.rpc import load_remotely
@@ -146,10 +149,15 @@ def examine(
     dropped: list[str] = []
     for signature, its_references in zip(signatures, references, strict=True):
         for reference in trial.rounds(its_references):
-            inputs = {spec.name: reference.inputs[spec.name] for spec in signature.inputs}
-            verdict = reference.verdict(trial.library[signature.name].run(inputs))
+            verdict = reference.judge(partial(_run, trial, signature))
             if verdict.fault:
                 return f"{signature.name} is wrong: {verdict.fault}", dropped
             if verdict.dropped:
                 dropped.append(verdict.dropped)
     return None, dropped
+
+
+def _run(trial: OnTrial, signature: Signature, arrays: Arrays) -> list[np.ndarray]:
+    """A kernel's references also have values for its outputs."""
+    inputs = {spec.name: arrays[spec.name] for spec in signature.inputs}
+    return trial.library[signature.name].run(inputs)

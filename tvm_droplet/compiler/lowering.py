@@ -61,7 +61,7 @@ def check(model: Lowered, database: ms.Database | None, target: Target) -> list[
     dropped = []
     for reference in trial.rounds(model.references()):
         with _blaming(reference):
-            verdict = reference.verdict(trial.library.run(reference.inputs))
+            verdict = reference.judge(trial.library.run)
         if verdict.fault:
             raise Unsound(verdict.fault, reference)
         if verdict.dropped:

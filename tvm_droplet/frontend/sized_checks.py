@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
@@ -44,30 +44,35 @@ class SizedChecks:
     def __call__(self, ordinary: Reference) -> Iterator[Reference]:
         open_run = cache(self._open_run)
         for number, sizes in enumerate(self._points):
-            if (found := self._kept.get(number) or self._at(sizes, open_run())) is None:
+            if (found := self._kept.get(number) or self._at(sizes, open_run(), self._seed)) is None:
                 continue
             if sum(x.nbytes for x in (*found.inputs.values(), *found.outputs)) < _KEPT_BYTES:
                 self._kept[number] = found
-            case = format_sizes(sizes)
-            yield replace(
-                ordinary,
-                inputs=found.inputs,
-                outputs=found.outputs,
-                case=case,
-                kind=Kind.OTHER_SIZES,
-            )
+            redraw = partial(self._redrawn, ordinary, sizes, open_run)
+            yield replace(_like(ordinary, found, sizes), redraw=redraw)
 
-    def _at(self, sizes: Sizes, run: Run) -> Reference | None:
+    def _redrawn(
+        self, ordinary: Reference, sizes: Sizes, open_run: Callable[[], Run]
+    ) -> Reference | None:
+        found = self._at(sizes, open_run(), self._seed + 1)
+        return found and _like(ordinary, found, sizes)
+
+    def _at(self, sizes: Sizes, run: Run, seed: int) -> Reference | None:
         """Inside the ranges a model may refuse some sizes, as a sum of two that is too large."""
         specs = [spec.at(sizes) for spec in self._specs]
         try:
             given = stretched(self._given, specs)
-            return compute_reference(run, specs, given, (), Tolerance(), seed=self._seed)
+            return compute_reference(run, specs, given, (), Tolerance(), seed=seed)
         except InputError as error:
             if sizes in self._ends:
                 where = f"at {format_sizes(sizes)}, an end of a range that may be too wide"
                 raise InputError(f"{where}: {error}") from None
         return None
+
+
+def _like(ordinary: Reference, found: Reference, sizes: Sizes) -> Reference:
+    case, kind = format_sizes(sizes), Kind.OTHER_SIZES
+    return replace(ordinary, inputs=found.inputs, outputs=found.outputs, case=case, kind=kind)
 
 
 def at_usual_sizes(

@@ -1,15 +1,16 @@
 """Kernels whose sizes vary, and their instances: the same kernels at fixed sizes."""
 
 import functools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 
 import tvm
 import tvm_ffi
-from tvm import relax, te, tirx
+from tvm import relax, tirx
 
 from ..loops.loop_nest import nodes_of
-from ..shapes.sizes import expression_of, size_of, substituted_in, varies, vars_of
-from .relax_graph import operator_of, rewrite_calls
+from ..shapes.sizes import expression_of, size_of, substituted_in, vars_of
+from .patterns import Graph, rewritten
+from .relax_graph import operator_of
 
 # TVM takes kernels for equal that differ only in their variables, unless this tells them apart.
 _NAMES = "droplet.sizes"
@@ -38,19 +39,19 @@ def with_carrier(mod: tvm.IRModule) -> tvm.IRModule:
     has_sizes = functools.cache(lambda name: bool(vars_of(mod[name])))
     known: Restated = {}
 
-    def rule(builder: relax.BlockBuilder, call: relax.Call, _: object) -> relax.Expr:
+    def rule(graph: Graph, call: relax.Call) -> relax.Expr | None:
         if operator_of(call) != "call_tir" or not has_sizes(call.args[0]):
-            return call
+            return None
         func, tensors = in_the_models_terms(call, mod[call.args[0]], known)
         parameters = [tirx.decl_buffer(variables, "float32", _CARRIER), *func.params]
         func = tirx.PrimFunc(parameters, func.body, func.ret_type, func.attrs)
-        kernel = builder.add_func(func, call.args[0].name_hint)
+        kernel = graph.builder.add_func(func, call.args[0].name_hint)
         return relax.Call(
             call.op, [kernel, relax.Tuple([carrier, *tensors])], call.attrs, call.ty_args
         )
 
     mod = _with_parameters(mod, [carrier, *main.params])
-    return relax.transform.DeadCodeElimination()(rewrite_calls(mod, rule))
+    return rewritten(mod, rule)
 
 
 def without_carrier(mod: tvm.IRModule) -> tvm.IRModule:
@@ -98,30 +99,6 @@ def _restated(call: relax.Call, func: tirx.PrimFunc) -> tirx.PrimFunc:
     shapes = [str(size_of(n)) for tensor in func.params for n in tensor.shape]
     names = " ".join([*shapes, *(var.name for var in vars_of(func))])
     return func.with_attr(_NAMES, names) if vars_of(func) else func.without_attr(_NAMES)
-
-
-def call_te(
-    builder: relax.BlockBuilder,
-    make: Callable[..., te.Tensor],
-    *tensors: relax.Expr,
-    **naming: object,
-) -> relax.Expr:
-    """As the builder's own, but `make` may hold on to the model's sizes."""
-    if not varies(size for tensor in tensors for size in tensor.ty.shape):
-        return builder.call_te(make, *tensors, **naming)
-    shapes = ([expression_of(size_of(n)) for n in x.ty.shape] for x in tensors)
-    inputs = [te.placeholder(s, str(x.ty.dtype)) for s, x in zip(shapes, tensors, strict=True)]
-    result = make(*inputs)
-    sizes = [size for tensor in (*inputs, result) for size in tensor.shape]
-    hidden = [
-        x for x in dict.fromkeys(nodes_of(sizes, tvm.ir.Var)) if not any(map(x.same_as, sizes))
-    ]
-    func = te.create_prim_func([*inputs, *hidden, result], "int64").without_attr("global_symbol")
-    func = tvm.s_tir.renew_defs(func.with_attrs(naming["primfunc_attrs"]))
-    kernel = builder.add_func(func, naming["primfunc_name_hint"])
-    return relax.call_tir(
-        kernel, [*tensors, *hidden], relax.TensorType(result.shape, str(result.dtype))
-    )
 
 
 def _vars_in_inputs(main: relax.Function) -> list[tvm.ir.Var]:

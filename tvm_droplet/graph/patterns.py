@@ -10,8 +10,7 @@ import tvm
 from tvm import relax, te, tirx
 
 from ..loops.loop_nest import nodes_of
-from ..shapes.sizes import Extent, is_ranged, size_of, varies
-from .instances import call_te
+from ..shapes.sizes import Extent, expression_of, is_ranged, size_of, varies
 from .origins import graphs_of, origins_in
 from .relax_graph import operator_of
 
@@ -53,7 +52,7 @@ class Graph:
         self, make: Callable[..., te.Tensor], *tensors: relax.Expr, **naming: object
     ) -> relax.Expr:
         """A call of the kernel that `make` computes from placeholders for the tensors."""
-        return call_te(self.builder, make, *tensors, **naming)
+        return _call_te(self.builder, make, *tensors, **naming)
 
     @cached_property
     def _bindings(self) -> list[relax.VarBinding]:
@@ -108,6 +107,30 @@ def array_of(value: relax.Expr, dtype: str = "float32") -> np.ndarray | None:
 
 def whole_numbers(values: Iterable[tirx.Expr]) -> list[Extent]:
     return [size_of(value) for value in values]
+
+
+def _call_te(
+    builder: relax.BlockBuilder,
+    make: Callable[..., te.Tensor],
+    *tensors: relax.Expr,
+    **naming: object,
+) -> relax.Expr:
+    """As the builder's own, but `make` may hold on to the model's sizes."""
+    if not varies(size for tensor in tensors for size in tensor.ty.shape):
+        return builder.call_te(make, *tensors, **naming)
+    shapes = ([expression_of(size_of(n)) for n in x.ty.shape] for x in tensors)
+    inputs = [te.placeholder(s, str(x.ty.dtype)) for s, x in zip(shapes, tensors, strict=True)]
+    result = make(*inputs)
+    sizes = [size for tensor in (*inputs, result) for size in tensor.shape]
+    hidden = [
+        x for x in dict.fromkeys(nodes_of(sizes, tvm.ir.Var)) if not any(map(x.same_as, sizes))
+    ]
+    func = te.create_prim_func([*inputs, *hidden, result], "int64").without_attr("global_symbol")
+    func = tvm.s_tir.renew_defs(func.with_attrs(naming["primfunc_attrs"]))
+    kernel = builder.add_func(func, naming["primfunc_name_hint"])
+    return relax.call_tir(
+        kernel, [*tensors, *hidden], relax.TensorType(result.shape, str(result.dtype))
+    )
 
 
 def _operands(value: relax.Expr) -> list[relax.Var]:

@@ -2,8 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import tvm
 from tvm import relax, tirx
@@ -11,11 +10,12 @@ from tvm import relax, tirx
 from .origins import bindings_of, graphs_of, origins_in
 
 ELEMENTWISE, BROADCAST, FUSES_EPILOGUE, OPAQUE = 0, 1, 4, 8  # values of TVM's OpPatternKind
-#: From a call, whose arguments are rewritten already, and the type of its result.
-Rule = Callable[[relax.BlockBuilder, relax.Call, Any], relax.Expr]
+#: An attribute of a module: the types of its weights in the file, before any were widened.
+WEIGHT_TYPES = "droplet.weight_types"
+Node = TypeVar("Node")
 
 
-def named(name: str, pattern: int = FUSES_EPILOGUE) -> dict[str, Any]:
+def named(name: str, pattern: int = FUSES_EPILOGUE) -> dict[str, object]:
     """The keywords of ``call_te`` for a kernel's name, and for what TVM may fuse with it."""
     return {"primfunc_name_hint": name, "primfunc_attrs": {"op_pattern": pattern}}
 
@@ -28,7 +28,7 @@ def has_graph(mod: tvm.IRModule) -> bool:
     return any(isinstance(func, relax.Function) for func in mod.functions.values())
 
 
-def operator_of(call: Any) -> str:
+def operator_of(call: relax.Call) -> str:
     return call.op.name.removeprefix("relax.") if isinstance(call.op, tvm.ir.Op) else ""
 
 
@@ -76,27 +76,8 @@ def constant_bytes(mod: tvm.IRModule) -> int:
     return sum(math.prod(map(int, t.shape)) * tvm.DataType(str(t.dtype)).itemsize for t in tensors)
 
 
-def rewrite_calls(mod: tvm.IRModule, rule: Rule) -> tvm.IRModule:
-    """Put what `rule` makes of each call in its place. It may add kernels."""
-    rewriter = _Rewriter(mod, rule)
-    for name, func in sorted(mod.functions_items(), key=lambda item: item[0].name_hint):
-        if isinstance(func, relax.Function):
-            rewriter.builder_.update_func(name, rewriter.visit_expr(func))
-    return rewriter.builder_.get()
-
-
-@relax.expr_functor.mutator
-class _Rewriter(relax.PyExprMutator):
-    def __init__(self, mod: tvm.IRModule, rule: Rule) -> None:
-        super().__init__(mod)
-        self._rule = rule
-
-    def visit_call_(self, call: relax.Call) -> relax.Expr:
-        return self._rule(self.builder_, self.visit_expr_post_order(call), call.ty)
-
-
-def _nodes(mod: tvm.IRModule, kind: type) -> list[Any]:
-    nodes: list[Any] = []
+def _nodes(mod: tvm.IRModule, kind: type[Node]) -> list[Node]:
+    nodes: list[Node] = []
     for func in mod.functions.values():
         if isinstance(func, relax.Function):
             relax.analysis.post_order_visit(

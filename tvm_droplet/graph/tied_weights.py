@@ -12,7 +12,8 @@ from tvm import relax, tirx
 from ..cpu.packing import in_strips
 from ..loops.loop_nest import nodes_of
 from ..loops.tensor_layouts import with_layout
-from .relax_graph import calls_of, operator_of, rewrite_calls
+from .patterns import Graph, rewritten
+from .relax_graph import calls_of, operator_of
 
 _LEAST_SHARED = 1 << 16  # of elements
 
@@ -40,33 +41,35 @@ def share_transposed(mod: tvm.IRModule) -> tvm.IRModule:
         if isinstance(x, tvm.ir.GenericConst) and x.ty.ndim == 3
     ]
 
-    def rule(builder: relax.BlockBuilder, call: relax.Call, _: object) -> relax.Expr:
+    def rule(graph: Graph, call: relax.Call) -> relax.Expr | None:
         for position, table in _tables(mod, call):
             for twin in weights:
                 if _are_transposes(table, twin):
-                    return _reading(builder, mod, call, position, twin, swap)
+                    return _reading(graph.builder, mod, call, position, twin, swap)
             for strips in packed:
                 if _are_strips_of(table, strips):
                     layout = _in_strips(int(strips.ty.shape[2]))
-                    return _reading(builder, mod, call, position, strips, layout)
-        return call
+                    return _reading(graph.builder, mod, call, position, strips, layout)
+        return None
 
-    return relax.transform.DeadCodeElimination()(rewrite_calls(mod, rule))
+    return rewritten(mod, rule)
 
 
 def share_repacked(mod: tvm.IRModule, repackings: Sequence[relax.Call]) -> tvm.IRModule:
     """Let lookups read a table as one of these calls repacks it."""
 
-    def rule(builder: relax.BlockBuilder, call: relax.Call, _: object) -> relax.Expr:
+    def rule(graph: Graph, call: relax.Call) -> relax.Expr | None:
         for position, table in _tables(mod, call):
             for repacking in repackings:
                 if len(sources := repacking.args[1]) == 1 and sources[0].same_as(table):
                     (store,) = nodes_of(mod[repacking.args[0]].body, tirx.BufferStore)
                     layout = tirx.IndexMap(store.value.indices, store.indices, None)
-                    return _reading(builder, mod, call, position, builder.emit(repacking), layout)
-        return call
+                    return _reading(
+                        graph.builder, mod, call, position, graph.emit(repacking), layout
+                    )
+        return None
 
-    return rewrite_calls(mod, rule)
+    return rewritten(mod, rule)
 
 
 def _tables(mod: tvm.IRModule, call: relax.Call) -> Iterator[tuple[int, tvm.ir.GenericConst]]:

@@ -11,7 +11,7 @@ from ..cpu.cpu import Cpu
 from ..graph.choices import Choices
 from ..graph.constants import constant
 from ..graph.observed import observed_calls
-from ..graph.relax_graph import calls_of, constant_bytes
+from ..graph.relax_graph import WEIGHT_TYPES, constant_bytes
 from ..graph.tied_weights import lookup_shapes
 
 _MOST_WEIGHT_BYTES = 1 << 30
@@ -55,8 +55,8 @@ class Context:
 
     @cached_property
     def float_types(self) -> set[str]:
-        """Float32, and the types that the graph widens to it."""
-        return {"float32", *(str(call.args[0].ty.dtype) for call in calls_of(self._mod, "astype"))}
+        """Float32, and those that the file has its weights in."""
+        return {"float32", *map(str, self._mod.attrs.get(WEIGHT_TYPES, ()))}
 
     @cached_property
     def table_shapes(self) -> set[tuple[int, ...]]:

@@ -19,6 +19,7 @@ from ..graph.choices import Decision, Site, SiteKey
 from ..measure.profiling import ModelClock, Timing, in_rounds, profile_of, with_sizes
 from ..measure.turns import in_turns
 from ..program.models import in_memory
+from ..runtime.tensors import Arrays
 from ..search.core.descent import Descent
 from ..search.whole_model import helpful, without_spikes
 from ..shapes.ranges import tuned_sizes
@@ -209,11 +210,12 @@ def _at_all_sizes(centre: _Built, rival: _Built, usual: np.ndarray) -> np.ndarra
 
 
 def _is_right(built: _Built) -> bool:
-    for reference in built.model.references():
-        inputs = [spec.array(reference.inputs[spec.name]) for spec in built.model.inputs]
-        if reference.verdict(built.clock.engine(inputs, {})).fault:
-            return False
-    return True
+    def run(arrays: Arrays) -> list[np.ndarray]:
+        return built.clock.engine(
+            [spec.array(arrays[spec.name]) for spec in built.model.inputs], {}
+        )
+
+    return not any(reference.judge(run).fault for reference in built.model.references())
 
 
 def _peer(model: Lowered, threads: int) -> list[partial]:

@@ -71,11 +71,20 @@ class Reference:
     run_nudged: RunNudged | None = None
     #: Where a probe has changed one value of the inputs: the outputs without that change.
     undisturbed: Sequence[np.ndarray] | None = None
+    #: At other sizes: the same with other values, in case the model is unstable on these.
+    redraw: Callable[[], "Reference | None"] | None = None
+
+    def judge(self, run: Run) -> Verdict:
+        """Whether `run` gives the right outputs."""
+        verdict = self.verdict(run(self.inputs))
+        if verdict.dropped and self.redraw and (other := self.redraw()):
+            return other.verdict(run(other.inputs))
+        return verdict
 
     def verdict(self, outputs: Sequence[np.ndarray]) -> Verdict:
         if (fault := self.mismatch(outputs)) is None:
             return Verdict()
-        if self.kind is Kind.PROBE and self._is_as_unstable(outputs):
+        if self.kind is not Kind.ORDINARY and self._is_as_unstable(outputs):
             reason = "a change of the last bits moves the model's outputs as far as ours differ"
             return Verdict(dropped=f"the probe with {self.case}, for {reason}")
         return Verdict(fault)

@@ -20,8 +20,10 @@ from .operators import ARITHMETIC, COMPARING, KEEPING_NAN, MOVING, RANKING, REQU
 from .probes import FLOAT_TYPES, has_steps
 from .sessions import exposing_all, open_reference, output_types
 
-LEAST_OPSET = 9  # that has the operators which are put in
+LEAST_OPSET = 11  # that has the operators which are put in
 _RUNS = 8
+# An input of random numbers, for ONNX Runtime has no random operators in its newest opsets.
+_NOISE, _NOISE_LENGTH = "tvm_droplet_noise", 65_537
 _ULPS = 4  # at the most; a long sum in another order differs by as much
 _SELECTING = {"Cast", "GlobalMaxPool", "MaxPool", "ReduceMax", "ReduceMin"}
 _EXACT = MOVING | COMPARING | ROUNDING | RANKING | _SELECTING
@@ -31,9 +33,9 @@ def nudged_runs(model: onnx.ModelProto, inputs: Arrays) -> Iterator[list[np.ndar
     """The outputs of the model, and then those of its nudged runs, if it has any."""
     try:
         yield open_reference(model)(inputs)
-        run = open_reference(_nudged(model))
+        run, rng = open_reference(_nudged(model)), np.random.default_rng(0)
         for _ in range(_RUNS):
-            yield run(inputs)  # each call draws new numbers
+            yield run({**inputs, _NOISE: rng.uniform(-1, 1, _NOISE_LENGTH).astype("float32")})
     except InputError:
         return
 
@@ -51,6 +53,8 @@ def _nudged(model: onnx.ModelProto) -> onnx.ModelProto:
             writer.write(node, _moved_inputs(node, weights), is_exact=node.op_type in exact)
         del graph.node[:]
         graph.node.extend(writer.nodes)
+    noise = helper.make_tensor_value_info(_NOISE, TensorProto.FLOAT, [_NOISE_LENGTH])
+    model.graph.input.append(noise)
     return model
 
 
@@ -103,9 +107,15 @@ class _Writer:
         return self._add("Where", self._add("IsNaN", value), either_infinity, value)
 
     def _noise(self, like: str, kind: int, most: float) -> str:
-        limits = {"low": -float(most), "high": float(most), "seed": float(next(self._numbers))}
-        drawn = self._add("RandomUniformLike", like, dtype=TensorProto.FLOAT, **limits)
-        return self._add("Cast", drawn, to=kind)
+        """Of the shape of a value, and between ``-most`` and `most`."""
+        whole = TensorProto.INT64
+        start = self._number(next(self._numbers), whole)  # another for each value
+        end = self._add("Add", start, self._add("Size", like))
+        steps = self._add("Range", start, end, self._number(1, whole))
+        places = self._add("Mod", steps, self._number(_NOISE_LENGTH, whole))
+        drawn = self._add("Reshape", self._add("Gather", _NOISE, places), self._add("Shape", like))
+        scaled = self._add("Mul", drawn, self._number(most, TensorProto.FLOAT))
+        return self._add("Cast", scaled, to=kind)
 
     def _number(self, value: float, kind: int) -> str:
         array = np.array(value, helper.tensor_dtype_to_np_dtype(kind))

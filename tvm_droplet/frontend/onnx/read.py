@@ -9,8 +9,10 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+from onnx import helper
 
 from ...errors import InputError
+from ...graph.relax_graph import WEIGHT_TYPES
 from ...runtime.tensors import Arrays, Specs
 from ...shapes.settling import Shapes, Typical
 from ...verify.agreement import QUANTISED, Tolerance
@@ -70,6 +72,8 @@ def read_onnx(
     kinds = probes_for(proto.graph)
     run = judge or partial(reference_outputs, original)
     tolerance = QUANTISED if is_quantised else Tolerance()
+    stored = {tensor.data_type for tensor in proto.graph.initializer}
+    weight_types = sorted(helper.tensor_dtype_to_np_dtype(kind).name for kind in stored)
     folding = normalised(proto, declared)
     del proto  # a copy of the weights
     with folding as folded:
@@ -118,7 +122,7 @@ def read_onnx(
         ranges = Ranges(dimensions, general, checks)
     return Imported(
         name,
-        mod,
+        mod.with_attr(WEIGHT_TYPES, weight_types),
         specs,
         run,
         reference,

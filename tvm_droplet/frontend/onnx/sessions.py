@@ -11,6 +11,7 @@ from google.protobuf.message import EncodeError
 from onnx import helper, version_converter
 
 from ...errors import InputError, cause
+from ...runtime.cores import usable_cores
 from ...runtime.tensors import Arrays
 from ...targets.telemetry import switch_off_telemetry
 from ...verify.reference import Run
@@ -70,7 +71,11 @@ def reference_outputs(source: Source, inputs: Arrays) -> list[np.ndarray]:
 
 def open_reference(source: Source) -> Run:
     """The same for several inputs. It holds the weights while it lives."""
-    return functools.partial(run_session, _session(source, _options(_Level.ORT_DISABLE_ALL)))
+    options = _options(_Level.ORT_DISABLE_ALL)
+    if isinstance(source, Path):  # a whole model, which is worth the threads
+        options.intra_op_num_threads = usable_cores()
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return functools.partial(run_session, _session(source, options))
 
 
 def exposing_all(model: onnx.ModelProto) -> onnx.ModelProto:
