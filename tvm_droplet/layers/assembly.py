@@ -87,7 +87,8 @@ def match_concatenation(graph: Graph, call: relax.Call, context: Context) -> rel
     shape, values = sizes_of(call), list(call.args[0].fields)
     if not shape or len(shape) != 4 or call.attrs.axis is None or int(call.attrs.axis) % 4 != 3:
         return None
-    parts, start = [], 0
+    parts = []
+    start: Extent = 0
     for sizes in map(sizes_of, values):
         if not sizes or sizes[-1] % context.lanes != 0:
             return None
@@ -103,7 +104,7 @@ def assembly_of(func: tirx.PrimFunc) -> Assembly | None:
     return Assembly(_sizes(shape), [Part(*map(_sizes, part)) for part in parts], *rest)
 
 
-def _sizes(formulas: list[object]) -> list[Extent]:
+def _sizes(formulas: list[int | str | list]) -> list[Extent]:
     return [from_formula(from_json(formula)) for formula in formulas]
 
 

@@ -46,7 +46,7 @@ _Step = tuple[Found, int]
 class _Operand:
     """Queries, keys or values, with the axes (batch, head, position, feature)."""
 
-    shape: list[int]
+    shape: list[Extent]
     source: relax.Expr
     axes: list[int]  # which of the source's each is
     scale: float = 1.0
@@ -78,7 +78,7 @@ class Attention(Layer):
         self._keys, self._width = shape_of(self._tensors["values"])[-2:]
 
     def make_knobs(self) -> list[Knob]:
-        queries, heads = self._queries, math.prod(self._heads)
+        queries, heads = int(self._queries), int(math.prod(self._heads))
         sizes = sorted({ceil_div(queries, ceil_div(queries, n)) for n in (12, 24, 48, 96)})
         # A block's scores share the second cache with the keys and the values.
         fitting = self.cpu.caches.usable_second / 2 / (4 * self._keys)
@@ -97,8 +97,8 @@ class Attention(Layer):
             return ceil_div(heads * count, self.cpu.cores) * (queries / count + _PACKING_QUERIES)
 
         return [
-            tile_knob("tile of scores", self._keys),
-            tile_knob("tile of results", self._width),
+            tile_knob("tile of scores", int(self._keys)),
+            tile_knob("tile of results", int(self._width)),
             Knob("queries", sizes, block),
             Knob("parts", parts, min(parts, key=cost)),
             Knob("unroll", [1, 2, 4], 2),
@@ -120,7 +120,7 @@ class Attention(Layer):
             head = code.place(number, self._heads)
             keys, values = self._packed(code, head, columns)
             for first, rows in self._blocks(code, settings, part):
-                length = columns + LINE_FLOATS if varies([columns]) else spaced(columns)
+                length = columns + LINE_FLOATS if varies([columns]) else spaced(int(columns))
                 scores, factors = code.scratch((rows.most, length)), code.scratch((rows.most,))
                 self._score(code, settings, head, first, rows, keys, scores)
                 with code.loop(rows.height) as row:
@@ -262,7 +262,7 @@ class Attention(Layer):
         """The row, the column and the value of each element of a product, in vectors."""
         whole = tile.vectors * self.lanes
         with code.loop(ceil_div(columns, whole)) as panel:
-            for width in [whole] if varies([columns]) else panels(code, panel, columns, tile):
+            for width in [whole] if varies([columns]) else panels(code, panel, int(columns), tile):
                 for _, start, height in row_tiles(code, rows, tile.rows):
                     sums = multiply_in_runs(
                         code,
@@ -341,7 +341,7 @@ def _without_mending(graph: Graph, weights: relax.Expr) -> tuple[relax.Expr, boo
 
 
 def _scores(
-    graph: Graph, value: relax.Expr, shape: list[int], most: int
+    graph: Graph, value: relax.Expr, shape: list[Extent], most: int
 ) -> tuple[Found, list[_Step]] | None:
     if sizes_of(value) != shape:
         return None

@@ -59,7 +59,7 @@ class Blocked(Layer):
     """
 
     planes = 1
-    row_group = 1  # the rows that are prepared together
+    row_group: Extent = 1  # the rows that are prepared together
 
     def __init__(self, formulas: Formulas, cpu: Cpu, sums: LoopNest) -> None:
         self.sums, self.microkernel = sums, microkernel_of(sums)
@@ -78,7 +78,7 @@ class Blocked(Layer):
 
     def make_knobs(self) -> list[Knob]:
         shared, blocks = self._default_blocks()
-        tiles = self.microkernel.tiles(self.cpu, self.rows, self.columns)
+        tiles = self.microkernel.tiles(self.cpu, int(self.rows), self.columns)
         unrolls = [n for n in (1, 2, 4) if self.sums.extents[-1] % n == 0]
         return [
             RankedKnob("tile", tiles, min(tiles, key=lambda x: self._cycles(x, shared, blocks))),
@@ -97,7 +97,7 @@ class Blocked(Layer):
         usual = most = self._block_rows(blocks)
         if blocks <= (self.cpu.cores if is_by_rows else 1):
             best = int(self._best_block * (1 if is_by_rows else 2))
-            most = max(usual, best - best % self.row_group)
+            most = max(usual, best - best % int(self.row_group))
         is_one_tile = settings["tile"][0] >= self.rows  # and so too low for any more rows
         return {**settings, "blocks": (usual, most), **({MOST: self.rows} if is_one_tile else {})}
 
@@ -155,7 +155,7 @@ class Blocked(Layer):
         # An odd number of rows keeps the planes out of each other's sets in the caches.
         if self.planes > 1 and varies([rows]):
             rows += 1 - rows % 2
-        elif self.planes > 1 and spaced(rows * length) != rows * length:
+        elif self.planes > 1 and spaced(int(rows) * length) != rows * length:
             rows += 1
         return code.scratch((self.planes, rows, length), self.microkernel.left)
 
@@ -165,7 +165,7 @@ class Blocked(Layer):
         """As `fetching`, for sums with loops of these `extents`, if the settings want that."""
         if not settings["prefetch"]:
             return lambda start, tile: None
-        steps = math.prod(unrolled(extents, settings["unroll"])[0])
+        steps = int(math.prod(unrolled(extents, settings["unroll"])[0]))
         return fetching(code, self.weights, size, panel.rows, settings["tile"][0], steps)
 
     def group_at(self, code: Code, tensor: Tensor, at: Sequence[tirx.Expr]) -> tirx.Expr:
@@ -241,16 +241,16 @@ class Blocked(Layer):
         return float(max(self.cpu.caches.usable_second / row_bytes, _LEAST_FAR_BLOCK))
 
     def _block_rows(self, blocks: int) -> int:
-        return math.ceil(self.rows // self.row_group / blocks) * self.row_group
+        return int(ceil_div(self.rows // self.row_group, blocks) * self.row_group)
 
     @cached_property
     def _block_counts(self) -> list[int]:
         """Each about half as many again as the last, of those that repeat hardly a row."""
-        counts = [1]
+        counts, rows = [1], int(self.rows)
         for count in range(2, min(self.rows // self.row_group, self.rows // 4) + 1):
             is_even = count < self.cpu.cores or self.cpu.balance(count) > _EVEN
-            excess = self._block_rows(count) * count - self.rows
-            is_tight = excess <= _MOST_REPEATED * self.rows and excess < self._block_rows(count)
+            excess = self._block_rows(count) * count - rows
+            is_tight = excess <= _MOST_REPEATED * rows and excess < self._block_rows(count)
             if is_even and is_tight and count >= _BLOCK_COUNT_STEP * counts[-1]:
                 counts.append(count)
         return counts

@@ -50,14 +50,14 @@ class Grouped(Layer):
         super().__init__(formulas, cpu.with_lanes(self._microkernel.lanes_of(self._weights)))
         self._groups, _, *self._steps, _ = shape_of(self._weights)
         *self._pixels, filters = shape_of(written(self._sums))
-        self._filters = filters // self._groups
+        self._filters = int(filters // self._groups)
 
     @property
     def measure(self) -> Extent:
         return math.prod(self._pixels)
 
     def make_knobs(self) -> list[Knob]:
-        tiles = self._microkernel.tiles(self.cpu, self.measure, self._filters)
+        tiles = self._microkernel.tiles(self.cpu, int(self.measure), self._filters)
         unrolls = [n for n in (1, 2, 4) if self._steps[-1] % n == 0]
         return [
             RankedKnob("tile", tiles, tiles[0]),

@@ -5,7 +5,7 @@ from functools import partial
 
 from tvm import relax, te
 
-from ..graph.patterns import Graph, sizes_of, whole_numbers
+from ..graph.patterns import Graph, sizes_of
 from ..graph.relax_graph import named, operator_of
 from .assembly import padded
 from .context import Context
@@ -22,7 +22,7 @@ class Pooling(Window):
         if not shape or (attrs.layout, attrs.out_layout) != ("NHWC", "NHWC"):
             return None
         settings = attrs.pool_size, attrs.strides, attrs.dilation, attrs.padding
-        window, strides, dilation, padding = map(whole_numbers, settings)
+        window, strides, dilation, padding = (list(map(int, x)) for x in settings)
         sliding = Sliding(shape, window, strides, dilation, padding[:2])
         if sliding.window[1] > WIDEST_WINDOW:
             return None
@@ -47,6 +47,6 @@ def mean(sliding: Sliding, x: te.Tensor) -> te.Tensor:
         over_window(sliding, x, te.sum, lambda value, _: value),
         math.prod(sliding.window),
     )
-    if count.bit_count() == 1:  # only then is a product with its inverse rounded as the quotient is
+    if int(count).bit_count() == 1:  # only then is a product with its inverse as exact
         return te.compute(total.shape, lambda *i: total(*i) * (1 / count), name="mean")
     return te.compute(total.shape, lambda *i: total(*i) / float(count), name="mean")

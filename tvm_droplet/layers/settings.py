@@ -45,7 +45,7 @@ def note_by_size(
         noted, own = noted_in(instance), _layer(instance, cpu)
         assert noted is not None
         settings = own.for_any_size(noted[1]) if varies([layer.measure]) else noted[1]
-        by_size.setdefault(own.measure, settings)
+        by_size.setdefault(int(own.measure), settings)
     taking = taking_sizes(func)  # held, or TVM would change the blocks that it shares with `func`
     schedule = Schedule(tvm.IRModule({"main": taking}))
     note_settings(schedule, layer, {_BY_SIZE: sorted(by_size.items())})

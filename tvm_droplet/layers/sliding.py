@@ -6,14 +6,14 @@ from typing import NamedTuple
 from tvm import relax, te, tirx
 
 from ..graph.algebra import has_channels_last
-from ..graph.patterns import sizes_of, whole_numbers
+from ..graph.patterns import sizes_of
 from ..graph.relax_graph import operator_of
 from ..shapes.sizes import Extent
 
 
 class Sliding(NamedTuple):
     shape: Sequence[Extent]  # of the result
-    window: Sequence[int]
+    window: Sequence[Extent]
     strides: Sequence[int]
     dilation: Sequence[int]
     corner: Sequence[int]  # the padding above the image, and to its left
@@ -29,8 +29,8 @@ class Sliding(NamedTuple):
         if not (shape and image and weights):
             return None
         attrs = call.attrs
-        strides, dilation, padding = map(
-            whole_numbers, (attrs.strides, attrs.dilation, attrs.padding)
+        strides, dilation, padding = (
+            list(map(int, x)) for x in (attrs.strides, attrs.dilation, attrs.padding)
         )
         return Sliding(shape, weights[:2], strides, dilation, padding[:2], int(attrs.groups))
 

@@ -56,7 +56,7 @@ class Window(Layer):
         self._column = next((x.indices[2] for x in loads if uses(x.indices, column)), None)
 
     def make_knobs(self) -> list[Knob]:
-        width = self.shape[2]
+        width = int(self.shape[2])
         most = min(width, self.cpu.registers - 2, _MOST_PIXELS)
         counts = {ceil_div(width, pixels) for pixels in range(min(most, 2), most + 1)}
         options = sorted({ceil_div(width, count) for count in counts})
@@ -90,7 +90,7 @@ class Window(Layer):
     def _runs(self, code: Code, pixels: int) -> Iterator[tuple[tirx.Expr, int]]:
         """The first pixel and the length of each. A width that varies ends in single pixels."""
         if not varies([width := self.shape[2]]):
-            yield from (tile[1:] for tile in row_tiles(code, Rows.of(width), pixels))
+            yield from (tile[1:] for tile in row_tiles(code, Rows.of(int(width)), pixels))
             return
         with code.loop(width // pixels) as run:
             yield run * pixels, pixels

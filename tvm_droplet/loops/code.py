@@ -22,7 +22,8 @@ def index(value: int | tirx.Expr) -> tirx.Expr:
 
 def unravelled(position: tirx.Expr, shape: Sequence[Extent]) -> list[tirx.Expr]:
     """The indices of the element at a position in row-major order."""
-    indices, size = [], 1
+    indices = []
+    size: Extent = 1
     for axis, extent in reversed(list(enumerate(shape))):
         is_first = all(n == 1 for n in shape[:axis])
         step = index(position) // size

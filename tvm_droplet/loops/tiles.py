@@ -70,7 +70,7 @@ def row_blocks(
         if varies([count]):
             first, end = (code.held(x * index(count) // index(blocks)) for x in (block, block + 1))
             return first, Rows(code.held(end - first), 1, most, most)
-        height = ceil_div(count, blocks)
+        height = int(ceil_div(count, blocks))
         # The last block may overlap the one before, and stores the same values again.
         return tirx.min(block * height, index(count - height)), Rows.of(height)
 
@@ -188,11 +188,11 @@ def unrolled(extents: Sequence[Extent], unroll: int) -> tuple[list[Extent], list
     """The loops of a sum that stay, and the steps of each that are written out."""
     if varies(extents):
         return list(extents), [1] * len(extents)
-    inner = inner_steps(extents, _SHORT if extents[-1] < 4 else unroll)
+    inner = inner_steps(list(map(int, extents)), _SHORT if extents[-1] < 4 else unroll)
     return [extent // size for extent, size in zip(extents, inner, strict=True)], inner
 
 
-def _fetch(code: Code, ahead: Ahead, steps: Sequence[tirx.Expr], extents: Sequence[int]) -> None:
+def _fetch(code: Code, ahead: Ahead, steps: Sequence[tirx.Expr], extents: Sequence[Extent]) -> None:
     number = index(0)
     for step, extent in zip(steps, extents, strict=True):
         number = number * extent + step

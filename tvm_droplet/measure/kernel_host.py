@@ -117,7 +117,7 @@ class KernelHost:
             arguments = [
                 tensor._create_view(spec.shape)  # noqa: SLF001 (TVM has no public form)
                 if math.prod(spec.shape) == math.prod(tensor.shape)
-                else tvm.runtime.tensor(np.resize(tensor.numpy(), spec.shape), device)
+                else tvm.runtime.tensor(np.resize(tensor.numpy(), spec.fixed_shape), device)
                 for tensor, spec in zip(self._tensors, kernel.tensors, strict=True)
             ]
             self._loaded[kernel] = self._timer(kernel, arguments, device)
@@ -147,7 +147,7 @@ def draw_blindly(specs: tuple[TensorSpec, ...], given: Given) -> dict[str, np.nd
     """From types and shapes alone, where any integer might be an index or a divisor."""
 
     def integers(spec: TensorSpec) -> range:
-        extents = [n for other in specs if other is not spec for n in other.shape if n > 1]
+        extents = [n for other in specs if other is not spec for n in other.fixed_shape if n > 1]
         return range(1, min([*extents, 128]) if extents else 2)
 
     return draw_inputs(specs, given, integers)

@@ -10,18 +10,18 @@ import tvm_ffi
 from tvm import tirx
 from tvm.target import Target
 
-from ..shapes.sizes import Size, Variable, vars_of
+from ..shapes.sizes import Extent, Size, Variable, vars_of
 
 
 class Place(NamedTuple):
     """Where a tensor lies in a larger one, which may have its channels in blocks (NCHWc)."""
 
-    whole: tuple[int, ...]
-    start: tuple[int, ...]
+    whole: tuple[Extent, ...]
+    start: tuple[Extent, ...]
     block: int = 0
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def shape(self) -> tuple[Extent, ...]:
         batch, *pixels, channels = self.whole
         return (batch, channels // self.block, *pixels, self.block) if self.block else self.whole
 

@@ -65,12 +65,12 @@ def _at_offsets(steps: Sequence[Step]) -> Offsets:
     for buffer, live in _births(steps):
         start = 0
         for other in sorted(live, key=offset_of.__getitem__):
-            if start + buffer.size <= offset_of[other]:
+            if start + int(buffer.size) <= offset_of[other]:
                 break
-            end = offset_of[other] + other.size
+            end = offset_of[other] + int(other.size)
             start = max(start, end + -end % ALIGNMENT)
         offset_of[buffer] = start
-    size = max((offset + buffer.size for buffer, offset in offset_of.items()), default=0)
+    size = max((offset + int(buffer.size) for buffer, offset in offset_of.items()), default=0)
     return Offsets(offset_of, size)
 
 

@@ -44,5 +44,5 @@ class HeldWeights:
 
 def _bytes_in(tensor: Tensor) -> memoryview:
     """Its own memory, for a copy of a vocabulary would be a fifth of the model."""
-    size = bytes_of(tuple(tensor.shape), str(tensor.dtype))
+    size = int(bytes_of(tuple(tensor.shape), str(tensor.dtype)))
     return memoryview((ctypes.c_char * size).from_address(tensor.data_ptr()) if size else b"")

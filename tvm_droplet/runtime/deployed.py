@@ -59,7 +59,7 @@ class NativeEngine:
         weakref.finalize(self, release).atexit = False
         if not model:
             raise InputError(f"cannot load {file.path}: {self._last_error().decode()}")
-        self._outputs = [(spec.shape, spec.numpy_dtype) for spec in signature.outputs]
+        self._outputs = [(spec.fixed_shape, spec.numpy_dtype) for spec in signature.outputs]
 
     def __call__(self, inputs: list[np.ndarray], out: Mapping[int, np.ndarray]) -> list[np.ndarray]:
         kinds, sizes = self._sized(inputs) if self._signature.dimensions else (self._outputs, ())
@@ -92,7 +92,7 @@ class NativeEngine:
     def _sized(self, inputs: list[np.ndarray]) -> tuple[list[_Kind], tuple[bytes, ...]]:
         """The outputs' shapes and types, and the one more argument that the C functions take."""
         sizes, signature = self._signature.sized(tuple(array.shape for array in inputs))
-        kinds = [(spec.shape, spec.numpy_dtype) for spec in signature.outputs]
+        kinds = [(spec.fixed_shape, spec.numpy_dtype) for spec in signature.outputs]
         return kinds, (struct.pack(f"{len(sizes)}q", *sizes),)
 
     def _error(self, status: int) -> Exception:

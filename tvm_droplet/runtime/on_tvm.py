@@ -122,7 +122,7 @@ def _call_kernel(
         signature = signature.sized(tuple(tuple(x.shape) for x in arguments)).signature
     for position, spec in zip(signature.output_positions, signature.outputs, strict=True):
         if spec.name not in signature.updated:
-            zeros = np.zeros(spec.shape, spec.dtype)  # for format 1, if it writes only a part
+            zeros = np.zeros(spec.fixed_shape, spec.dtype)  # format 1 may write only a part
             arguments.insert(position, tensor(zeros, device))
     kernel(*arguments)
     return [arguments[position] for position in signature.output_positions]

@@ -91,7 +91,7 @@ def _model_references(model: Lowered, given: Arrays) -> Iterator[Reference]:
 def _kernel_reference(kernel: UnscheduledKernel, signature: Signature, given: Given) -> Reference:
     """A loaded kernel starts from zeros in the outputs that are not inputs too."""
     fresh = [spec for spec in signature.outputs if spec.name not in signature.updated]
-    return kernel.reference({**given, **{s.name: np.zeros(s.shape, s.dtype) for s in fresh}})
+    return kernel.reference({**given, **{s.name: np.zeros(s.fixed_shape, s.dtype) for s in fresh}})
 
 
 def _signature(name: str, symbol: str, kernel: UnscheduledKernel, given: Given) -> Signature:
