@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import shutil
+import subprocess
 import sys
 from abc import ABC, abstractmethod
 from pathlib import Path
@@ -44,6 +45,14 @@ class KeptRun(ABC):
 
     def _end(self, facts: dict[str, float]) -> None:
         (self.folder / DONE).write_text(json.dumps(facts))
+
+
+def checkout_of(commit: str) -> Path:
+    folder = RUNS.parent / commit
+    if not folder.exists():
+        subprocess.run(["git", "clone", "--quiet", "--no-checkout", ROOT, folder], check=True)
+        subprocess.run(["git", "-C", folder, "checkout", "--quiet", commit], check=True)
+    return folder
 
 
 def forget(parent: Path, *patterns: str) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import tvm
 
-from benchmarks.common.kept import ROOT, RUNS, THREADS, KeptRun
+from benchmarks.common.kept import ROOT, RUNS, THREADS, KeptRun, checkout_of
 from benchmarks.kernels.suite import KERNELS
 from tvm_droplet.zoo.kernels import make_kernel
 
@@ -26,14 +26,6 @@ def kernel_file(kernel: str) -> Path:
         func = KERNELS[kernel]() if kernel in KERNELS else make_kernel(kernel)
         path.write_text(tvm.ir.save_json(func))
     return path
-
-
-def _checkout(commit: str) -> Path:
-    folder = RUNS.parent / commit
-    if not folder.exists():
-        subprocess.run(["git", "clone", "--quiet", "--no-checkout", ROOT, folder], check=True)
-        subprocess.run(["git", "-C", folder, "checkout", "--quiet", commit], check=True)
-    return folder
 
 
 @dataclass(frozen=True)
@@ -58,7 +50,7 @@ class TuningRun(KeptRun):
             return self
         self._begin()
         arguments = [self.tuner, kernel_file(self.kernel), self.folder, self.seed, secs]
-        package = _checkout(self.commit) if self.commit else ROOT
+        package = checkout_of(self.commit) if self.commit else ROOT
         start = time.time()
         with (self.folder / "output.log").open("w") as log:
             subprocess.run(

@@ -24,7 +24,7 @@ from benchmarks.common.tables import header, row
 from benchmarks.models.libraries import FOLDER, Tuned, model_file
 from tvm_droplet.frontend.onnx.sessions import open_session
 from tvm_droplet.measure.openvino import openvino_call
-from tvm_droplet.measure.turns import in_turns
+from tvm_droplet.measure.turns import block, in_turns, take_turns
 from tvm_droplet.runtime.metadata import read_metadata
 from tvm_droplet.verify.inputs import draw_inputs
 
@@ -59,18 +59,19 @@ def side(name: str, file: Path, library: Path, *, is_alone: bool = False) -> Cal
     return call
 
 
-def in_rounds(calls: dict[str, Call]) -> dict[str, list[float]]:
-    """Until every side's ratio to the first is known to 3%."""
-    secs: dict[str, list[float]] = {name: [] for name in calls}
-    for number in range(1, _MOST_ROUNDS + 1):
-        order = list(calls)[:: -1 if number % 2 else 1]
-        samplers = {name: partial(timeit, calls[name], number=1) for name in order}
-        for name, value in in_turns(samplers, 1, _BLOCK_SECS, own_threads=True).items():
-            secs[name].append(value)
+def in_rounds(calls: dict[str, Call], interval: float = _INTERVAL) -> dict[str, list[float]]:
+    """Until every side's ratio to the first is known to within the interval."""
+
+    def turn(call: Call) -> float:
+        sample = partial(timeit, call, number=1)
+        return statistics.median(block(sample, _BLOCK_SECS, own_threads=True))
+
+    def is_settled(secs: dict[str, list[float]]) -> bool:
         first, *others = secs.values()
-        if number >= _FEWEST_ROUNDS and all(ratio(first, x)[1] <= _INTERVAL for x in others):
-            break
-    return secs
+        return len(first) >= _MOST_ROUNDS or all(ratio(first, x)[1] <= interval for x in others)
+
+    turns = {name: partial(turn, call) for name, call in calls.items()}
+    return take_turns(turns, _FEWEST_ROUNDS, is_settled=is_settled)
 
 
 def ratio(ours: list[float], theirs: list[float]) -> tuple[float, float]:

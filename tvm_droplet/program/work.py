@@ -50,7 +50,7 @@ def described(program: Program) -> list[dict[str, object]]:
 def _work_of(kernel: Kernel) -> tuple[float, list[int], bool]:
     """Its arithmetic, the bytes of each parameter, and whether it looks rows up in a table."""
     func = kernel.func
-    sizes = [bytes_of(list(map(usual, x.shape)), str(x.dtype)) for x in func.params]
+    sizes = [int(bytes_of(list(map(usual, x.shape)), str(x.dtype))) for x in func.params]
     looks_up = any(nodes_of(x.indices, type(x)) for x in nodes_of(func.body, tvm.ir.TensorLoad))
     return flop_of(func), sizes, looks_up
 

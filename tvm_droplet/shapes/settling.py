@@ -221,8 +221,9 @@ def _resolved(
     """In terms of the dimensions with ranges, and of any that are still open."""
     if isinstance(formula, tuple):
         a, b = (_resolved(part, known, path) for part in formula[1:])
-        are_numbers = isinstance(a, int) and isinstance(b, int)
-        return OPERATORS[formula[0]](a, b) if are_numbers else (formula[0], a, b)
+        if isinstance(a, int) and isinstance(b, int):
+            return OPERATORS[formula[0]](a, b)
+        return formula[0], a, b
     if not isinstance(formula, str) or formula not in known:
         return formula
     if isinstance(meaning := known[formula], range):
