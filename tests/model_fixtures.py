@@ -110,9 +110,10 @@ def compile_library(target, tmp_path):
 
 
 @pytest.fixture
-def compile_and_compare(target, tmp_path, assert_agrees):
-    def run(model, **options):
+def compile_and_compare(target, tmp_path, assert_agrees, caplog):
+    def run(model, *, falls_back=False, **options):
         workload = read_workload(model, target, **options)
+        assert ("the model keeps" in caplog.text) == falls_back, caplog.text
         export(workload, None, TargetMachine(target), tmp_path / "model.so", {})
         library = load(tmp_path / "model.so")
         assert_agrees(library, model, workload)

@@ -1,6 +1,7 @@
 """The tiles of sums that a product keeps in registers, and what they cost."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from .cpu import LATENCY_CYCLES, LOADS_PER_CYCLE, OPERATIONS_PER_CYCLE
@@ -15,7 +16,9 @@ class Tile(NamedTuple):
     vectors: int
 
 
-def fitting_tiles(registers: int, rows: int, vectors: int) -> list[Tile]:
+def fitting_tiles(
+    registers: int, rows: int, vectors: int, cost: Callable[[Tile, int, int], float]
+) -> list[Tile]:
     """For a product of so many rows and vectors: those that are nearly the fastest, best first."""
     fitting = [
         Tile(height, width)
@@ -23,7 +26,7 @@ def fitting_tiles(registers: int, rows: int, vectors: int) -> list[Tile]:
         for height in range(1, min(rows, _TALLEST) + 1)
         if _registers(height, width) <= registers
     ]
-    costs = {tile: cycles(tile, rows, vectors) for tile in fitting}
+    costs = {tile: cost(tile, rows, vectors) for tile in fitting}
     # Rows are shared evenly, so several heights may come to the same tiles.
     distinct = {Tile(heights(rows, tile.rows)[0][1], tile.vectors) for tile in fitting}
     ranked = sorted(distinct.intersection(fitting), key=lambda tile: (costs[tile], tile))

@@ -29,7 +29,8 @@ def byte_space(mod: tvm.IRModule, cpu: Cpu) -> Schedule | None:
     if len(sums) != 1 or not _is_of_bytes(nest := LoopNest(schedule.get(sums[0]))):
         return None
     types, lanes = [str(factor.dtype) for factor in nest.factors], cpu.lanes()
-    depth, dot = nest.extents[nest.reduced[-1]], for_bytes(cpu)
+    # An intrinsic's name has only the inputs' type, so this takes the microkernel that it implies.
+    depth, dot = nest.extents[nest.reduced[-1]], implied_by(for_bytes(cpu).left)
     if types != [dot.left, "int8"] or depth % (lanes * dot.group):
         dot = PAIRS
     feature = dot.feature(lanes, cpu.features)

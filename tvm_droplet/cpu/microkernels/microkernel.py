@@ -44,7 +44,7 @@ class Microkernel:
     def tiles(self, cpu: Cpu, rows: int, columns: int) -> list[Tile]:
         """Those that fit the registers and are nearly the fastest, the best first."""
         vectors = math.ceil(columns / cpu.lanes())
-        return fitting_tiles(cpu.registers - self.spare_registers, rows, vectors)
+        return fitting_tiles(cpu.registers - self.spare_registers, rows, vectors, self.cycles)
 
     def cycles(self, tile: Tile, rows: int, vectors: int) -> float:
         """For one step of the sums of so many rows and vectors."""
