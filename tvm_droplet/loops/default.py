@@ -8,7 +8,7 @@ from tvm.s_tir import Schedule, ScheduleError
 from tvm.target import Target
 
 from ..cpu.cpu import Cpu
-from ..shapes.sizes import taking_sizes
+from ..shapes.sizes import taking_sizes, vars_of
 from .by_rule import block_by_block
 from .gpu_threads import on_gpu_threads
 from .loop_nest import can_partition
@@ -41,6 +41,8 @@ def _on_cpu(func: tirx.PrimFunc, cpu: Cpu) -> Schedule:
 
 
 def _by_cheapest_plan(func: tirx.PrimFunc, cpu: Cpu) -> Schedule | None:
+    if vars_of(func):  # a plan's cost is counted from sizes that are known
+        return None
     mod = tvm.IRModule({"main": func})
     # Weights are repacked before any kernel gets its default, so they stay as they are.
     if not (stages := stages_of(mod, may_repack=False)):
