@@ -5,7 +5,7 @@ import os
 import re
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -66,17 +66,19 @@ def link(
     variants = [Variant(b.cpu, b.features, b.program, b.target) for b in builds]
     source, tensors = graph_source(variants, metadata.threads, metadata.functions[0].dimensions)
     objects["graph"] = _object_of(source, tuple(linker))
+    texts = {x: rendered(x, metadata, for_tvm=bool(for_tvm)) for x in ("public.h", "interface.h")}
+    objects["model"] = _object_of((RUNTIME / _PARTICULAR).read_text(), tuple(linker), texts)
     for name, code in objects.items():
         (folder / f"{name}.o").write_bytes(code)
     with (folder / "weights.bin").open("wb") as file:
         addresses = list(map((weights or StoredWeights(file)).address_of, tensors))
-    (folder / "data.c").write_text(render("data.c", addresses=addresses))
+    texts["data.c"] = rendered("data.c", metadata, addresses=addresses)
+    texts["exports.map"] = rendered("exports.map", metadata, for_tvm=bool(for_tvm))
+    for name, text in texts.items():
+        (folder / name).write_text(text)
     (folder / "metadata.bin").write_bytes(as_bytes(metadata))
-    for template in "public.h", "interface.h", "exports.map":
-        (folder / template).write_text(rendered(template, metadata, for_tvm=bool(for_tvm)))
     command = [*_LINKING.split(), OWN_SYMBOLS_FIRST, f"-Wl,-soname,{library.name}", "-iquote", "."]
-    for path in "data.c", RUNTIME / _PARTICULAR:
-        command += ["-xc", str(path)]  # the linker may be a C++ compiler
+    command += ["-xc", "data.c"]  # the linker may be a C++ compiler
     command += ["-xnone", "-Wl,--as-needed", *(f"{name}.o" for name in objects), *for_tvm]
     _run(linker, [*command, "-lm", "-o", library.name], folder)
 
@@ -120,16 +122,20 @@ def _runtime(linker: tuple[str, ...]) -> dict[str, bytes]:
     return dict(side_by_side(lambda x: (x.stem, _object_of(x.read_text(), linker)), sources))
 
 
-def _object_of(source: str, linker: tuple[str, ...]) -> bytes:
-    """Of a C text that includes nothing of the model's interface."""
+def _object_of(
+    source: str, linker: tuple[str, ...], headers: Mapping[str, str] | None = None
+) -> bytes:
+    """Of a C text. `headers` has the text of those that it includes, beside the runtime's."""
+    files = {"source.c": source, **(headers or {})}
 
     def compiled() -> bytes:
         with writing_to("the temporary folder"), tempfile.TemporaryDirectory() as folder:
-            Path(folder, "source.c").write_text(source)
+            for name, text in files.items():
+                Path(folder, name).write_text(text)
             _run(linker, ["-c", "-xc", "source.c", "-o", "source.o"], Path(folder))
             return Path(folder, "source.o").read_bytes()
 
-    return cached([source, _macros(linker), *linker], compiled)
+    return cached([*files.values(), _macros(linker), *linker], compiled)
 
 
 @functools.cache
