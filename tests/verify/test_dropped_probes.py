@@ -48,7 +48,7 @@ def test_instability_excuses_no_more_than_its_own_size(stepped):
     (one_off,) = (output.copy() for output in probe.outputs)
     one_off[0, 0] += 1
     assert probe.verdict([one_off]).dropped
-    assert probe.verdict([probe.outputs[0] + 1]).fault
+    assert probe.verdict([probe.outputs[0] + 100]).fault
 
 
 def test_exact_arithmetic_is_never_unstable(make_model):
@@ -114,4 +114,4 @@ def test_other_sizes_get_other_values_where_the_first_are_unstable(make_model):
 
     assert sized.judge(partial(run, error=1)) == Verdict() and len(seen) == 2
     seen.clear()
-    assert sized.judge(partial(run, error=10_000)).fault and len(seen) == 1
+    assert sized.judge(partial(run, error=100_000)).fault and len(seen) == 1

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import tvm
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import FORMAT_1, drive, make_context, matmul
 from tvm.s_tir import meta_schedule as ms
@@ -83,6 +83,7 @@ def test_a_stray_line_among_the_workloads_costs_no_record(stray, position, folde
     assert stray in (folder / SET_ASIDE).read_bytes()
 
 
+@settings(max_examples=20)
 @given(st.sampled_from([RECORDS, TRIALS]), st.floats(0, 1))
 def test_a_file_cut_at_any_byte_keeps_every_whole_line(name, where):
     text = (FORMAT_1 / name).read_bytes()

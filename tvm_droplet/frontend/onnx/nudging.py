@@ -21,10 +21,11 @@ from .probes import FLOAT_TYPES, has_steps
 from .sessions import exposing_all, open_reference, output_types
 
 LEAST_OPSET = 11  # that has the operators which are put in
-_RUNS = 8
 # An input of random numbers, for ONNX Runtime has no random operators in its newest opsets.
 _NOISE, _NOISE_LENGTH = "tvm_droplet_noise", 65_537
-_ULPS = 4  # at the most; a long sum in another order differs by as much
+#: The most that each run changes a value by. A sum in another order differs by a few units in the
+#: last place, and one of thousands of terms, with a large one early, by dozens.
+_ULPS = (4,) * 4 + (16,) * 4 + (64,) * 4
 _SELECTING = {"Cast", "GlobalMaxPool", "MaxPool", "ReduceMax", "ReduceMin"}
 _EXACT = MOVING | COMPARING | ROUNDING | RANKING | _SELECTING
 
@@ -34,8 +35,8 @@ def nudged_runs(model: onnx.ModelProto, inputs: Arrays) -> Iterator[list[np.ndar
     try:
         yield open_reference(model)(inputs)
         run, rng = open_reference(_nudged(model)), np.random.default_rng(0)
-        for _ in range(_RUNS):
-            yield run({**inputs, _NOISE: rng.uniform(-1, 1, _NOISE_LENGTH).astype("float32")})
+        for ulps in _ULPS:
+            yield run({**inputs, _NOISE: rng.uniform(-ulps, ulps, _NOISE_LENGTH).astype("float32")})
     except InputError:
         return
 
@@ -96,25 +97,25 @@ class _Writer:
             self.nodes[-1].output[0] = name
 
     def _nudge(self, value: str, kind: int) -> str:
-        # Narrower types are computed in float32, and rounded once.
-        ulps = 1 if kind == TensorProto.FLOAT16 else _ULPS
-        most = ulps * float(np.finfo(helper.tensor_dtype_to_np_dtype(kind)).eps)
-        factor = self._add("Add", self._noise(value, kind, most), self._number(1, kind))
+        ulp = float(np.finfo(helper.tensor_dtype_to_np_dtype(kind)).eps)
+        if kind == TensorProto.FLOAT16:  # it is computed in float32, and rounded once
+            ulp /= _ULPS[-1] / 2
+        factor = self._add("Add", self._noise(value, kind, ulp), self._number(1, kind))
         return self._add("Mul", value, factor)
 
     def _without_nan(self, value: str, kind: int) -> str:
         either_infinity = self._add("Div", self._noise(value, kind, 1), self._number(0, kind))
         return self._add("Where", self._add("IsNaN", value), either_infinity, value)
 
-    def _noise(self, like: str, kind: int, most: float) -> str:
-        """Of the shape of a value, and between ``-most`` and `most`."""
+    def _noise(self, like: str, kind: int, unit: float) -> str:
+        """Of the shape of a value, and a run's noise times `unit`."""
         whole = TensorProto.INT64
         start = self._number(next(self._numbers), whole)  # another for each value
         end = self._add("Add", start, self._add("Size", like))
         steps = self._add("Range", start, end, self._number(1, whole))
         places = self._add("Mod", steps, self._number(_NOISE_LENGTH, whole))
         drawn = self._add("Reshape", self._add("Gather", _NOISE, places), self._add("Shape", like))
-        scaled = self._add("Mul", drawn, self._number(most, TensorProto.FLOAT))
+        scaled = self._add("Mul", drawn, self._number(unit, TensorProto.FLOAT))
         return self._add("Cast", scaled, to=kind)
 
     def _number(self, value: float, kind: int) -> str:
