@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tvm import tirx
 
 from ..cpu import microkernels
-from ..cpu.cpu import OPERATIONS_PER_CYCLE, Cpu
+from ..cpu.cpu import OPERATIONS_PER_CYCLE, Caches, Cpu
 from ..cpu.microkernels import Microkernel
 from ..cpu.tiles import Tile
 from ..loops.code import Code, Tensor, index
@@ -222,23 +222,28 @@ class Blocked(Layer):
         share = math.ceil(math.ceil(vectors / tile.vectors) / parts) * tile.vectors
         cycles = self.microkernel.cycles(tile, self._block_rows(blocks), min(share, vectors))
         panel_bytes = self.weights.dtype.itemsize * self.depth * tile.vectors * self.lanes
-        if panel_bytes > self.cpu.caches.usable_second:
+        if panel_bytes > self._caches.usable_second:
             cycles *= 1 + _SPILL_COST * tile.vectors
         return cycles
+
+    @property
+    def _caches(self) -> Caches:
+        """No larger than the usual ones. With a Zen 5's own, blocks grew and took up to 1.8x."""
+        return Caches(*map(min, self.cpu.caches, Caches()))
 
     @property
     def _are_near(self) -> bool:
         """Whether the weights stay in a core's own caches."""
         size = self.weights.dtype.itemsize * self.planes * self.depth * self.columns
-        return bool(size <= self.cpu.caches.usable_second)
+        return bool(size <= self._caches.usable_second)
 
     @property
     def _best_block(self) -> float:
         """The rows whose inputs stay in the nearest cache that the weights do not need."""
         row_bytes = self.sums.factors[0].dtype.itemsize * self.planes * self.depth
         if self._are_near:
-            return float(max(self.cpu.caches.usable_first / row_bytes, _LEAST_NEAR_BLOCK))
-        return float(max(self.cpu.caches.usable_second / row_bytes, _LEAST_FAR_BLOCK))
+            return float(max(self._caches.usable_first / row_bytes, _LEAST_NEAR_BLOCK))
+        return float(max(self._caches.usable_second / row_bytes, _LEAST_FAR_BLOCK))
 
     def _block_rows(self, blocks: int) -> int:
         return int(ceil_div(self.rows // self.row_group, blocks) * self.row_group)
