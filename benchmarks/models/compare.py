@@ -23,6 +23,7 @@ _INTERVAL = 0.01
 
 
 def untuned(model: str, checkout: Path, folder: Path) -> Path:
+    folder.mkdir()
     library = folder / "model.so"
     command = [sys.executable, "-m", "tvm_droplet", "tune", model_file(model), "--trials", "0"]
     command += ["--work-dir", folder, "-o", library]
