@@ -115,3 +115,17 @@ def test_other_sizes_get_other_values_where_the_first_are_unstable(make_model):
     assert sized.judge(partial(run, error=1)) == Verdict() and len(seen) == 2
     seen.clear()
     assert sized.judge(partial(run, error=100_000)).fault and len(seen) == 1
+
+
+def test_a_tiny_cache_beside_ordinary_new_entries_is_no_instability(make_model):
+    nodes = [node("MatMul", ["ones", "w"], ["a"]), node("Add", ["a", "x"], ["new"])]
+    nodes.append(node("Concat", ["past", "new"], ["y"], axis=0))
+    weights = {"ones": np.ones((1, 64), "float32"), "w": (64, 256)}
+    model = make_model(nodes, {"past": [9, 256], "x": [1, 256]}, weights)
+    probe = probe_of(read_onnx(model, {}, {}), "tiny values")
+    (output,) = (x.copy() for x in probe.outputs)
+    size, nearest_zero = np.abs(output[-1]).mean(), np.abs(output[-1]).argmin()
+    output[-1, nearest_zero] += 1e-4 * size
+    assert probe.verdict([output]) == Verdict()
+    output[-1, nearest_zero] += 1e-2 * size
+    assert probe.verdict([output]).fault

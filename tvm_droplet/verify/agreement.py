@@ -26,6 +26,8 @@ class Tolerance(NamedTuple):
     least_scale: float = 0.0  # outputs that cancel to almost nothing are all rounding error
     is_coarse: bool = False  # the scale is the largest magnitude, and bytes count as rounded
     steps: int = 0  # that a quantised value may be off by
+    #: Most values may be tiny, as in a cache beside its new entries. The others set the scale.
+    is_mixed: bool = False
 
     @property
     def is_quantised(self) -> bool:
@@ -174,4 +176,6 @@ def _scale(values: np.ndarray, tolerance: Tolerance) -> float:
     (gaps,) = np.nonzero((sample[1:] / _MASK_GAP > sample[:-1]) & (sample[1:] >= _LEAST_MASK))
     ordinary = sample[: gaps[0] + 1] if gaps.size else sample
     scale = np.quantile(ordinary, 1.0 if tolerance.is_coarse else 0.7) if ordinary.size else 0.0
+    if tolerance.is_mixed and ordinary.size:
+        scale = max(scale, np.linalg.norm(ordinary) / math.sqrt(ordinary.size))
     return max(float(scale), tolerance.least_scale)

@@ -69,7 +69,7 @@ def _reference(
         ordinary,
         inputs={**ordinary.inputs, **inputs},
         outputs=outputs,
-        tolerance=ordinary.tolerance._replace(least_scale=least_scale),
+        tolerance=ordinary.tolerance._replace(least_scale=least_scale, is_mixed=probe.scale < 1),
         case=f"{probe.name} and {ordinary.case}" if ordinary.case else probe.name,
         kind=Kind.PROBE,
         undisturbed=ordinary.outputs if probe.is_local else None,
