@@ -63,7 +63,7 @@ def test_the_runtime_wants_the_registers_saved_and_trusts_no_unknown_name(tmp_pa
 def test_python_wants_the_registers_of_apx_saved(state, missing, monkeypatch):
     reported = {"egpr": True, "ndd": True, "avx512f": True, "avx10.1": True}
     monkeypatch.setattr(host, "architecture", lambda: "x86_64")
-    monkeypatch.setattr(host, "get_global_func", lambda _: lambda: reported)
+    monkeypatch.setattr(host, "_reported_by_llvm", lambda: reported)
     monkeypatch.setattr(host, "_saved_state", lambda: state)
     assert host.missing_features(reported) == missing
     reported["avx512f"] = False

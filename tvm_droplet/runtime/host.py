@@ -1,6 +1,7 @@
 """The instructions of this machine's CPU."""
 
 import ctypes
+import functools
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -43,8 +44,7 @@ def missing_features(wanted: Iterable[str]) -> list[str]:
 
 def host_features() -> dict[str, bool]:
     """By LLVM's names. On Arm it reports only a few, and only those that are there."""
-    reported = get_global_func("tvm.codegen.llvm.GetHostCPUFeatures")()
-    features = {str(name): bool(is_there) for name, is_there in reported.items()}
+    features = dict(_reported_by_llvm())
     if architecture() == "aarch64" and _CPU_INFO.exists():
         flags = set(_CPU_INFO.read_text().split())
         features |= {name: flag in flags for name, flag in _LINUX_ARM_FLAGS.items()}
@@ -54,6 +54,12 @@ def host_features() -> dict[str, bool]:
     if not features.get("avx512f"):  # whose registers AVX10 has
         features |= {name: False for name in features if name.startswith("avx10")}
     return {name: is_there for name, is_there in features.items() if not is_unused(name)}
+
+
+@functools.cache  # in a virtual machine, each of its many questions to the CPU is a trap
+def _reported_by_llvm() -> dict[str, bool]:
+    reported = get_global_func("tvm.codegen.llvm.GetHostCPUFeatures")()
+    return {str(name): bool(is_there) for name, is_there in reported.items()}
 
 
 def _saved_state() -> int:
