@@ -105,7 +105,8 @@ def test_the_rules_get_only_what_no_quick_plan_serves(monkeypatch):
     monkeypatch.setattr(default, "block_by_block", block_by_block)
     for func in funcs.values():
         default_schedule(func, Target(HASWELL))
-    assert ruled == ["scalar", "argmax", "running sum", "nothing to add", "odd rows"]
+    short_tiles = ["long vector of prime size", "transpose"]
+    assert ruled == [*short_tiles, "scalar", "argmax", "running sum", "nothing to add", "odd rows"]
 
 
 def test_a_norm_passes_over_each_row_while_it_is_in_the_cache():

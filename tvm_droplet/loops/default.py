@@ -1,6 +1,7 @@
 """A parallel, vectorised schedule for any plain kernel, chosen without measuring."""
 
 import functools
+from collections.abc import Sequence
 
 import tvm
 from tvm import tirx
@@ -11,12 +12,13 @@ from ..cpu.cpu import Cpu
 from ..shapes.sizes import taking_sizes, vars_of
 from .by_rule import block_by_block
 from .gpu_threads import on_gpu_threads
-from .loop_nest import can_partition
+from .loop_nest import can_partition, nodes_of
 from .plans.apply import apply_plan, quick_schedule
 from .plans.cheapest import cheapest_plan
 from .plans.cost import StageCost
+from .plans.loops import PARTITION
 from .plans.options import StageOptions
-from .plans.stages import stages_of
+from .plans.stages import Stage, stages_of
 from .tails import with_scalar_tails
 
 # A model is scheduled for its check, for its export, and for each step of its descent.
@@ -59,4 +61,18 @@ def _by_cheapest_plan(func: tirx.PrimFunc, cpu: Cpu) -> Schedule | None:
         apply_plan(schedule, stages, plan, cpu)
     except (ScheduleError, RuntimeError):  # each primitive checks its own preconditions
         return None
+    # TVM fails to partition some loops whose last tile is short. That costs a search one trial,
+    # but a default has to compile. A product's tiles are the kind that it handles.
+    if _has_short_tiles(schedule.mod["main"]) and not (may_be_ragged and _are_products(stages)):
+        return None
     return schedule
+
+
+def _are_products(stages: Sequence[Stage]) -> bool:
+    """Whether there are sums, and all of them are of products."""
+    sums = [stage.nest for stage in stages if stage.nest.reduced]
+    return bool(sums) and all(nest.factors for nest in sums)
+
+
+def _has_short_tiles(func: tirx.PrimFunc) -> bool:
+    return any(PARTITION in loop.annotations for loop in nodes_of(func.body, tirx.For))

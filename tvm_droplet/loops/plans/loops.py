@@ -31,7 +31,10 @@ class TiledLoops:
 
 def nest_loops(schedule: Schedule, block: SBlockRV, tiling: Tiling) -> TiledLoops:
     nest, loops = LoopNest(schedule.get(block)), own_loops(schedule, block)
-    extents = {axis: int(schedule.get(loop).extent) for axis, loop in loops.items()}
+    lengths = {axis: schedule.get(loop).extent for axis, loop in loops.items()}
+    if not all(isinstance(length, tirx.IntImm) for length in lengths.values()):
+        raise RuntimeError("each tile of the consumer needs another amount of this block")
+    extents = {axis: int(length) for axis, length in lengths.items()}
     jobs = [loops[axis] for axis in nest.spatial if axis not in tiling.order]
     tiles, inner, partitioned = [], {}, []
     for axis in tiling.order:
