@@ -72,5 +72,7 @@ def _source(mode: str, place: tirx.Expr, size: tirx.Expr) -> tirx.Expr:
             return place % size
         case "reflect":
             period = tirx.max(2 * (size - 1), 1)
-            return tirx.min(place % period, period - place % period)
+            mirrored = tirx.min(place % period, period - place % period)
+            # The limits change no value. Without them, TVM finds no bounds for a fused producer.
+            return _source("edge", mirrored, size)
     raise ValueError(f"its mode {mode!r} is not supported")
