@@ -1,7 +1,9 @@
 import pytest
 from random_graphs import assert_right
 
+SHORT_TILES, REFLECTED_PRODUCERS, NAN_IN_A_MAXIMUM = (1145, 1686), (1553, 1621), 1581
 
-@pytest.mark.parametrize("seed", range(36))
+
+@pytest.mark.parametrize("seed", [*range(36), *SHORT_TILES, *REFLECTED_PRODUCERS, NAN_IN_A_MAXIMUM])
 def test_a_random_graph_agrees_with_onnx_runtime(seed, tmp_path):
     assert_right(seed, tmp_path)

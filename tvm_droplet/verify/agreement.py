@@ -148,7 +148,8 @@ def _differing(actual: np.ndarray, expected: np.ndarray, tolerance: Tolerance) -
     # Where terms cancel, the error follows their size and not the result's.
     margin = tolerance.relative * _scale(expected, tolerance)
     pairs = _chunks(actual, expected)
-    close = [np.isclose(a, b, tolerance.relative, margin, equal_nan=True) for a, b in pairs]
+    with np.errstate(over="ignore"):
+        close = [np.isclose(a, b, tolerance.relative, margin, equal_nan=True) for a, b in pairs]
     return ~np.concatenate(close)
 
 

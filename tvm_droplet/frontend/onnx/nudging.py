@@ -26,7 +26,8 @@ _NOISE, _NOISE_LENGTH = "tvm_droplet_noise", 65_537
 #: The most that each run changes a value by. A sum in another order differs by a few units in the
 #: last place, and one of thousands of terms, with a large one early, by dozens.
 _ULPS = (4,) * 4 + (16,) * 4 + (64,) * 4
-_SELECTING = {"Cast", "GlobalMaxPool", "MaxPool", "ReduceMax", "ReduceMin"}
+_EXTREMES = {"GlobalMaxPool", "MaxPool", "ReduceMax", "ReduceMin"}
+_SELECTING = {"Cast", *_EXTREMES}
 _EXACT = MOVING | COMPARING | ROUNDING | RANKING | _SELECTING
 
 
@@ -95,6 +96,24 @@ class _Writer:
         for name, unmoved in before.items():
             self._nudge(unmoved, self._types[name])
             self.nodes[-1].output[0] = name
+        if node.op_type in _EXTREMES and node.output[0] in floats:
+            self._keep_nan(node, original.input[0])
+
+    def _keep_nan(self, extreme: onnx.NodeProto, source: str) -> None:
+        """Make the result NaN wherever `source` has one in its row or window, as ours is."""
+        result, extreme.output[0] = extreme.output[0], self._fresh()
+        kind = self._types[result]
+        flags = self._add("Cast", self._add("IsNaN", source), to=kind)
+        if extreme.op_type == "ReduceMin":
+            flags = self._add("Neg", flags)
+        of_flags = copy.deepcopy(extreme)
+        of_flags.name, of_flags.input[0], of_flags.output[:] = "", flags, [self._fresh()]
+        self.nodes.append(of_flags)
+        # An empty row gives an infinity, which is no flag.
+        size = self._add("Cast", self._add("Abs", of_flags.output[0]), to=TensorProto.FLOAT)
+        has_nan = self._add("Equal", size, self._number(1, TensorProto.FLOAT))
+        self._add("Where", has_nan, self._number(np.nan, kind), extreme.output[0])
+        self.nodes[-1].output[0] = result
 
     def _nudge(self, value: str, kind: int) -> str:
         ulp = float(np.finfo(helper.tensor_dtype_to_np_dtype(kind)).eps)
