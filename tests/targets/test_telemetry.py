@@ -77,6 +77,8 @@ def test_a_program_that_loaded_it_first_is_left_alone_but_our_workers_are_not(mo
 def test_scripts_that_import_it_themselves_switch_it_off_first(pattern):
     importing = 0
     for path in ROOT.glob(pattern):
+        if path.is_relative_to(ROOT / "benchmarks" / "runs"):  # it holds earlier commits
+            continue
         source = path.read_text()
         if path.suffix == ".ipynb":
             source = "\n".join(cell.source for cell in nbformat.reads(source, 4).cells)
