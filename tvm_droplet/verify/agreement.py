@@ -102,8 +102,7 @@ def disturbed_parts(
     # An activation gives zero for many values, so a zero that stays shows no independence.
     stays = np.asarray((expected == undisturbed) & (expected != 0))
     moved = expected[~stays].astype(np.float64)
-    moved = moved[np.isfinite(moved)]
-    size = math.sqrt(moved @ moved / moved.size) if moved.size else 0.0
+    size = _root_mean_square(moved[np.isfinite(moved)])
     usual = _scale(undisturbed, tolerance)
     return [
         (stays, tolerance._replace(least_scale=usual)),
@@ -164,6 +163,10 @@ def _relative_errors(values: np.ndarray, exact: np.ndarray, scale: float) -> tup
     return worst, math.sqrt(squares / max(values.size, 1))
 
 
+def _root_mean_square(values: np.ndarray) -> float:
+    return math.sqrt(values @ values / values.size) if values.size else 0.0
+
+
 def _chunks(*arrays: np.ndarray) -> Iterator[list[np.ndarray]]:
     flat = [array.reshape(-1) for array in arrays]
     for start in range(0, flat[0].size or 1, _CHUNK):
@@ -177,6 +180,6 @@ def _scale(values: np.ndarray, tolerance: Tolerance) -> float:
     (gaps,) = np.nonzero((sample[1:] / _MASK_GAP > sample[:-1]) & (sample[1:] >= _LEAST_MASK))
     ordinary = sample[: gaps[0] + 1] if gaps.size else sample
     scale = np.quantile(ordinary, 1.0 if tolerance.is_coarse else 0.7) if ordinary.size else 0.0
-    if tolerance.is_mixed and ordinary.size:
-        scale = max(scale, np.linalg.norm(ordinary) / math.sqrt(ordinary.size))
+    if tolerance.is_mixed:
+        scale = max(scale, _root_mean_square(ordinary))
     return max(float(scale), tolerance.least_scale)
