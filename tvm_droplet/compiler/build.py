@@ -24,6 +24,7 @@ from ..layers.settings import note_by_size
 from ..loops.default import for_any_size
 from ..loops.loop_nest import is_scheduled, nodes_of, opaque_block
 from ..program.finishing import ready_kernel
+from ..program.stack import pipeline_for
 from ..runtime.dimensions import Dimension
 from ..shapes.ranges import fitted_sizes, values_at
 from ..shapes.sizes import vars_of
@@ -83,6 +84,13 @@ def scheduled_kernel(
     return _as_scheduled(func, default_schedule(func, target)) if tuned is None else tuned
 
 
+def as_instance(func: tirx.PrimFunc, instance: Schedule, cpu: Cpu) -> tirx.PrimFunc:
+    """A model's layer with the settings of a scheduled instance, at any size that it takes."""
+    if vars_of(func):
+        return note_by_size(func, [instance.mod["main"]], cpu).with_attr("tirx.is_scheduled", True)
+    return _as_scheduled(func, instance)
+
+
 def _for_all_sizes(
     name: str,
     func: tirx.PrimFunc,
@@ -105,7 +113,9 @@ def _for_all_sizes(
 def compile_module(mod: tvm.IRModule, target: Target) -> tvm.runtime.Module:
     mod = ready_to_build(mod, target)
     with pass_context(target):
-        return relax.build(mod, target).mod if has_graph(mod) else tirx.build(mod, target)
+        if has_graph(mod):
+            return relax.build(mod, target, tir_pipeline=pipeline_for(target)).mod
+        return tirx.build(mod, target, pipeline_for(target))
 
 
 def ready_to_build(mod: tvm.IRModule, target: Target) -> tvm.IRModule:

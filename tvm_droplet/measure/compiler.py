@@ -10,6 +10,7 @@ from tvm.support.cc import create_shared
 
 from ..loops.loop_nest import nodes_of
 from ..program.finishing import finished
+from ..program.stack import pipeline_for
 from ..runtime import cuda
 from ..targets.identifiers import with_plain_names
 from ..targets.linker import link_library
@@ -40,7 +41,10 @@ class Compiler:
         timed = with_plain_names(timed, target)
         # The arguments are made from this very module, so their checks need not be compiled.
         with pass_context(target, **{"tirx.disable_assert": True}):
-            built = tvm.tirx.build(finished(timed, target) if finishing else timed, target)
+            if finishing:
+                built = tvm.tirx.build(finished(timed, target), target, pipeline_for(target))
+            else:
+                built = tvm.tirx.build(timed, target)
         library = folder / "kernel.so"
         if target.kind.name == "llvm" and platform.system() == "Linux":
             _link_bare(built, library, linker)

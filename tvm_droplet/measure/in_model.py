@@ -11,9 +11,9 @@ import tvm
 import tvm_ffi
 from tvm.runtime import Tensor
 
+from .stand_ins import share_runtime
 from .timing import Timer
 
-_HOOKS = [f"__TVMBackend{name}" for name in ("ParallelLaunch", "AllocWorkspace", "FreeWorkspace")]
 _MOST_COLD_BYTES = 256 << 20  # more than a cache holds
 _LEAST_COLD_BYTES = 1 << 12  # of one tensor
 _MOST_COPIES = 1024
@@ -60,9 +60,7 @@ class InModelTimer(Timer):
     def __init__(self, path: str, arguments: list[Tensor], setting: Setting, stage: Stage) -> None:
         super().__init__(tvm.runtime.load_module(path), arguments, tvm.cpu())
         code, self._stage = ctypes.CDLL(path), stage
-        for name in filter(lambda name: hasattr(code, name), _HOOKS):
-            ours = ctypes.c_void_p.in_dll(stage.runtime, name)
-            ctypes.c_void_p.in_dll(code, name).value = ours.value
+        share_runtime(stage.runtime, code)
         stage.runtime.dlclose(ctypes.c_void_p(code._handle))  # noqa: SLF001 (public all the same)
         total = min(setting.model_bytes, _MOST_COLD_BYTES)
         self._choices = [

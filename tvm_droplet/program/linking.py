@@ -56,7 +56,8 @@ def link(
 ) -> None:
     """Write the library into a scratch folder. The builds come best first.
 
-    Its weights are inside it, unless they are given. `for_tvm` are the objects that TVM calls.
+    Its weights are inside it, unless they are given: then it is for this process, and takes
+    stand-ins for its kernels. `for_tvm` are the objects that TVM calls.
     """
     folder, objects = library.parent, dict(_runtime(tuple(linker)))
     for build in builds:
@@ -73,7 +74,8 @@ def link(
     with (folder / "weights.bin").open("wb") as file:
         addresses = list(map((weights or StoredWeights(file)).address_of, tensors))
     texts["data.c"] = rendered("data.c", metadata, addresses=addresses)
-    texts["exports.map"] = rendered("exports.map", metadata, for_tvm=bool(for_tvm))
+    users = {"for_tvm": bool(for_tvm), "for_trials": weights is not None}
+    texts["exports.map"] = rendered("exports.map", metadata, **users)
     for name, text in texts.items():
         (folder / name).write_text(text)
     (folder / "metadata.bin").write_bytes(as_bytes(metadata))
@@ -97,6 +99,14 @@ def link_for_trials(linker: Sequence[str], library: Path) -> None:
         *map(str, objects),
     ]
     _run(linker, [*arguments, "-lm", "-ldl", "-o", library.name], library.parent)
+
+
+def link_stand_ins(objects: Mapping[str, bytes], linker: Sequence[str], library: Path) -> None:
+    """Kernels alone, which are to run on another library's runtime."""
+    for name, code in objects.items():
+        library.with_name(f"{name}.o").write_bytes(code)
+    files = [f"{name}.o" for name in objects]
+    _run(linker, ["-shared", OWN_SYMBOLS_FIRST, *files, "-lm", "-o", library.name], library.parent)
 
 
 def rendered(template: str, metadata: Metadata, **values: object) -> str:

@@ -19,6 +19,7 @@ from ..targets.target import pass_context
 from .finishing import ready_kernel
 from .kernels import Kernel
 from .object_cache import cached, pass_config
+from .stack import pipeline_for
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -71,7 +72,8 @@ def _compiled(kernel: Kernel, target: Target) -> bytes:
         func = _on_one_thread(func) if kernel.is_serial else func
         parameters = [*(variable.var for variable in kernel.variables), *func.params]
         func = tirx.PrimFunc(parameters, func.body, func.ret_type, func.attrs)
-        built = tirx.build(tvm.IRModule({symbol: func.with_attr("global_symbol", symbol)}), target)
+        mod = tvm.IRModule({symbol: func.with_attr("global_symbol", symbol)})
+        built = tirx.build(mod, target, pipeline_for(target))
     except Exception as error:
         raise TuningError(f"compiling the library failed: {cause(error)}") from error
     with writing_to("the temporary folder"), tempfile.TemporaryDirectory() as folder:

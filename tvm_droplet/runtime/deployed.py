@@ -45,7 +45,7 @@ class NativeEngine:
         create, destroy, self._run, self._last_error = (
             code[f"{prefix}_{name}"] for name in ("create_for", "destroy", run, "last_error")
         )
-        self._code, self._prefix, self._needs = code, prefix, needs
+        self.code, self._prefix, self._needs = code, prefix, needs
         create.restype, self._last_error.restype = ctypes.c_void_p, ctypes.c_char_p
         self._model = model = ctypes.c_void_p(
             create(min(threads or 0, 1 << 30), cpu and cpu.encode())
@@ -70,11 +70,11 @@ class NativeEngine:
 
     def poison(self, is_on: bool) -> None:
         """While it is on, a call first fills its outputs and its scratch memory with NaN."""
-        self._code[f"{self._prefix}_poison"](is_on)
+        self.code[f"{self._prefix}_poison"](is_on)
 
     def kernels(self) -> list[dict[str, Any]] | None:
         """What each entry of a profile stands for. An earlier release's library has none."""
-        if (describe := getattr(self._code, f"{self._prefix}_kernels", None)) is None:
+        if (describe := getattr(self.code, f"{self._prefix}_kernels", None)) is None:
             return None
         describe.restype = ctypes.c_char_p
         return list(json.loads(describe(self._model)))
@@ -84,7 +84,7 @@ class NativeEngine:
         kinds, sizes = self._sized(inputs) if self._signature.dimensions else (self._outputs, ())
         outputs = [np.empty(*kind) for kind in kinds]
         arguments = _pointers(inputs), _pointers(outputs), ctypes.c_void_p(secs.ctypes.data)
-        if status := getattr(self._code, f"{self._prefix}_profile")(
+        if status := getattr(self.code, f"{self._prefix}_profile")(
             self._model, *arguments, *sizes
         ):
             raise self._error(status)

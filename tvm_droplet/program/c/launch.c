@@ -4,6 +4,7 @@
 #include "runtime.h"
 
 _Thread_local double *launch_secs;
+const TVMFFISafeCallType *stand_ins;
 
 double now(void) {
   struct timespec time;
@@ -22,6 +23,7 @@ int launch(int number, TVMFFISafeCallType kernel, int scalars, const int64_t *va
     tensors[i].data = addresses[i];
     arguments[scalars + i] = (TVMFFIAny){.type_index = kTVMFFIDLTensorPtr, .v_ptr = &tensors[i]};
   }
+  if (stand_ins && stand_ins[number]) kernel = stand_ins[number];
   double *secs = launch_secs, start = secs ? now() : 0;
   int status = kernel(NULL, arguments, scalars + count, &result);
   if (secs) secs[number] += now() - start;

@@ -64,8 +64,10 @@ extern int is_poisoning; /* for the check: memory then starts as NaN, or as -1 i
 void poison(void *memory, size_t bytes);
 
 /* launch.c: call a kernel on some numbers, and on tensors of these types, which lie at these
- * addresses. Where the thread has `launch_secs`, the time is added to the launch's entry. */
+ * addresses. Where the thread has `launch_secs`, the time is added to the launch's entry.
+ * For the tuner, `stand_ins` may have another kernel for each launch. No exported library shows it. */
 extern _Thread_local double *launch_secs;
+extern const TVMFFISafeCallType *stand_ins;
 double now(void);
 int launch(int number, TVMFFISafeCallType kernel, int scalars, const int64_t *values, int count,
            const DLTensor *const *types, char *const *addresses);
