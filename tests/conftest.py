@@ -14,6 +14,7 @@ from hypothesis import settings
 from support import call
 
 import tvm_droplet
+from tvm_droplet.cache.folder import MACHINES, VARIABLE
 from tvm_droplet.cli import bench, profile
 from tvm_droplet.measure.process import workers
 from tvm_droplet.measure.process.fork_client import ForkServer
@@ -31,11 +32,15 @@ settings.load_profile("quick")
 
 
 def pytest_configure(config):
-    """One scratch cache of object files for the whole run. Its workers inherit the variable."""
+    """One scratch cache for the whole run. Its workers inherit the variable.
+
+    Tests share object files, but not what they learn: a file is in the way of that folder.
+    """
     if not hasattr(config, "workerinput"):
         scratch = tempfile.TemporaryDirectory(prefix="droplet-cache-")
         config.add_cleanup(scratch.cleanup)
-        os.environ["XDG_CACHE_HOME"] = scratch.name
+        os.environ[VARIABLE] = scratch.name
+        Path(scratch.name, MACHINES).touch()
 
 
 def pytest_collection_modifyitems(items):

@@ -6,5 +6,5 @@ from unittest.mock import patch
 from tvm_droplet.cli import main
 from tvm_droplet.tuner.model_descent import ModelDescent
 
-with patch.object(ModelDescent, "bid", lambda *_, **__: 0.0):
+with patch.object(ModelDescent, "has_steps_left", False):
     sys.exit(main())

@@ -190,10 +190,10 @@ def test_each_kernel_knows_its_nodes(excited, target):
     assert ["widen"] in nodes and ["squeeze"] in nodes
 
 
-@pytest.mark.parametrize("kind", ["algorithm", "fusion", "layout", "threads"])
+@pytest.mark.parametrize("kind", ["algorithm", "fusion"])
 def test_the_other_choices_are_other_kernels_and_right(kind, excited, target):
-    _, program, choices = schedule(excited, None, target)
-    chosen = {key: site.options[-1] for key, site in choices.sites.items() if key.decision == kind}
+    program = schedule(excited, None, target).program
+    chosen = {key: site.options[-1] for key, site in excited.sites.items() if key.decision == kind}
     other = with_choices(excited, chosen)
     assert set(schedule(other, None, target).program.kernels) != set(program.kernels)
     check(other, None, target)

@@ -11,6 +11,7 @@ from support import run_command
 from tvm import te
 from tvm.target import Target
 
+from tvm_droplet.cache.folder import VARIABLE
 from tvm_droplet.program import object_cache, objects
 from tvm_droplet.program.kernels import Kernel, Place
 from tvm_droplet.program.linking import RUNTIME
@@ -20,6 +21,7 @@ from tvm_droplet.program.objects import objects_of
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
+    monkeypatch.delenv(VARIABLE)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     objects._kept_object.cache_clear()
     return tmp_path / "tvm_droplet" / "objects"
@@ -96,6 +98,7 @@ def test_another_users_folder_is_not_used(folder, monkeypatch):
 
 def test_it_is_in_the_home_folder_if_there_is_one(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv(VARIABLE)
     monkeypatch.setenv("XDG_CACHE_HOME", "relative")
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     assert [ask("a", b"1"), ask("a", b"2")] == [b"1", b"2"] and not list(tmp_path.iterdir())
@@ -126,7 +129,6 @@ def test_all_that_decides_a_kernels_code_is_in_its_key(folder, target):
     others = [
         replace(kernel, func=adding(2).func),  # as if their digests had collided
         replace(kernel, name="other"),
-        replace(kernel, is_serial=True),
         replace(kernel, is_of_model=False),
         replace(kernel, places=(None, Place((1, 16), (0, 8)))),
     ]

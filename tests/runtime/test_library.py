@@ -13,7 +13,6 @@ from tvm import te
 from tvm_droplet.compiler.export import write_library
 from tvm_droplet.compiler.variants import Scheduled
 from tvm_droplet.errors import InputError, TuningError
-from tvm_droplet.graph.choices import Choices
 from tvm_droplet.runtime import threads as cpu
 from tvm_droplet.runtime.cores import allowed_cpus
 from tvm_droplet.runtime.loading import load
@@ -91,7 +90,7 @@ def test_a_failed_check_leaves_no_file(target, tmp_path):
     with pytest.raises(TuningError, match="was not written, for main is wrong"):
         write_library(
             *(
-                Scheduled(tvm.IRModule({"main": SUBTRACT}), None, Choices()),
+                Scheduled(tvm.IRModule({"main": SUBTRACT}), None),
                 [signature],
                 [[products]],
             ),

@@ -70,7 +70,7 @@ def test_of_two_flat_tasks_of_one_cost_the_one_far_from_the_peak_gets_more():
 
 
 def test_a_task_weighs_what_the_clock_says_and_a_busy_one_is_passed_over():
-    arms = [Arm(1, flop=secs, quickest_secs=secs) for secs in (1.0, 3.0)]
+    arms = [Arm(1, flop=secs, clock_secs=secs) for secs in (1.0, 3.0)]
     for arm, stored in zip(arms, (2.0, 1.5), strict=True):
         arm.record(1, 8, stored)
     bandit = Bandit(arms, RULES["ucb"], slot_secs=2, patience=99, persist=True, seed=0)

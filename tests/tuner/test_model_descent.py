@@ -18,6 +18,7 @@ from tvm_droplet.report.page import write_report
 from tvm_droplet.runtime.host import architecture
 from tvm_droplet.scheduler import plateau
 from tvm_droplet.tuner import model_descent
+from tvm_droplet.tuner.model_build import Built
 from tvm_droplet.tuner.model_descent import ModelDescent
 from tvm_droplet.tuner.reading import read_workload
 from tvm_droplet.workdir.directory import SET_ASIDE, open_directory
@@ -65,9 +66,10 @@ def tune(model, folder, **options):
 def first_step(model, target, folder):
     with open_directory(folder, target) as directory:
         record = directory.models.setdefault("small", ModelRecord())
-        descent = ModelDescent(read_workload(model, target).model, target, directory, record)
-        assert descent.bid(has_tasks_tuned=False) > 0
-        descent.step(has_tasks_tuned=False)
+        built = Built.of(read_workload(model, target).model, None, target)
+        descent = ModelDescent(built, target, directory, record)
+        assert descent.has_steps_left
+        descent.step()
     return read_models(folder)["small"]
 
 

@@ -5,10 +5,7 @@ import json
 import numpy as np
 import onnx.parser
 import pytest
-from tvm.s_tir import Schedule
-from tvm.s_tir import meta_schedule as ms
 
-from tvm_droplet.compiler.variants import schedule
 from tvm_droplet.graph.choices import Decision, SiteKey
 from tvm_droplet.runtime.host import architecture
 from tvm_droplet.targets.target import resolve_target
@@ -48,69 +45,35 @@ def integers():
     )
 
 
-def one_kernel():
-    return parsed("(float[64, 128] x, float s) => (float[] y) { y = Mul(x, s) }")
-
-
-#: A model, its shapes, and every site that format 1 had for it, as that release wrote them.
+#: A model, its shapes, and the sites that format 1 had for it, as that release wrote them.
 CASES = {
     "floats": (
         floats,
         {"x": "1x16x16x12"},
         "algorithm of 1x16x12x16 by 3x3x16x16 to 1x16x12x16",
         "fusion of depthwise 1x14x10x16 and conv2d 1x14x10x8",
-        "threads of conv2d on 1x18x14x16, 4x3x3x16x4, 1x16x12x16",
-        "layout of 1x16x12x16",
-        "layout of 1x14x10x16",
     ),
     "floats with ranges": (
         floats,
         {"x": "1x16x8..32x24"},
         "algorithm of 1xn0x24x16 by 3x3x16x16 to 1xn0x24x16",
         "fusion of depthwise 1x(n0+-2)x22x16 and conv2d 1x(n0+-2)x22x8",
-        "layout of 1xn0x24x16",
-        "layout of 1x(n0+-2)x22x16",
     ),
     "bytes": (
         integers,
         {"x": "1x32x12x12"},
         "algorithm of bytes by 3x3x32x32 to 1x12x12x32",
-        "threads of integer_winograd_right_shift on 1x14x14x32, 16x8x16x8, 1x12x12x32",
     ),
     "bytes with ranges": (
         integers,
         {"x": "1x32x12..16x12"},
         "algorithm of bytes by 3x3x32x32 to 1xn0x12x32",
     ),
-    "one kernel": (
-        one_kernel,
-        None,
-        "threads of multiply on 64x128, scalar, 64x128",
-        "schedule of 7edfa43a742fcd4f beside c6c4d09a",
-    ),
 }
 
 
-def with_two_equal_records(task, target):
-    database = ms.database.MemoryDatabase()
-    workload = database.commit_workload(task.mod)
-    for steps, secs in (1, 1.0), (2, 1.01):
-        unchanged = Schedule(task.mod)
-        for _ in range(steps):
-            unchanged.get_sblock("root")
-        database.commit_tuning_record(ms.database.TuningRecord(unchanged.trace, workload, [secs]))
-    return database
-
-
 def sites_asked(make, shapes):
-    target = resolve_target("llvm -mcpu=x86-64", 2)
-    workload = read_workload(make(), target, shapes=shapes)
-    sites = schedule(workload.model, None, target).choices.sites
-    if make is one_kernel:
-        (task,) = workload.promoting(lambda _: True).tasks
-        database = with_two_equal_records(task, target)
-        sites |= schedule(workload.model, database, target).choices.sites
-    return sites
+    return read_workload(make(), resolve_target("llvm -mcpu=x86-64", 2), shapes=shapes).model.sites
 
 
 def read_format_1(folder, chosen, tried):
@@ -130,6 +93,17 @@ def test_each_phrase_becomes_the_key_that_is_asked_for_today(case, tmp_path):
     assert models["small"].tried == {key: ["a"] for key in keys}
     write_models(tmp_path, models)
     assert read_models(tmp_path) == models
+
+
+def test_choices_that_are_no_longer_asked_for_are_kept(tmp_path):
+    phrases = [
+        "layout of 1x16x12x16",
+        "threads of multiply on 64x128, scalar, 64x128",
+        "schedule of 7edfa43a742fcd4f beside c6c4d09a",
+    ]
+    models = read_format_1(tmp_path, dict.fromkeys(phrases, "b"), {})
+    write_models(tmp_path, models)
+    assert len(read_models(tmp_path)["small"].chosen) == 3
 
 
 def test_the_x_in_max_separates_no_sizes(tmp_path):

@@ -14,7 +14,7 @@ from ..report.summary import describe_machine
 from ..targets.target import host_target, target_config
 from ..targets.telemetry import switch_off_telemetry
 from ..tuner.result import Interrupted
-from . import bench, listing, profile, refine, report, tune
+from . import bench, cache, listing, profile, refine, report, tune
 from .interruption import EXIT_STATUS, prompt_exit
 
 DONE, FAILED, BAD_INPUT = 0, 1, 2
@@ -29,6 +29,7 @@ _COMMANDS = {
     "bench": bench,
     "profile": profile,
     "list": listing,
+    "cache": cache,
 }
 
 

@@ -1,9 +1,8 @@
 """From a module of kernels, with or without a graph, to machine code."""
 
-import hashlib
 import logging
-import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import tvm
 import tvm_ffi
@@ -14,12 +13,12 @@ from tvm.target import Target
 
 from ..cpu.cpu import Cpu
 from ..errors import cause
-from ..graph.choices import Choices, Decision, SiteKey
+from ..experience.experience import Experience
+from ..experience.starts import start_for
 from ..graph.instances import instance_of
-from ..graph.relax_graph import calls_of, has_graph, kernel_origins, kernels
+from ..graph.relax_graph import calls_of, has_graph, kernels
 from ..graph.tied_weights import share_repacked
 from ..layers.catalogue import is_layer
-from ..layers.default import default_schedule
 from ..layers.settings import note_by_size
 from ..loops.default import for_any_size
 from ..loops.loop_nest import is_scheduled, nodes_of, opaque_block
@@ -33,31 +32,28 @@ from ..verify.gpu_guards import guarded_on_gpu
 
 logger = logging.getLogger(__name__)
 
-# Alone, records this close are within the noise, so the model's descent may try the runner-up.
-_LEADERS, _CLOSE = 2, 1.05
-
 
 def apply_schedules(
     mod: tvm.IRModule,
     database: ms.Database | None,
     target: Target,
-    choices: Choices | None = None,
+    experience: Experience | None = None,
     dimensions: Sequence[Dimension] = (),
 ) -> tuple[tvm.IRModule, set[str]]:
     """Schedule every kernel and prepack a model's weights.
 
-    Returns the new module, and the names of the kernels that got the default schedule.
+    Returns the new module, and the names of the kernels that have no record.
     """
     mod, is_model, untuned = mod.clone(), has_graph(mod), set()
     has_records = False
-    origins = kernel_origins(mod) if choices and database is not None else {}
     for name, func in kernels(mod).items():
         if func.attrs.get("tirx.is_scheduled") or (is_scheduled(func) and not is_model):
             continue
         if dimensions and vars_of(func):
-            mod[name] = _for_all_sizes(name.name_hint, func, database, target, dimensions)
+            best = partial(scheduled_kernel, name.name_hint, database, target, experience)
+            mod[name] = _for_all_sizes(func, best, target, dimensions)
             continue
-        record = _chosen_record(func, database, choices, origins.get(name.name_hint, []))
+        record = _best_record(func, database)
         tuned = None if record is None else _replayed(name.name_hint, func, record, target)
         if tuned is None:
             untuned.add(name.name_hint)
@@ -71,17 +67,21 @@ def apply_schedules(
         untuned |= lookups - before
     for name, func in kernels(mod).items():
         if name.name_hint in untuned:
-            mod[name] = _as_scheduled(func, default_schedule(func, target))
+            mod[name] = _untimed(func, target, experience)
     return mod, untuned
 
 
 def scheduled_kernel(
-    name: str, func: tirx.PrimFunc, database: ms.Database | None, target: Target
+    name: str,
+    database: ms.Database | None,
+    target: Target,
+    experience: Experience | None,
+    func: tirx.PrimFunc,
 ) -> tirx.PrimFunc:
-    """Of fixed sizes, by its best record or else by rule."""
-    record = _chosen_record(func, database, None, [])
+    """Of fixed sizes, by its best record or else as it starts."""
+    record = _best_record(func, database)
     tuned = None if record is None else _replayed(name, func, record, target)
-    return _as_scheduled(func, default_schedule(func, target)) if tuned is None else tuned
+    return _untimed(func, target, experience) if tuned is None else tuned
 
 
 def as_instance(func: tirx.PrimFunc, instance: Schedule, cpu: Cpu) -> tirx.PrimFunc:
@@ -91,22 +91,22 @@ def as_instance(func: tirx.PrimFunc, instance: Schedule, cpu: Cpu) -> tirx.PrimF
     return _as_scheduled(func, instance)
 
 
+def _untimed(func: tirx.PrimFunc, target: Target, experience: Experience | None) -> tirx.PrimFunc:
+    return _as_scheduled(func, start_for(func, target, experience))
+
+
 def _for_all_sizes(
-    name: str,
     func: tirx.PrimFunc,
-    database: ms.Database | None,
+    scheduled: Callable[[tirx.PrimFunc], tirx.PrimFunc],
     target: Target,
     dimensions: Sequence[Dimension],
 ) -> tirx.PrimFunc:
     if not is_layer(func):
         return for_any_size(func, target).with_attr("tirx.is_scheduled", True)
     instances = (instance_of(func, values_at(dimensions, x)) for x in fitted_sizes(dimensions))
-    scheduled, cpu = (
-        [scheduled_kernel(name, x, database, target) for x in instances],
-        Cpu.of(target),
-    )
+    cpu = Cpu.of(target)
     assert cpu is not None
-    noted = note_by_size(func, scheduled, cpu)
+    noted = note_by_size(func, list(map(scheduled, instances)), cpu)
     return noted.with_attr("tirx.is_scheduled", True)
 
 
@@ -167,24 +167,13 @@ def _clearing_first(repacker: tirx.PrimFunc) -> tirx.PrimFunc:
     return repacker.with_body(opaque_block("root", tirx.SeqStmt([*steps, repacker.body])))
 
 
-def _chosen_record(
-    func: tirx.PrimFunc, database: ms.Database | None, choices: Choices | None, origins: list[str]
+def _best_record(
+    func: tirx.PrimFunc, database: ms.Database | None
 ) -> ms.database.TuningRecord | None:
-    """The best, unless one that is nearly as fast alone has proved faster inside the model."""
     workload = as_workload(func)
     if database is None or not database.has_workload(workload):
         return None
-    records = database.get_top_k(database.commit_workload(workload), _LEADERS)
-    secs = [statistics.fmean(map(float, record.run_secs)) for record in records]
-    close = (r for r, own in zip(records, secs, strict=True) if own <= _CLOSE * secs[0])
-    named = {hashlib.sha256(str(record.trace).encode()).hexdigest()[:8]: record for record in close}
-    chosen = next(iter(named), "")
-    for origin in origins if choices and named else ():
-        assert choices is not None
-        # With the best in the site's name, the choice lapses when there is a new best.
-        digests = f"{tvm_ffi.structural_hash(workload):x}", next(iter(named))
-        chosen = choices.choose(SiteKey(Decision.SCHEDULE, digests=digests), list(named), origin)
-    return named.get(chosen)
+    return next(iter(database.get_top_k(database.commit_workload(workload), 1)), None)
 
 
 def _replayed(

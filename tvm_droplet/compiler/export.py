@@ -58,7 +58,7 @@ def write_library(
 
     Returns the probes that had to be dropped.
     """
-    (mod, program, _), target = scheduled, machine.target
+    (mod, program), target = scheduled, machine.target
     linker = find_linker(machine.cc, target)
     metadata = metadata_for(signatures[0], target) if program else _for_tvm(mod, signatures, target)
     with scratch_beside(path) as folder:

@@ -11,6 +11,7 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
 from ..errors import InputError, cause
+from ..experience.experience import Experience
 from ..frontend.model import Imported
 from ..graph.choices import Choices, Decision
 from ..graph.origins import ancestry_of
@@ -41,12 +42,12 @@ class Unsound(Exception):
         self.reference = reference
 
 
-def lower(model: Imported, target: Target) -> Lowered:
+def lower(model: Imported, target: Target, experience: Experience | None = None) -> Lowered:
     """The model as fused kernels, in the fastest form whose untuned build is right."""
     if model.ranges and not has_native_runtime(target):
         raise InputError("a model takes ranges of sizes only for Linux on x86-64 or AArch64 CPUs")
     try:
-        return _fastest_sound_form(model, target)
+        return _fastest_sound_form(model, target, experience)
     except Unsound as failure:
         raise InputError(_refusal(model, failure, target)) from failure
 
@@ -120,7 +121,7 @@ def _verdicts(model: Imported, reference: Reference, target: Target) -> Iterator
 
 
 def _on_trial(model: Lowered, database: ms.Database | None, target: Target) -> OnTrial:
-    (mod, program, _), signature = schedule(model, database, target), signature_of(model)
+    (mod, program), signature = schedule(model, database, target), signature_of(model)
     if program:
         # So that the check can tell if they are not the reference's.
         signature = replace(signature, outputs=tuple(_outputs_of(model)))
@@ -134,11 +135,13 @@ class _Checked(NamedTuple):
     dropped: list[str]
 
 
-def _fastest_sound_form(model: Imported, target: Target) -> Lowered:
+def _fastest_sound_form(
+    model: Imported, target: Target, experience: Experience | None = None
+) -> Lowered:
     forms, setback = forms_for(model.mod, target), None
     for form in forms:
         try:
-            checked = _checked(model, target, form)
+            checked = _checked(model, target, form, experience)
             break
         except Unsound as failure:
             if form is forms[-1]:
@@ -147,7 +150,7 @@ def _fastest_sound_form(model: Imported, target: Target) -> Lowered:
     # Winograd's rounding errors are the larger ones, so the direct form may lose fewer probes.
     if checked.dropped and form.winograd and _has_other_algorithms(checked.model):
         with contextlib.suppress(Unsound):
-            direct = _checked(model, target, form._replace(winograd=False))
+            direct = _checked(model, target, form._replace(winograd=False), experience)
             if len(direct.dropped) < len(checked.dropped):
                 setback = f"the model keeps {form.fallback}, the check would leave out "
                 checked, setback = direct, setback + checked.dropped[0]
@@ -163,7 +166,9 @@ def _has_other_algorithms(model: Lowered) -> bool:
     )
 
 
-def _checked(model: Imported, target: Target, form: Form) -> _Checked:
+def _checked(
+    model: Imported, target: Target, form: Form, experience: Experience | None
+) -> _Checked:
     """The model lowered in one form. It raises `Unsound` if that form fails any check."""
     reference = model.reference
     with _blaming(reference):
@@ -185,11 +190,12 @@ def _checked(model: Imported, target: Target, form: Form) -> _Checked:
         lowerings=lowerings,
         sites=choices.sites,
         ancestry=ancestry_of(model.mod),
+        experience=experience,
     )
     if model.by_layer:
-        _checked(model.by_layer, target, form)
+        _checked(model.by_layer, target, form, experience)
     dropped = check(lowered, None, target if runs_here(target) else host_target())
     if model.switchable:
-        branches = _checked(model.switchable, target, form)
+        branches = _checked(model.switchable, target, form, experience)
         lowered, dropped = replace(lowered, switchable=branches.model), dropped + branches.dropped
     return _Checked(lowered, dropped)

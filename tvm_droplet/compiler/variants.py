@@ -8,6 +8,7 @@ import tvm
 from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
+from ..experience.experience import Experience
 from ..frontend.model import Model
 from ..graph.choices import Choices, Site, SiteKey
 from ..graph.origins import Ancestry
@@ -60,6 +61,8 @@ class Lowered(Model):
     #: The choices that take the place of the compiler's own.
     chosen: Mapping[SiteKey, str] = field(default_factory=dict)
     ancestry: Ancestry
+    #: What was known of the machine when it was read. It decides how untuned kernels start.
+    experience: Experience | None = None
     #: As in `Imported`, and lowered in the same form.
     switchable: "Lowered | None" = None
 
@@ -67,7 +70,6 @@ class Lowered(Model):
 class Scheduled(NamedTuple):
     mod: tvm.IRModule
     program: Program | None  # unless it needs TVM's virtual machine
-    choices: Choices
 
 
 def with_choices(model: Lowered, chosen: Mapping[SiteKey, str]) -> Lowered:
@@ -78,9 +80,6 @@ def with_choices(model: Lowered, chosen: Mapping[SiteKey, str]) -> Lowered:
 
 
 def schedule(model: Lowered, database: ms.Database | None, target: Target) -> Scheduled:
-    """Each kernel with its best record in `database`, or else with the default schedule."""
-    choices = Choices(model.chosen)
-    choices.sites |= model.sites
-    mod, _ = apply_schedules(model.mod, database, target, choices, model.dimensions)
-    program = native_program(mod, target, choices, model.ancestry, is_needed=bool(model.ranges))
-    return Scheduled(mod, program, choices)
+    """Each kernel with its best record in `database`, or else as it starts."""
+    mod, _ = apply_schedules(model.mod, database, target, model.experience, model.dimensions)
+    return Scheduled(mod, native_program(mod, target, model.ancestry, is_needed=bool(model.ranges)))

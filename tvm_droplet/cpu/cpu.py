@@ -39,6 +39,20 @@ class Caches(NamedTuple):
         return self.second // 2
 
 
+class Habits(NamedTuple):
+    """What suits a core's products, and no register tells. Measurements correct these guesses."""
+
+    #: Whether it pays to fetch the next weights while these are multiplied.
+    prefetches: bool = True
+    #: Whether weights that are read once are best fetched past the caches.
+    streams: bool = False
+    #: The steps of a sum that are written out.
+    unroll: int = 2
+    #: The caches that blocks are sized for, over the usual ones. Those that a CPU reports are no
+    #: guide, since they also hold what its own prefetchers bring, and another thread's data.
+    room: float = 1.0
+
+
 @dataclass(frozen=True)
 class Cpu:
     bits: int  # of a vector
@@ -47,6 +61,7 @@ class Cpu:
     features: frozenset[str] = frozenset()  # in LLVM's names
     caches: Caches = Caches()  # noqa: RUF009 (a tuple cannot change)
     launch_cycles: int = 4000  # to start a parallel loop on the other cores, and to wait for them
+    habits: Habits = Habits()  # noqa: RUF009
 
     @staticmethod
     def of(target: Target | None) -> "Cpu | None":

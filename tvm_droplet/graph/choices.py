@@ -14,6 +14,7 @@ class Decision(str, enum.Enum):
     ALGORITHM = "algorithm"
     MICROKERNEL = "microkernel"
     FUSION = "fusion"
+    # No pass asks these, but work directories may hold them.
     LAYOUT = "layout"
     THREADS = "threads"
     SCHEDULE = "schedule"
@@ -24,7 +25,7 @@ class SiteKey(NamedTuple):
 
     decision: Decision
     shapes: tuple[tuple[int | str, ...], ...] = ()  # a size that varies is its formula
-    digests: tuple[str, ...] = ()  # of a kernel and its best record
+    digests: tuple[str, ...] = ()  # of a stored `SCHEDULE`
 
     @staticmethod
     def of(decision: Decision, *shapes: Iterable[Extent]) -> "SiteKey":

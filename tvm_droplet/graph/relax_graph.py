@@ -7,8 +7,6 @@ from typing import TypeVar
 import tvm
 from tvm import relax, tirx
 
-from .origins import bindings_of, graphs_of, origins_in
-
 ELEMENTWISE, BROADCAST, FUSES_EPILOGUE, OPAQUE = 0, 1, 4, 8  # values of TVM's OpPatternKind
 #: An attribute of a module: the types of its weights in the file, before any were widened.
 WEIGHT_TYPES = "droplet.weight_types"
@@ -49,15 +47,6 @@ def call_counts(mod: tvm.IRModule, callers: tuple[str, ...] = ("main",)) -> Coun
         elif name not in callers:
             counts.update({k: n * times for k, n in call_counts(mod, (*callers, name)).items()})
     return counts
-
-
-def kernel_origins(mod: tvm.IRModule) -> dict[str, list[str]]:
-    """The nodes that the calls of each kernel end with."""
-    origins, found = origins_in(mod), dict[str, list[str]]()
-    for binding in (binding for _, func in graphs_of(mod) for binding in bindings_of(func)):
-        if isinstance(call := binding.value, relax.Call) and operator_of(call) == "call_tir":
-            found.setdefault(call.args[0].name_hint, []).append(origins[binding.var])
-    return found
 
 
 def constant_positions(mod: tvm.IRModule) -> dict[str, frozenset[int]]:

@@ -25,7 +25,7 @@ from ..loops.formulas import Evaluation, Formulas, role, written
 from ..loops.tiles import LINE_FLOATS, Rows, multiply_in_runs, panels, row_tiles, spaced
 from ..loops.vector_math import decay
 from ..shapes.sizes import Extent, ceil_div, is_at_most, lower_bound, size_of, varies
-from .knob import Knob, RankedKnob, Settings, nearest
+from .knob import CountKnob, Knob, RankedKnob, Settings, nearest
 from .layer import LEAST, Layer
 
 _BLOCK = 24  # queries
@@ -99,9 +99,9 @@ class Attention(Layer):
         return [
             tile_knob("tile of scores", int(self._keys)),
             tile_knob("tile of results", int(self._width)),
-            Knob("queries", sizes, block),
-            Knob("parts", parts, min(parts, key=cost)),
-            Knob("unroll", [1, 2, 4], 2),
+            CountKnob("queries", sizes, block),
+            CountKnob("parts", parts, min(parts, key=cost)),
+            Knob("unroll", [1, 2, 4], self.cpu.habits.unroll),
         ]
 
     @property

@@ -18,7 +18,7 @@ from ..loops.formulas import Formulas, role
 from ..loops.loop_nest import LoopNest
 from ..loops.tiles import Ahead, Rows, fetching, panels, spaced, unrolled
 from ..shapes.sizes import Extent, ceil_div, varies
-from .knob import Knob, RankedKnob, Settings, nearest, switch
+from .knob import CountKnob, Knob, RankedKnob, Settings, fixed, nearest, switch
 from .layer import LEAST, MOST, Layer
 
 _MICROKERNEL = "droplet.microkernel"  # an annotation of the block of the sums
@@ -80,12 +80,14 @@ class Blocked(Layer):
         shared, blocks = self._default_blocks()
         tiles = self.microkernel.tiles(self.cpu, int(self.rows), self.columns)
         unrolls = [n for n in (1, 2, 4) if self.sums.extents[-1] % n == 0]
+        habits, is_far = self.cpu.habits, not self._are_near and self.rows > 1
         return [
             RankedKnob("tile", tiles, min(tiles, key=lambda x: self._cycles(x, shared, blocks))),
-            Knob("blocks", self._block_counts, blocks),
+            CountKnob("blocks", self._block_counts, blocks),
             Knob("shared", ["rows", "columns"], shared),
-            Knob("unroll", unrolls, nearest(unrolls, 2)),
-            switch("prefetch", not self._are_near and self.rows > 1),
+            Knob("unroll", unrolls, nearest(unrolls, habits.unroll)),
+            switch("prefetch", habits.prefetches) if is_far else switch("prefetch", False),
+            switch("stream", habits.streams, "prefetch") if is_far else fixed("stream", False),
         ]
 
     def for_any_size(self, settings: Settings) -> Settings:
@@ -166,7 +168,9 @@ class Blocked(Layer):
         if not settings["prefetch"]:
             return lambda start, tile: None
         steps = int(math.prod(unrolled(extents, settings["unroll"])[0]))
-        return fetching(code, self.weights, size, panel.rows, settings["tile"][0], steps)
+        is_read_once = settings.get("stream", False)  # stored settings may lack it
+        tallest = settings["tile"][0]
+        return fetching(code, self.weights, size, panel.rows, tallest, steps, is_read_once)
 
     def group_at(self, code: Code, tensor: Tensor, at: Sequence[tirx.Expr]) -> tirx.Expr:
         """The inputs that the microkernel takes in one step, from this element on."""
@@ -228,7 +232,6 @@ class Blocked(Layer):
 
     @property
     def _caches(self) -> Caches:
-        """No larger than the usual ones. With a Zen 5's own, blocks grew and took up to 1.8x."""
         return Caches(*map(min, self.cpu.caches, Caches()))
 
     @property
@@ -242,8 +245,10 @@ class Blocked(Layer):
         """The rows whose inputs stay in the nearest cache that the weights do not need."""
         row_bytes = self.sums.factors[0].dtype.itemsize * self.planes * self.depth
         if self._are_near:
-            return float(max(self._caches.usable_first / row_bytes, _LEAST_NEAR_BLOCK))
-        return float(max(self._caches.usable_second / row_bytes, _LEAST_FAR_BLOCK))
+            rows = max(self._caches.usable_first / row_bytes, _LEAST_NEAR_BLOCK)
+        else:
+            rows = max(self._caches.usable_second / row_bytes, _LEAST_FAR_BLOCK)
+        return float(rows * self.cpu.habits.room)
 
     def _block_rows(self, blocks: int) -> int:
         return int(ceil_div(self.rows // self.row_group, blocks) * self.row_group)

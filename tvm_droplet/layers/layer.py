@@ -108,6 +108,11 @@ class Layer(ABC):
     def default(self) -> Settings:
         return {knob.name: knob.default for knob in self.knobs}
 
+    def fitting(self, settings: Settings) -> Settings:
+        """Those of these that it can take, and its default for the others."""
+        options = self.options
+        return {**self.default, **{k: x for k, x in settings.items() if x in options.get(k, ())}}
+
     @property
     def has_light_epilogue(self) -> bool:
         return self.formulas.size_after(written(self.anchor)) <= _LIGHT

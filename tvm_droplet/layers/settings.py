@@ -14,7 +14,7 @@ from ..loops.code import Code, index
 from ..loops.loop_nest import nodes_of, opaque_block
 from ..shapes.sizes import Extent, lower_bound, taking_sizes, varies
 from .catalogue import layer_of
-from .knob import Settings
+from .knob import Settings, with_tuples
 from .layer import LEAST, MOST, Layer
 
 # Work directories store it, so another meaning of the settings needs another name.
@@ -55,7 +55,7 @@ def note_by_size(
 def settings_in(text: object) -> tuple[Cpu, Settings]:
     """From the annotation. Of the CPU it has only what the loops depend on."""
     cpu, settings = json.loads(str(text))
-    return Cpu(*cpu), _with_tuples(settings)
+    return Cpu(*cpu), with_tuples(settings)
 
 
 def noted_in(func: tirx.PrimFunc) -> tuple[Cpu, Settings] | None:
@@ -71,7 +71,7 @@ def written_out(func: tirx.PrimFunc, features: Collection[str] = ()) -> tirx.Pri
     code, variants = Code(cpu.lanes(), features), settings.get(_BY_SIZE, [(0, settings)])
     for condition, own in _nearest(layer.measure, variants):
         with code.when(condition):
-            layer.write(code, _with_tuples(own))
+            layer.write(code, with_tuples(own))
     return func.with_body(opaque_block("root", code.finish()))
 
 
@@ -98,7 +98,3 @@ def _layer(func: tirx.PrimFunc, cpu: Cpu) -> Layer:
     layer = layer_of(func, cpu)
     assert layer is not None
     return layer
-
-
-def _with_tuples(settings: Settings) -> Settings:
-    return {name: tuple(x) if isinstance(x, list) else x for name, x in settings.items()}

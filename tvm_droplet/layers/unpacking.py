@@ -59,7 +59,8 @@ class Unpacking(Dense):
 
     def make_knobs(self) -> list[Knob]:
         """The places in a word are written out, so that each shift is a constant."""
-        own = {"unroll": fixed("unroll", self.steps[-1]), "prefetch": fixed("prefetch", False)}
+        own = {name: fixed(name, False) for name in ("prefetch", "stream")}
+        own["unroll"] = fixed("unroll", self.steps[-1])
         return [own.get(knob.name, knob) for knob in super().make_knobs()]
 
     def weight_vector(self, code: Code, strip: tirx.Expr, steps: list[tirx.Expr]) -> tirx.Expr:

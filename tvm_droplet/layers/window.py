@@ -13,7 +13,7 @@ from ..loops.formulas import Evaluation, Formulas, role, substituted, written
 from ..loops.loop_nest import nodes_of, uses
 from ..loops.tiles import Rows, row_tiles
 from ..shapes.sizes import Extent, ceil_div, usual, varies
-from .knob import Knob, Settings, nearest
+from .knob import CountKnob, Knob, Settings, nearest
 from .layer import Layer
 from .sliding import Sliding
 
@@ -60,7 +60,7 @@ class Window(Layer):
         most = min(width, self.cpu.registers - 2, _MOST_PIXELS)
         counts = {ceil_div(width, pixels) for pixels in range(min(most, 2), most + 1)}
         options = sorted({ceil_div(width, count) for count in counts})
-        return [Knob("pixels", options, nearest(options, _USUAL_PIXELS))]
+        return [CountKnob("pixels", options, nearest(options, _USUAL_PIXELS))]
 
     @property
     def operand(self) -> Tensor | None:

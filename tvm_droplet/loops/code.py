@@ -86,10 +86,10 @@ class Code:
     def store(self, tensor: Tensor, at: Sequence[tirx.Expr], value: tirx.Expr) -> None:
         self._scopes[-1].append(tirx.BufferStore(tensor, value, list(map(index, at))))
 
-    def prefetch(self, tensor: Tensor, offset: tirx.Expr) -> None:
-        """Into the second cache. An offset beyond the tensor does no harm."""
+    def prefetch(self, tensor: Tensor, offset: tirx.Expr, *, is_read_once: bool) -> None:
+        """Into the second cache, or past it. An offset beyond the tensor does no harm."""
         address = tirx.address_of(tensor[(*[0] * (len(tensor.shape) - 1), offset)])
-        call = tirx.call_intrin("void", "tirx.prefetch", address, 0, 2, 1)
+        call = tirx.call_intrin("void", "tirx.prefetch", address, 0, 0 if is_read_once else 2, 1)
         self._scopes[-1].append(tirx.Evaluate(call))
 
     def vector(self, start: int | tirx.Expr, length: int = 0) -> tirx.Expr:

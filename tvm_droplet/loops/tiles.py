@@ -41,10 +41,11 @@ class Ahead(NamedTuple):
     start: tirx.Expr
     step: int | tirx.Expr  # the elements for each step of the sum's outer loops
     usual_step: int
+    is_read_once: bool
 
 
 def fetching(
-    code: Code, tensor: Tensor, size: int, rows: Rows, tallest: int, steps: int
+    code: Code, tensor: Tensor, size: int, rows: Rows, tallest: int, steps: int, is_read_once: bool
 ) -> Callable[[tirx.Expr, tirx.Expr], Ahead]:
     """From where the next `size` weights start, and a tile's number, that tile's share.
 
@@ -57,7 +58,8 @@ def fetching(
     step = each(rows.usual)
     if varies([rows.height]):
         step = code.held(each(tirx.max(rows.height, index(1))))
-    return lambda start, tile: Ahead(tensor, start + tile * steps * step, step, each(rows.usual))
+    usual = each(rows.usual)
+    return lambda start, tile: Ahead(tensor, start + tile * steps * step, step, usual, is_read_once)
 
 
 def row_blocks(
@@ -197,7 +199,8 @@ def _fetch(code: Code, ahead: Ahead, steps: Sequence[tirx.Expr], extents: Sequen
     for step, extent in zip(steps, extents, strict=True):
         number = number * extent + step
     for line in range(0, ahead.usual_step, LINE_BYTES // ahead.tensor.dtype.itemsize):
-        code.prefetch(ahead.tensor, ahead.start + number * ahead.step + line)
+        offset = ahead.start + number * ahead.step + line
+        code.prefetch(ahead.tensor, offset, is_read_once=ahead.is_read_once)
 
 
 def spaced(length: int) -> int:

@@ -28,9 +28,10 @@ _COLD_START_SECS = 0.005  # plus what waking threads and cold pages can add
 _STALL_SECS = 0.03  # a busy host can take a few time slices to wake a virtual core
 _FIRST_HEAT = 8  # kernels that are probed before there is a best to limit the others by
 _BEHIND = (1.3, 1.12)  # times slower at its best, after one round and after two
-_MIN_ROUNDS, _MAX_ROUNDS = 4, 12
+MIN_ROUNDS, _MAX_ROUNDS = 4, 12
 _STAGE_SECS = 0.12  # beyond the fewest rounds, a stage stops when it has taken this long
 _SHORTEST_SAMPLE_SECS = 1.5e-3
+_LONGEST_FOR_A_FIGURE = 0.3  # seconds of one call, beyond which even a thorough contest is brief
 _SPIKE = 1.1
 _DISTURBED = 1.15  # the best's time now, over its calmest
 _CALM_WAIT_SECS = 0.4
@@ -61,6 +62,8 @@ class Contest(Generic[K]):
         self._best_now = math.inf  # as last timed
         self._best_when_calm = math.inf
         self._best_lately = math.inf  # outlives the batch, and so may be stale
+        #: Whether a clear loser too gets its rounds, for its time is to be shown.
+        self.is_thorough = False
         self._stopwatch, self._lock = stopwatch, threading.Lock()
 
     def on(self, stopwatch: Stopwatch[K], action: Callable[[Contest[K]], T]) -> T:
@@ -69,6 +72,7 @@ class Contest(Generic[K]):
         A new best is kept, unless a better one has come from a third machine meanwhile.
         """
         other = Contest(stopwatch)
+        other.is_thorough = self.is_thorough
         with self._lock:
             other.best, other.best_secs = self.best, self.best_secs
         value = action(other)
@@ -87,6 +91,7 @@ class Contest(Generic[K]):
             return self.run(kernels[:_FIRST_HEAT]) + self.run(kernels[_FIRST_HEAT:])
         outcomes = [Outcome() for _ in kernels]
         limit = max(_GIVEN_UP * self._best_lately, _LEAST_PATIENCE_SECS)
+        limit = max(limit, self.is_thorough * 2 * _LONGEST_FOR_A_FIGURE)
         for kernel, outcome in zip(kernels, outcomes, strict=True):
             try:
                 outcome.raw_secs.append(self._stopwatch.probe(kernel, limit))
@@ -121,9 +126,13 @@ class Contest(Generic[K]):
         hopeless_secs = _HOPELESS * self._best_now + _COLD_START_SECS
         if hopeless_secs < raw[0] < hopeless_secs + _STALL_SECS:
             raw.append(self._stopwatch.probe(kernel))
-        if min(raw) > hopeless_secs:
+        if self.is_thorough and min(raw) < max(_LONGEST_FOR_A_FIGURE, hopeless_secs):
+            rounds = _rounds_for(min(raw) + self._best_now)
+            ratios = _without_spikes([self._round(kernel, raw) for _ in range(rounds)])
+        elif min(raw) > hopeless_secs:
             return [min(raw) / self._best_now * self.best_secs]
-        ratios = self._screen(kernel, raw)
+        else:
+            ratios = self._screen(kernel, raw)
         if statistics.fmean(ratios) < 1 - _LEAST_GAIN:
             # The samples that made it a contender are biased in its favour: take fresh ones.
             self._await_calm()
@@ -157,7 +166,7 @@ class Contest(Generic[K]):
             ratios.append(self._round(kernel, raw))
             calm = _without_spikes(ratios)
             is_rout = played >= 2 and max(ratios) < 1 / _HOPELESS  # the old best is dear to time
-            if is_rout or (played >= _MIN_ROUNDS and (_is_ahead(calm, 4.0) or _is_behind(calm))):
+            if is_rout or (played >= MIN_ROUNDS and (_is_ahead(calm, 4.0) or _is_behind(calm))):
                 break
         return _without_spikes(ratios)
 
@@ -192,7 +201,7 @@ class Contest(Generic[K]):
 
 def _rounds_for(round_secs: float) -> int:
     affordable = int(_STAGE_SECS / max(round_secs, 2 * _SHORTEST_SAMPLE_SECS))
-    return min(max(affordable, _MIN_ROUNDS), _MAX_ROUNDS)
+    return min(max(affordable, MIN_ROUNDS), _MAX_ROUNDS)
 
 
 def _without_spikes(values: list[float]) -> list[float]:

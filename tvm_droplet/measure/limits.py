@@ -1,6 +1,8 @@
 """What this machine can do at best: its arithmetic, and its reading of memory."""
 
+import ctypes
 import functools
+import math
 import time
 from collections.abc import Callable
 
@@ -71,9 +73,10 @@ def _secs(write: Callable[..., None], rows: int, length: int, threads: int) -> f
     kernel = tirx.build(
         func.with_attr({"global_symbol": "main", "tirx.noalias": True}), host_target()
     )
-    tensors = [
-        tvm.runtime.tensor(np.full(list(map(int, x.shape)), 0.5, "float32")) for x in func.params
-    ]
+    tensors = [tvm.runtime.empty(list(map(int, x.shape)), "float32") for x in func.params]
+    for tensor in tensors:
+        floats = (ctypes.c_float * math.prod(tensor.shape)).from_address(tensor.data_ptr())
+        np.ctypeslib.as_array(floats).fill(0.5)
 
     def quickest() -> float:
         readings, end = list[float](), time.perf_counter() + _SECS

@@ -34,17 +34,17 @@ class Timing(NamedTuple):
 class ModelClock:
     def __init__(self, engine: NativeEngine, inputs: list[np.ndarray]) -> None:
         self.engine, self.inputs, self.kernels = engine, inputs, engine.kernels() or []
-        self._secs = self._call()[0]
+        self.secs, self.first_secs = self.call()  # the latest call's time, and each kernel's first
 
     def turn(self) -> tuple[float, np.ndarray]:
         """The medians of a block of calls, or one long call: the whole, and each kernel's part."""
         time.sleep(_ASLEEP_SECS)
-        readings = block(self._call, least=1) if self._secs < _LONG_CALL_SECS else [self._call()]
+        readings = block(self.call, least=1) if self.secs < _LONG_CALL_SECS else [self.call()]
         calls, kernels = zip(*readings, strict=True)
-        self._secs = float(np.median(calls))
-        return self._secs, np.median(kernels, axis=0)
+        self.secs = float(np.median(calls))
+        return self.secs, np.median(kernels, axis=0)
 
-    def _call(self) -> tuple[float, np.ndarray]:
+    def call(self) -> tuple[float, np.ndarray]:
         secs = np.zeros(len(self.kernels))
         start = time.perf_counter()
         self.engine.profile(self.inputs, secs)

@@ -105,6 +105,11 @@ class _AdaptiveRunner(PyRunner):
         self._task = None
 
     def run(self, runner_inputs: list[RunnerInput]) -> list[RunnerFuture]:
+        return self.run_contest(runner_inputs, thoroughly=False)
+
+    def run_contest(
+        self, runner_inputs: list[RunnerInput], *, thoroughly: bool
+    ) -> list[RunnerFuture]:
         if not runner_inputs:
             return []
         task = self._task or self._unknown_task()
@@ -116,7 +121,7 @@ class _AdaptiveRunner(PyRunner):
                 )
                 for job in runner_inputs
             ]
-            former_best = task.contest.best
+            former_best, task.contest.is_thorough = task.contest.best, thoroughly
             timing = None if task.error else self._open().run(task.contest, kernels)
 
         @functools.cache
@@ -130,8 +135,17 @@ class _AdaptiveRunner(PyRunner):
             join()  # while the artifacts are sure to be there
         return [RunnerFuture(is_done, lambda i=i: join()[i]) for i in range(len(kernels))]
 
-    def retime_best(self, context: TuneContext) -> tuple[float | None, float | None]:
-        """The seconds that a task's best takes now, and that its unscheduled kernel took."""
+    def retime_best(self, context: TuneContext) -> float | None:
+        """The seconds that a task's best takes now."""
+        contest = self._prepared(context).contest
+        return self._open().perform(contest, Contest.time_best)
+
+    def unscheduled_secs(self, context: TuneContext) -> float | None:
+        """Roughly, from one call. `None` unless the task is timed on this machine's CPU."""
+        secs = self._prepared(context).unscheduled_secs
+        return secs if not self._tracker and device_kind(context.target) == "cpu" else None
+
+    def _prepared(self, context: TuneContext) -> _TaskState:
         self.begin_task(context)
         task = self._task
         assert task is not None
@@ -139,9 +153,7 @@ class _AdaptiveRunner(PyRunner):
             self._prepare(task)
         if task.error:
             raise task.error
-        best_secs = self._open().perform(task.contest, Contest.time_best)
-        on_this_cpu = not self._tracker and device_kind(context.target) == "cpu"
-        return best_secs, task.unscheduled_secs if on_this_cpu else None
+        return task
 
     def outcomes_of(self, context: TuneContext) -> dict[str, Outcome]:
         return self._tasks[_key(context)].outcomes

@@ -14,24 +14,14 @@ from ..shapes.sizes import Extent, Size, Variable, vars_of
 
 
 class Place(NamedTuple):
-    """Where a tensor lies in a larger one, which may have its channels in blocks (NCHWc)."""
+    """Where a tensor lies in a larger one."""
 
     whole: tuple[Extent, ...]
     start: tuple[Extent, ...]
-    block: int = 0
-
-    @property
-    def shape(self) -> tuple[Extent, ...]:
-        batch, *pixels, channels = self.whole
-        return (batch, channels // self.block, *pixels, self.block) if self.block else self.whole
 
     def of(self, indices: Sequence[tvm.ir.Expr]) -> list[tvm.ir.Expr]:
         """The indices in the whole of the element that has these in the tensor."""
-        moved = [i + offset if offset else i for i, offset in zip(indices, self.start, strict=True)]
-        batch, *pixels, channel = moved
-        if not self.block:
-            return moved
-        return [batch, channel // self.block, *pixels, channel % self.block]
+        return [i + offset if offset else i for i, offset in zip(indices, self.start, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -41,7 +31,6 @@ class Kernel:
     digest: int
     is_of_model: bool = True
     places: tuple[Place | None, ...] = ()  # of its parameters
-    is_serial: bool = False
     own_variables: tuple[Variable, ...] = ()
 
     @staticmethod
@@ -60,8 +49,7 @@ class Kernel:
     @property
     def identity(self) -> str:
         """Equal for equal kernels, in any process."""
-        fields = self.name, self.digest, self.is_of_model, self.places, self.is_serial
-        return repr((*fields, self.variables))
+        return repr((self.name, self.digest, self.is_of_model, self.places, self.variables))
 
     def symbol(self, target: Target) -> str:
         return "kernel_" + hashlib.sha256(f"{self.identity} {target}".encode()).hexdigest()[:16]

@@ -10,7 +10,6 @@ from tvm import relax, tirx
 from tvm.target import Target
 
 from ..errors import InputError, writing_to
-from ..graph.choices import Choices
 from ..graph.origins import Ancestry, graphs_of
 from ..graph.repeats import repeats_of
 from ..loops.loop_nest import nodes_of
@@ -37,18 +36,13 @@ def has_native_runtime(target: Target) -> bool:
 
 
 def native_program(
-    mod: tvm.IRModule,
-    target: Target,
-    choices: Choices,
-    ancestry: Ancestry,
-    *,
-    is_needed: bool = False,
+    mod: tvm.IRModule, target: Target, ancestry: Ancestry, *, is_needed: bool = False
 ) -> Program | None:
     """`None` for a model that needs TVM's virtual machine."""
     if not has_native_runtime(target):
         return None
     try:
-        program = program_of(mod, Signature("main", "main", ()), choices, ancestry)
+        program = program_of(mod, Signature("main", "main", ()), ancestry)
     except InputError:
         if is_needed:
             raise

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TypeVar
 
 import tvm
-import tvm_ffi
 from tvm import tirx
 from tvm.target import Target
 
@@ -67,9 +66,8 @@ def _compiled(kernel: Kernel, target: Target) -> bytes:
     try:
         func = ready_kernel(kernel.name, kernel.func, target, is_of_model=kernel.is_of_model)
         for position, place in enumerate(kernel.places):
-            func = with_layout(func, position, place.shape, place.of) if place else func
+            func = with_layout(func, position, place.whole, place.of) if place else func
         func = with_plain_shapes(func) if kernel.is_of_model else func
-        func = _on_one_thread(func) if kernel.is_serial else func
         parameters = [*(variable.var for variable in kernel.variables), *func.params]
         func = tirx.PrimFunc(parameters, func.body, func.ret_type, func.attrs)
         mod = tvm.IRModule({symbol: func.with_attr("global_symbol", symbol)})
@@ -81,13 +79,3 @@ def _compiled(kernel: Kernel, target: Target) -> bytes:
         path.write_bytes(bytes(_OBJECT_BYTES))  # LLVM ends the process if one of its writes fails
         built.write_to_file(str(path), "o")
         return path.read_bytes()
-
-
-def _on_one_thread(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    def serial(loop: tirx.For) -> tirx.For:
-        kind = tirx.ForKind.SERIAL if loop.kind == tirx.ForKind.PARALLEL else loop.kind
-        return tirx.For(
-            loop.loop_var, loop.min, loop.extent, kind, loop.body, None, loop.annotations
-        )
-
-    return func.with_body(tvm_ffi.structural_map(func.body, (tirx.For, serial)))

@@ -4,22 +4,19 @@ import contextlib
 import functools
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 import tvm
 from tvm import relax, tirx
 
 from ..errors import InputError
-from ..graph.choices import Choices, Decision, SiteKey
 from ..graph.origins import Ancestry, origins_in
 from ..graph.relax_graph import operator_of
 from ..graph.repeats import Repeats, repeats_of, step_of
-from ..layers.settings import written_out
-from ..loops.loop_nest import nodes_of
 from ..runtime.metadata import Signature
 from ..shapes.ranges import extents_of
-from ..shapes.sizes import Varies, size_of, usual
+from ..shapes.sizes import Varies, size_of
 from .kernels import Kernel
 from .memory import Layout, Slots, layout_of
 from .steps import (
@@ -40,9 +37,6 @@ from .steps import (
     walk,
 )
 from .views import placed, with_lasting_borders
-
-PARALLEL, SERIAL = "parallel", "serial"
-_SMALL_BYTES = 1 << 17  # a kernel with no more in its tensors may not be worth waking threads for
 
 #: A value, or a tuple of the graph.
 Nested: TypeAlias = "Value | list[Nested]"
@@ -85,15 +79,13 @@ class Program:
         return [counts[name] for name, x in self.routines.items() for _ in launches_in(x.steps)]
 
 
-def program_of(
-    mod: tvm.IRModule, signature: Signature, choices: Choices, ancestry: Ancestry
-) -> Program:
+def program_of(mod: tvm.IRModule, signature: Signature, ancestry: Ancestry) -> Program:
     """Raises `InputError` if the module does something that only TVM's runtime can."""
     entry = mod[signature.symbol]
     if isinstance(entry, tirx.PrimFunc):
         steps = _around_kernel(signature, Kernel.of(signature.symbol, entry, is_of_model=False))
         return Program(ancestry, {"main": Routine(steps, layout_of(steps))})
-    translator = _Translator(mod, choices)
+    translator = _Translator(mod)
     translator.routine(signature.symbol)
     return Program(ancestry, translator.routines)
 
@@ -117,16 +109,15 @@ def _around_kernel(signature: Signature, kernel: Kernel) -> list[Step]:
 
 
 class _Translator:
-    def __init__(self, mod: tvm.IRModule, choices: Choices) -> None:
+    def __init__(self, mod: tvm.IRModule) -> None:
         self.routines: dict[str, Routine] = {}
-        self._mod, self._choices = mod, choices
+        self._mod = mod
         self._origins, self._origin = origins_in(mod), ""
         self._scope: dict[relax.Var, Nested] = {}
         self._callers: list[str] = []
         self._steps: list[Step] = []  # of the routine or the branch that is being translated
         # A model launches most of its kernels many times.
         self._kernel_named = functools.cache(lambda name: Kernel.of(name, mod[name]))
-        self._is_parallel = functools.cache(_is_parallel)
 
     def routine(self, name: str) -> Routine:
         if name in self._callers:
@@ -134,7 +125,7 @@ class _Translator:
         if name not in self.routines:
             callers_scope, callers_origin = self._scope, self._origin
             self._callers.append(name)
-            steps = placed(self._steps_of(self._mod[name]), self._choices)
+            steps = placed(self._steps_of(self._mod[name]))
             self._callers.pop()
             self._scope, self._origin = callers_scope, callers_origin
             if not self._callers:  # the arenas of the others last for one call only
@@ -197,7 +188,7 @@ class _Translator:
         if operator == "call_tir":
             results = _fresh(call.ty)
             values = list(_leaves([self._visit(call.args[1]), results]))
-            kernel = self._kernel(call.args[0].name_hint, values)
+            kernel = self._kernel_named(call.args[0].name_hint)
             self._steps.append(Launch(kernel, values, self._origin))
             return results
         if isinstance(call.op, tvm.ir.GlobalVar):
@@ -230,15 +221,6 @@ class _Translator:
             raise InputError("a loop or a recurrent layer needs fixed sizes inside it")
         return Value.new((layout.size,), "uint8")
 
-    def _kernel(self, name: str, values: list[Value]) -> Kernel:
-        kernel = self._kernel_named(name)
-        if kernel.variables or sum(usual(value.buffer.size) for value in values) > _SMALL_BYTES:
-            return kernel
-        options = [PARALLEL, SERIAL] if self._is_parallel(kernel) else [PARALLEL]
-        site = SiteKey.of(Decision.THREADS, *(value.shape for value in values))
-        chosen = self._choices.choose(site, options, self._origin)
-        return replace(kernel, is_serial=chosen == SERIAL)
-
     def _branch(self, node: relax.If) -> Nested:
         results, sides = _fresh(node.ty), []
         (condition,) = _leaves(self._visit(node.cond))
@@ -248,11 +230,6 @@ class _Translator:
             sides.append(steps)
         self._steps.append(If(condition, *sides))
         return results
-
-
-def _is_parallel(kernel: Kernel) -> bool:
-    loops = nodes_of(written_out(kernel.func).body, tirx.For)
-    return any(loop.kind == tirx.ForKind.PARALLEL for loop in loops)
 
 
 def _fresh(kind: tvm.ir.Type) -> Nested:

@@ -1,4 +1,4 @@
-"""Where tensors lie: inside the concatenation or padding that needs them, and in which layout."""
+"""Where tensors lie: inside the concatenation or padding that needs them."""
 
 import functools
 import operator
@@ -6,11 +6,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..graph.choices import Choices, Decision, SiteKey
 from ..layers.assembly import Assembly, assembly_of
-from ..layers.settings import noted_in
 from ..loops.tensor_layouts import reads_by_element
-from ..shapes.sizes import varies
 from .kernels import Kernel, Place
 from .memory import last_uses
 from .steps import (
@@ -26,14 +23,11 @@ from .steps import (
     walk,
 )
 
-CHANNELS_LAST, BLOCKS = "channels last", "blocks of channels"
 
-
-def placed(steps: Sequence[Step], choices: Choices) -> list[Step]:
+def placed(steps: Sequence[Step]) -> list[Step]:
     """The same work, with fewer copies."""
     views = _Views(steps)
     kept = rewrite_launches(steps, views.without_copies)
-    views.choose_layouts(kept, choices)
     return rewrite_launches(kept, lambda step: [views.applied(step)])
 
 
@@ -88,9 +82,7 @@ class _Views:
             for value in step.values:
                 self._uses[value.buffer].append((step, value))
         self._inside: dict[Buffer, tuple[Value, tuple[int, ...]]] = {}
-        self._blocks: dict[Buffer, int] = {}
         self._is_flexible = functools.cache(_is_flexible)
-        self._lanes = functools.cache(_lanes)
 
     def without_copies(self, step: Launch) -> list[Launch]:
         """The later steps come first, so that a concatenation has its place before its parts."""
@@ -113,38 +105,13 @@ class _Views:
             launches.append(replace(step, kernel=copy, values=values))
         return launches
 
-    def choose_layouts(self, steps: Sequence[Step], choices: Choices) -> None:
-        """Let the model's descent put the channels of an image in blocks."""
-        users: defaultdict[Value, list[Launch]] = defaultdict(list)
-        for step in launches_in(steps):
-            for value in step.values:
-                users[self._where(value)[0]].append(step)
-        for root, launches in users.items():
-            shape = root.shape
-            if (
-                len(shape) != 4
-                or 1 in shape[1:3]
-                or varies(shape[3:])
-                or root.dtype != "float32"
-                or not self._may_move(root)
-            ):
-                continue
-            # Only the vectors of a template are sure to lie within one block.
-            lanes, *others = {self._lanes(step.kernel) for step in launches}
-            if lanes and not others and shape[3] > lanes and shape[3] % lanes == 0:
-                for step in launches:
-                    site = SiteKey.of(Decision.LAYOUT, shape)
-                    if choices.choose(site, [CHANNELS_LAST, BLOCKS], step.origin) == BLOCKS:
-                        self._blocks[root.buffer] = lanes
-
     def applied(self, step: Launch) -> Launch:
         values, places = [], []
         for value in step.values:
             root, start = self._where(value)
-            place = Place(root.shape, start, self._blocks.get(root.buffer, 0))
-            is_moved = root.buffer is not value.buffer or place.block
-            values.append(root._replace(shape=place.shape) if is_moved else value)
-            places.append(place if is_moved else None)
+            is_moved = root.buffer is not value.buffer
+            values.append(root if is_moved else value)
+            places.append(Place(root.shape, start) if is_moved else None)
         if not any(places):
             return step
         return replace(step, values=values, kernel=replace(step.kernel, places=tuple(places)))
@@ -171,10 +138,3 @@ class _Views:
 
 def _is_flexible(kernel: Kernel) -> bool:
     return reads_by_element(kernel.func)
-
-
-def _lanes(kernel: Kernel) -> int:
-    if assembly := assembly_of(kernel.func):
-        return assembly.lanes
-    noted = noted_in(kernel.func)
-    return noted[0].lanes() if noted else 0

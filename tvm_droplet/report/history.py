@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from ..search.batch import DESCENT
 from ..workdir.manifest import TaskEntry
 from ..workdir.models import ModelRecord
-from ..workdir.trial_log import TaskLog, Trial
+from ..workdir.trial_log import RETIMING, TaskLog, Trial
 
 
 @dataclass
@@ -19,7 +19,7 @@ class TaskHistory:
     @property
     def measured_secs(self) -> float:
         """Stored times rank the records, on a scale that can be far from the clock's."""
-        return self.log.quickest_secs or self.best_secs
+        return self.log.clock_secs or self.best_secs
 
     @property
     def cost(self) -> float:
@@ -27,14 +27,13 @@ class TaskHistory:
 
     def moves(self) -> list[str]:
         """The steps of the descent that gave a new best, in words."""
-        words, best, before_batch, batch = [], math.inf, math.inf, None
+        words, best = [], math.inf
         for trial in sorted(self.log.entries, key=lambda t: (t.time, t.secs or math.inf)):
-            if trial.time != batch:
-                batch, before_batch = trial.time, best
             if trial.secs and trial.secs < best:
+                # A step inside a model may prove itself only when it is timed again.
+                is_step = trial.phase == DESCENT or (trial.phase == RETIMING and ":" in trial.move)
+                words += [trial.move] * (is_step and best < math.inf)
                 best = trial.secs
-                if trial.phase == DESCENT and before_batch < math.inf:
-                    words.append(f"{trial.move}, {before_batch / best - 1:.0%} faster")
         return words
 
 

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ..runtime.dimensions import format_sizes
-from ..search.batch import EXPLORATION
 from ..targets.config import TargetConfig
 from ..targets.target import describe_target
-from ..workdir.trial_log import DEFAULT_SCHEDULE, TaskLog
+from ..workdir.trial_log import TaskLog
 from . import units
 
 ADVICE = "interrupted: run the same again to go on, or with 0 trials to export what is stored"
@@ -58,40 +57,40 @@ class Summary:
 
 @dataclass
 class TaskTimes:
-    """What a run knows of a task beyond its records."""
+    """What a run knows of a task beyond its records. Each gain was timed in turns in this run."""
 
     log: TaskLog
     earlier_secs: float | None = None  # stored before this run
-    retimed_secs: float | None = None
-    unscheduled_secs: float | None = None
-    descent_gain: float | None = None  # if it was timed
+    secs: float | None = None  # of its best, at the end
+    is_verified: bool = False
+    speedup: float | None = None
+    descent_gain: float | None = None
+    gain_over_untuned: float | None = None
 
 
 def summarise(
     name: str, calls: float, flop: float, times: TaskTimes, stored_secs: float | None
 ) -> TaskSummary:
-    log, unscheduled, default = times.log, times.unscheduled_secs, times.log.default_secs
-    explored = [trial.secs for trial in log.entries if trial.secs and trial.phase == EXPLORATION]
-    start = min(explored, default=times.earlier_secs)
-    searched = [trial.secs for trial in log.entries if trial.move != DEFAULT_SCHEDULE]
-    end = min(filter(None, [*searched, start]), default=None)
-    secs = stored_secs and (times.retimed_secs or log.quickest_secs or stored_secs)
+    log = times.log
+    secs = stored_secs and (times.secs or log.clock_secs or stored_secs)
     return TaskSummary(
         *(name, calls, len(log.trials), log.tuning_secs, secs),
         gflops=flop / secs / 1e9 if secs else None,
-        speedup=unscheduled / secs if secs and unscheduled else None,
-        descent_gain=times.descent_gain or (start / end if start and end and stored_secs else None),
-        verified=times.retimed_secs is not None,
-        gain_over_untuned=max(default / stored_secs, 1.0) if default and stored_secs else None,
+        speedup=times.speedup,
+        descent_gain=times.descent_gain,
+        verified=times.is_verified,
+        gain_over_untuned=times.gain_over_untuned,
     )
 
 
 def gain_over_untuned(tasks: list[TaskSummary]) -> float | None:
-    """Of the tasks that have been timed, each weighted by its latency."""
-    costs = [(task.calls * task.secs, task.gain_over_untuned) for task in tasks if task.secs]
-    if not any(gain for _, gain in costs):
-        return None
-    return sum(cost * (gain or 1.0) for cost, gain in costs) / sum(cost for cost, _ in costs)
+    """Of the tasks that have such a gain, each weighted by its latency."""
+    costs = [
+        (x.calls * x.secs, x.gain_over_untuned) for x in tasks if x.secs and x.gain_over_untuned
+    ]
+    return (
+        sum(cost * gain for cost, gain in costs) / sum(cost for cost, _ in costs) if costs else None
+    )
 
 
 def describe_machine(target: TargetConfig) -> str:
@@ -155,7 +154,7 @@ def _one_kernel(task: TaskSummary) -> list[str]:
 def _table(tasks: list[TaskSummary]) -> list[str]:
     costs = {task.name: task.calls * (task.secs or 0) for task in tasks}
     latency, effort = sum(costs.values()), sum(task.tuning_secs for task in tasks) or 1.0
-    rows = [("task", "calls", "trials", "of time", "of latency", "best", "GFLOP/s", "descent")]
+    rows = [("task", "calls", "trials", "of time", "of latency", "best", "GFLOP/s", "gain")]
     rows += [
         (
             *(
@@ -165,14 +164,14 @@ def _table(tasks: list[TaskSummary]) -> list[str]:
                 f"{task.tuning_secs / effort:.0%}",
             ),
             *(f"{costs[task.name] / latency:.0%}", units.latency(task.secs or 0)),
-            *(f"{task.gflops:.1f}", f"{task.descent_gain or 1:.2f}x"),
+            *(f"{task.gflops:.1f}", f"{gain:.2f}x" if (gain := task.gain_over_untuned) else ""),
         )
         for task in sorted(tasks, key=lambda task: -costs[task.name])
     ]
     lines = aligned(rows)
     lines.append(f"  estimated latency of these tasks: {units.latency(latency)}")
-    if gain := gain_over_untuned(tasks):
-        lines.append(f"  in them, tuning gains {gain:.2f}x over the untuned library")
+    if overall := gain_over_untuned(tasks):
+        lines.append(f"  in them, tuning gains {overall:.2f}x over the untuned library")
     if all(task.verified for task in tasks):
         lines.append("  verified: each output matches the unscheduled kernel's")
     return lines

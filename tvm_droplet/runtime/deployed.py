@@ -84,9 +84,7 @@ class NativeEngine:
         kinds, sizes = self._sized(inputs) if self._signature.dimensions else (self._outputs, ())
         outputs = [np.empty(*kind) for kind in kinds]
         arguments = _pointers(inputs), _pointers(outputs), ctypes.c_void_p(secs.ctypes.data)
-        if status := getattr(self.code, f"{self._prefix}_profile")(
-            self._model, *arguments, *sizes
-        ):
+        if status := getattr(self.code, f"{self._prefix}_profile")(self._model, *arguments, *sizes):
             raise self._error(status)
 
     def _sized(self, inputs: list[np.ndarray]) -> tuple[list[_Kind], tuple[bytes, ...]]:

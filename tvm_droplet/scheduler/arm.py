@@ -11,7 +11,7 @@ class Arm:
     calls: float  # in one run of the model
     flop: float
     latency: float = math.inf  # the best so far
-    quickest_secs: float | None = None  # by the clock, where stored times are on another scale
+    clock_secs: float | None = None  # by the clock, where stored times are on another scale
     secs: float = 0.0  # of tuning
     trials: int = 0
     slots: int = 0
@@ -26,7 +26,7 @@ class Arm:
 
     @property
     def call_secs(self) -> float:
-        return self.quickest_secs or self.latency
+        return self.clock_secs or self.latency
 
     @property
     def cost(self) -> float:

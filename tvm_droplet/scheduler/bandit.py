@@ -66,14 +66,6 @@ class Bandit:
         self.arms[task].slots += 1
         return task
 
-    def bid(self, task: int) -> float | None:
-        """Its expected gain for each second. `None` while some have had no turn."""
-        if self.uncovered():
-            return None
-        arm = self.arms[task]
-        self._peak = max(other.flop / other.call_secs for other in self.arms)
-        return arm.cost * min(self._jumps(task), self._gap(task)) / self.slot_secs
-
     def expected(self, task: int) -> float:
         arm, gap, jumps = self.arms[task], self._gap(task), self._jumps(task)
         return arm.cost * (gap if jumps >= gap else min(jumps + self._improvement(task), gap))

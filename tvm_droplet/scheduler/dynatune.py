@@ -37,11 +37,6 @@ class SchedulerHooks:
     log_of: Callable[[tvm.IRModule], TaskLog]
     persist: bool = True  # go on with the heaviest tasks when none is expected to gain
     flop_of: Callable[[tvm.IRModule], float] | None = None
-    #: Given the best task's expected gain for each second, or `None` while some have had no turn:
-    #: whether the time is better spent otherwise, so that the loop is to end.
-    is_outbid: Callable[[float | None], bool] = lambda _: False
-    #: Given a batch's seconds, and the seconds that it has taken off the latency.
-    on_gain: Callable[[float, float], None] = lambda *_: None
 
 
 class _DynaTune(PyTaskScheduler):
@@ -84,8 +79,6 @@ class _DynaTune(PyTaskScheduler):
                 return -1
             has_room = len(self._in_flight) < _MOST_IN_FLIGHT
             if has_room and (chosen := bandit.choose(self._in_flight)) is not None:
-                if self.hooks and self.hooks.is_outbid(bandit.bid(chosen)):
-                    return -1
                 return self._launch(bandit, chosen)
             if not self._in_flight:
                 return -1
@@ -132,7 +125,7 @@ class _DynaTune(PyTaskScheduler):
         for batch in (list(trials) for _, trials in groupby(log.trials, lambda trial: trial.time)):
             secs = TaskLog(batch).tuning_secs
             arm.record(secs, len(batch), min(trial.secs or math.inf for trial in batch))
-        arm.quickest_secs, arm.slots = log.quickest_secs, math.ceil(arm.secs / self._slot_secs)
+        arm.clock_secs, arm.slots = log.clock_secs, math.ceil(arm.secs / self._slot_secs)
         stored = best_secs(self._outer().database_, record.ctx.mod)
         if stored and stored < arm.latency:
             arm.record(0.0 if arm.secs else self._slot_secs, 0, stored)
@@ -158,16 +151,12 @@ class _DynaTune(PyTaskScheduler):
         arm, start = bandit.arms[task], self._in_flight.pop(task)
         results = self._outer().join_running_task(task)
         latency = min((mean_secs(r) for r in results if r.error_msg is None), default=math.inf)
-        former_cost = arm.cost
         # An empty batch counts as a trial without gain, or such a task would never leave.
         arm.record(self._clock() - start, len(results) or 1, latency)
         self._trials_done += len(results)
         self._has_succeeded |= latency < math.inf
         if self.hooks:
-            arm.quickest_secs = self.hooks.log_of(self._outer().tasks_[task].ctx.mod).quickest_secs
-            # By the clock: stored times also fall with every win that was only noise.
-            saved = former_cost - arm.cost if former_cost < math.inf else 0.0
-            self.hooks.on_gain(self._clock() - start, saved)
+            arm.clock_secs = self.hooks.log_of(self._outer().tasks_[task].ctx.mod).clock_secs
         arm.closed = not arm.is_covered and arm.trials >= min(FAILURE_LIMIT, self._patience)
 
     def _name_the_untuned(self) -> None:

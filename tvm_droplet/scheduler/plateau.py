@@ -1,4 +1,4 @@
-"""Whether more tuning of a model's tasks is still likely to help."""
+"""Whether more tuning of a model's layers is still likely to help."""
 
 from dataclasses import dataclass, field
 
@@ -15,7 +15,7 @@ class Plateau:
     _gains: list[tuple[float, float]] = field(default_factory=list)  # when, and how much
 
     def record(self, secs: float, gain: float) -> None:
-        """`gain` is the share of the model's latency that a batch has saved."""
+        """`gain` is the share of the model's latency that a heat has saved."""
         self._secs += secs
         self._gains.append((self._secs, gain))
 

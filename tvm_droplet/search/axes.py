@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from .core.axes import INLINE, ROOT, Choice, Factors, Location, Tile, Values
@@ -15,6 +15,11 @@ def flag(is_set: bool, weight: float) -> float:
 
 def with_changes(values: Values, changes: Mapping[int, object]) -> Values:
     return tuple(changes.get(index, value) for index, value in enumerate(values))
+
+
+def directions(old: Sequence[int], new: Sequence[int]) -> str:
+    """Which of some sizes grow, shrink and stay, as in ``+-=``."""
+    return "".join("+" if b > a else "-" if b < a else "=" for a, b in zip(old, new, strict=True))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +46,9 @@ class NamedChoice(Choice):
     def describe(self, old: int, new: int) -> str:
         return f"{self.name}: {self.options[old]} to {self.options[new]}"
 
+    def kind_of(self, old: int, new: int) -> str:
+        return self.describe(old, new)
+
 
 @dataclass(frozen=True)
 class NamedLocation(Location):
@@ -64,6 +72,9 @@ class NamedLocation(Location):
         )
         return f"location of {self.name}: {old_place} to {new_place}"
 
+    def kind_of(self, old: int, new: int) -> str:
+        return f"location: {new if new in (INLINE, ROOT) else directions([old], [new])}"
+
 
 @dataclass(frozen=True)
 class Parallelism:
@@ -80,6 +91,9 @@ class Parallelism:
     def describe(self, old: int, new: int) -> str:
         return f"parallel jobs: {old} to {new}"
 
+    def kind_of(self, old: int, new: int) -> str:
+        return f"parallel jobs: {directions([old], [new])}"
+
 
 @dataclass(frozen=True)
 class WholeVectors:
@@ -94,6 +108,9 @@ class WholeVectors:
 
     def describe(self, old: bool, new: bool) -> str:
         return "vectors: split to whole" if new else "vectors: whole to split"
+
+    def kind_of(self, old: bool, new: bool) -> str:
+        return self.describe(old, new)
 
 
 NamedAxis = NamedTile | NamedChoice | NamedLocation | Parallelism | WholeVectors

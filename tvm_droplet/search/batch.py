@@ -13,6 +13,7 @@ from .history import History
 from .space import Space
 
 EXPLORATION, DESCENT = "exploration", "descent"
+AGAIN = "timed again"  # in place of a move
 
 # LLVM takes about a millisecond for each unrolled store, and then seconds from a thousand on.
 _MOST_CODE_OF_A_START, _MOST_CODE_OF_A_STEP = 300, 700
@@ -42,11 +43,26 @@ class Batch(core.Batch):
         super().__init__(size, space, history, rng)
         self.proposals: list[Proposal] = []
         self.invalid = self.repeated = 0
-        self._any_step = any_step
+        self._any_step, self._most_code_of_a_start = any_step, _MOST_CODE_OF_A_START
 
     def offer(self, point: Point, centre: Point | None = None) -> bool:
         self.repeated += point in self._history.claimed
         return super().offer(point, centre)
+
+    def offer_seed(self, point: Point) -> bool:
+        """A start that has won elsewhere may be as large as a step."""
+        self._most_code_of_a_start = _MOST_CODE_OF_A_STEP
+        is_added = self.offer(point)
+        self._most_code_of_a_start = _MOST_CODE_OF_A_START
+        return is_added
+
+    def offer_again(self, point: Point) -> None:
+        """Add a point that has had its trial."""
+        if point not in self.points and (replayed := self._space.replay(point, 1)):
+            self.points.append(point)
+            self.candidates.append(as_candidate(replayed[1]))
+            self.proposals.append(Proposal(point, self.candidates[-1], DESCENT, AGAIN))
+            self.room -= 1
 
     def offer_settled(self, candidate: MeasureCandidate) -> bool:
         """Add another strategy's decisions, with our own postprocessing and limits."""
@@ -78,7 +94,7 @@ class Batch(core.Batch):
     def _is_too_large(self, point: Point, schedule: Schedule, centre: Point | None) -> bool:
         size = self._space.avoidable_code(point, schedule)
         if centre is None:
-            return size > _MOST_CODE_OF_A_START
+            return size > self._most_code_of_a_start
         if size <= _MOST_CODE_OF_A_STEP:
             return False
         # Another tuner's winner may be larger, and must still have neighbours.

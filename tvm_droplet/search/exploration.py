@@ -1,4 +1,4 @@
-"""Where new starts come from: fitted tiles, evolution and chance."""
+"""Where new starts come from: similar tasks, fitted tiles, evolution and chance."""
 
 from dataclasses import dataclass
 
@@ -27,6 +27,7 @@ class Exploration:
     rng: np.random.Generator
     explorer: Explorer
     leads: bool  # whether `explorer` goes alone for as long as it can, as a user's does
+    seeds: list[Point]  # where similar tasks have ended
     exhausted: bool = False
 
     def __post_init__(self) -> None:
@@ -39,6 +40,8 @@ class Exploration:
             self.explorer.fill(batch, count, batch.offer_candidate)
             if not self.explorer.finished:
                 return count - (batch.room - goal)
+        while self.seeds and batch.room > goal:
+            batch.offer_seed(self.seeds.pop(0))
         best = self.history.best  # MetaSchedule's mutators cannot change a plan
         has_parents = best and best.sketch != self.space.own_sketch
         if has_parents and len(self.history.timings) >= _OPENING_TRIALS:

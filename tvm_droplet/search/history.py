@@ -46,8 +46,13 @@ class History(core.History):
         return super().claim(point, schedule)
 
     def add(self, point: Point, samples: Samples) -> None:
+        """A second timing takes the place of the first, unless it has failed."""
+        if samples is None and self.timings.get(point):
+            return
         super().add(point, samples)
         self._secs[point] = mean_secs(samples)
+        if point == self.best:  # it may have been slower this time
+            self.best = min(self._secs, key=self._secs.__getitem__)
         self._surrogates.clear()
 
     def speed(self, point: Point) -> float:

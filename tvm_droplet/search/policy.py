@@ -15,6 +15,7 @@ from .core.space import Point
 from .descent import TrackedDescent
 from .exploration import Exploration
 from .history import History
+from .relatives import Relatives
 from .space import Space
 
 # After the first descent has begun, each portion of a batch goes to the best bid. A descent bids
@@ -36,6 +37,7 @@ class SearchPolicy(Policy):
     space: Space
     history: History
     exploration: Exploration
+    relatives: Relatives
     is_exact: bool  # otherwise `explore_trials` is rounded up to whole batches
 
     def __post_init__(self) -> None:
@@ -47,6 +49,8 @@ class SearchPolicy(Policy):
         self._spent: set[Point] = set()  # centres with no neighbour left, at any stride
         self._follow_ups: dict[Point, list[Point]] = {}  # by the centre that they are tried from
         self._fruitless_exploration = 0
+        for point in self._starts:
+            self.relatives.note_trial(point, self.history.timings[point] or ())
 
     def tell(self, points: Sequence[Point], timings: Sequence[Samples]) -> None:
         former_best = self.history.best
@@ -56,6 +60,11 @@ class SearchPolicy(Policy):
             asker = self._askers.get(point)
             if samples and not (asker and self.space.are_alike(asker.centre, point)):
                 self._starts.append(point)
+            if samples:
+                self.relatives.note_trial(point, samples)
+            if samples and asker and point != asker.centre:
+                speedup = statistics.fmean(asker.samples) / statistics.fmean(samples)
+                self.relatives.note_move(asker.centre, point, speedup)
         for descent in self._descents:
             asked = [point for point, asker in self._askers.items() if asker is descent]
             former = descent.centre
@@ -145,7 +154,9 @@ class SearchPolicy(Policy):
     def _start(self, start: Point) -> TrackedDescent[Point]:
         # A bound method would make a cycle, and keep the task's schedules until the collector runs.
         neighbours = functools.partial(
-            _neighbours, self.space, self.history, self.rng, self._follow_ups, self._is_thorough
+            _neighbours,
+            *(self.space, self.history, self.relatives, self.rng),
+            *(self._follow_ups, self._is_thorough),
         )
         self._descents.append(
             TrackedDescent(start, self.history.timings[start] or (), neighbours, self.pvalue)
@@ -156,7 +167,9 @@ class SearchPolicy(Policy):
     def _descend(self, descent: TrackedDescent[Point], batch: Batch, count: int) -> int:
         first = len(batch.points)
         offer = functools.partial(batch.offer, centre=descent.centre)
-        descent.ask(count, offer, beyond=not self._is_thorough)
+        if not self._is_thorough and (doubtful := descent.doubt()):
+            batch.offer_again(doubtful)
+        descent.ask(count - (len(batch.points) - first), offer, beyond=not self._is_thorough)
         self._askers |= dict.fromkeys(batch.points[first:], descent)
         return len(batch.points) - first
 
@@ -164,6 +177,7 @@ class SearchPolicy(Policy):
 def _neighbours(
     space: Space,
     history: History,
+    relatives: Relatives,
     rng: Generator,
     follow_ups: Mapping[Point, list[Point]],
     thorough: bool,
@@ -176,4 +190,4 @@ def _neighbours(
     points = space.neighbours(centre, stride)
     ranked = history.rank([point for point in points if space.efficiency(point) >= floor], rng)
     own = space.own_points_like(centre) if stride == 1 and not thorough else []
-    return [*follow_ups.get(centre, ()), *own, *ranked]
+    return [*follow_ups.get(centre, ()), *own, *relatives.winners_first(centre, ranked)]

@@ -55,11 +55,16 @@ class Space(core.Space):
             yield from (Point(other, values) for other in subspace.sketches if other != sketch)
             yield from (Point(sketch, moved) for moved in subspace.paired_moves(values))
 
+    def own_subspace(self) -> Subspace | None:
+        """That of `own_sketch`, if the search may go there."""
+        sketch = self._open_own_sketch() if self._may_open_own else None
+        return None if sketch is None else self._subspaces[sketch]
+
     def own_points_like(self, point: Point) -> list[Point]:
         """The steps from a point of MetaSchedule's to the coordinates that it lacks."""
-        if not self._may_open_own or self._open_own_sketch() in (None, point.sketch):
+        if (own := self.own_subspace()) is None or point.sketch == self.own_sketch:
             return []
-        sketch, own = self._sketches[point.sketch], self._subspaces[self.own_sketch or 0]
+        sketch = self._sketches[point.sketch]
         if not (isinstance(sketch, TiledSketch) and isinstance(own, PlanSubspace)):
             return [Point(own.sketches[0], own.example)]
         similar = [own.with_tile(tile) for tile in sketch.register_tiles(point.values)]
@@ -96,6 +101,13 @@ class Space(core.Space):
         if old.sketch != new.sketch:
             changes.insert(0, f"design space: {old.sketch} to {new.sketch}")
         return ", ".join(changes)
+
+    def kind_of(self, old: Point, new: Point) -> str:
+        """A move, in words that mean the same in a similar kernel."""
+        if not self.are_alike(old, new):
+            return "to a plan"
+        kinds = self.subspace(old.sketch).kinds(old.values, new.values)
+        return ", ".join([f"to design space {new.sketch}"] * (old.sketch != new.sketch) + kinds)
 
     def describe_start(self, point: Point) -> str:
         subspace = self.subspace(point.sketch)

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -19,6 +20,8 @@ from tvm.s_tir.meta_schedule import (
 )
 from tvm.tirx import PrimFunc
 
+from ..experience.experience import Experience
+from ..experience.starts import likeness_of
 from ..loops.loop_nest import untunable_loop
 from .batch import Batch
 from .core import strategy as core
@@ -27,6 +30,7 @@ from .evolution import SurrogateModel, small_evolution
 from .exploration import Exploration
 from .history import History
 from .policy import SearchPolicy
+from .relatives import Relatives
 from .sound_spaces import sound_spaces
 from .space import Space
 
@@ -38,6 +42,10 @@ else:
 logger = logging.getLogger(__name__)
 
 _SMALLEST_EVOLUTION_BATCH = 8
+#: By database and target. MetaSchedule makes a strategy for each task, and they share nothing else.
+_EXPERIENCES: weakref.WeakValueDictionary[tuple[int, str], Experience] = (
+    weakref.WeakValueDictionary()
+)
 
 
 @dataclass
@@ -47,6 +55,7 @@ class SearchHooks:
     batch_size: Callable[[], int] | None = None  # replaces `num_trials_per_iter`
     on_batch: Callable[[Batch], None] | None = None
     finishing: bool = False  # whether the builder takes the steps of `compiler.finishing`
+    experience: Experience | None = None  # by default, that of the tasks with the same database
 
 
 @derived_object
@@ -121,6 +130,12 @@ class DropletSearch(_CoreSearch):
         if self._context is not None:
             design_spaces = sound_spaces(self._context.mod, design_spaces)
         super().pre_tuning(max_trials, num_trials_per_iter, design_spaces, database, cost_model)
+        key = hash(self._running().database), str(self._running().context.target)
+        self._experience = self.hooks.experience or _EXPERIENCES.setdefault(key, Experience())
+
+    def post_tuning(self) -> None:
+        super().post_tuning()
+        del self._experience  # with the database, whose place in memory another may take
 
     def generate_measure_candidates(self) -> list[MeasureCandidate] | None:
         run = self._running()
@@ -165,6 +180,10 @@ class DropletSearch(_CoreSearch):
             model = surrogate if run.cost_model is None else run.cost_model
         explorer = run.embed(strategy, size, model)
         k = max(self._threshold(run.max_trials) - history.stored, history.best is None)
+        funcs = [x for x in run.context.mod.functions.values() if isinstance(x, PrimFunc)]
+        relatives = Relatives(space, likeness_of(funcs[0]), self._experience)
+        is_as_published = self._explorer is not None or self._descent_trials is not None
+        seeds = [] if is_as_published else relatives.seeds()
         return SearchPolicy(
             space,
             history,
@@ -173,7 +192,10 @@ class DropletSearch(_CoreSearch):
             explore_trials=k,
             descent_trials=self._descent_trials,
             pvalue=self._pvalue,
-            exploration=Exploration(space, history, rng, explorer, self._explorer is not None),
+            exploration=Exploration(
+                space, history, rng, explorer, self._explorer is not None, seeds
+            ),
+            relatives=relatives,
             is_exact=self._explore_trials is not None or self._explore_fraction is not None,
         )
 

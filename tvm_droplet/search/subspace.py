@@ -1,13 +1,14 @@
 """The sketches that have the same axes, so that one point's values fit them all."""
 
 import math
+from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from .axes import NamedAxis, NamedChoice, NamedLocation, with_changes
+from .axes import NamedAxis, NamedChoice, NamedLocation, directions, with_changes
 from .core.axes import INLINE, ROOT, Factors, Tile, Values, divisors, prime_factors, single_moves
 
 
@@ -46,6 +47,17 @@ class Subspace:
         return [
             axis.describe(a, b) for axis, a, b in zip(self.axes, old, new, strict=True) if a != b
         ]
+
+    def kinds(self, old: Values, new: Values) -> list[str]:
+        """The same changes, in words that fit any kernel with such axes."""
+        kinds, inner_tiles = [], Counter[int]()
+        for axis, a, b in reversed(list(zip(self.axes, old, new, strict=True))):
+            if isinstance(axis, Tile):
+                inner_tiles[axis.levels] += 1
+                kinds += [f"tile {inner_tiles[axis.levels]}: {directions(a, b)}"] * (a != b)
+            elif a != b:
+                kinds.append(axis.kind_of(a, b))
+        return kinds
 
     def after_move(self, old: Values, new: Values) -> Values | None:
         """`None` for a move that changes nothing or is sure to be rejected."""

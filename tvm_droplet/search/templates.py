@@ -6,7 +6,10 @@ import numpy as np
 import tvm
 from tvm.s_tir import Schedule, Trace
 
-from ..layers.knob import Settings
+from ..experience.experience import Experience
+from ..experience.likeness import Likeness
+from ..experience.starts import first_settings
+from ..layers.knob import Settings, changes
 from ..layers.layer import Layer
 from ..layers.settings import SETTINGS, note_settings, settings_in
 from .core.axes import Values
@@ -38,9 +41,15 @@ class TemplateSketch:
 
 class TemplateSubspace(Subspace):
     def __init__(self, template: Layer) -> None:
-        self._knobs = template.knobs
+        self._template, self._knobs = template, template.knobs
         super().__init__([], tuple(knob.default for knob in self._knobs))
         self._has_begun = False
+
+    def settings(self, values: Values) -> Settings:
+        return {knob.name: value for knob, value in zip(self._knobs, values, strict=True)}
+
+    def start(self, likeness: Likeness, experience: Experience) -> Values:
+        return tuple(first_settings(self._template, likeness, experience).values())
 
     def fitted(self, rng: np.random.Generator) -> Values:
         """The default at first, and then points that are a step or two from it."""
@@ -62,8 +71,11 @@ class TemplateSubspace(Subspace):
                 yield (*values[:position], other, *values[position + 1 :])
 
     def describe(self, old: Values, new: Values) -> list[str]:
+        return changes(self.settings(old), self.settings(new))
+
+    def kinds(self, old: Values, new: Values) -> list[str]:
         triples = zip(self._knobs, old, new, strict=True)
-        return [f"{knob.name}: {_text(a)} to {_text(b)}" for knob, a, b in triples if a != b]
+        return [knob.kind_of(a, b) for knob, a, b in triples if a != b]
 
     def features(self, values: Values) -> list[float]:
         pairs = zip(self._knobs, values, strict=True)
@@ -71,9 +83,3 @@ class TemplateSubspace(Subspace):
 
     def basin(self, values: Values) -> tuple[object, ...]:
         return tuple(value for value in values if isinstance(value, str | tuple))
-
-
-def _text(value: object) -> str:
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    return "x".join(map(str, value)) if isinstance(value, tuple) else str(value)

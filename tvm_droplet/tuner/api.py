@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from ..errors import InputError, require_count
+from ..experience.experience import Experience
 from ..measure.process.fork_client import ForkServer
 from ..report.progress import Progress
 from ..shapes.settling import Shapes, Typical
@@ -22,6 +23,7 @@ from .budget import Budget
 from .contexts import sparing_tvms_logging
 from .model_run import ModelRun
 from .reading import read_workload
+from .remembering import Remembering
 from .result import Interrupted, Result
 from .run import Run
 from .workload import Task, Workload
@@ -103,13 +105,17 @@ def tune(
             outputs=outputs,
             seed=seed,
         )
-        read = replace(for_target(machine.target, progress=display), for_target=for_target)
+        is_here = machine.tracker is None
+        memory = Remembering(machine.target, display, is_here=is_here, has_trials=trials != 0)
+        read = for_target(machine.target, progress=display, recall=memory.so_far)
+        read = replace(read, for_target=for_target)
         folder = re.sub(r"[^\w=.-]+", "_", read.name).lstrip(".")[:100] or "main"
         path = Path("tuning_logs", folder) if work_dir is None else Path(work_dir).expanduser()
-        with open_directory(path, machine.target) as directory:
-            parts = read, machine, directory, budget, seed, display
-            is_here = read.model is not None and machine.tracker is None
-            return (ModelRun(*parts, keep_going=keep_going) if is_here else Run(*parts)).finish()
+        with open_directory(path, machine.target) as directory, memory.keeping():
+            parts = read, machine, directory, budget, seed, display, memory.experience
+            if read.model and is_here:
+                return ModelRun(*parts, keep_going=keep_going).finish()
+            return Run(*parts).finish()
 
 
 def refine(
@@ -137,7 +143,8 @@ def refine(
         open_directory(path, lambda stored: reach(stored).target) as directory,
     ):
         stored, machine = _stored_workload(directory), reach(directory.target)
-        return Run(stored, machine, directory, budget, seed, display, refining=True).finish()
+        parts = stored, machine, directory, budget, seed, display, Experience()
+        return Run(*parts, refining=True).finish()
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ timed and stored beside the default schedule, so a poor fit does no harm.
 
 import logging
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import Any
 
@@ -24,37 +24,38 @@ from ..layers.knob import Settings
 from ..layers.layer import Layer
 from ..layers.settings import note_settings
 from ..loops.loop_nest import nests_of
-from ..loops.plans.stages import stages_of
 from ..search.batch import as_candidate
-from ..search.core.axes import Tile, Values
+from ..search.core.axes import Values
 from ..search.named_sketch import tiles_of
 from ..search.plans.sketch import plan_of
 from ..search.plans.subspace import PlanSubspace
+from ..search.refitting import distance, like_theirs
 from ..search.space import Point, Space
 from ..search.subspace import Subspace
 from ..search.templates import settings_of
 from ..search.tiled_sketch import TiledSketch
 from ..workdir.database import best_secs, ranked_records
-from .recorder import Recorder
-from .refitting import distance, refitted
+from .recorder import Challenger, Recorder
 
 logger = logging.getLogger(__name__)
 
 
-def carry_over(recorder: Recorder, contexts: Mapping[int, ms.TuneContext]) -> None:
-    """`contexts` are a model's tasks, by their workload's line."""
+def carry_over(
+    recorder: Recorder, lines: Collection[int], context_of: Callable[[int], ms.TuneContext]
+) -> None:
+    """`lines` are those of the workloads of a model's tasks."""
     database, seeded = recorder.directory.database, 0
     gone = [
         record
         for line, workload in enumerate(recorder.directory.workloads)
-        if workload is not None and line not in contexts
+        if workload is not None and line not in lines
         for record in ranked_records(database, workload.mod, 1)
     ]
-    for context in contexts.values() if gone else ():
+    for context in map(context_of, lines) if gone else ():
         if not best_secs(database, context.mod) and (seeds := list(_seeds(context, gone))):
             schedules = [default_schedule(context.mod["main"], context.target), *seeds]
-            candidates = list(map(as_candidate, schedules))
-            seeded += any(recorder.retime(context, candidates, why="carried over"))
+            challengers = [Challenger(as_candidate(x), "carried over") for x in schedules]
+            seeded += any(recorder.retime(context, challengers))
     if seeded:
         logger.warning(
             "%d stored kernel(s) are not in the model as it is compiled now: "
@@ -100,7 +101,7 @@ def _settings_like(template: Layer, record: Any) -> Settings:
     if sizes and "tile" in options:
         wanted = np.log([math.prod(sizes[:-1]), sizes[-1] / template.lanes])
         theirs["tile"] = min(options["tile"], key=lambda x: np.abs(np.log(x) - wanted).sum())
-    return {**template.default, **{k: x for k, x in theirs.items() if x in options.get(k, ())}}
+    return template.fitting(theirs)
 
 
 def _plan_like_theirs(
@@ -110,9 +111,7 @@ def _plan_like_theirs(
     nearest = min(planned, key=partial(_gap, mod), default=None)
     if nearest is None or not (plan := plan_of(nearest.trace)):
         return subspace.favourite
-    stages = stages_of(nearest.workload.mod)
-    stage, tiling = max(zip(stages, plan, strict=True), key=lambda pair: pair[0].nest.iterations)
-    return subspace.with_tile([tiling.tile[i] for i in stage.nest.long(stage.nest.spatial)])
+    return subspace.like(plan)
 
 
 def _tiles_like_theirs(
@@ -123,11 +122,4 @@ def _tiles_like_theirs(
         return ()
     nearest = records[gaps.index(min(gaps))]
     old = TiledSketch(nearest.workload.mod, nearest.trace, context.target.kind.name == "llvm")
-    theirs = dict(zip(old.axes, old.read(nearest.trace), strict=True))
-    values = tuple(
-        value if isinstance(axis, Tile) else theirs.get(axis, value)
-        for axis, value in zip(
-            subspace.axes, subspace.fitted(np.random.default_rng(0)), strict=True
-        )
-    )
-    return refitted(subspace, values, tiles_of(nearest.trace))
+    return like_theirs(subspace, old.read(nearest.trace))

@@ -100,8 +100,8 @@ def _program(
     path: Path,
 ) -> _Checked:
     unchecked = check_branches(workload, database, target, path)
-    mod, program, choices = scheduled(workload, database, target)
-    return _Checked(program or program_of(mod, signature, choices, {}), unchecked)
+    mod, program = scheduled(workload, database, target)
+    return _Checked(program or program_of(mod, signature, {}), unchecked)
 
 
 def _merit(build: Build) -> tuple[int, int]:

@@ -1,6 +1,5 @@
 """From a workload and its records to a verified library."""
 
-from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
@@ -14,8 +13,6 @@ from ..compiler.export import check_exportable, write_library
 from ..compiler.lowering import Unsound, check
 from ..compiler.variants import Scheduled, schedule
 from ..errors import TuningError
-from ..frontend.kernel import RangedKernel
-from ..graph.choices import Choices
 from ..runtime.tensors import Arrays
 from ..targets.machine import TargetMachine
 from ..targets.target import device_kind, host_target, runs_here
@@ -63,21 +60,19 @@ def scheduled(workload: Workload, database: ms.Database | None, target: Target) 
     if workload.model:
         return schedule(workload.model, database, target)
     if workload.kernels:
-        return Scheduled(_with_ranges(workload.kernels, database, target), None, Choices())
+        return Scheduled(_with_ranges(workload, database, target), None)
     symbols = symbols_of([task.name for task in workload.tasks])
     funcs = {symbol: task.func for symbol, task in zip(symbols, workload.tasks, strict=True)}
-    mod, _ = apply_schedules(tvm.IRModule(funcs), database, target)
+    mod, _ = apply_schedules(tvm.IRModule(funcs), database, target, workload.experience)
     # Only now, for the symbol is part of the key by which a kernel's records are found.
     mod = tvm.IRModule({name: mod[name].with_attr("global_symbol", name) for name in funcs})
-    return Scheduled(mod, None, Choices())
+    return Scheduled(mod, None)
 
 
-def _with_ranges(
-    kernels: Mapping[str, RangedKernel], database: ms.Database | None, target: Target
-) -> tvm.IRModule:
-    funcs = {}
+def _with_ranges(workload: Workload, database: ms.Database | None, target: Target) -> tvm.IRModule:
+    kernels, funcs = workload.kernels, {}
     for (name, kernel), symbol in zip(kernels.items(), symbols_of(kernels), strict=True):
-        best = partial(scheduled_kernel, name, database=database, target=target)
+        best = partial(scheduled_kernel, name, database, target, workload.experience)
         func = assembled(kernel, best, target) if kernel.dimensions else best(kernel.func)
         funcs[symbol] = func.with_attr("global_symbol", symbol)
     return tvm.IRModule(funcs)

@@ -1,6 +1,9 @@
-"""The run of a model on this machine's CPU, where the whole model can be timed too."""
+"""The run of a model on this machine's CPU, where the whole model can be timed too.
 
-import logging
+Its time goes in cycles, each of three parts: the layers' joint descent, the model's own steps, and
+MetaSchedule's loop for the other kernels.
+"""
+
 import math
 import tempfile
 import time
@@ -10,24 +13,31 @@ from typing import Any
 
 from tvm.s_tir import meta_schedule as ms
 
-from ..compiler.variants import schedule
+from ..compiler.variants import with_choices
 from ..errors import writing_to
 from ..measure.in_model import Setting
 from ..program.linking import link_for_trials
 from ..report.summary import ModelSummary
 from ..scheduler.dynatune import DynaTune, SchedulerHooks
-from ..scheduler.plateau import Plateau
 from ..targets.linker import find_linker
+from ..targets.target import threads_of
+from ..workdir.database import best_secs
 from ..workdir.models import ModelRecord
+from .model_build import Built
 from .model_descent import ModelDescent
+from .model_figures import figures_of, figures_secs
+from .model_layers import ModelLayers
 from .result import Result
 from .run import Run
-
-logger = logging.getLogger(__name__)
+from .workload import Task
 
 _LEAST_SHARE = 0.007  # a kernel with so much of a call may have 1% once the others are tuned
-_MOST_FOR_STEPS = 0.4  # of the time
+_LEAST_TASK_SECS = 1.5  # for a kernel that is no layer to get anywhere
+_HEADROOM = 2.0  # such a kernel starts further from its best, and so gets more than its share
+_MOST_FOR_STEPS = 0.3  # of the time
 _TRIALS_FOR_STEPS = 16  # for each task; a smaller budget of trials is meant to be over quickly
+_CYCLE_SECS = 15.0  # at first; later a cycle is half of the time so far
+_LEAST_GAIN = 0.005  # of a call, for the other kernels to get another turn
 _PATIENCE = 40
 
 
@@ -37,7 +47,7 @@ class ModelRun(Run):
 
     def finish(self) -> Result:
         self._descent: ModelDescent | None = None
-        self._plateau, self._is_settled, self._has_tasks_tuned = Plateau(), False, False
+        self._is_settled = False
         with writing_to("the temporary folder"):
             scratch = tempfile.TemporaryDirectory()
         with scratch as folder:
@@ -45,47 +55,149 @@ class ModelRun(Run):
             return super().finish()
 
     def _prepare(self, *, has_budget: bool) -> None:
-        model, target = self.workload.model, self.machine.target
-        if model and has_budget and schedule(model, None, target).program:
-            record = self.directory.models.setdefault(self.workload.name, ModelRecord())
-            self._descent = ModelDescent(model, target, self.directory, record)
-            link_for_trials(find_linker(), self._runtime)
+        model, target, directory = self.workload.model, self.machine.target, self.directory
+        if model and has_budget and (built := Built.of(model, directory.database, target)):
+            self._record = directory.models.setdefault(self.workload.name, ModelRecord())
+            self._record.latencies = None  # they would be another library's, if this run is cut off
+            is_untuned = not model.chosen and not self._tuned()
+            self._untuned = built if is_untuned else None
+            self._descent = ModelDescent(built, target, directory, self._record)
+            parts = self._recorder, target, model.reference.tolerance, self.experience, self.seed
+            self._layers = ModelLayers(*parts)
             self._runner.setting_of = self._setting_of
             self._follow(self._descent)
 
-    def _spend(self, deadline: float) -> None:
+    def _search(self) -> None:
         if (descent := self._descent) is None:
-            return super()._spend(deadline)
-        while time.monotonic() < (
-            end := deadline - min(descent.closing_secs, self.budget.secs / 5)
+            return super()._search()
+        ranges = sum(x.most / x.usual for x in descent.model.dimensions)
+        closing = descent.build_secs + figures_secs(descent.secs) + 4 * ranges * descent.secs
+        self._kept_back_secs = min(closing, self.budget.secs / 4)
+        end = self.budget.deadline - self._kept_back_secs
+        self._builder.is_impatient = True
+        self._layers.follow(descent.centre, self._tasks)
+        while self._cycle(descent, end):
+            pass
+        self._is_settled = self._may_stop and time.monotonic() < end - 2 * descent.step_secs
+        if self._trials_left and end == math.inf:  # they go to points that are further away
+            self._spend(end, self._tasks)
+        self._builder.is_impatient = False
+        return self._layers.close()
+
+    def _cycle(self, descent: ModelDescent, end: float) -> bool:
+        """Says whether another one may gain."""
+        start, before = time.monotonic(), len(self._trials)
+        secs = min(max(_CYCLE_SECS, (start - self.budget.start) / 2), end - start)
+        secs = end - start if end - start < 1.5 * secs else secs  # or a stump would be left
+        share = self._share_of_others(descent)
+        for_others = math.ceil(share * self._trials_left) if self.budget.trials else 0
+        for_layers = self._trials_left - for_others
+        until = start + (1 - share) * secs if end < math.inf else end
+        has_raced = self._descend_layers(until, for_layers)
+        has_stepped = self._take_steps(descent, end)
+        others_end = min(time.monotonic() + share * secs, end) if end < math.inf else end
+        others_gain = self._tune_others(descent, others_end)
+        if not self._trials_left or time.monotonic() > end - _LEAST_TASK_SECS:
+            return False
+        if not self._may_stop:
+            return len(self._trials) > before or (has_raced and end < math.inf)
+        has_layers_left = has_raced and not self._layers.is_settled
+        return has_layers_left or has_stepped or others_gain > _LEAST_GAIN
+
+    def _descend_layers(self, deadline: float, trials: float) -> bool:
+        """Says whether there was a heat."""
+        most, heats = len(self._trials) + trials, 0
+        self._layers.begin(trials)
+        while (left := most - len(self._trials)) > 0:
+            if not self._layers.run_heat(deadline, left, persists=not self._may_stop):
+                break
+            heats += 1
+        return heats > 0
+
+    def _take_steps(self, descent: ModelDescent, end: float) -> bool:
+        """Says whether the model has changed."""
+        trials, steps = self.budget.trials or math.inf, len(self._record.steps)
+        while (
+            trials >= _TRIALS_FOR_STEPS * len(self._tasks)
+            and descent.has_steps_left
+            and descent.spent_secs + descent.step_secs < _MOST_FOR_STEPS * self.budget.secs
+            and time.monotonic() + descent.step_secs < end
         ):
-            self._end, self._was_outbid = end, False
-            if len(self._trials) < (self.budget.trials or math.inf):
-                super()._spend(end)
-            self._has_tasks_tuned |= not self._was_outbid
-            if not self._step_bid(descent):
-                self._is_settled = self._may_stop and time.monotonic() < end - descent.step_secs
-                return None
-            descent.step(has_tasks_tuned=self._has_tasks_tuned)
-            self._follow(descent)
+            descent.step()
+        if len(self._record.steps) == steps:
+            return False
+        self._follow(descent)
+        self._layers.follow(descent.centre, self._tasks)
+        self._layers.begin(self._trials_left)
+        return True
+
+    def _tune_others(self, descent: ModelDescent, deadline: float) -> float:
+        """Returns the share of a call that this has saved, by the records."""
+        database, shares = self.directory.database, descent.shares()
+        others = self._others()
+        if (
+            not others
+            or not self._trials_left
+            or deadline - time.monotonic() < _LEAST_TASK_SECS / 2
+        ):
+            return 0.0
+        before = {line: best_secs(database, task.mod) for line, task in others.items()}
+        self._spend(deadline, others)
+        ratios = {
+            task.kernel: (best_secs(database, task.mod) or 0.0) / (before[line] or math.inf)
+            for line, task in others.items()
+        }
+        return sum(shares[name] * (1 - ratio) for name, ratio in ratios.items())
+
+    def _others(self) -> dict[int, Task]:
+        return {line: x for line, x in self._tasks.items() if line not in self._layers.layers}
+
+    def _share_of_others(self, descent: ModelDescent) -> float:
+        """Of the time."""
+        others, shares = self._others(), descent.shares()
+        if not self._layers.layers or (self._layers.is_settled and self._may_stop):
+            return 1.0
+        own = sum(shares[name] for name in {task.kernel for task in others.values()})
+        least = len(others) * _LEAST_TASK_SECS / _CYCLE_SECS
+        return min(max(_HEADROOM * own, least), max(own, 0.5), 0.9)
 
     def _scheduler(self, deadline: float) -> ms.TaskScheduler:
-        if (descent := self._descent) is None:
+        if self._descent is None:
             return super()._scheduler(deadline)
         scheduler = DynaTune(seed=self.seed, patience=_PATIENCE)
         scheduler.hooks = SchedulerHooks(
             *(self._sizer, deadline, self.directory.log_of),
             persist=not self._may_stop,
             flop_of=lambda mod: self._tasks[self.directory.line_of(mod)].flop,
-            is_outbid=lambda bid: self._is_outbid(descent, bid),
-            on_gain=lambda secs, saved: self._note_gain(secs, saved / descent.secs),
         )
         return scheduler
 
     def _verify(self) -> None:
         super()._verify()
-        if self._descent:
-            self._descent.measure()
+        if (descent := self._descent) is None:
+            return
+        model, target = descent.model, self.machine.target
+        tuned = Built.of(model, self.directory.database, target)
+        untuned = self._untuned or Built.of(with_choices(model, {}), None, target)
+        assert tuned and untuned
+        figures = figures_of(tuned, untuned, threads_of(target))
+        self._record.latencies, self._record.profile = figures.latencies, figures.profile
+        self.directory.store_models()
+        for line, task in self._tasks.items():
+            times, layer = self._times[line], self._layers.layers.get(line)
+            if tuned.are_usual(task.sizes) and task.kernel in figures.kernels:
+                times.secs, times.gain_over_untuned = figures.kernels[task.kernel]
+                times.descent_gain = times.gain_over_untuned if layer else None
+            elif layer and layer.secs:
+                times.secs = layer.secs / task.calls
+
+    def _is_due(self, line: int) -> bool:
+        is_placed = self._descent is not None and line in self._layers.layers
+        return not is_placed and super()._is_due(line)
+
+    @property
+    def _times_figures(self) -> bool:
+        return self._descent is None and super()._times_figures
 
     def _of_the_model(self) -> dict[str, Any]:
         record = self.directory.models.get(self.workload.name)
@@ -100,25 +212,6 @@ class ModelRun(Run):
     def _may_stop(self) -> bool:
         return not self.keep_going and self.budget.trials is None
 
-    def _note_gain(self, secs: float, share: float) -> None:
-        if self._has_tasks_tuned:
-            self._plateau.record(secs, share)
-
-    def _is_outbid(self, descent: ModelDescent, tasks_bid: float | None) -> bool:
-        self._has_tasks_tuned |= tasks_bid is not None
-        self._was_outbid = self._step_bid(descent) > (tasks_bid or 0.0)
-        return self._was_outbid or (self._may_stop and self._plateau.is_reached)
-
-    def _step_bid(self, descent: ModelDescent) -> float:
-        budget, secs = self.budget, descent.step_secs
-        is_brief = budget.trials is not None and budget.trials < _TRIALS_FOR_STEPS * len(
-            self._tasks
-        )
-        has_time = time.monotonic() + secs < self._end
-        if is_brief or not has_time or descent.spent_secs + secs > _MOST_FOR_STEPS * budget.secs:
-            return 0.0
-        return descent.bid(has_tasks_tuned=self._has_tasks_tuned)
-
     def _follow(self, descent: ModelDescent) -> None:
         """Take the tasks from the model as it is now."""
         workload, shares, model = self.workload, descent.shares(), descent.model
@@ -126,10 +219,14 @@ class ModelRun(Run):
             workload = replace(workload, model=model)
         else:
             workload = workload.with_model(model, self.machine.target)
-        self._adopt(workload.promoting(lambda task: shares[task.name] > _LEAST_SHARE))
+        secs_left = max(self.budget.deadline - time.monotonic(), _LEAST_TASK_SECS)
+        least = max(_LEAST_SHARE, _LEAST_TASK_SECS / secs_left / _HEADROOM)
+        self._adopt(workload.promoting(lambda task: shares[task.kernel] > least))
         self._describe()
 
     def _setting_of(self, context: ms.TuneContext) -> Setting | None:
         task = self._tasks[self.directory.line_of(context.mod)]
         assert self._descent is not None
+        if not self._runtime.exists():
+            link_for_trials(find_linker(), self._runtime)
         return Setting(str(self._runtime), task.weights, self._descent.weight_bytes)

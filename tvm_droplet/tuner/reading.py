@@ -3,7 +3,8 @@
 import os
 import runpy
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from tvm.tirx import PrimFunc
 
 from ..compiler.lowering import lower
 from ..errors import InputError, cause, require_names, suggest
+from ..experience.experience import Experience
+from ..frontend.model import Imported
 from ..frontend.relax import read_relax
 from ..graph.relax_graph import has_graph
 from ..report.progress import Progress
@@ -32,8 +35,12 @@ def read_workload(
     outputs: Sequence[str] | None = None,
     seed: int = 0,
     progress: Progress | None = None,
+    recall: Callable[[Imported | None], Experience | None] = lambda _: None,
 ) -> Workload:
-    """A model comes out lowered, and checked against its reference."""
+    """A model comes out lowered, and checked against its reference.
+
+    `recall` gives what is known of the machine, for a model or for kernels.
+    """
     require_names("shapes", shapes, "shapes")
     require_names("typical", typical, "sizes")
     if outputs is not None and not (
@@ -66,9 +73,11 @@ def read_workload(
             elif isinstance(source, tvm.IRModule) and has_graph(source):
                 model = read_relax(source, target, given, seed, shapes, typical)
             else:
-                return of_kernels(*_kernels_in(source, name), given, shapes, typical)
+                kernels = of_kernels(*_kernels_in(source, name), given, shapes, typical)
+                return replace(kernels, experience=recall(None))
+    experience = recall(model)
     with progress.stage("compiling and checking"):
-        return of_model(name or model.name, lower(model, target), target)
+        return of_model(name or model.name, lower(model, target, experience), target)
 
 
 def _kernels_in(source: object, name: str | None) -> tuple[str, dict[str, PrimFunc]]:

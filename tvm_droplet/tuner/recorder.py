@@ -4,26 +4,51 @@ import math
 import shutil
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from tvm.ir.utils import derived_object
+from tvm.s_tir import Schedule
 from tvm.s_tir import meta_schedule as ms
+from tvm.target import Target
 
 from ..measure.builder import WarmBuilder
-from ..measure.contest import Outcome
+from ..measure.contest import MIN_ROUNDS, Outcome
 from ..measure.errors import NotMeasured
 from ..measure.runner import AdaptiveRunner
-from ..search.batch import Batch
+from ..search.batch import Batch, as_candidate
 from ..targets.target import device_kind
 from ..workdir.database import mean_secs
 from ..workdir.directory import WorkDirectory
 from ..workdir.trial_log import RETIMING, Trial
+from .workload import Task
 
 _FAILED_SECS = 1e10  # MetaSchedule's mark
+_MOST_READINGS = 32  # in the log, of a kernel that a model calls many times
 _STAGES = ("search", "build", "measure")
 #: A candidate, its build, its run, and the phase and the move that it came from.
 _Row = tuple[ms.MeasureCandidate, ms.builder.BuilderResult, ms.runner.RunnerResult, tuple[str, str]]
+
+
+class Challenger(NamedTuple):
+    """A schedule that is timed outside the search."""
+
+    candidate: ms.MeasureCandidate
+    why: str = ""
+    is_logged: bool = False  # even if it loses
+
+
+class Timed(NamedTuple):
+    """A schedule that has been timed inside its model."""
+
+    task: Task
+    schedule: Schedule
+    phase: str
+    move: str
+    secs: float | None = None  # on the scale of the task's records
+    raw_secs: Sequence[float] = ()
+    error: str | None = None
 
 
 @derived_object
@@ -70,13 +95,16 @@ class Recorder(ms.measure_callback.PyMeasureCallback):
     def retime(
         self,
         context: ms.TuneContext,
-        candidates: Sequence[ms.MeasureCandidate],
+        challengers: Sequence[Challenger],
         below: float = math.inf,
-        why: str = "",
         *,
-        log_losers: bool = False,
+        thoroughly: bool = False,
     ) -> list[float | None]:
-        """Time candidates outside the search, and store those that come out `below` a time."""
+        """Time schedules outside the search, and store those that come out `below` a time.
+
+        If it is to be done `thoroughly`, a time that rests on too few rounds is not returned.
+        """
+        candidates = [challenger.candidate for challenger in challengers]
         self._runner.begin_task(context)
         built = self._builder.build(
             [ms.builder.BuilderInput(c.sch.mod, context.target) for c in candidates]
@@ -87,18 +115,48 @@ class Recorder(ms.measure_callback.PyMeasureCallback):
             for i, artifact in enumerate(built)
             if artifact.error_msg is None
         }
-        futures = zip(jobs, self._runner.run(list(jobs.values())), strict=True)
+        futures = zip(
+            jobs, self._runner.run_contest(list(jobs.values()), thoroughly=thoroughly), strict=True
+        )
         results = {i: r for i, future in futures if (r := future.result()).error_msg is None}
-        if kept := [i for i, result in results.items() if log_losers or mean_secs(result) < below]:
-            rows = [(candidates[i], built[i], results[i], (RETIMING, why)) for i in kept]
+        if kept := [
+            i for i, r in results.items() if challengers[i].is_logged or mean_secs(r) < below
+        ]:
+            rows = [
+                (candidates[i], built[i], results[i], (RETIMING, challengers[i].why)) for i in kept
+            ]
             self._store(context, rows, below)
-        return [mean_secs(results[i]) if i in results else None for i in range(len(candidates))]
+        least = MIN_ROUNDS if thoroughly else 1
+        timed = {i: mean_secs(r) for i, r in results.items() if len(r.run_secs) >= least}
+        return [timed.get(i) for i in range(len(candidates))]
+
+    def store_timed(
+        self, rows: Sequence[Timed], target: Target, spent: Mapping[str, float]
+    ) -> None:
+        """`spent` has their seconds together, by stage."""
+        shares = {stage: round(spent.get(stage, 0) / max(len(rows), 1), 5) for stage in _STAGES}
+        records, trials, now = [], [], self._now()
+        for task, schedule, phase, move, secs, raw, error in rows:
+            line = self.directory.line_of(task.mod)
+            workload = self.directory.database.commit_workload(task.mod)
+            stored, arguments = [secs or _FAILED_SECS], as_candidate(schedule).args_info
+            records.append(
+                ms.database.TuningRecord(schedule.trace, workload, stored, target, arguments)
+            )
+            readings = list(raw[:: len(raw) // _MOST_READINGS + 1])
+            trials.append(Trial(now, task.name, line, phase, move, secs, readings, error, shares))
+        self.directory.store(records, trials)
+        if counted := [trial for trial in trials if trial.phase != RETIMING]:
+            self._on_trials(counted)
+
+    def _now(self) -> float:
+        return round(time.monotonic() - self._origin, 3)
 
     def _store(
         self, context: ms.TuneContext, rows: list[_Row], below: float = math.inf
     ) -> list[Trial]:
         line, outcomes = self.directory.line_of(context.mod), self._runner.outcomes_of(context)
-        spent, now = self._spent_each(line, len(rows)), round(time.monotonic() - self._origin, 3)
+        spent, now = self._spent_each(line, len(rows)), self._now()
         workload = self.directory.database.commit_workload(context.mod)
         records, trials = [], []
         for candidate, artifact, result, (phase, move) in rows:

@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 from tvm.s_tir import meta_schedule as ms
 
 from ..errors import TuningError, cause
+from ..experience.experience import Experience
 from ..layers.catalogue import is_layer
 from ..measure.builder import WarmBuilder
 from ..measure.errors import MeasureError
@@ -21,14 +23,14 @@ from ..runtime.cores import usable_cores
 from ..scheduler.batch_size import BatchSizer
 from ..scheduler.dynatune import FAILURE_LIMIT, DynaTune, SchedulerHooks
 from ..search.batch import DESCENT, Batch
-from ..search.strategy import DropletSearch
+from ..search.strategy import DropletSearch, SearchHooks
 from ..targets.machine import TargetMachine
 from ..targets.target import pass_context, target_config
 from ..workdir.database import best_secs
 from ..workdir.directory import WorkDirectory
 from ..workdir.manifest import TaskEntry
 from ..workdir.trial_log import TaskLog, Trial
-from . import baseline, playoff
+from . import closing, playoff
 from .budget import Budget
 from .carry_over import carry_over
 from .contexts import make_context, tvm_log_in
@@ -42,8 +44,9 @@ logger = logging.getLogger(__name__)
 _UNLIMITED = 1 << 30
 _GRACE_SECS = 2.0  # for the batch that is in flight at the time limit
 _FINAL_SECS = 1.5  # kept back from a lone task's time for its play-off
-_BASELINE_SECS = 0.2  # for timing each task's default schedule
+_CLOSING_SECS = 0.4  # for timing each task's best against its default schedule and others
 _VERIFY_SECS = 0.05  # and for timing each kernel's winner again
+_LONGEST_UNSCHEDULED_SECS = 0.25  # of one call, for a speed-up over it to be timed
 # A schedule that takes longer has a near twin that does not.
 _BUILD_TIMEOUT_SECS = {"llvm": 5.0, "cuda": 40.0}
 
@@ -56,6 +59,7 @@ class Run:
     budget: Budget
     seed: int
     progress: Progress
+    experience: Experience  # of this machine, to which the run adds
     refining: bool = False  # skip exploration, and first review what another tuner has stored
 
     def __post_init__(self) -> None:
@@ -76,7 +80,9 @@ class Run:
         self._preparing_secs = time.monotonic() - self.budget.start
         self._kept_back_secs = _FINAL_SECS
         self._times: dict[int, TaskTimes] = {}
-        self._known_contexts: dict[int, ms.TuneContext] = {}
+        self._contexts: dict[int, ms.TuneContext] = {}
+        # A resumed run must not draw the starts again that the first one has measured.
+        self._rng = np.random.default_rng([self.seed, len(directory.trials)])
         self._adopt(as_stored(self.workload, directory, target))
         for task in self.workload.tasks:
             if obstacle := task.obstacle:
@@ -114,39 +120,36 @@ class Run:
                     self._runner.begin_run(directory.database, self._builder)
                     self._set_deadline(budget.deadline + _GRACE_SECS)
                     if self.workload.model and was_here:
-                        carry_over(self._recorder, self._contexts())
+                        carry_over(self._recorder, self._tasks, self._context)
                     if has_budget and self._tasks:
                         with self.progress.bar(budget.deadline, budget.trials):
-                            self._search(self._contexts())
+                            self._search()
                     self._verify()
         except KeyboardInterrupt:
             raise Interrupted(self._result(interrupted=True)) from None
         self._require_a_result()
         return self._result(interrupted=False)
 
-    def _contexts(self) -> dict[int, ms.TuneContext]:
-        # A resumed run must not draw the starts again that the first one has measured.
-        rng = np.random.default_rng([self.seed, len(self.directory.trials)])
-        contexts = self._known_contexts
-        for line, task in self._tasks.items():
-            if line in contexts:
-                continue
-            k = self.budget.explore_trials(len(self._tasks), usable_cores(), self._sizer.full_batch)
+    def _context(self, line: int) -> ms.TuneContext:
+        if line not in self._contexts:
+            task, sizer = self._tasks[line], self._sizer
+            k = self.budget.explore_trials(len(self._tasks), usable_cores(), sizer.full_batch)
             has_descended = any(trial.phase == DESCENT for trial in self._times[line].log.entries)
-            k = min(k, self._sizer.workers) if is_layer(task.func) else k  # it starts well
+            k = min(k, sizer.workers) if is_layer(task.func) else k  # it starts well
             strategy = DropletSearch(explore_trials=0 if self.refining or has_descended else k)
-            strategy.hooks.finishing = self._builder.finishing
-            strategy.hooks.batch_size = partial(self._begin_batch, line)
-            strategy.hooks.on_batch = partial(self._note_batch, line)
-            seed = int(rng.integers(1, 2**31 - 1))
-            contexts[line] = make_context(task, self.machine.target, strategy, seed)
-        return {line: contexts[line] for line in self._tasks}
+            strategy.hooks = SearchHooks(
+                *(partial(self._begin_batch, line), partial(self._note_batch, line)),
+                *(self._builder.finishing, self.experience),
+            )
+            seed = int(self._rng.integers(1, 2**31 - 1))
+            self._contexts[line] = make_context(task, self.machine.target, strategy, seed)
+        return self._contexts[line]
 
     def _prepare(self, *, has_budget: bool) -> None:
         """For what a model's run does before its tasks have contexts."""
 
-    def _search(self, contexts: dict[int, ms.TuneContext]) -> None:
-        budget = self.budget
+    def _search(self) -> None:
+        budget, contexts = self.budget, {line: self._context(line) for line in self._tasks}
         for line, context in contexts.items() if self.refining else ():
             # With many tasks, most of the time must be left for the descent.
             is_early = time.monotonic() < budget.start + budget.secs / 3
@@ -155,21 +158,23 @@ class Run:
         has_final = len(contexts) == 1
         verifying = 0 if self.workload.model else _VERIFY_SECS * len(contexts)
         deadline = budget.deadline - min(has_final * _FINAL_SECS + verifying, budget.secs / 10)
-        plain = sum(not is_layer(task.func) for task in self._tasks.values())
-        deadline -= min(_BASELINE_SECS * plain, budget.secs / 5)
+        deadline -= min(_CLOSING_SECS * len(contexts), budget.secs / 5)
         self._kept_back_secs = max(budget.deadline - deadline, _FINAL_SECS)
         self._builder.is_impatient = not self.refining  # another tuner's winners may be large
-        self._spend(deadline)
+        self._spend(deadline, self._tasks)
         self._builder.is_impatient = False
         for line in self._tuned() if has_final and len(self._tasks) == 1 else ():
-            self._times[line].descent_gain = playoff.final(self._recorder, self._contexts()[line])
+            playoff.final(self._recorder, contexts[line])
 
-    def _spend(self, deadline: float) -> None:
-        """Run MetaSchedule's loop, on what is left of the trials."""
-        calls = [task.calls for task in self._tasks.values()]
-        trials = (self.budget.trials or _UNLIMITED) - len(self._trials)
+    @property
+    def _trials_left(self) -> float:
+        return (self.budget.trials or math.inf) - len(self._trials)
+
+    def _spend(self, deadline: float, tasks: Mapping[int, Task]) -> None:
+        """Run MetaSchedule's loop on some of the tasks, with what is left of the trials."""
+        calls, trials = [x.calls for x in tasks.values()], int(min(self._trials_left, _UNLIMITED))
         self._scheduler(deadline).tune(
-            *(list(self._contexts().values()), calls, trials, trials, self._sizer.full_batch),
+            *(list(map(self._context, tasks)), calls, trials, trials, self._sizer.full_batch),
             *(self._builder, self._runner, [self._recorder], self.directory.database, None),
         )
 
@@ -181,19 +186,38 @@ class Run:
     def _verify(self) -> None:
         """Check and re-time the winners. A model is checked whole, when it is exported."""
         self._set_deadline(math.inf)
-        # A task that had no turn would need its reference computed, beyond the time limit.
-        active = {trial.workload for trial in self._trials}
-        due = [line for line in self._tuned() if line in active or self.budget.trials == 0]
-        contexts = self._contexts() if due else {}
-        baseline.challenge(self._recorder, [contexts[line] for line in due])
-        for line in () if self.workload.model else due:
-            times, context = self._times[line], contexts[line]
+        for line in filter(self._is_due, self._tuned()):
+            if not self._times_figures:
+                closing.challenge(self._recorder, self._context(line), self.workload.experience)
+                continue
             try:
-                times.retimed_secs, times.unscheduled_secs = self._runner.retime_best(context)
+                self._close(self._context(line), self._times[line])
             except MeasureError as error:
-                raise TuningError(f"cannot verify {context.task_name}: {error}") from None
+                raise TuningError(f"cannot verify {self._tasks[line].name}: {error}") from None
         if wrong := self._runner.wrong_records:
             self.directory.withdraw(wrong)
+
+    def _is_due(self, line: int) -> bool:
+        """A task that had no turn would need its reference computed, beyond the time limit."""
+        return self.budget.trials == 0 or any(trial.workload == line for trial in self._trials)
+
+    @property
+    def _times_figures(self) -> bool:
+        """Whether each task's gains are timed alone. Exporting a model is not to wait for that."""
+        return not (self.workload.model and self.budget.trials == 0)
+
+    def _close(self, context: ms.TuneContext, times: TaskTimes) -> None:
+        is_kernel = self.workload.model is None
+        unscheduled = self._runner.unscheduled_secs(context) if is_kernel else None
+        is_quick = unscheduled is not None and unscheduled < _LONGEST_UNSCHEDULED_SECS
+        experience = self.workload.experience
+        if best_secs(self.directory.database, context.mod):
+            closing.take_figures(
+                self._recorder, context, experience, times, with_unscheduled=is_quick
+            )
+        if is_kernel:
+            times.secs = self._runner.retime_best(context)
+            times.is_verified = times.secs is not None
 
     def _require_a_result(self) -> None:
         trials, tuned = self._trials, self._tuned()
@@ -270,7 +294,7 @@ class Run:
         costs = [
             self._tasks[line].calls * secs
             for line, times in self._times.items()
-            if line in self._tasks and (secs := times.log.quickest_secs or times.earlier_secs)
+            if line in self._tasks and (secs := times.log.clock_secs or times.earlier_secs)
         ]
         self.progress.advance(
             len(trials), trials[-1].phase, sum(costs), len(costs), len(self._tasks)

@@ -15,6 +15,7 @@ from ..compiler.build import as_workload
 from ..compiler.chunks import instance_sizes, is_separable
 from ..compiler.variants import Lowered
 from ..errors import InputError
+from ..experience.experience import Experience
 from ..frontend.kernel import RangedKernel, read_kernels, symbolic_vars
 from ..graph.instances import instance_of
 from ..graph.relax_graph import call_counts, constant_positions
@@ -43,6 +44,13 @@ class Task:
     mod: tvm.IRModule
     calls: float = 1.0
     weights: frozenset[int] = frozenset()  # the positions of a model's constants
+    #: Where it is an instance of a kernel whose sizes vary: that one's name, and its own sizes.
+    of_kernel: str | None = None
+    sizes: Sizes = field(default_factory=dict)
+
+    @property
+    def kernel(self) -> str:
+        return self.of_kernel or self.name
 
     @property
     def func(self) -> PrimFunc:
@@ -75,6 +83,8 @@ class Workload:
     #: Of kernels, where some have ranges: all that a library holds. The tasks are their instances.
     kernels: Mapping[str, RangedKernel] = field(default_factory=dict)
     checked_on: Given = field(default_factory=dict)  # their inputs, which fit no one task
+    #: As in `Lowered`.
+    experience: Experience | None = None
 
     def with_model(self, model: Lowered, target: Target) -> "Workload":
         """The same model under other choices."""
@@ -130,7 +140,8 @@ def of_model(name: str, model: Lowered, target: Target) -> Workload:
     tasks = [task for own in counts for task in named.get(own, ())]
     products = [task for task in tasks if any(nest.factors for nest in nests_of(task.func))]
     first = products if products and target.kind.name == "llvm" else tasks
-    return Workload(name, first, model, minor=[task for task in tasks if task not in first])
+    minor = [task for task in tasks if task not in first]
+    return Workload(name, first, model, minor=minor, experience=model.experience)
 
 
 def _of_ranged_kernels(name: str, kernels: Mapping[str, RangedKernel], inputs: Given) -> Workload:
@@ -164,7 +175,10 @@ def _instances(
 ) -> list[Task]:
     """Their calls add up to the kernel's, and give each size an equal share of the time."""
     tasks = [
-        Task(f"{name} at {format_sizes(sizes)}" if sizes else name, as_workload(func), 0, weights)
+        Task(
+            f"{name} at {format_sizes(sizes)}" if sizes else name,
+            *(as_workload(func), 0, weights, name, sizes),
+        )
         for sizes, func in instances
     ]
     rates = [1 / (1 + x.flop + _FLOP_PER_BYTE * sum(map(_bytes, x.func.params))) for x in tasks]

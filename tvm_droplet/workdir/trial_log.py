@@ -3,6 +3,7 @@
 import bisect
 import json
 import math
+import statistics
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -40,13 +41,14 @@ class TaskLog:
     """One task's part of the log."""
 
     entries: list[Trial] = field(default_factory=list)
-    #: Of all readings. Noise only slows a kernel, and stored times can be far from the clock.
-    quickest_secs: float | None = None
+    #: The median reading of the best entry. Stored times can be far from the clock.
+    clock_secs: float | None = None
+    _least_secs: float = math.inf
 
     def add(self, entry: Trial) -> None:
         self.entries.append(entry)
-        if entry.secs and entry.raw_secs:
-            self.quickest_secs = min(*entry.raw_secs, self.quickest_secs or math.inf)
+        if entry.secs and entry.raw_secs and entry.secs < self._least_secs:
+            self._least_secs, self.clock_secs = entry.secs, statistics.median(entry.raw_secs)
 
     @property
     def trials(self) -> list[Trial]:

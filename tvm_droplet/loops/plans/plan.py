@@ -1,8 +1,8 @@
 """What a plan says about one block."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 from ...cpu.cpu import Cpu
 from ..loop_nest import LoopNest
@@ -42,6 +42,11 @@ class Tiling(NamedTuple):
 
 
 Plan = tuple[Tiling, ...]  # one for each stage
+
+
+def plan_from(stored: Iterable[Sequence[Any]]) -> Plan:
+    """From what JSON has made of one."""
+    return tuple(Tiling._make(tuple(x) if isinstance(x, list) else x for x in s) for s in stored)
 
 
 def places_in(reader: Tiling) -> list[int]:

@@ -10,7 +10,7 @@ from tvm.s_tir.meta_schedule.postproc import Postproc, RewriteLayout, RewriteRed
 from ...cpu.cpu import Cpu
 from ...loops.plans.apply import apply_plan, quick_schedule
 from ...loops.plans.layouts import repack_weights
-from ...loops.plans.plan import Plan, Tiling
+from ...loops.plans.plan import Plan, plan_from
 from ...loops.plans.stages import Stage
 from ..core.sketch import REFUSALS
 
@@ -22,10 +22,7 @@ _KEY = "droplet.plan.1"
 def plan_of(trace: Trace) -> Plan | None:
     for inst in trace.insts[1:2]:
         if inst.kind.name == "Annotate" and inst.attrs[0] == _KEY:
-            stages = json.loads(str(inst.inputs[1]))
-            return tuple(
-                Tiling._make(tuple(x) if isinstance(x, list) else x for x in s) for s in stages
-            )
+            return plan_from(json.loads(str(inst.inputs[1])))
     return None
 
 

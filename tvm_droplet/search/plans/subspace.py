@@ -12,6 +12,7 @@ from ...cpu.cpu import Cpu
 from ...loops.plans.cost import StageCost, cycles_by_stage, is_nested
 from ...loops.plans.options import StageOptions
 from ...loops.plans.plan import BESIDE, IN_JOBS, IN_PASSES, INLINE, WHOLE, Plan, Tiling
+from ...loops.plans.refit import refitted_plan
 from ...loops.plans.stages import Stage
 from ..axes import flag
 from ..subspace import Subspace
@@ -80,6 +81,13 @@ class PlanSubspace(Subspace):
             plan[self._heaviest] = options.with_tile(plan[self._heaviest], vector, tuple(tile))
         return self.settled(tuple(plan))
 
+    def like(self, plan: Plan) -> Plan:
+        """Another kernel's plan, or only its tile where that has other stages."""
+        if fitted := refitted_plan(self._stages, plan):
+            return self.settled(fitted)
+        tile = max((tiling.tile for tiling in plan), key=math.prod)
+        return self.with_tile([size for size in tile if size > 1])
+
     def combined(self, base: Plan, first: Plan, second: Plan) -> Plan:
         merged = []
         for old, one, other in zip(base, first, second, strict=True):
@@ -126,6 +134,13 @@ class PlanSubspace(Subspace):
     def describe(self, old: Plan, new: Plan) -> list[str]:
         stages = zip(self._stages, old, new, strict=True)
         return [text for options, *both in stages for text in words.changes(options.nest, *both)]
+
+    def kinds(self, old: Plan, new: Plan) -> list[str]:
+        return [
+            kind if index == self._heaviest else f"lighter {kind}"
+            for index, (options, *both) in enumerate(zip(self._stages, old, new, strict=True))
+            for kind in words.kinds(options.nest, *both)
+        ]
 
     def _total(self, plan: Plan) -> float:
         return sum(self._cycles(plan))

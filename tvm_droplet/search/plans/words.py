@@ -5,6 +5,7 @@ from typing import Any
 
 from ...loops.loop_nest import LoopNest
 from ...loops.plans.plan import BESIDE, INLINE, WHOLE, Tiling
+from ..axes import directions
 
 
 def changes(nest: LoopNest, old: Tiling, new: Tiling) -> Iterator[str]:
@@ -12,6 +13,20 @@ def changes(nest: LoopNest, old: Tiling, new: Tiling) -> Iterator[str]:
         if before != after:
             was, now = (_value(nest, name, value) for value in (before, after))
             yield f"{name.replace('_', ' ')} of {nest.name}: {was} to {now}"
+
+
+def kinds(nest: LoopNest, old: Tiling, new: Tiling) -> Iterator[str]:
+    """The same, in words that fit any kernel with such axes. They have none of its names."""
+    long = nest.long(range(len(old.tile)))
+    for name, before, after in zip(Tiling._fields, list[Any](old), list[Any](new), strict=True):
+        if before == after:
+            continue
+        if name in ("tile", "jobs"):
+            yield f"{name}: {directions(*([sizes[i] for i in long] for sizes in (before, after)))}"
+        elif name in ("depth", "unroll"):
+            yield f"{name}: {directions([before], [after])}"
+        else:
+            yield f"{name}: {after}"
 
 
 def _value(nest: LoopNest, name: str, value: Any) -> str:

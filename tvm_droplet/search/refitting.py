@@ -3,9 +3,11 @@
 import math
 from collections.abc import Sequence
 
-from ..search.axes import with_changes
-from ..search.core.axes import Factors, Values
-from ..search.subspace import Subspace
+import numpy as np
+
+from .axes import NamedAxis, Parallelism, with_changes
+from .core.axes import Choice, Factors, Values
+from .subspace import Subspace
 
 
 def distance(subspace: Subspace, tiles: Sequence[Factors]) -> float:
@@ -20,13 +22,27 @@ def distance(subspace: Subspace, tiles: Sequence[Factors]) -> float:
     return sum(abs(math.log(gap)) for gap in gaps)
 
 
-def refitted(subspace: Subspace, values: Values, tiles: Sequence[Factors]) -> Values:
-    """`values` with another kernel's tiles, brought to this one's extents."""
-    changes = {
+def like_theirs(subspace: Subspace, theirs: Values) -> Values:
+    """Another kernel's decisions where they fit, with its tiles brought to this one's extents."""
+    tiles = [value for value in theirs if isinstance(value, tuple)]
+    changes: dict[int, object] = {
         i: subspace.tiles[i].refit(tiles[j], subspace.extents[i], subspace.tiles[i].innermost_limit)
         for i, j in _paired(subspace, tiles).items()
+        if min(subspace.extents[i], *tiles[j]) > 0
     }
-    return with_changes(values, changes)
+    ours = [i for i in range(len(subspace.axes)) if i not in subspace.tiles]
+    others = [value for value in theirs if not isinstance(value, tuple)]
+    # Without the same number of them, there is no telling which is which.
+    for index, value in zip(ours, others, strict=True) if len(ours) == len(others) else ():
+        if _takes(subspace.axes[index], value):
+            changes[index] = value
+    return with_changes(subspace.fitted(np.random.default_rng(0)), changes)
+
+
+def _takes(axis: NamedAxis, value: int) -> bool:
+    if isinstance(axis, Choice):
+        return value in axis.possible
+    return value > 0 if isinstance(axis, Parallelism) else True
 
 
 def _paired(subspace: Subspace, tiles: Sequence[Factors]) -> dict[int, int]:

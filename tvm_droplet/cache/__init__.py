@@ -1,0 +1,1 @@
+"""The user's cache: what one run leaves for the next, whatever its work directory."""

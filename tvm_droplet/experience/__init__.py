@@ -1,0 +1,1 @@
+"""What tuning one kernel teaches about others on the same machine."""
