@@ -21,7 +21,7 @@ from benchmarks.kernels.tuning_run import TuningRun, kernel_file
 from tvm_droplet.compiler.build import as_workload
 from tvm_droplet.measure.turns import in_turns
 
-SECS = 20.0
+SECS, BRIEF_SECS = 20.0, 10.0
 STOCK_SHARE = 1 / 25  # of stock's time, that `tune()` gets
 # Other tenants slow schedules unequally for a minute at a time, so each pass takes all kernels.
 PASSES, ROUNDS = 4, 6
@@ -41,6 +41,11 @@ def descent(kernel: str, seed: int) -> Pair:
     return TuningRun(kernel, "tune,without=descent", seed).ensure(SECS), by_tune(kernel, seed)
 
 
+def surrogate(kernel: str, seed: int) -> Pair:
+    peer, ours = (f"tune,budget=brief{x}" for x in (",without=surrogate", ""))
+    return tuple(TuningRun(kernel, name, seed).ensure(BRIEF_SECS) for name in (peer, ours))
+
+
 def evolution(kernel: str, seed: int) -> Pair:
     peer, ours = (f"warm,strategy={name}" for name in ("evolutionary", "droplet"))
     return TuningRun(kernel, peer, seed).ensure(), TuningRun(kernel, ours, seed).ensure()
@@ -52,7 +57,7 @@ def stock(kernel: str, seed: int) -> Pair:
 
 
 FIGURES: dict[str, Callable[[str, int], Pair]] = {
-    figure.__name__: figure for figure in (descent, noise, evolution, stock)
+    figure.__name__: figure for figure in (descent, noise, surrogate, evolution, stock)
 }
 SLOW = ("evolution", "stock")
 

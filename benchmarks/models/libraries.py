@@ -16,6 +16,7 @@ import onnx
 
 from benchmarks.common.kept import DONE, RUNS, THREADS, KeptRun
 from benchmarks.models import quantising
+from tvm_droplet.cache.folder import VARIABLE
 from tvm_droplet.zoo.models import MODELS
 
 FOLDER = RUNS / "models"
@@ -74,6 +75,7 @@ class Tuned(KeptRun):
     label: str
     program: str = "tvm_droplet"  # or a module that stands in for the command
     shapes: tuple[str, ...] = ()  # in place of the model's usual ones
+    cache: Path | None = None  # to start with a copy of; by default an empty one
 
     @property
     def folder(self) -> Path:
@@ -82,6 +84,10 @@ class Tuned(KeptRun):
     @property
     def library(self) -> Path:
         return self.folder / "model.so"
+
+    @property
+    def own_cache(self) -> Path:
+        return self.folder / "cache"
 
     @property
     def tasks(self) -> list[str]:
@@ -98,6 +104,8 @@ class Tuned(KeptRun):
             if after:
                 skipped = shutil.ignore_patterns(DONE, "model.so")
                 shutil.copytree(after.folder, self.folder, ignore=skipped, dirs_exist_ok=True)
+            if self.cache:
+                shutil.copytree(self.cache, self.own_cache)
             self._end(self._command(*budget))
         return self
 
@@ -110,7 +118,7 @@ class Tuned(KeptRun):
         with (self.folder / "summary.json").open("w") as out, errors.open("a") as log:
             done = subprocess.run(
                 [sys.executable, *map(str, command)],
-                env={**os.environ, "TVM_NUM_THREADS": str(THREADS)},
+                env={**os.environ, "TVM_NUM_THREADS": str(THREADS), VARIABLE: str(self.own_cache)},
                 stdout=out,
                 stderr=log,
             )

@@ -27,6 +27,7 @@ from tvm_droplet.measure.openvino import openvino_call
 from tvm_droplet.measure.turns import block, in_turns, take_turns
 from tvm_droplet.runtime.metadata import read_metadata
 from tvm_droplet.verify.inputs import draw_inputs
+from tvm_droplet.workdir.trial_log import read_trials
 
 MODELS = (
     *("resnet18", "resnet50", "squeezenet", "mobilenetv2", "densenet121"),
@@ -92,44 +93,68 @@ def kept(run: Tuned, name: str, measure: Callable[[], dict]) -> dict:
 
 
 def timings(model: str) -> dict:
-    run, file = after_five(model), model_file(model)
+    run, file = after_a_minute(model), model_file(model)
 
     def measure() -> dict:
-        calls = {name: side(name, file, run.library) for name in (OURS, ORT, OPENVINO)}
-        calls["early"] = side(OURS, file, after_a_minute(model).library)
-        turns = in_rounds(calls)
-        calls.clear()
-        return {
-            "turns": turns,
-            "alone": {n: alone(n, file, run.library) for n in (OURS, ORT, OPENVINO)},
-        }
+        turns = in_rounds({name: side(name, file, run.library) for name in (OURS, ORT, OPENVINO)})
+        return {"turns": turns, "alone": {name: alone(name, file, run.library) for name in turns}}
 
     return kept(run, "peers", measure)
 
 
 def latency(models: list[str]) -> None:
     header(
-        *("ms (alone)", "tuned for", OURS, ORT, OPENVINO, f"over {ORT}", "over the faster"),
-        *("after a minute", "tasks over the call"),
+        *("ms (alone)", "tuned for", "first trial", OURS, ORT, OPENVINO),
+        *(f"over {ORT}", "as its summary says", "over the faster"),
     )
     ratios = []
     for model in models:
-        timed, run = timings(model), after_five(model)
-        turns, apart = timed["turns"], timed["alone"]
+        timed, run = timings(model), after_a_minute(model)
+        turns, apart, told = timed["turns"], timed["alone"], run.summary["model"]
         peers = [ratio(turns[OURS], turns[peer]) for peer in (ORT, OPENVINO)]
         theirs = [apart[OURS] / apart[ORT], apart[OURS] / min(apart[ORT], apart[OPENVINO])]
-        ratios.append([peers[0][0], max(peers)[0], ratio(turns["early"], turns[OURS])[0], *theirs])
-        secs = after_a_minute(model).summary["wall_secs"] + run.summary["wall_secs"]
+        ratios.append([peers[0][0], max(peers)[0], *theirs])
+        first_trial = min(trial.time for _, trial in read_trials(run.folder) if trial)
         row(
-            *(model, f"{secs:.0f} s"),
+            *(model, f"{run.summary['wall_secs']:.0f} s", f"{first_trial:.0f} s"),
             *(f"{1e3 * statistics.median(turns[n]):.3g} ({1e3 * apart[n]:.3g})" for n in apart),
-            *(f"{value:.2f} ± {value * error:.2f}" for value, error in (peers[0], max(peers))),
-            f"{ratios[-1][2]:.2f}",
-            f"{run.summary['latency_secs'] / min(turns[OURS]):.2f}",
+            _with_error(*peers[0]),
+            _with_error(told["secs"] / told["onnxruntime_secs"], told["error"]),
+            _with_error(*max(peers)),
         )
-    first, faster, early, *apart = stats.gmean(ratios)
-    means = f"{first:.2f} ({apart[0]:.2f})", f"{faster:.2f} ({apart[1]:.2f})", f"{early:.2f}"
-    row("geometric mean", "", "", "", "", *means, "")
+    first, faster, *apart = stats.gmean(ratios)
+    means = f"{first:.2f} ({apart[0]:.2f})", "", f"{faster:.2f} ({apart[1]:.2f})"
+    row("geometric mean", *[""] * 5, *means)
+
+
+def budgets(models: list[str]) -> None:
+    """Less time, and none, against five minutes. The one other model is the list's next."""
+    labels = "--trials 0", "after another model", "20 s", "a minute"
+    header("latency over that after five minutes", "which took", *labels)
+    ratios = []
+    for model, other in zip(models, [*models[1:], models[0]], strict=True):
+        taught = Tuned(model, f"droplet,after={other}", cache=after_a_minute(other).own_cache)
+        runs = [
+            Tuned(model, "droplet,trials=0").by_command("--trials", 0),
+            taught.by_command("--trials", 0),
+            Tuned(model, "droplet,seconds=20").by_command("--time", "20s"),
+            after_a_minute(model),
+            after_five(model),
+        ]
+        *others, longest = kept(taught, "budgets", partial(_in_turns, model, runs)).values()
+        own = [ratio(secs, longest) for secs in others]
+        ratios.append([value for value, _ in own])
+        secs = sum(run.summary["wall_secs"] for run in runs[-2:])
+        row(model, f"{secs:.0f} s", *(_with_error(*pair) for pair in own))
+    row("geometric mean", "", *(f"{value:.2f}" for value in stats.gmean(ratios)))
+
+
+def _in_turns(model: str, runs: list[Tuned]) -> dict[str, list[float]]:
+    return in_rounds({run.label: side(OURS, model_file(model), run.library) for run in runs})
+
+
+def _with_error(value: float, error: float) -> str:
+    return f"{value:.2f} ± {value * error:.2f}"
 
 
 def descent(models: list[str]) -> None:
@@ -137,18 +162,19 @@ def descent(models: list[str]) -> None:
     header("after a minute", "its steps", "against tasks alone")
     gains = []
     for model in models:
-        ours, file = after_a_minute(model), model_file(model)
+        ours = after_a_minute(model)
         budget = "--time", ours.summary["wall_secs"], "--keep-going"
         plain = Tuned(model, "droplet,tasks alone", program=_WITHOUT_STEPS).by_command(*budget)
-        calls = lambda: {r.label: side(OURS, file, r.library) for r in (plain, ours)}  # noqa: B023, E731
-        gain, error = ratio(*kept(plain, "descent", lambda: in_rounds(calls())).values())  # noqa: B023
+        gain, error = ratio(
+            *kept(plain, "descent", partial(_in_turns, model, [plain, ours])).values()
+        )
         gains.append(gain)
-        row(model, ours.summary["model"]["steps"], f"{gain:.2f} ± {gain * error:.2f}")
+        row(model, ours.summary["model"]["steps"], _with_error(gain, error))
     row("geometric mean", "", f"{stats.gmean(gains):.2f}")
 
 
 def main() -> None:
-    figures = {figure.__name__: figure for figure in (latency, descent)}
+    figures = {figure.__name__: figure for figure in (latency, budgets, descent)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--figures", nargs="+", choices=figures, default=list(figures))
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))

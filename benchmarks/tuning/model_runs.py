@@ -69,7 +69,7 @@ class _UnderStock(Run):
         return ms.TaskScheduler.create(self._scheduler_name)
 
     def _begin_batch(self, line: int) -> int:
-        self._runner.begin_task(self._known_contexts[line])
+        self._runner.begin_task(self._context(line))
         super()._begin_batch(line)
         return self._sizer.full_batch * (time.monotonic() < self.budget.deadline)
 

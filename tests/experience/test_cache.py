@@ -14,13 +14,15 @@ from tvm_droplet.cache.folder import VARIABLE, cache_folder, entries_in
 from tvm_droplet.cache.machines import Memory
 from tvm_droplet.cli import main
 from tvm_droplet.compiler.variants import schedule
-from tvm_droplet.cpu.cpu import Habits
+from tvm_droplet.cpu.cpu import Cpu, Habits
 from tvm_droplet.experience.belief import Belief
 from tvm_droplet.experience.experience import Experience
 from tvm_droplet.experience.likeness import Likeness
 from tvm_droplet.experience.starts import likeness_of, start_for
 from tvm_droplet.layers.default import default_schedule
 from tvm_droplet.layers.settings import noted_in
+from tvm_droplet.loops.default import _options_of
+from tvm_droplet.loops.plans.cheapest import cheapest_plan
 from tvm_droplet.loops.plans.plan import plan_from
 from tvm_droplet.search.plans.sketch import plan_of
 from tvm_droplet.search.templates import settings_of
@@ -115,21 +117,20 @@ def test_a_kernels_plan_seeds_its_relative_and_has_no_names(tmp_path, target):
     assert seed.tile[1:] == theirs.tile[1:]
 
 
-@pytest.mark.parametrize(
-    ("rows", "unroll", "is_taken"), [(48, 4, True), (96, 4, True), (96, 0, False)]
-)
+@pytest.mark.parametrize(("rows", "is_good"), [(48, True), (96, True), (96, False)])
 def test_without_trials_a_relatives_plan_is_taken_unless_it_looks_slow(
-    rows, unroll, is_taken, target, tmp_path
+    rows, is_good, target, tmp_path
 ):
     experience, func = Experience(), make_kernel(f"matmul:m={rows},k=64,n=64")
-    tile = [4, 32, 1] if unroll else [1, 1, 1]
-    plan = [[0, 1, tile, [1, 1, 1], [1, 0], 1 << 30, unroll or 1, False, [-1, -1], False]]
-    experience.of(likeness_of(make_kernel("matmul:m=48,k=64,n=64"))).plan = plan
+    relative = make_kernel("matmul:m=48,k=64,n=64")
+    (tiling,) = cheapest_plan(_options_of(relative, Cpu.of(target)))
+    changes = {"unroll_stores": True} if is_good else {"tile": (1, 1, 1)}
+    experience.of(likeness_of(relative)).plan = [tiling._replace(**changes)]
     scripts = (
         x.mod.script()
         for x in (start_for(func, target, experience), default_schedule(func, target))
     )
-    assert (len(set(scripts)) == 2) == is_taken
+    assert (len(set(scripts)) == 2) == is_good
     Memory.of(target).keep(experience, Experience())
     tune(func, tmp_path, 0).export(tmp_path / "kernel.so")
     a, b = np.ones((rows, 64), "float32"), np.ones((64, 64), "float32")

@@ -39,7 +39,7 @@ def test_moves_are_told_in_words():
         trial(2, "descent", 1.0, "tile of j: 4x8 to 2x16"),
         trial(3, "descent", 1.3, "unroll: 0 to 64"),
     ]
-    assert TaskHistory(None, TaskLog(trials)).moves() == ["tile of j: 4x8 to 2x16, 12% faster"]
+    assert TaskHistory(None, TaskLog(trials)).moves() == ["tile of j: 4x8 to 2x16"]
 
 
 def test_a_run_that_is_still_writing_is_read_and_left_alone(folder):

@@ -80,7 +80,8 @@ def test_by_default_it_restarts_and_explores_again_in_full_batches(target):
     assert [len(batch) for batch in batches] == [64] * 6
     assert "de" in phases(proposals)
     assert {p.point.sketch for p in proposals if p.phase == "descent"} == {0, 1, 2, 3}
-    assert len(set(digests(batches))) == 384
+    again = sum(proposal.move == "timed again" for proposal in proposals)
+    assert 0 < again < 12 and len(set(digests(batches))) == 384 - again
 
 
 def test_a_huge_budget_does_not_delay_the_descent(target):

@@ -17,7 +17,7 @@ from tvm_droplet.measure import profiling, turns
 from tvm_droplet.report.page import write_report
 from tvm_droplet.runtime.host import architecture
 from tvm_droplet.scheduler import plateau
-from tvm_droplet.tuner import model_descent
+from tvm_droplet.tuner import model_descent, model_run
 from tvm_droplet.tuner.model_build import Built
 from tvm_droplet.tuner.model_descent import ModelDescent
 from tvm_droplet.tuner.reading import read_workload
@@ -142,6 +142,7 @@ def test_it_stops_when_time_does_not_help_unless_told_to_go_on(model, tmp_path, 
     monkeypatch.setattr(plateau, "_LEAST_SECS", 0.1)
     monkeypatch.setattr(plateau, "_LEAST_GAIN", 1.0)
     monkeypatch.setattr(model_descent, "_NEGLIGIBLE", 1.0)
+    monkeypatch.setattr(model_run, "_PATIENCE", 1)
     result = tune(model, tmp_path, time_limit=600)
     assert result.settled and "--keep-going" in repr(result)
     assert not tune(model, tmp_path, time_limit=5, keep_going=True).settled

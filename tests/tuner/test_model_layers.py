@@ -7,6 +7,7 @@ from onnx.helper import make_node as node
 
 import tvm_droplet
 from tvm_droplet.layers.dense import Dense
+from tvm_droplet.layers.knob import fixed
 from tvm_droplet.search.templates import settings_of
 from tvm_droplet.workdir.database import ranked_records
 from tvm_droplet.workdir.trial_log import read_trials
@@ -66,10 +67,16 @@ def test_a_gain_reaches_every_layer_and_is_told_as_timed(
 def test_a_rival_that_is_wrong_or_does_not_build_fails_alone(
     fault, make_model, tmp_path, monkeypatch
 ):
-    write = Dense.write
+    write, make_knobs = Dense.write, Dense.make_knobs
+
+    def few_knobs(layer):
+        return [
+            x if x.name in ("unroll", "copy") else fixed(x.name, x.default)
+            for x in make_knobs(layer)
+        ]
 
     def faulty(layer, code, settings):
-        if settings["unroll"] == 2 or layer.depth != 48:
+        if (settings["unroll"], settings["copy"]) == (2, False) or layer.depth != 48:
             write(layer, code, settings)
         elif fault == "compiling":
             raise ValueError("planted")
@@ -77,10 +84,12 @@ def test_a_rival_that_is_wrong_or_does_not_build_fails_alone(
             code.prefetch(layer.weights, code.lane, is_read_once=False)
 
     monkeypatch.setattr(Dense, "write", faulty)
-    result = tune(chain(make_model, 4), tmp_path, 18)
+    monkeypatch.setattr(Dense, "make_knobs", few_knobs)
+    result = tune(chain(make_model, 4), tmp_path, 12)
     failed = [trial for _, trial in read_trials(tmp_path) if trial.error]
-    assert failed and all(fault in x.error and "unroll: 2" in x.move for x in failed)
-    assert len({trial.task for trial in failed}) == 1 and best_settings(result)[1]["unroll"] == 2
+    assert failed and all(fault in x.error for x in failed)
+    assert len({trial.task for trial in failed}) == 1
+    assert best_settings(result)[1]["unroll"] == 2 and not best_settings(result)[1]["copy"]
     result.export(tmp_path / "model.so")
 
 

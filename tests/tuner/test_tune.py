@@ -321,7 +321,7 @@ def test_targets_that_stock_tvm_rejects_work(target, threads, tune, tmp_path):
 
 def test_three_runs_in_one_directory_measure_nothing_twice(tune, tmp_path, monkeypatch):
     # The default is a plan too. Its record is no trial, but may be the same kernel as one.
-    monkeypatch.setattr("tvm_droplet.tuner.baseline.challenge", lambda *_: None)
+    monkeypatch.setattr("tvm_droplet.tuner.closing.take_figures", lambda *_, **__: None)
     x, r = te.placeholder((8, 8), name="x"), te.reduce_axis((0, 8), "r")
     func = te.create_prim_func([x, te.compute((8,), lambda i: te.max(x[i, r], r), name="peak")])
     for _ in range(3):

@@ -21,7 +21,7 @@ from .limits import limits_for
 from .turns import block, take_turns
 
 _LONG_CALL_SECS = 0.04  # beside such a call, cold caches cost too little for a warm-up
-_ASLEEP_SECS = 0.003  # after which another library's threads have stopped spinning
+ASLEEP_SECS = 0.003  # after which another library's threads have stopped spinning
 
 
 class Timing(NamedTuple):
@@ -38,7 +38,7 @@ class ModelClock:
 
     def turn(self) -> tuple[float, np.ndarray]:
         """The medians of a block of calls, or one long call: the whole, and each kernel's part."""
-        time.sleep(_ASLEEP_SECS)
+        time.sleep(ASLEEP_SECS)
         readings = block(self.call, least=1) if self.secs < _LONG_CALL_SECS else [self.call()]
         calls, kernels = zip(*readings, strict=True)
         self.secs = float(np.median(calls))

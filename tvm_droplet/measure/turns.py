@@ -51,7 +51,7 @@ def block(
     If the sides have their `own_threads`, it first waits for those of the others to sleep.
     """
     if own_threads:
-        _wait_until_threads_sleep()
+        wait_until_threads_sleep()
     sample()  # wakes this side's threads, and brings its data back into the cache
     readings: list[Reading] = []
     end = time.perf_counter() + secs
@@ -78,7 +78,7 @@ def in_turns(
     }
 
 
-def _wait_until_threads_sleep() -> None:
+def wait_until_threads_sleep() -> None:
     """A thread pool spins for a while after its work, on the cores that the next side needs."""
     deadline = time.perf_counter() + _LONGEST_WAIT_SECS
     while time.perf_counter() < deadline:

@@ -12,6 +12,8 @@ from tvm import tirx
 from tvm.target import Target
 
 from ..errors import TuningError, cause, writing_to
+from ..layers.catalogue import is_layer
+from ..loops.loop_nest import nodes_of
 from ..loops.tensor_layouts import with_layout, with_plain_shapes
 from ..runtime.cores import usable_cores
 from ..targets.target import pass_context
@@ -71,7 +73,8 @@ def _compiled(kernel: Kernel, target: Target) -> bytes:
         parameters = [*(variable.var for variable in kernel.variables), *func.params]
         func = tirx.PrimFunc(parameters, func.body, func.ret_type, func.attrs)
         mod = tvm.IRModule({symbol: func.with_attr("global_symbol", symbol)})
-        built = tirx.build(mod, target, pipeline_for(target))
+        with pass_context(target, **_savings(kernel, func)):
+            built = tirx.build(mod, target, pipeline_for(target))
     except Exception as error:
         raise TuningError(f"compiling the library failed: {cause(error)}") from error
     with writing_to("the temporary folder"), tempfile.TemporaryDirectory() as folder:
@@ -79,3 +82,13 @@ def _compiled(kernel: Kernel, target: Target) -> bytes:
         path.write_bytes(bytes(_OBJECT_BYTES))  # LLVM ends the process if one of its writes fails
         built.write_to_file(str(path), "o")
         return path.read_bytes()
+
+
+def _savings(kernel: Kernel, finished: tirx.PrimFunc) -> dict[str, object]:
+    """Settings that leave out work of TVM's which a model's kernel does not need."""
+    return {
+        # Its arguments come from the program that was written for it. A guard's assertion stays.
+        "tirx.disable_assert": kernel.is_of_model and not nodes_of(finished.body, tirx.AssertStmt),
+        # A layer names its shared values itself, and LLVM finds the rest.
+        "tirx.disable_cse_tir": is_layer(kernel.func) and not kernel.variables,
+    }

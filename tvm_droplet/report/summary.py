@@ -1,5 +1,6 @@
 """A run's outcome, as the fields of ``--json`` and as text."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -37,6 +38,7 @@ class ModelSummary:
     steps: int
     descent_gain: float
     sizes: dict[str, int] = field(default_factory=dict)  # of the dimensions that have ranges
+    error: float | None = None  # of their ratios, as a share, if this run has timed them
 
 
 @dataclass(eq=False)
@@ -132,6 +134,8 @@ def _whole_model(model: ModelSummary) -> list[str]:
     line = f"  latency   {units.latency(model.secs)}; untuned {units.latency(model.untuned_secs)}"
     if theirs := model.onnxruntime_secs:
         line += f"; ONNX Runtime {units.latency(theirs)} ({model.secs / theirs:.2f} of its time)"
+    if model.error:
+        line += f"; each within {math.ceil(100 * model.error)}%"
     if model.sizes:
         line += f", at {format_sizes(model.sizes)}"
     steps = f"  model     {model.descent_gain:.2f}x from {model.steps} step(s) of its own descent"

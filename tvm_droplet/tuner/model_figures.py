@@ -1,6 +1,8 @@
 """The figures of a tuned model: whole calls, in turns with the untuned model and the peer."""
 
+import math
 import statistics
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
@@ -13,14 +15,14 @@ from ..compiler.lowering import signature_of
 from ..compiler.variants import Lowered
 from ..errors import InputError
 from ..experience.belief import Belief
-from ..measure.profiling import Timing, profile_of, with_sizes
-from ..measure.turns import block, take_turns
+from ..measure.profiling import ASLEEP_SECS, Timing, profile_of, with_sizes
+from ..measure.turns import block, take_turns, wait_until_threads_sleep
 from ..workdir.models import Latencies
 from ..workdir.profile import Profile
 from .model_build import Built
 
-_ROUNDS, _BLOCK_SECS, _BLOCK_CALLS = 6, 0.02, 2
-_LONG_CALL_SECS, _ROUNDS_OF_LONG_CALLS = 0.1, 3
+_FEWEST_ROUNDS, _SECS, _MOST_ROUNDS = 4, 2.0, 16
+_CONFIDENT = 2.0  # standard errors, for about 95%
 
 
 class KernelFigures(NamedTuple):
@@ -30,37 +32,41 @@ class KernelFigures(NamedTuple):
 
 class Figures(NamedTuple):
     latencies: Latencies
+    error: float  # of the ratios among those, as a share
     profile: Profile
     kernels: dict[str, KernelFigures]
 
 
 def figures_secs(call_secs: float) -> float:
     """About what `figures_of` takes, for a model of fixed sizes."""
-    return 1.5 + 3 * _rounds_for(call_secs) * (_BLOCK_CALLS + 1) * call_secs
+    return 1.5 + max(_SECS, 3 * _FEWEST_ROUNDS * call_secs)
 
 
 def figures_of(tuned: Built, untuned: Built, threads: int) -> Figures:
     """Both have the same machine code as their libraries would."""
-    samplers = {"tuned": tuned.clock.call, "untuned": untuned.clock.call}
+    turns = {"tuned": tuned.clock.turn}
+    if untuned.program.kernels != tuned.program.kernels:
+        turns["untuned"] = untuned.clock.turn
     if peer := _peer(tuned.model, threads):
-        samplers["peer"] = lambda: (timeit(peer, number=1), np.empty(0))
-    turns = {
-        side: partial(block, sample, _BLOCK_SECS, _BLOCK_CALLS, own_threads=True)
-        for side, sample in samplers.items()
-    }
-    timings = {
-        side: Timing(*(np.array([_medians(own)[part] for own in blocks]) for part in (0, 1)))
-        for side, blocks in take_turns(turns, _rounds_for(tuned.clock.secs)).items()
-    }
+        turns["peer"] = partial(_turn_of, peer)
+    end = time.monotonic() + _SECS
+    readings = take_turns(
+        turns,
+        _FEWEST_ROUNDS,
+        is_settled=lambda so_far: time.monotonic() > end or len(so_far["tuned"]) >= _MOST_ROUNDS,
+    )
+    timings = {side: Timing(*map(np.array, zip(*x, strict=True))) for side, x in readings.items()}
     ours = timings["tuned"]
     secs = float(np.median(ours.calls))
     # By the ratios within the rounds, which a drift leaves alone.
-    others = {side: secs * _ratio(timing.calls, ours.calls) for side, timing in timings.items()}
+    gains = {side: _gain(own.calls, ours.calls) for side, own in timings.items() if own is not ours}
+    others = {side: secs * math.exp(belief.gain) for side, belief in gains.items()}
     profile = profile_of(tuned.clock, ours, threads)
     return Figures(
-        Latencies(secs, others["untuned"], others.get("peer")),
+        Latencies(secs, others.get("untuned", secs), others.get("peer")),
+        _CONFIDENT * max((belief.error for belief in gains.values()), default=0.0),
         with_sizes(profile, tuned.clock.engine, signature_of(tuned.model), 0.05),
-        _kernels(tuned, ours, untuned, timings["untuned"]),
+        _kernels(tuned, ours, untuned, timings.get("untuned", ours)),
     )
 
 
@@ -78,7 +84,9 @@ def _kernels(
                 built.program.kernels[at[0]].digest for built, at in ((tuned, own), (untuned, twin))
             )
             is_same = len(set(digests)) == 1
-            gain = 1.0 if is_same else _ratio(theirs.kernels[:, twin].sum(axis=1), secs)
+            gain = (
+                1.0 if is_same else math.exp(_gain(theirs.kernels[:, twin].sum(axis=1), secs).gain)
+            )
         calls = sum(tuned.clock.kernels[at]["calls"] for at in own if ours.kernels[0, at])
         figures[name] = KernelFigures(float(np.median(secs)) / calls, gain)
     return figures
@@ -97,17 +105,15 @@ def _work(built: Built, launches: list[int]) -> tuple[object, ...]:
     return tuple((*kernel["nodes"], kernel["other_bytes"]) for kernel in kernels)
 
 
-def _ratio(theirs: np.ndarray, ours: np.ndarray) -> float:
-    return float(np.exp(Belief.from_pairs(list(np.log(theirs / ours))).gain))
+def _gain(theirs: np.ndarray, ours: np.ndarray) -> Belief:
+    return Belief.from_pairs(list(map(float, np.log(theirs / ours))))
 
 
-def _medians(readings: list[tuple[float, np.ndarray]]) -> tuple[float, np.ndarray]:
-    calls, kernels = zip(*readings, strict=True)
-    return statistics.median(calls), np.median(kernels, axis=0)
-
-
-def _rounds_for(call_secs: float) -> int:
-    return _ROUNDS if call_secs < _LONG_CALL_SECS else _ROUNDS_OF_LONG_CALLS
+def _turn_of(peer: Callable[[], object]) -> tuple[float, np.ndarray]:
+    time.sleep(ASLEEP_SECS)
+    secs = statistics.median(block(partial(timeit, peer, number=1), least=1))
+    wait_until_threads_sleep()
+    return secs, np.empty(0)
 
 
 def _peer(model: Lowered, threads: int) -> Callable[[], object] | None:

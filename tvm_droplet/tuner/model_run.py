@@ -47,7 +47,7 @@ class ModelRun(Run):
 
     def finish(self) -> Result:
         self._descent: ModelDescent | None = None
-        self._is_settled = False
+        self._is_settled, self._error = False, 0.0
         with writing_to("the temporary folder"):
             scratch = tempfile.TemporaryDirectory()
         with scratch as folder:
@@ -155,7 +155,7 @@ class ModelRun(Run):
     def _share_of_others(self, descent: ModelDescent) -> float:
         """Of the time."""
         others, shares = self._others(), descent.shares()
-        if not self._layers.layers or (self._layers.is_settled and self._may_stop):
+        if not self._layers.layers:
             return 1.0
         own = sum(shares[name] for name in {task.kernel for task in others.values()})
         least = len(others) * _LEAST_TASK_SECS / _CYCLE_SECS
@@ -183,6 +183,7 @@ class ModelRun(Run):
         figures = figures_of(tuned, untuned, threads_of(target))
         self._record.latencies, self._record.profile = figures.latencies, figures.profile
         self.directory.store_models()
+        self._error = figures.error
         for line, task in self._tasks.items():
             times, layer = self._times[line], self._layers.layers.get(line)
             if tuned.are_usual(task.sizes) and task.kernel in figures.kernels:
@@ -205,7 +206,8 @@ class ModelRun(Run):
             return super()._of_the_model()
         gain, steps = math.prod(step.gain for step in record.steps), len(record.steps)
         secs = timed.secs, timed.untuned_secs, timed.onnxruntime_secs
-        model = ModelSummary(*secs, steps, gain, record.profile.sizes if record.profile else {})
+        sizes = record.profile.sizes if record.profile else {}
+        model = ModelSummary(*secs, steps, gain, sizes, self._error or None)
         return {"model": model, "settled": self._is_settled}
 
     @property

@@ -100,7 +100,7 @@ class Recorder(ms.measure_callback.PyMeasureCallback):
         *,
         thoroughly: bool = False,
     ) -> list[float | None]:
-        """Time schedules outside the search, and store those that come out `below` a time.
+        """Time schedules outside the search, and store them: all, or the best one `below` a time.
 
         If it is to be done `thoroughly`, a time that rests on too few rounds is not returned.
         """
@@ -119,6 +119,10 @@ class Recorder(ms.measure_callback.PyMeasureCallback):
             jobs, self._runner.run_contest(list(jobs.values()), thoroughly=thoroughly), strict=True
         )
         results = {i: r for i, future in futures if (r := future.result()).error_msg is None}
+        if below < math.inf:  # one new best is enough
+            below = min(
+                [below, *(math.nextafter(mean_secs(r), math.inf) for r in results.values())]
+            )
         if kept := [
             i for i, r in results.items() if challengers[i].is_logged or mean_secs(r) < below
         ]:
