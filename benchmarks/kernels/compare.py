@@ -6,6 +6,7 @@ Runs that are done are kept in benchmarks/runs/, so the same command resumes.
 from __future__ import annotations
 
 import argparse
+import shutil
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 
@@ -21,8 +22,9 @@ from benchmarks.kernels.tuning_run import TuningRun, kernel_file
 from tvm_droplet.compiler.build import as_workload
 from tvm_droplet.measure.turns import in_turns
 
-SECS, BRIEF_SECS = 20.0, 10.0
-STOCK_SHARE = 1 / 25  # of stock's time, that `tune()` gets
+SECS, BRIEF_SECS = 20.0, 5.0
+STOCK_SHARE, TAUGHT_SHARE = 1 / 25, 1 / 50  # of stock's time, that `tune()` gets
+_START_SECS = 2.0  # of its process, which counts in `taught`
 # Other tenants slow schedules unequally for a minute at a time, so each pass takes all kernels.
 PASSES, ROUNDS = 4, 6
 
@@ -41,11 +43,6 @@ def descent(kernel: str, seed: int) -> Pair:
     return TuningRun(kernel, "tune,without=descent", seed).ensure(SECS), by_tune(kernel, seed)
 
 
-def surrogate(kernel: str, seed: int) -> Pair:
-    peer, ours = (f"tune,budget=brief{x}" for x in (",without=surrogate", ""))
-    return tuple(TuningRun(kernel, name, seed).ensure(BRIEF_SECS) for name in (peer, ours))
-
-
 def evolution(kernel: str, seed: int) -> Pair:
     peer, ours = (f"warm,strategy={name}" for name in ("evolutionary", "droplet"))
     return TuningRun(kernel, peer, seed).ensure(), TuningRun(kernel, ours, seed).ensure()
@@ -56,8 +53,19 @@ def stock(kernel: str, seed: int) -> Pair:
     return peer, TuningRun(kernel, "tune,budget=share", seed).ensure(STOCK_SHARE * peer.wall_secs)
 
 
+def taught(kernel: str, seed: int) -> Pair:
+    """Once the kernels that are not held out have each had a brief run, with one cache."""
+    cache = RUNS / "cache of the development kernels"
+    for other in DEVELOPMENT:
+        TuningRun(other, "tune,budget=brief", seed, cache=cache).ensure(BRIEF_SECS)
+    peer = TuningRun(kernel, "stock,strategy=evolutionary", seed).ensure()
+    shutil.copytree(cache, own := RUNS / kernel / "cache", dirs_exist_ok=True)
+    ours = TuningRun(kernel, "tune,budget=taught", seed, cache=own)
+    return peer, ours.ensure(TAUGHT_SHARE * peer.wall_secs - _START_SECS)
+
+
 FIGURES: dict[str, Callable[[str, int], Pair]] = {
-    figure.__name__: figure for figure in (descent, noise, surrogate, evolution, stock)
+    figure.__name__: figure for figure in (descent, noise, evolution, stock, taught)
 }
 SLOW = ("evolution", "stock")
 
@@ -132,7 +140,7 @@ def main() -> None:
     pairs: dict[str, dict[str, Pair]] = {name: {} for name in figures}
     # A kernel's runs follow each other, so the machine is much the same for them. All end before
     # any timing here, whose threads would go on spinning beside the next.
-    for kernel in options.kernels or KERNELS:
+    for kernel in options.kernels or (HELD_OUT if "taught" in figures else KERNELS):
         if options.fresh:
             forget(RUNS / kernel, "tune*", "*droplet*")
         for name, figure in figures.items():

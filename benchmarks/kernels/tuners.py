@@ -33,8 +33,6 @@ def run(tuner: str, kernel: tvm.tirx.PrimFunc, folder: Path, seed: int, secs: fl
     if kind == "tune":
         if settings.get("without") == "descent":
             _explore_only()
-        if settings.get("without") == "surrogate":
-            _rank_by_the_model()
         tvm_droplet.tune(kernel, work_dir=folder, seed=seed, time_limit=secs)
         return
     name, trials = settings["strategy"], int(settings.get("trials", TRIALS))
@@ -55,18 +53,6 @@ def _explore_only() -> None:
     from tvm_droplet.tuner.budget import Budget
 
     Budget.explore_trials = lambda *_: 1 << 20
-
-
-def _rank_by_the_model() -> None:
-    """Change the package in this process, so that the register model ranks in its place."""
-    from tvm_droplet.search.history import History
-
-    def rank(history: History, points: list, _: object) -> list:
-        fresh = [point for point in dict.fromkeys(points) if point not in history.claimed]
-        return sorted(fresh, key=lambda point: -round(history._space.efficiency(point), 1))
-
-    History.rank = rank
-    History.predict = lambda history, point: min(history._space.efficiency(point), 1.0)
 
 
 def _core() -> ms.SearchStrategy:

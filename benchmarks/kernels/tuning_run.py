@@ -13,6 +13,7 @@ import tvm
 
 from benchmarks.common.kept import ROOT, RUNS, THREADS, KeptRun, checkout_of
 from benchmarks.kernels.suite import KERNELS
+from tvm_droplet.cache.folder import VARIABLE
 from tvm_droplet.zoo.kernels import make_kernel
 
 _SCRIPT = Path(__file__).with_name("tuners.py")
@@ -34,6 +35,7 @@ class TuningRun(KeptRun):
     tuner: str
     seed: int
     commit: str = ""  # of the package that runs, if it is not this checkout
+    cache: Path | None = None  # by default it has none
 
     @property
     def folder(self) -> Path:
@@ -51,11 +53,13 @@ class TuningRun(KeptRun):
         self._begin()
         arguments = [self.tuner, kernel_file(self.kernel), self.folder, self.seed, secs]
         package = checkout_of(self.commit) if self.commit else ROOT
+        environment = {"TVM_NUM_THREADS": str(THREADS), "PYTHONPATH": str(package)}
+        environment |= {VARIABLE: str(self.cache)} if self.cache else {}
         start = time.time()
         with (self.folder / "output.log").open("w") as log:
             subprocess.run(
                 [sys.executable, _SCRIPT, *(str(a) for a in arguments if a is not None)],
-                env={**os.environ, "TVM_NUM_THREADS": str(THREADS), "PYTHONPATH": str(package)},
+                env=os.environ | environment,
                 stdout=log,
                 stderr=log,
                 check=True,

@@ -16,6 +16,7 @@ from tvm.s_tir import meta_schedule as ms
 
 from benchmarks.common.kept import RUNS, TARGET, KeptRun
 from tvm_droplet import DynaTune
+from tvm_droplet.experience.experience import Experience
 from tvm_droplet.report.progress import Progress
 from tvm_droplet.targets.machine import TargetMachine
 from tvm_droplet.tuner.budget import Budget
@@ -49,7 +50,7 @@ class ModelRun(KeptRun):
         trials = self.trials_per_task and self.trials_per_task * len(read.tasks) - stored
         budget = Budget(start, self.secs or math.inf, trials)
         kind = Run if self.scheduler == "dynatune" else partial(_UnderStock, self.scheduler)
-        options = {"seed": self.seed, "progress": Progress(True)}
+        options = {"seed": self.seed, "progress": Progress(True), "experience": Experience()}
         with open_directory(self.folder, TARGET) as directory, _scheduling_time() as spent:
             kind(read, TargetMachine(TARGET), directory, budget, **options).finish()
         facts = {"wall_secs": time.monotonic() - start, "tasks": len(read.tasks)}

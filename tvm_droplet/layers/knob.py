@@ -4,14 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
-import numpy as np
-
 #: A value for each knob, by its name. Work directories store them as JSON.
 Settings = Mapping[str, Any]
 Setting = bool | int | str | tuple[int, ...]
 
 _RIVALS = 3  # of a ranked knob's value, at each stride
-_OCTAVE = 0.7  # how far apart a number and its double are, where two words are 1 apart
 
 
 @dataclass(frozen=True)
@@ -37,12 +34,6 @@ class Knob:
         """The stride at which one is the other's neighbour."""
         strides = range(1, len(self.options) + 1)
         return next((stride for stride in strides if new in self.neighbours(old, stride)), 0)
-
-    def features(self, value: Setting) -> list[float]:
-        """Numbers that are close for values which are expected to be about as fast."""
-        if isinstance(value, str):
-            return [float(value == self.options[0])]
-        return list(_OCTAVE * np.log2(np.array(value, float, ndmin=1) + 1))
 
 
 class RankedKnob(Knob):

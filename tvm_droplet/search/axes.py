@@ -1,16 +1,9 @@
-"""The core's axes and two more, with words for their moves, and features for the surrogate."""
+"""The core's axes and two more, with words for their moves."""
 
-import itertools
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from .core.axes import INLINE, ROOT, Choice, Factors, Location, Tile, Values
-
-
-def flag(is_set: bool, weight: float) -> float:
-    """A yes or no, as a feature for the surrogate."""
-    return weight if is_set else 0.0
 
 
 def with_changes(values: Values, changes: Mapping[int, object]) -> Values:
@@ -26,11 +19,6 @@ def directions(old: Sequence[int], new: Sequence[int]) -> str:
 class NamedTile(Tile):
     name: str = field(compare=False)
 
-    def features(self, factors: Factors) -> list[float]:
-        """The size of the tile at each level. The innermost decides most."""
-        sizes = itertools.accumulate(math.log2(max(f, 1)) for f in reversed(factors[1:]))
-        return [size * (0.3 if depth else 0.7) for depth, size in enumerate(sizes)]
-
     def describe(self, old: Factors, new: Factors) -> str:
         return f"tile of {self.name}: {'x'.join(map(str, old))} to {'x'.join(map(str, new))}"
 
@@ -39,9 +27,6 @@ class NamedTile(Tile):
 class NamedChoice(Choice):
     name: str
     options: tuple[int, ...]
-
-    def features(self, index: int) -> list[float]:
-        return [0.5 * index]
 
     def describe(self, old: int, new: int) -> str:
         return f"{self.name}: {self.options[old]} to {self.options[new]}"
@@ -63,9 +48,6 @@ class NamedLocation(Location):
         ends = [ROOT, INLINE] if stride == 1 else []
         yield from (other for other in dict.fromkeys(steps + ends) if other != location)
 
-    def features(self, location: int) -> list[float]:
-        return [flag(location == INLINE, 0.8), flag(location == ROOT, 0.5), 0.15 * max(location, 0)]
-
     def describe(self, old: int, new: int) -> str:
         old_place, new_place = (
             {INLINE: "inline", ROOT: "root"}.get(at, f"loop {at}") for at in (old, new)
@@ -85,9 +67,6 @@ class Parallelism:
         factor = 4**stride
         yield from (other for other in (jobs * factor, jobs // factor) if 1 <= other <= 1 << 16)
 
-    def features(self, jobs: int) -> list[float]:
-        return [0.1 * math.log2(max(jobs, 1))]
-
     def describe(self, old: int, new: int) -> str:
         return f"parallel jobs: {old} to {new}"
 
@@ -102,9 +81,6 @@ class WholeVectors:
     def moves(self, whole: bool, stride: int) -> Iterator[bool]:
         if stride == 1:
             yield not whole
-
-    def features(self, whole: bool) -> list[float]:
-        return [1.5 * whole]
 
     def describe(self, old: bool, new: bool) -> str:
         return "vectors: split to whole" if new else "vectors: whole to split"

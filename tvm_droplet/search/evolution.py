@@ -1,4 +1,4 @@
-"""The default explorer: a small evolution, which the surrogate guides."""
+"""The default explorer: a small evolution, which the hardware's model guides."""
 
 import numpy as np
 from tvm.ir.utils import derived_object
@@ -6,7 +6,6 @@ from tvm.s_tir.meta_schedule import MeasureCandidate, SearchStrategy, TuneContex
 from tvm.s_tir.meta_schedule.cost_model import PyCostModel
 from tvm.s_tir.meta_schedule.search_strategy import EvolutionarySearch
 
-from .history import History
 from .space import Space
 
 
@@ -23,14 +22,13 @@ def small_evolution(batch_size: int) -> SearchStrategy:
 
 
 @derived_object
-class SurrogateModel(PyCostModel):
-    """The history's predictions as a cost model. It learns from the history, not from `update`."""
+class EfficiencyModel(PyCostModel):
+    """The modelled share of the peak as a cost model. It needs no trials, and learns nothing."""
 
-    def __init__(self, space: Space, history: History) -> None:
+    def __init__(self, space: Space) -> None:
         self._space = space
-        self._history = history
 
     def predict(self, context: TuneContext, candidates: list[MeasureCandidate]) -> np.ndarray:
         points = [self._space.settled(self._space.locate(c.sch.trace)) for c in candidates]
         # Parents are drawn in proportion to their score, so a power sharpens the selection.
-        return np.maximum([self._history.predict(point) for point in points], 0.01) ** 4
+        return np.clip([self._space.efficiency(point) for point in points], 0.01, 1.0) ** 4

@@ -12,7 +12,7 @@ from .space import Space
 from .subspace import Subspace
 
 _OPENING_TRIALS = 12  # evolution needs measured parents and a model to pick their offspring
-_FITTED_POOL, _OWN_POOL = 12, 2  # fitted draws that the surrogate chooses each start from
+_FITTED_POOL, _OWN_POOL = 12, 2  # fitted draws from which each start is the best rated
 _OWN_SHARE = 0.8  # of the first starts
 _CHANCE_SHARE = 0.1  # for the kernels that the register model misjudges
 # Draws without a new schedule after which the space counts as exhausted. On a GPU most draws are
@@ -99,4 +99,4 @@ class Exploration:
             Point(sketch, subspace.fitted(self.rng))
             for _ in range(_OWN_POOL if sketch == self.space.own_sketch else _FITTED_POOL)
         ]
-        return (self.history.rank(pool, self.rng) or pool)[0]
+        return (self.history.rank(pool) or pool)[0]

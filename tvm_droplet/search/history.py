@@ -1,9 +1,8 @@
-"""The core's history, and what it predicts."""
+"""The core's history, with a ranking of what is untried."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
-import numpy as np
 import tvm_ffi
 from tvm.s_tir import Schedule, Trace
 from tvm.s_tir.meta_schedule.database import TuningRecord
@@ -14,11 +13,8 @@ from .core.space import Point
 from .named_sketch import tiles_of
 from .plans.sketch import plan_of
 from .space import Space
-from .subspace import Subspace
-from .surrogate import Surrogate
 
-_FASTEST_KEPT, _LATEST_KEPT = 120, 80  # the surrogate's cost is cubic in their sum
-_FEWEST_TO_PREDICT = 4
+_FASTEST_KEPT, _OTHERS_KEPT = 120, 80  # of stored records, as starts for descents
 
 
 def _inner_tiles(trace: Trace) -> tuple[tuple[int, ...], ...]:
@@ -33,7 +29,6 @@ class History(core.History):
 
     def __init__(self, space: Space, records: Sequence[TuningRecord]) -> None:
         self._secs: dict[Point, float] = {}
-        self._surrogates: dict[tuple[Subspace, int], Surrogate | None] = {}
         self._unhashed: dict[Hashable, list[TuningRecord]] = defaultdict(list)
         records = [record for record in records if not space.hazards.unsound_steps(record.trace)]
         if not any(samples_of(record.run_secs) for record in records):
@@ -53,26 +48,15 @@ class History(core.History):
         self._secs[point] = mean_secs(samples)
         if point == self.best:  # it may have been slower this time
             self.best = min(self._secs, key=self._secs.__getitem__)
-        self._surrogates.clear()
 
     def speed(self, point: Point) -> float:
         """As a share of the best."""
         return self._secs[self.best] / self._secs[point] if self.best else 0.0
 
-    def predict(self, point: Point) -> float:
-        surrogate = self._surrogate(self._space.subspace(point.sketch))
-        if surrogate is None:
-            return 0.5
-        return float(surrogate.predict(np.array([self._space.features(point)]))[0])
-
-    def rank(self, points: Sequence[Point], rng: np.random.Generator) -> list[Point]:
-        """The untried ones of these points, which are of one subspace, most promising first."""
+    def rank(self, points: Sequence[Point]) -> list[Point]:
+        """The untried ones, those first that the hardware's model clearly prefers."""
         fresh = [point for point in dict.fromkeys(points) if point not in self.claimed]
-        surrogate = self._surrogate(self._space.subspace(fresh[0].sketch)) if fresh else None
-        if surrogate is None:
-            return fresh
-        features = np.array([self._space.features(point) for point in fresh])
-        return [fresh[index] for index in surrogate.rank(features, rng)]
+        return sorted(fresh, key=lambda point: -round(self._space.efficiency(point), 1))
 
     def _restore(self, records: Sequence[TuningRecord]) -> None:
         # Replaying every record would take as long again as opening the database. Equal modules
@@ -80,20 +64,7 @@ class History(core.History):
         for record in records:
             self._unhashed[_inner_tiles(record.trace)].append(record)
         rest = records[_FASTEST_KEPT:]
-        for record in [*records[:_FASTEST_KEPT], *rest[:: len(rest) // _LATEST_KEPT + 1]]:
+        for record in [*records[:_FASTEST_KEPT], *rest[:: len(rest) // _OTHERS_KEPT + 1]]:
             point = self._space.locate(record.trace)
             if point not in self.timings:
                 self.add(point, samples_of(record.run_secs))
-
-    def _surrogate(self, subspace: Subspace) -> Surrogate | None:
-        key = subspace, len(subspace.sketches)  # each sketch has a feature of its own
-        if key not in self._surrogates:
-            points = [point for point in self._secs if point.sketch in subspace.sketches]
-            fastest = sorted(points, key=self._secs.__getitem__)[:_FASTEST_KEPT]
-            kept = list(dict.fromkeys(fastest + points[-_LATEST_KEPT:]))
-            self._surrogates[key] = None
-            if len(kept) >= _FEWEST_TO_PREDICT and self.best:
-                features = np.array([self._space.features(point) for point in kept])
-                speeds = np.array([self.speed(point) for point in kept])
-                self._surrogates[key] = Surrogate(features, speeds)
-        return self._surrogates[key]

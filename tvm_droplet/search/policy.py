@@ -6,8 +6,6 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from numpy.random import Generator
-
 from .batch import Batch
 from .core.history import Samples
 from .core.policy import Policy
@@ -155,7 +153,7 @@ class SearchPolicy(Policy):
         # A bound method would make a cycle, and keep the task's schedules until the collector runs.
         neighbours = functools.partial(
             _neighbours,
-            *(self.space, self.history, self.relatives, self.rng),
+            *(self.space, self.history, self.relatives),
             *(self._follow_ups, self._is_thorough),
         )
         self._descents.append(
@@ -178,7 +176,6 @@ def _neighbours(
     space: Space,
     history: History,
     relatives: Relatives,
-    rng: Generator,
     follow_ups: Mapping[Point, list[Point]],
     thorough: bool,
     centre: Point,
@@ -188,6 +185,6 @@ def _neighbours(
     efficiency = space.efficiency(centre)
     floor = _COLLAPSE * efficiency if efficiency > _WELL_EXPLAINED and not thorough else 0.0
     points = space.neighbours(centre, stride)
-    ranked = history.rank([point for point in points if space.efficiency(point) >= floor], rng)
+    ranked = history.rank([point for point in points if space.efficiency(point) >= floor])
     own = space.own_points_like(centre) if stride == 1 and not thorough else []
     return [*follow_ups.get(centre, ()), *own, *relatives.winners_first(centre, ranked)]

@@ -10,7 +10,6 @@ from ..layers.catalogue import layer_of
 from ..layers.layer import DEFAULT_SCHEDULE
 from ..loops.loop_nest import can_partition
 from ..loops.plans.stages import stages_of
-from .axes import flag
 from .code_size import unrolled_size
 from .core import space as core
 from .core.axes import Values
@@ -85,11 +84,6 @@ class Space(core.Space):
 
     def efficiency(self, point: Point) -> float:
         return self.subspace(point.sketch).efficiency(point.values)
-
-    def features(self, point: Point) -> list[float]:
-        subspace = self.subspace(point.sketch)
-        which = [flag(point.sketch == other, 0.4) for other in subspace.sketches]
-        return [*which, *subspace.features(point.values), 3 * self.efficiency(point)]
 
     def basin(self, point: Point) -> Hashable:
         return point.sketch, self.subspace(point.sketch).basin(point.values)

@@ -1,4 +1,4 @@
-"""The core's strategy, with this package's starts, moves and surrogate."""
+"""The core's strategy, with this package's starts and moves."""
 
 import logging
 import math
@@ -26,7 +26,7 @@ from ..loops.loop_nest import untunable_loop
 from .batch import Batch
 from .core import strategy as core
 from .core.strategy import Run
-from .evolution import SurrogateModel, small_evolution
+from .evolution import EfficiencyModel, small_evolution
 from .exploration import Exploration
 from .history import History
 from .policy import SearchPolicy
@@ -171,13 +171,13 @@ class DropletSearch(_CoreSearch):
         rng = np.random.default_rng(int(run.context.rand_state))
         space = Space(run.context, run.design_spaces, finishing=self.hooks.finishing)
         history = History(space, run.records())
-        surrogate = SurrogateModel(space, history)
+        own_model = EfficiencyModel(space)
         if self._explorer is None:
             size = max(self._usual_batch_size // 4, _SMALLEST_EVOLUTION_BATCH)
-            strategy, model = small_evolution(size), surrogate
+            strategy, model = small_evolution(size), own_model
         else:
             size, strategy = self._usual_batch_size, self._explorer.clone()
-            model = surrogate if run.cost_model is None else run.cost_model
+            model = own_model if run.cost_model is None else run.cost_model
         explorer = run.embed(strategy, size, model)
         k = max(self._threshold(run.max_trials) - history.stored, history.best is None)
         funcs = [x for x in run.context.mod.functions.values() if isinstance(x, PrimFunc)]

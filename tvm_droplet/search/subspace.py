@@ -74,11 +74,6 @@ class Subspace:
     def best_efficiency(self) -> float:
         return 1.0
 
-    def features(self, values: Values) -> list[float]:
-        """A place for the point, such that near points are about as fast."""
-        pairs = zip(self.axes, values, strict=True)
-        return [x for axis, value in pairs for x in axis.features(value)]
-
     def could_unroll_less(self, values: Values) -> bool:
         return any(
             axis.options[value] > min(axis.options[other] for other in axis.possible)

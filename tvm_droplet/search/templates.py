@@ -77,9 +77,5 @@ class TemplateSubspace(Subspace):
         triples = zip(self._knobs, old, new, strict=True)
         return [knob.kind_of(a, b) for knob, a, b in triples if a != b]
 
-    def features(self, values: Values) -> list[float]:
-        pairs = zip(self._knobs, values, strict=True)
-        return [number for knob, value in pairs for number in knob.features(value)]
-
     def basin(self, values: Values) -> tuple[object, ...]:
         return tuple(value for value in values if isinstance(value, str | tuple))

@@ -1,12 +1,10 @@
 import math
 
-import numpy as np
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from tvm_droplet.search.axes import NamedLocation, NamedTile
 from tvm_droplet.search.core.axes import INLINE, ROOT, Choice, Location, Tile
-from tvm_droplet.search.surrogate import Surrogate
 
 factors = st.lists(st.integers(1, 24), min_size=2, max_size=5).map(tuple)
 
@@ -50,15 +48,3 @@ def test_a_choice_skips_options_of_no_probability():
 def test_a_location_steps_over_gaps():
     assert {INLINE, ROOT, 1, 7} <= set(Location().moves(4, 1)) - {4}
     assert list(NamedLocation("b", (INLINE, ROOT, 1, 4, 7, 9)).moves(4, 1)) == [7, 1, ROOT, INLINE]
-
-
-def test_the_surrogate_ranks_unseen_points_by_their_speed():
-    rng = np.random.default_rng(0)
-    seen, unseen = rng.uniform(0, 4, (60, 3)), rng.uniform(0, 4, (100, 3))
-
-    def speed(points):
-        return 1 - 0.2 * abs(points[:, 0] - 3) - 0.05 * abs(points[:, 1] - 1)
-
-    order = Surrogate(seen, speed(seen)).rank(unseen, rng)
-    assert sorted(order) == list(range(100))
-    assert speed(unseen[order[:10]]).mean() > np.quantile(speed(unseen), 0.8)

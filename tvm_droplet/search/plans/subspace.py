@@ -11,10 +11,9 @@ import numpy as np
 from ...cpu.cpu import Cpu
 from ...loops.plans.cost import StageCost, cycles_by_stage, is_nested
 from ...loops.plans.options import StageOptions
-from ...loops.plans.plan import BESIDE, IN_JOBS, IN_PASSES, INLINE, WHOLE, Plan, Tiling
+from ...loops.plans.plan import IN_JOBS, IN_PASSES, INLINE, Plan, Tiling
 from ...loops.plans.refit import refitted_plan
 from ...loops.plans.stages import Stage
-from ..axes import flag
 from ..subspace import Subspace
 from . import moves, words
 from .starts import draw_plan
@@ -117,14 +116,6 @@ class PlanSubspace(Subspace):
     def efficiency(self, values: Plan) -> float:
         return self._total(self.favourite) / self._total(values)
 
-    def features(self, values: Plan) -> list[float]:
-        cycles = [cost.ideal_cycles for cost in self._costs]
-        return [
-            feature * (1 if weight > 0.1 * max(cycles) or position < 3 else 0.3)
-            for options, tiling, weight in zip(self._stages, values, cycles, strict=True)
-            for position, feature in enumerate(_features(options, tiling))
-        ]
-
     def could_unroll_less(self, values: Plan) -> bool:
         return False  # the moves themselves keep the code small
 
@@ -198,19 +189,3 @@ class PlanSubspace(Subspace):
                 or (plan[other].place == INLINE and index in dict(options.stage.readers))
             )
         )
-
-
-def _features(options: StageOptions, tiling: Tiling) -> list[float]:
-    """A tiling as a point for the surrogate. A weight says how unlike two values make two plans."""
-    place = tiling.place
-    found = [flag(place == INLINE, 1.0), flag(place == BESIDE, 0.5), 0.2 * place]
-    for axis in options.cost.loops:
-        found += [flag(axis == tiling.vector, 2.0), 0.7 * math.log2(tiling.tile[axis])]
-        found += [flag(tiling.jobs[axis] > 1, 0.5), 0.15 * math.log2(tiling.jobs[axis])]
-    found += [0.5 * tiling.order.index(axis) for axis in options.spatial]
-    for place in tiling.copies:
-        found += [flag(place == INLINE, 0.8), 0.2 * place]
-    depth = min(tiling.depth, options.nest.terms)
-    found += [flag(tiling.depth == WHOLE, 0.5), 0.3 * math.log2(depth)]
-    found += [0.4 * math.log2(tiling.unroll), flag(tiling.peel, 0.5)]
-    return [*found, flag(tiling.unroll_stores, 0.4)]

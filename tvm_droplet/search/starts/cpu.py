@@ -68,12 +68,6 @@ class CpuSubspace(Subspace):
             share *= block.cpu.balance(math.prod(math.prod(values[i][:2]) for i in block.spatial))
         return share
 
-    def features(self, values: Values) -> list[float]:
-        return super().features(values) + [
-            2 * block.cpu.balance(math.prod(values[i][0] for i in block.spatial))
-            for block in self.modelled
-        ]
-
     def _odds_of_unroll(self, limit: int) -> float:
         """Accumulators need their loops unrolled to stay in registers; more costs compile time."""
         return limit**-0.4 if limit > 0 else 1e-3

@@ -31,13 +31,6 @@ class GpuSubspace(Subspace):
     def efficiency(self, values: Values) -> float:
         return math.prod(block.efficiency(values) for block in self.modelled)
 
-    def features(self, values: Values) -> list[float]:
-        return super().features(values) + [
-            0.7 * math.log2(count)
-            for b in self.modelled
-            for count in (b.count(values, BLOCK), b.count(values, THREAD), b.accumulators(values))
-        ]
-
     def after_move(self, old: Values, new: Values) -> Values | None:
         return new if all(block.is_launchable(new) for block in self.modelled) else None
 
