@@ -1,6 +1,8 @@
 """Walk at random among the plans of awkward kernels, and check each against the unscheduled one.
 
-Usage: python tests/random_plans.py FIRST_SEED COUNT
+Usage: python tests/random_plans.py FIRST_SEED COUNT [nests]
+
+With the last word, each seed draws a kernel of `random_nests`.
 """
 
 import functools
@@ -9,6 +11,7 @@ import tempfile
 
 import numpy as np
 import tvm
+from random_nests import nest_of, source_of
 from support import gather, matmul
 from tvm import te, topi
 from tvm.s_tir import meta_schedule as ms
@@ -16,9 +19,15 @@ from tvm.s_tir import meta_schedule as ms
 import tvm_droplet
 from tvm_droplet.compiler.build import as_workload
 from tvm_droplet.cpu.cpu import Cpu
+from tvm_droplet.frontend.as_written import tunable
 from tvm_droplet.loops.loop_nest import can_partition
+from tvm_droplet.loops.nests.notes import noted
+from tvm_droplet.loops.nests.options import options_of
+from tvm_droplet.loops.nests.stages import Nest
 from tvm_droplet.loops.plans.stages import stages_of
 from tvm_droplet.program.finishing import finished
+from tvm_droplet.program.pipeline import pipeline_for
+from tvm_droplet.search.nests import NestSubspace
 from tvm_droplet.search.plans.sketch import PlanSketch
 from tvm_droplet.search.plans.subspace import PlanSubspace
 from tvm_droplet.verify.unscheduled import UnscheduledKernel
@@ -121,10 +130,41 @@ def walk(name, target, seed, steps, size=37):
     return faults, checked
 
 
+def walk_a_nest(seed, target, steps=3):
+    """The faults of its default and along one walk. Its plans are valid, so all are checked."""
+    mod, cpu = as_workload(tunable(nest_of(seed))), Cpu.of(target)
+    subspace, rng = NestSubspace(Nest.of(mod["main"]), cpu), np.random.default_rng(seed)
+    kernel = UnscheduledKernel(mod, '{"kind": "llvm", "opt-level": 0}')
+    draw = rng.integers
+    given = {
+        x.name: draw(x.index_limit or 1000, size=x.shape, dtype=x.dtype) for x in kernel.parameters
+    }
+    expected, plan, faults = kernel.run(given), subspace.example, []
+    for _ in range(steps):
+        built = finished(noted(mod, plan, cpu).mod, target)
+        kernel.module = tvm.tirx.build(built, target, pipeline_for(target))
+        if not all(map(np.array_equal, kernel.run(given), expected)):
+            faults.append(f"seed {seed}: {plan}\n{source_of(seed)}")
+        plan = tuple(_wandered(options, rng) for options in options_of(Nest.of(mod["main"]), cpu))
+    return faults
+
+
+def _wandered(options, rng):
+    """Also to where the search would not go, since the model expects a loss."""
+    plan = options.favourites[rng.integers(len(options.favourites))]
+    for _ in range(rng.integers(5)):
+        near = options.neighbours(plan, 1) or [plan]
+        plan = near[rng.integers(len(near))]
+    return plan
+
+
 if __name__ == "__main__":
-    first, count = map(int, sys.argv[1:])
+    first, count = map(int, sys.argv[1:3])
     for number in range(first, first + count):
-        for kernel in KERNELS:
+        if sys.argv[3:]:
+            found = walk_a_nest(number, tvm_droplet.host_target())
+            print(*found or [f"seed {number}: right"], sep="\n", flush=True)
+        for kernel in () if sys.argv[3:] else KERNELS:
             sized = int(np.random.default_rng(number).choice([8, 17, 32, 37, 48, 67, 100]))
             found, tried = walk(kernel, tvm_droplet.host_target(), number, 6, sized)
             print(

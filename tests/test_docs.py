@@ -28,7 +28,7 @@ def examples(page):
     return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
 
 
-EXAMPLES = examples("python.md") + examples("ranges.md")
+EXAMPLES = examples("python.md") + examples("ranges.md") + examples("kernels.md")
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=range(len(EXAMPLES)))

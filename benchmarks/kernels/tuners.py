@@ -32,7 +32,7 @@ def run(tuner: str, kernel: tvm.tirx.PrimFunc, folder: Path, seed: int, secs: fl
     settings = dict(pair.split("=") for pair in pairs)
     if kind == "tune":
         if settings.get("without") == "descent":
-            _explore_only()
+            explore_only()
         tvm_droplet.tune(kernel, work_dir=folder, seed=seed, time_limit=secs)
         return
     name, trials = settings["strategy"], int(settings.get("trials", TRIALS))
@@ -48,7 +48,7 @@ def run(tuner: str, kernel: tvm.tirx.PrimFunc, folder: Path, seed: int, secs: fl
         _post_optimise(folder, target, afterwards)
 
 
-def _explore_only() -> None:
+def explore_only() -> None:
     """Change the package in this process, so that all trials go to exploration."""
     from tvm_droplet.tuner.budget import Budget
 

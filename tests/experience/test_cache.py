@@ -128,7 +128,10 @@ def test_without_trials_a_relatives_plan_is_taken_unless_it_looks_slow(
     experience.of(likeness_of(relative)).plan = [tiling._replace(**changes)]
     scripts = (
         x.mod.script()
-        for x in (start_for(func, target, experience), default_schedule(func, target))
+        for x in (
+            start_for(func, target, experience, is_of_model=False),
+            default_schedule(func, target),
+        )
     )
     assert (len(set(scripts)) == 2) == is_good
     Memory.of(target).keep(experience, Experience())

@@ -266,13 +266,13 @@ def symbolic():
     return te.create_prim_func([x, topi.nn.relu(x)])
 
 
-def with_scalar():
+def with_a_count():
     @T.prim_func(s_tir=True)
-    def main(x: T.Buffer((8,), "float32"), alpha: T.float32, y: T.Buffer((8,), "float32")):
-        for i in range(8):
+    def main(x: T.Buffer((8,), "float32"), n: T.int32, y: T.Buffer((8,), "float32")):
+        for i in range(n):
             with T.sblock("y"):
                 vi = T.axis.spatial(8, i)
-                y[vi] = x[vi] * alpha
+                y[vi] = x[vi]
 
     return main
 
@@ -287,7 +287,7 @@ def scheduled():
     ("workload", "options", "message"),
     [
         (symbolic, {}, "dynamic dimensions .N.; give their sizes or ranges"),
-        (with_scalar, {}, "argument 'alpha' of main is a scalar"),
+        (with_a_count, {}, "argument 'n' of main is a size"),
         (scheduled, {}, "already scheduled"),
         (lambda: "matmul:m=900000,k=900000", {}, r"A 900000x900000: 3017\.5 GiB.*are free"),
         (lambda: "matmull", {}, "did you mean 'matmul'"),

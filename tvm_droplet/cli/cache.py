@@ -34,7 +34,9 @@ def run(args: Namespace) -> None:
 
 def _described(machine: Machine) -> str:
     experience = machine.experience
-    tuned = sum(bool(x.settings or x.plan or x.decisions) for x in experience.kernels.values())
+    tuned = sum(
+        any([x.settings, x.plan, x.nest_plan, x.decisions]) for x in experience.kernels.values()
+    )
     prefetches, streams, unroll, room = experience.habits
     fetching = "not prefetched" if not prefetches else "streamed" if streams else "prefetched"
     habits = f"weights {fetching}, sums unrolled {unroll}x, blocks {room:.2g}x the usual"

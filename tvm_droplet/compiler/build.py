@@ -23,7 +23,7 @@ from ..layers.settings import note_by_size
 from ..loops.default import for_any_size
 from ..loops.loop_nest import is_scheduled, nodes_of, opaque_block
 from ..program.finishing import ready_kernel
-from ..program.stack import pipeline_for
+from ..program.pipeline import pipeline_for
 from ..runtime.dimensions import Dimension
 from ..shapes.ranges import fitted_sizes, values_at
 from ..shapes.sizes import vars_of
@@ -67,7 +67,7 @@ def apply_schedules(
         untuned |= lookups - before
     for name, func in kernels(mod).items():
         if name.name_hint in untuned:
-            mod[name] = _untimed(func, target, experience)
+            mod[name] = _untimed(func, target, experience, is_of_model=is_model)
     return mod, untuned
 
 
@@ -78,10 +78,10 @@ def scheduled_kernel(
     experience: Experience | None,
     func: tirx.PrimFunc,
 ) -> tirx.PrimFunc:
-    """Of fixed sizes, by its best record or else as it starts."""
+    """A layer or a kernel of the user's, of fixed sizes: by its best record, or as it starts."""
     record = _best_record(func, database)
     tuned = None if record is None else _replayed(name, func, record, target)
-    return _untimed(func, target, experience) if tuned is None else tuned
+    return _untimed(func, target, experience, is_of_model=False) if tuned is None else tuned
 
 
 def as_instance(func: tirx.PrimFunc, instance: Schedule, cpu: Cpu) -> tirx.PrimFunc:
@@ -91,8 +91,10 @@ def as_instance(func: tirx.PrimFunc, instance: Schedule, cpu: Cpu) -> tirx.PrimF
     return _as_scheduled(func, instance)
 
 
-def _untimed(func: tirx.PrimFunc, target: Target, experience: Experience | None) -> tirx.PrimFunc:
-    return _as_scheduled(func, start_for(func, target, experience))
+def _untimed(
+    func: tirx.PrimFunc, target: Target, experience: Experience | None, *, is_of_model: bool
+) -> tirx.PrimFunc:
+    return _as_scheduled(func, start_for(func, target, experience, is_of_model=is_of_model))
 
 
 def _for_all_sizes(

@@ -28,6 +28,7 @@ class Known:
     lessons: dict[str, Belief] = field(default_factory=dict)
     settings: dict[str, Any] | None = None  # of a layer
     plan: list[Any] | None = None
+    nest_plan: list[Any] | None = None
     #: In MetaSchedule's spaces: which of them, and the decisions.
     decisions: tuple[int, list[Any]] | None = None
 

@@ -10,13 +10,15 @@ from tvm.s_tir import Schedule
 from tvm.target import Target
 
 from ..cpu.cpu import Cpu
-from ..layers.catalogue import layer_of
+from ..layers.catalogue import is_layer, layer_of
 from ..layers.default import default_schedule
 from ..layers.knob import Settings, with_tuples
 from ..layers.layer import Layer
 from ..layers.settings import note_settings
-from ..loops.default import schedule_like
+from ..loops.default import nest_for, schedule_like
 from ..loops.loop_nest import nests_of
+from ..loops.nests.notes import noted
+from ..loops.nests.options import nest_plan_from, options_of
 from ..loops.plans.plan import Plan, plan_from
 from .experience import Experience
 from .likeness import Likeness
@@ -28,7 +30,7 @@ _PLANS_TRIED = 3
 def likeness_of(func: tirx.PrimFunc) -> Likeness:
     """Of a kernel whose sizes are fixed."""
     digest = f"{tvm_ffi.structural_hash(tirx.PrimFunc(func.params, func.body)) % 2**64:016x}"
-    nests = [nest for nest in nests_of(func) if nest.block.writes]
+    nests = [nest for nest in nests_of(func) if nest.block.writes and nest.block.iter_vars]
     if not nests:
         return Likeness(digest, ("no loops",), ())
     nest = max(nests, key=lambda nest: (bool(nest.factors), nest.iterations))
@@ -42,8 +44,17 @@ def likeness_of(func: tirx.PrimFunc) -> Likeness:
     return Likeness(digest, (kind, dtype, *map(str, (*axes, len(nests)))), sizes)
 
 
-def start_for(func: tirx.PrimFunc, target: Target, experience: Experience | None) -> Schedule:
-    if (cpu := Cpu.of(target)) is None or experience is None:
+def start_for(
+    func: tirx.PrimFunc, target: Target, experience: Experience | None, *, is_of_model: bool
+) -> Schedule:
+    """A model's kernels need their blocks for later steps, and a nest's plan has none."""
+    if (
+        (cpu := Cpu.of(target))
+        and not is_of_model
+        and (schedule := _of_a_nest(func, cpu, experience))
+    ):
+        return schedule
+    if cpu is None or experience is None:
         return default_schedule(func, target)
     if layer := layer_of(func, replace(cpu, habits=experience.habits)):
         settings = first_settings(layer, likeness_of(func), experience)
@@ -72,3 +83,11 @@ def plans_of_relatives(likeness: Likeness, experience: Experience) -> Iterator[t
     planned = [known for known in experience.relatives(likeness) if known.plan]
     for known in planned[:_PLANS_TRIED]:
         yield plan_from(known.plan or ()), known.likeness.digest == likeness.digest
+
+
+def _of_a_nest(func: tirx.PrimFunc, cpu: Cpu, experience: Experience | None) -> Schedule | None:
+    if is_layer(func) or (nest := nest_for(func)) is None:
+        return None
+    known = experience.kernels.get(likeness_of(func).digest) if experience else None
+    plan = nest_plan_from(known.nest_plan if known else None, options_of(nest, cpu))
+    return noted(tvm.IRModule({"main": func}), plan, cpu)

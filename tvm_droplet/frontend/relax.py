@@ -12,6 +12,7 @@ from tvm.target import Target
 from ..errors import InputError, cause
 from ..graph.origins import bindings_of, graphs_of, with_origins, with_plain_inputs
 from ..loops.exact_floats import all_with_exact_floats
+from ..loops.from_zero import all_from_zero
 from ..loops.loop_nest import nodes_of
 from ..runtime.dimensions import Dimension
 from ..runtime.metadata import Signature
@@ -62,7 +63,7 @@ def read_relax(
             legal = relax.transform.LegalizeOps()(
                 relax.transform.DecomposeOpsForInference()(original)
             )
-        safe = all_with_exact_floats(guarded(with_empty_sums(legal)))
+        safe = all_with_exact_floats(all_from_zero(guarded(with_empty_sums(legal))))
         plain = relax.build(keeping_nan(safe), target=host).mod
     except Exception as error:
         raise InputError(f"the Relax module does not compile: {cause(error)}") from error

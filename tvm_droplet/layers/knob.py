@@ -67,6 +67,10 @@ def changes(old: Settings, new: Settings) -> list[str]:
     ]
 
 
+def in_words(settings: Settings) -> str:
+    return ", ".join(f"{name}: {_text(value)}" for name, value in settings.items())
+
+
 def _text(value: Setting) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"

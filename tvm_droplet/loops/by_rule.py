@@ -15,7 +15,7 @@ from tvm.s_tir.schedule import LoopRV, SBlockRV
 from ..cpu.cpu import Cpu
 from ..shapes.sizes import is_ranged, vars_of
 from .inlining import inline_cheap_blocks
-from .loop_nest import LoopNest, is_plain_nest, leaf_blocks
+from .loop_nest import LoopNest, is_plain_nest, leaf_blocks, nodes_of
 from .plans.cheapest import VECTOR_CYCLES
 from .registers import LEAST_LANES, RegisterTile
 
@@ -43,13 +43,23 @@ def block_by_block(func: tirx.PrimFunc, cpu: Cpu) -> Schedule:
             continue
         # TVM cannot keep the partial results of a boolean reduction in vectors.
         is_boolean = nest.reduced and str(nest.block.writes[0].source.dtype) == "bool"
-        for rule in [_parallel_only] if is_boolean or nest.starts_from_its_output else rules:
+        is_scalar = is_boolean or nest.starts_from_its_output or _would_lose_a_name(nest)
+        for rule in [_parallel_only] if is_scalar else rules:
             attempt = schedule.copy()
             with contextlib.suppress(*refusals):
                 done.update(rule(attempt, attempt.get_sblock(nest.name), nest, cpu))
                 schedule = attempt
                 break
     return schedule
+
+
+def _would_lose_a_name(nest: LoopNest) -> bool:
+    """TVM miscompiles a vector whose named values have a function that it computes lane by lane."""
+    named = [bind.value for bind in nodes_of(nest.block.body, tirx.Bind)]
+    return any(
+        not (isinstance(call.op, tvm.ir.Op) and call.op.get_attr("TVectorizable"))
+        for call in nodes_of(named, tvm.ir.Call)
+    )
 
 
 def _across_rows(schedule: Schedule, block: SBlockRV, nest: LoopNest, cpu: Cpu) -> list[str]:

@@ -48,7 +48,9 @@ class Code:
 
     def scratch(self, shape: Sequence[Extent], dtype: str = "float32") -> Tensor:
         """It lasts to the end of the loop's step. LLVM keeps a small one in registers."""
-        tensor = tirx.decl_buffer([index(size) for size in shape], dtype, "scratch")
+        return self.allocate(tirx.decl_buffer([index(size) for size in shape], dtype, "scratch"))
+
+    def allocate(self, tensor: Tensor) -> Tensor:
         self._scopes[-1].append(tirx.AllocBuffer(tensor))
         return tensor
 
@@ -136,6 +138,14 @@ class Code:
         body = self._close()
         self._scopes[-1].append(tirx.IfThenElse(condition, body, None))
 
+    @contextlib.contextmanager
+    def when_all(self, conditions: Sequence[tirx.Expr]) -> Iterator[None]:
+        """Each is looked at only where those before it hold."""
+        with contextlib.ExitStack() as stack:
+            for condition in conditions:
+                stack.enter_context(self.when(condition))
+            yield
+
     def in_lanes(self, extent: Extent) -> Iterator[tirx.Expr]:
         """Each element of a row, for code that is written twice if the last vector is short."""
         whole, rest = extent // self.lanes, extent % self.lanes
@@ -154,5 +164,5 @@ class Code:
                 yield first + lane
 
     def _close(self) -> tirx.Stmt:
-        statements = self._scopes.pop()
+        statements = self._scopes.pop() or [tirx.Evaluate(0)]
         return statements[0] if len(statements) == 1 else tirx.SeqStmt(statements)

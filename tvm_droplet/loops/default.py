@@ -12,7 +12,9 @@ from ..cpu.cpu import Cpu
 from ..shapes.sizes import taking_sizes, vars_of
 from .by_rule import block_by_block
 from .gpu_threads import on_gpu_threads
-from .loop_nest import can_partition, nodes_of
+from .loop_nest import can_partition, is_scheduled, nodes_of
+from .nests.stages import Nest
+from .nests.statements import Unanalysable
 from .plans.apply import apply_plan, quick_schedule
 from .plans.cheapest import cheapest_plan
 from .plans.cost import StageCost, cycles_by_stage
@@ -32,6 +34,17 @@ def plain_schedule(func: tirx.PrimFunc, target: Target) -> Schedule:
     """On a CPU the cheapest plan, or else the rules for what no plan serves."""
     cpu = Cpu.of(target)
     return _on_cpu(func, cpu).copy() if cpu else on_gpu_threads(func)
+
+
+def nest_for(func: tirx.PrimFunc) -> Nest | None:
+    """Its analysis, if it is no series of plain loop nests and has one."""
+    if vars_of(func) or is_scheduled(func) or stages_of(tvm.IRModule({"main": func})):
+        return None
+    try:
+        nest = Nest.of(func)
+    except Unanalysable:
+        return None
+    return nest if nest.stages else None
 
 
 def for_any_size(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:

@@ -30,8 +30,10 @@ def with_vector_math(func: tirx.PrimFunc) -> tirx.PrimFunc:
         name = getattr(call.op, "name", "")
         if name in _INEXACT_IN_TVM and str(call.ty) == "float64":
             return tirx.call_pure_extern("float64", name.removeprefix("tirx."), call.args[0])
+        if name == "tirx.rsqrt":  # TVM makes the same of it, but only for one lane at a time
+            return tirx.const(1, str(call.ty).partition("x")[0]) / tirx.sqrt(call.args[0])
         form = _FORMS.get(name)
-        return _let(call.args[0], form) if form and str(call.ty) == "float32" else call
+        return let(call.args[0], form) if form and str(call.ty) == "float32" else call
 
     return func.with_body(tvm_ffi.structural_map(func.body, (tvm.ir.Call, expand)))
 
@@ -40,7 +42,7 @@ def _exp(x: Expr) -> Expr:
     # Underflow takes some CPUs a hundred cycles, and a masked softmax is full of it.
     vanishes = x < _float(-104)
     limited = tirx.Select(vanishes, _float(0), _at_most(89, x))
-    return tirx.Select(vanishes, _float(0), _let(limited, _exp_in_range))
+    return tirx.Select(vanishes, _float(0), let(limited, _exp_in_range))
 
 
 def _exp_in_range(x: Expr) -> Expr:
@@ -48,13 +50,13 @@ def _exp_in_range(x: Expr) -> Expr:
 
     def scaled(rounded: Expr) -> Expr:
         n, power = rounded - _float(_ROUNDER), _bits(rounded) - _bits_of(_ROUNDER)
-        rest = _let(n * _float(-_LN2_LOW) + (n * _float(-_LN2_HIGH) + x), near_one)
+        rest = let(n * _float(-_LN2_LOW) + (n * _float(-_LN2_HIGH) + x), near_one)
         return rest * _power_of_two(power >> 1) * _power_of_two(power - (power >> 1))
 
     def near_one(r: Expr) -> Expr:
         return (_polynomial(_exp_terms(), r) * r + _float(1)) * r + _float(1)
 
-    return _let(x * _float(1 / math.log(2)) + _float(_ROUNDER), scaled)
+    return let(x * _float(1 / math.log(2)) + _float(_ROUNDER), scaled)
 
 
 def _log(x: Expr) -> Expr:
@@ -72,7 +74,7 @@ def _log(x: Expr) -> Expr:
             small = (_polynomial(_log_terms(), f) * f + _float(-0.5)) * (f * f)
             return n * _float(_LN2_HIGH) + (n * _float(_LN2_LOW) + small + f)
 
-        return _let(fraction - _float(1), total)
+        return let(fraction - _float(1), total)
 
     # By their bits, since TVM lets LLVM assume that no comparison meets a NaN.
     undefined = tirx.Select(
@@ -80,21 +82,21 @@ def _log(x: Expr) -> Expr:
     )
     special = tirx.Select(_bits(x) >= _INFINITY, x, _from_bits(undefined))
     is_ordinary = tirx.all(_bits(x) > 0, _bits(x) < _INFINITY)
-    return tirx.Select(is_ordinary, _let(normal, from_parts), special)
+    return tirx.Select(is_ordinary, let(normal, from_parts), special)
 
 
 def _atanh(x: Expr) -> Expr:
     """Half of log((1 + x) / (1 - x)), but near zero that would round away x."""
 
     def far(size: Expr) -> Expr:
-        return _float(0.5) * _let((_float(1) + size) / (_float(1) - size), _log)
+        return _float(0.5) * let((_float(1) + size) / (_float(1) - size), _log)
 
     return _odd(x, 0.5, _odd_terms(math.atanh, 0.5), 2, far)
 
 
 def _tanh(x: Expr) -> Expr:
     def far(size: Expr) -> Expr:
-        return _float(1) - _float(2) / (_let(_float(2) * size, _exp_in_range) + _float(1))
+        return _float(1) - _float(2) / (let(_float(2) * size, _exp_in_range) + _float(1))
 
     return _odd(x, 0.625, _odd_terms(math.tanh, 0.625), 10, far)
 
@@ -103,41 +105,41 @@ def _erf(x: Expr) -> Expr:
     """1 - e^y, where y is the logarithm of erfc: a polynomial that starts from 0."""
 
     def of_size(size: Expr) -> Expr:
-        return _let(_polynomial(_log_erfc_terms(), size) * size - size, _one_minus_exp)
+        return let(_polynomial(_log_erfc_terms(), size) * size - size, _one_minus_exp)
 
     size = _at_most(_ERF_IS_ONE, _from_bits(_bits(x) & _MAGNITUDE))
-    return _from_bits(_bits(_let(size, of_size)) | (_bits(x) & ~_MAGNITUDE))
+    return _from_bits(_bits(let(size, of_size)) | (_bits(x) & ~_MAGNITUDE))
 
 
 def _one_minus_exp(y: Expr) -> Expr:
     """For y from -87 to 0. As (1 - 2^n) - 2^n (e^r - 1), it keeps a small result where n is 0."""
 
     def scaled(rounded: Expr) -> Expr:
-        rest = _let((rounded - _float(_ROUNDER)) * _float(-math.log(2)) + y, beyond_one)
+        rest = let((rounded - _float(_ROUNDER)) * _float(-math.log(2)) + y, beyond_one)
         power = _from_bits((_bits(rounded) << _MANTISSA) + (_BIAS << _MANTISSA))
-        return _let(power, lambda p: _let(_float(1) - p, lambda whole: whole - p * rest))
+        return let(power, lambda p: let(_float(1) - p, lambda whole: whole - p * rest))
 
     def beyond_one(r: Expr) -> Expr:
         return _polynomial(_exp_terms(), r) * (r * r) + r
 
-    return _let(y * _float(1 / math.log(2)) + _float(_ROUNDER), scaled)
+    return let(y * _float(1 / math.log(2)) + _float(_ROUNDER), scaled)
 
 
 def _sigmoid(x: Expr) -> Expr:
-    return _float(1) / (_float(1) + _let(_at_most(89, -x), decay))
+    return _float(1) / (_float(1) + let(_at_most(89, -x), decay))
 
 
 def decay(x: Expr) -> Expr:
     """A cheaper ``exp`` for sums, right to 4e-6: 0 from -88 down, and infinite from 88.4 to 89."""
 
     def scaled(x: Expr, rounded: Expr) -> Expr:
-        rest = _let((rounded - _float(_ROUNDER)) * _float(-math.log(2)) + x, _exp_near_zero)
+        rest = let((rounded - _float(_ROUNDER)) * _float(-math.log(2)) + x, _exp_near_zero)
         return rest * _from_bits((_bits(rounded) << _MANTISSA) + (_BIAS << _MANTISSA))
 
     def of_limited(x: Expr) -> Expr:
-        return _let(x * _float(1 / math.log(2)) + _float(_ROUNDER), lambda n: scaled(x, n))
+        return let(x * _float(1 / math.log(2)) + _float(_ROUNDER), lambda n: scaled(x, n))
 
-    return _let(tirx.Max(_float(-88), x), of_limited)
+    return let(tirx.Max(_float(-88), x), of_limited)
 
 
 def _exp_near_zero(r: Expr) -> Expr:
@@ -150,11 +152,11 @@ def _odd(
     """A series up to `border`, and beyond it `far`, which stays the same from `flat` on."""
 
     def of_size(size: Expr) -> Expr:
-        near = _let(size * size, lambda square: _polynomial(terms, square)) * size + size
+        near = let(size * size, lambda square: _polynomial(terms, square)) * size + size
         return tirx.Select(size < _float(border), near, far(size))
 
     size = _at_most(flat, _from_bits(_bits(x) & _MAGNITUDE))
-    return _from_bits(_bits(_let(size, of_size)) | (_bits(x) & ~_MAGNITUDE))
+    return _from_bits(_bits(let(size, of_size)) | (_bits(x) & ~_MAGNITUDE))
 
 
 _FORMS = {f"tirx.{form.__name__[1:]}": form for form in (_exp, _log, _tanh, _atanh, _erf, _sigmoid)}
@@ -210,7 +212,7 @@ def _polynomial(terms: tuple[float, ...], x: Expr) -> Expr:
     return functools.reduce(lambda total, term: total * x + term, map(_float, reversed(terms)))
 
 
-def _let(value: Expr, body: Callable[[Expr], Expr]) -> Expr:
+def let(value: Expr, body: Callable[[Expr], Expr]) -> Expr:
     """A name keeps the code small, and keeps TVM from cancelling ``(x + c) - c``."""
     name = tvm.ir.Var("value", str(value.ty))
     return tirx.Let(name, value, body(name))

@@ -10,7 +10,7 @@ from tvm.support.cc import create_shared
 
 from ..loops.loop_nest import nodes_of
 from ..program.finishing import finished
-from ..program.stack import pipeline_for
+from ..program.pipeline import pipeline_for
 from ..runtime import cuda
 from ..targets.identifiers import with_plain_names
 from ..targets.linker import link_library

@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 import statistics
 import threading
+import time
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
@@ -51,6 +52,7 @@ class Outcome:
     secs: list[float] = field(default_factory=list)  # on the best's scale
     raw_secs: list[float] = field(default_factory=list)
     error: MeasureError | None = None
+    at: float | None = None  # when its timing ended, on the monotonic clock
 
 
 class Contest(Generic[K]):
@@ -105,6 +107,7 @@ class Contest(Generic[K]):
                 outcome.secs = self._judge(kernel, outcome.raw_secs)
             except MeasureError as error:
                 outcome.error = error
+            outcome.at = time.monotonic()
         return outcomes
 
     def time_best(self) -> float | None:

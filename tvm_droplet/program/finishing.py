@@ -9,7 +9,9 @@ from tvm.target import Target
 
 from ..layers.settings import written_out
 from ..loops.exact_floats import all_with_exact_floats, with_exact_floats
+from ..loops.from_zero import all_from_zero
 from ..loops.loop_nest import fits_32_bits, has_wide_loops, nodes_of
+from ..loops.nests.notes import with_planned_loops
 from ..loops.plans.loops import PARTITION
 from ..loops.vector_math import with_vector_math
 from ..targets.identifiers import with_plain_names
@@ -24,7 +26,7 @@ def ready_kernel(
 ) -> tirx.PrimFunc:
     """With all that follows scheduling, and is no part of a record."""
     on_cpu = target.kind.name == "llvm"
-    func = written_out(func, features(target)) if on_cpu else func
+    func = _with_own_loops(func, target) if on_cpu else func
     mod = tvm.IRModule({name: func})
     mod = with_empty_sums(mod) if is_of_model else mod
     mod = guarded(mod) if on_cpu else mod  # a GPU's guards add functions to the whole module
@@ -34,13 +36,17 @@ def ready_kernel(
 
 def finished(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     if target.kind.name != "llvm":
-        return all_with_exact_floats(mod)
+        return all_with_exact_floats(all_from_zero(mod))
     mod = mod.clone()
     for name, func in mod.functions_items():
         if isinstance(func, tirx.PrimFunc):
-            func = _partitionable(written_out(func, features(target)))
+            func = _partitionable(_with_own_loops(func, target))
             mod[name] = with_vector_math(with_exact_floats(func))
-    return mod
+    return all_from_zero(mod)
+
+
+def _with_own_loops(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
+    return with_planned_loops(written_out(func, features(target)))
 
 
 def _partitionable(func: tirx.PrimFunc) -> tirx.PrimFunc:

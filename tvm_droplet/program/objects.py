@@ -20,7 +20,7 @@ from ..targets.target import pass_context
 from .finishing import ready_kernel
 from .kernels import Kernel
 from .object_cache import cached, pass_config
-from .stack import pipeline_for
+from .pipeline import pipeline_for
 
 T = TypeVar("T")
 R = TypeVar("R")

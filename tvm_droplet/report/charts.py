@@ -46,7 +46,7 @@ def latency_figure(history: RunHistory) -> Figure:
         measured = [trial for trial in history.trials if trial.secs]
         secs = [history.tasks[0].entry.calls * (trial.secs or 0) for trial in measured]
         colours = [_COLOURS.get(trial.phase, _OTHER) for trial in measured]
-        times_of = [trial.time for trial in measured]
+        times_of = [trial.instant for trial in measured]
         axes.scatter(times_of, secs, s=9, c=colours, alpha=0.7, linewidths=0, rasterized=True)
         top = 1.1 * min(max(secs), _SLOWEST_SHOWN * latencies[-1])
     axes.set_xlim(left=0)

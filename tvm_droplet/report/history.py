@@ -4,9 +4,11 @@ import math
 from dataclasses import dataclass, field
 
 from ..search.batch import DESCENT
+from ..workdir.kernels import KernelFigures
 from ..workdir.manifest import TaskEntry
 from ..workdir.models import ModelRecord
 from ..workdir.trial_log import RETIMING, TaskLog, Trial
+from .schedules import Argument, Explained
 
 
 @dataclass
@@ -15,11 +17,14 @@ class TaskHistory:
     log: TaskLog = field(default_factory=TaskLog)
     best_secs: float = math.inf
     schedule: str = ""  # the best, as Python
+    explained: Explained | None = None
+    arguments: list[Argument] = field(default_factory=list)
+    figures: KernelFigures | None = None  # if a run has ended with this best
 
     @property
     def measured_secs(self) -> float:
         """Stored times rank the records, on a scale that can be far from the clock's."""
-        return self.log.clock_secs or self.best_secs
+        return (self.figures and self.figures.secs) or self.log.clock_secs or self.best_secs
 
     @property
     def cost(self) -> float:
@@ -46,17 +51,30 @@ class RunHistory:
     is_timed: bool
     others: list[TaskHistory]  # the directory's kernels that are not among the tasks
     model: ModelRecord | None = None
+    #: If the run was for this machine's CPU, its threads.
+    threads_here: int | None = None
+
+    @property
+    def title(self) -> str:
+        """TE calls every kernel "main", so such a one goes by its tensors."""
+        if self.name != "main" or len(self.tasks) != 1:
+            return self.name
+        arguments = self.tasks[0].arguments
+        outputs, inputs = (
+            [x.name for x in arguments if x.is_written == side] for side in (True, False)
+        )
+        return ", ".join(outputs) + f" from {', '.join(inputs)}" * bool(inputs) or self.name
 
     def latency_curve(self) -> dict[float, float]:
-        """The latency after each batch, from when every task that gets a schedule has one."""
+        """The latency after each trial, from when every task that gets a schedule has one."""
         calls = {task.entry.workload: task.entry.calls for task in self.tasks}
         scheduled = {trial.workload for trial in self.trials if trial.secs}
         best: dict[int, float] = {}
         curve = {}
-        for trial in self.trials:
+        for trial in sorted(self.trials, key=lambda trial: trial.instant):
             cost = calls[trial.workload] * (trial.secs or math.inf)
             if cost < best.get(trial.workload, math.inf):
                 best[trial.workload] = cost
             if best and len(best) == len(scheduled):
-                curve[trial.time] = sum(best.values())
+                curve[trial.instant] = sum(best.values())
         return curve

@@ -10,11 +10,13 @@ from typing import Any
 import jinja2
 
 from ..errors import InputError, cause
+from ..measure.limits import limits_for
 from ..runtime.dimensions import format_sizes
 from ..workdir.json_lines import replace_file
+from ..workdir.profile import KernelProfile
 from . import units
 from .charts import latency_figure, profile_figure, size_figure
-from .history import RunHistory
+from .history import RunHistory, TaskHistory
 from .reading import read_history
 
 _STAGES = {"search": "choosing schedules", "build": "building", "measure": "timing and checking"}
@@ -44,11 +46,26 @@ def _render(history: RunHistory) -> str:
         profile_plot=profile and _as_text(profile_figure(profile)),
         size_plot=profile and profile.by_size and _as_text(size_figure(profile)),
         latency=sum(task.cost for task in history.tasks),
+        limits={task.entry.workload: _limit(task, history.threads_here) for task in history.tasks},
         tuning_secs=sum(task.log.tuning_secs for task in history.tasks),
         stages=_stages(history),
         given_up=sum(trial.error is not None for trial in history.trials) - len(errors),
         failures=[(count, examples[kind]) for kind, count in counts],
     )
+
+
+def _limit(task: TaskHistory, threads: int | None) -> tuple[str, float] | None:
+    """What limits a kernel on this machine, as measured now, and the share of that which it has."""
+    if not (task.figures and threads and task.arguments):
+        return None
+    size = sum(argument.size for argument in task.arguments)
+    limits = limits_for(size, task.figures.threads or threads)
+    is_double = any(
+        argument.dtype.endswith("64") for argument in task.arguments if argument.is_written
+    )
+    work = KernelProfile("", 1, 0.0, [], task.entry.flop * (2 if is_double else 1), size, 0)
+    kind, secs = work.bound(limits)
+    return kind, secs / task.figures.secs
 
 
 def _as_text(figure: Any) -> str:

@@ -1,5 +1,6 @@
 """Read a work directory's story without locking or changing it: a run may still be writing."""
 
+import math
 import statistics
 from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -7,15 +8,20 @@ from pathlib import Path
 
 from tvm.s_tir.analysis import estimate_tir_flops
 from tvm.s_tir.meta_schedule.database import TuningRecord, Workload
+from tvm.tirx import PrimFunc
 
 from ..errors import cause
 from ..search.history import samples_of
-from ..targets.target import describe_target
+from ..targets.config import TargetConfig
+from ..targets.target import describe_target, host_target, same_machine, target_config
+from ..workdir.database import SAME_SECS
+from ..workdir.kernels import read_kernels
 from ..workdir.manifest import Manifest, TaskEntry, read_manifest
 from ..workdir.models import read_models
 from ..workdir.records import RecordFiles, RecordJson, require_records
 from ..workdir.trial_log import Trial, read_trials
 from .history import RunHistory, TaskHistory
+from .schedules import arguments_of, explained
 
 _UNLOGGED = "unlogged"  # the phase of a record that another tuner wrote
 _UNLOGGED_FAILURE = "failed (MetaSchedule keeps the cause in its logs folder)"
@@ -47,7 +53,12 @@ def read_history(folder: Path, manifest: Manifest | None = None) -> RunHistory:
     for trial in list(_unlogged(stored, kernels, is_timed=bool(own))):
         kernels[trial.workload].log.add(trial)
     for line, record in best_records.items():
-        kernels[line].schedule = _as_python(record, files.workloads[line])
+        _explain(kernels[line], record, files.workloads[line])
+    for line, figures in read_kernels(folder).items():
+        if line in kernels and math.isclose(
+            figures.of_record, kernels[line].best_secs, rel_tol=SAME_SECS
+        ):
+            kernels[line].figures = figures
     tasks = sorted((kernels[line] for line in lines), key=lambda task: -task.cost)
     targets = [manifest.target] if manifest else files.targets
     return RunHistory(
@@ -58,7 +69,12 @@ def read_history(folder: Path, manifest: Manifest | None = None) -> RunHistory:
         is_timed=bool(own),
         others=[task for line, task in kernels.items() if line not in lines and task.log.entries],
         model=(read_models(folder) or {}).get(manifest.workload) if manifest else None,
+        threads_here=manifest.threads if manifest and _is_this_cpu(manifest.target) else None,
     )
+
+
+def _is_this_cpu(config: TargetConfig) -> bool:
+    return same_machine(config, target_config(host_target()))
 
 
 def _on_their_own_clock(trials: Iterable[Trial], lines: Container[int]) -> Iterator[Trial]:
@@ -66,7 +82,11 @@ def _on_their_own_clock(trials: Iterable[Trial], lines: Container[int]) -> Itera
     previous = elsewhere = 0.0
     for trial in trials:
         if trial.workload in lines:
-            yield replace(trial, time=trial.time - elsewhere) if elsewhere else trial
+            yield (
+                replace(trial, time=trial.time - elsewhere, at=trial.instant - elsewhere)
+                if elsewhere
+                else trial
+            )
         else:
             elsewhere += trial.time - previous
         previous = trial.time
@@ -89,9 +109,15 @@ def _unlogged(
             yield Trial(now if is_timed else number, name, line, _UNLOGGED, "", secs, [], error, {})
 
 
-def _as_python(record: RecordJson, workload: Workload) -> str:
+def _explain(task: TaskHistory, stored: RecordJson, workload: Workload) -> None:
+    funcs = [x for x in workload.mod.functions.values() if isinstance(x, PrimFunc)]
+    task.arguments = arguments_of(funcs[0]) if funcs else []
     try:
-        code = str(TuningRecord.from_json(record, workload).trace)
+        record = TuningRecord.from_json(stored, workload)
+        task.explained = explained(record)
     except Exception as error:  # TVM raises many types
-        return f"# This TVM cannot replay the record: {cause(error)}"
-    return code.replace("# from tvm import", "from tvm import", 1)  # so that it runs when pasted
+        task.schedule = f"# This TVM cannot replay the record: {cause(error)}"
+        return
+    task.schedule = str(record.trace).replace(
+        "# from tvm", "from tvm", 1
+    )  # so that it runs when pasted

@@ -10,6 +10,7 @@ from ..experience.experience import Experience
 from ..experience.likeness import Likeness
 from ..experience.starts import plans_of_relatives
 from .core.space import Point
+from .nests import NestSubspace
 from .plans.subspace import PlanSubspace
 from .refitting import like_theirs
 from .space import Space
@@ -17,7 +18,7 @@ from .templates import TemplateSubspace
 
 _TRIAL_ERROR = 0.03  # of one trial's gain
 _LEAST_GAIN = 0.01
-_STOCK_SEEDS = 2
+_SEEDS = 2
 
 
 class Relatives:
@@ -52,6 +53,8 @@ class Relatives:
         known, subspace = self._experience.of(self._likeness), self._space.subspace(point.sketch)
         if isinstance(subspace, TemplateSubspace):
             known.settings = dict(subspace.settings(point.values))
+        elif isinstance(subspace, NestSubspace):
+            known.nest_plan = list(point.values)
         elif is_own:
             known.plan = list(point.values)
         elif point.sketch in self._space.design_sketches:
@@ -61,6 +64,10 @@ class Relatives:
         own = self._space.own_subspace()
         if isinstance(own, TemplateSubspace):
             yield Point(own.sketches[0], own.start(self._likeness, self._experience))
+        elif isinstance(own, NestSubspace):
+            relatives = self._experience.relatives(self._likeness)
+            for stored in [known.nest_plan for known in relatives if known.nest_plan][:_SEEDS]:
+                yield Point(own.sketches[0], own.like(stored))
         elif isinstance(own, PlanSubspace):
             for plan, _ in plans_of_relatives(self._likeness, self._experience):
                 yield Point(own.sketches[0], own.like(plan))
@@ -69,7 +76,7 @@ class Relatives:
         stock = [i for i in self._space.design_sketches if i != self._space.own_sketch]
         relatives = self._experience.relatives(self._likeness) if stock else []
         decisions = [known.decisions for known in relatives if known.decisions]
-        for theirs, values in decisions[:_STOCK_SEEDS]:
+        for theirs, values in decisions[:_SEEDS]:
             sketch = theirs if theirs in stock else stock[0]
             yield Point(sketch, like_theirs(self._space.subspace(sketch), _with_tuples(values)))
 

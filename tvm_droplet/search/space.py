@@ -9,12 +9,15 @@ from ..cpu.cpu import Cpu
 from ..layers.catalogue import layer_of
 from ..layers.layer import DEFAULT_SCHEDULE
 from ..loops.loop_nest import can_partition
+from ..loops.nests.notes import nest_plan_of
+from ..loops.nests.stages import Nest
 from ..loops.plans.stages import stages_of
 from .code_size import unrolled_size
 from .core import space as core
 from .core.axes import Values
 from .core.space import Point
 from .named_sketch import signature_of
+from .nests import NestSketch, NestSubspace
 from .plans.sketch import PlanSketch, plan_of
 from .plans.subspace import PlanSubspace
 from .starts.cpu import CpuSubspace
@@ -36,6 +39,7 @@ class Space(core.Space):
         self._locations: dict[Point, dict[int, tuple[int, ...]]] = {}
         #: The one sketch that is not MetaSchedule's: all settings of a layer, or else all plans.
         self.own_sketch: int | None = None
+        self._is_a_nest = any(nest_plan_of(schedule.trace) for schedule in design_spaces)
         super().__init__(context, design_spaces)
         # A stored trace may add a sketch later, but only these are drawn from.
         self.design_sketches = range(len(self._sketches))
@@ -124,6 +128,9 @@ class Space(core.Space):
         if self._finishing and (template := layer_of(self._mod["main"], self._cpu)):
             self._sketches.append(TemplateSketch(self._mod, template))
             self._subspaces.append(TemplateSubspace(template))
+        elif self._is_a_nest:
+            self._sketches.append(NestSketch(self._mod, self._cpu))
+            self._subspaces.append(NestSubspace(Nest.of(self._mod["main"]), self._cpu))
         elif stages := stages_of(self._mod):
             is_free = can_partition(self._mod["main"], narrowing=self._finishing)
             self._sketches.append(PlanSketch(self._mod, stages, self._cpu))
@@ -135,7 +142,8 @@ class Space(core.Space):
         return self.own_sketch
 
     def _sketch_of(self, trace: Trace) -> int:
-        if (plan_of(trace) or settings_of(trace)) and (own := self._open_own_sketch()) is not None:
+        is_own = nest_plan_of(trace) if self._is_a_nest else plan_of(trace) or settings_of(trace)
+        if is_own and (own := self._open_own_sketch()) is not None:
             return own
         return super()._sketch_of(trace)
 
@@ -150,7 +158,7 @@ class Space(core.Space):
         elif self._gpu:
             subspace = GpuSubspace(sketch, self._gpu)
         for other in self._subspaces:
-            is_tiled = not isinstance(other, PlanSubspace | TemplateSubspace)
+            is_tiled = not isinstance(other, PlanSubspace | TemplateSubspace | NestSubspace)
             if is_tiled and (other.axes, other.extents) == (subspace.axes, subspace.extents):
                 subspace = other
         subspace.sketches.append(len(self._sketches))

@@ -10,13 +10,14 @@ from pathlib import Path
 
 from ..errors import InputError, require_count
 from ..experience.experience import Experience
+from ..loops.nests.notes import nest_plan_of
 from ..measure.process.fork_client import ForkServer
 from ..report.progress import Progress
 from ..shapes.settling import Shapes, Typical
 from ..targets.machine import resolve_machine
 from ..targets.rpc import tracker_from
 from ..targets.target import TargetSpec
-from ..workdir.database import best_secs
+from ..workdir.database import best_secs, ranked_records
 from ..workdir.directory import WorkDirectory, open_directory
 from ..workdir.records import require_records
 from .budget import Budget
@@ -90,7 +91,7 @@ def tune(
     InputError
         Before any tuning, if the workload, an option or the directory cannot be used.
     TuningError
-        If nothing could be measured or stored.
+        If every schedule failed, or nothing could be stored.
     """
     budget = Budget.from_now(time_limit, trials)
     require_count("seed", seed, minimum=0)
@@ -167,7 +168,9 @@ def _stored_workload(directory: WorkDirectory) -> Workload:
         if workload is not None and best_secs(directory.database, workload.mod):
             entry = known.get(line)
             name, calls = (entry.name, entry.calls) if entry else (f"workload_{line}", 1.0)
-            tasks.append(Task(name, workload.mod, calls))
+            records = ranked_records(directory.database, workload.mod)
+            is_a_nest = any(nest_plan_of(record.trace) for record in records)
+            tasks.append(Task(name, workload.mod, calls, stands_alone=is_a_nest))
             if entry is None:  # with it, the tasks are more than the latest run's workload
                 name_of_all = None
     if not tasks:

@@ -3,11 +3,12 @@
 This follows the search, which would otherwise start its descents from a schedule without tiles.
 """
 
+import math
+
 import tvm_ffi
 from tvm.s_tir import Schedule
 from tvm.s_tir import meta_schedule as ms
 
-from ..experience.experience import Experience
 from ..experience.starts import start_for
 from ..layers.layer import DEFAULT_SCHEDULE
 from ..report.summary import TaskTimes
@@ -15,29 +16,30 @@ from ..search.batch import as_candidate
 from ..workdir.database import best_secs, ranked_records
 from . import playoff
 from .recorder import Challenger, Recorder
+from .workload import Workload
 
 _UNSCHEDULED = "unscheduled"
 
 
-def challenge(recorder: Recorder, context: ms.TuneContext, experience: Experience | None) -> None:
+def challenge(recorder: Recorder, context: ms.TuneContext, workload: Workload) -> None:
     """The default becomes a record if it wins. Later ones have to beat that, so once is enough."""
     directory = recorder.directory
-    best = best_secs(directory.database, context.mod)
-    if best and directory.log_of(context.mod).default_secs is None:
-        recorder.retime(context, [_default(recorder, context, experience)], best)
+    best = best_secs(directory.database, context.mod) or math.inf
+    if directory.log_of(context.mod).default_secs is None:
+        recorder.retime(context, [_default(recorder, context, workload)], best)
 
 
 def take_figures(
     recorder: Recorder,
     context: ms.TuneContext,
-    experience: Experience | None,
+    workload: Workload,
     times: TaskTimes,
     *,
     with_unscheduled: bool,
 ) -> None:
     """The same challenge, with enough rounds for each gain that the summary shows."""
     database = recorder.directory.database
-    rivals = {"default": _default(recorder, context, experience)}
+    rivals = {"default": _default(recorder, context, workload)}
     if start := playoff.best_explored(recorder, context):
         rivals["start"] = Challenger(start.as_measure_candidate())
     if with_unscheduled:
@@ -57,9 +59,8 @@ def take_figures(
     times.speedup = gains.get(_UNSCHEDULED)
 
 
-def _default(
-    recorder: Recorder, context: ms.TuneContext, experience: Experience | None
-) -> Challenger:
-    candidate = as_candidate(start_for(context.mod["main"], context.target, experience))
+def _default(recorder: Recorder, context: ms.TuneContext, workload: Workload) -> Challenger:
+    func, is_of_model = context.mod["main"], workload.model is not None
+    start = start_for(func, context.target, workload.experience, is_of_model=is_of_model)
     is_first = recorder.directory.log_of(context.mod).default_secs is None
-    return Challenger(candidate, DEFAULT_SCHEDULE, is_logged=is_first)
+    return Challenger(as_candidate(start), DEFAULT_SCHEDULE, is_logged=is_first)

@@ -16,6 +16,7 @@ from tvm.s_tir.meta_schedule.logging import get_logging_func
 from tvm.target import Target
 
 from ..errors import writing_to
+from ..loops.nests.stages import Nest
 from ..report.progress import redirected
 from ..runtime.cores import usable_cores
 from .design_spaces import space_generator
@@ -27,11 +28,11 @@ _IN_NOTEBOOK = "s_tir.meta_schedule.using_ipython"
 
 
 def make_context(
-    task: Task, target: Target, strategy: ms.SearchStrategy, seed: int
+    task: Task, target: Target, strategy: ms.SearchStrategy, seed: int, nest: Nest | None = None
 ) -> ms.TuneContext:
     """The Python constructor would import every tensor intrinsic, whatever the target."""
     log = get_logging_func(logging.getLogger(f"{_TVM_LOGGER}.tasks"))
-    spaces, cores = space_generator(task.func, target), usable_cores()
+    spaces, cores = space_generator(task.func, target, nest), usable_cores()
     context = _ffi_api.TuneContext(task.mod, target, spaces, strategy, task.name, cores, seed, log)
     with target:
         _ffi_api.TuneContextInitialize(context)

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import logging
 
 import numpy as np
 import tvm
@@ -16,12 +17,17 @@ from ..layers.catalogue import is_layer, layer_of
 from ..layers.settings import note_settings
 from ..loops.byte_space import BYTES, byte_space
 from ..loops.loop_nest import tensor_dtypes
+from ..loops.nests.notes import noted
+from ..loops.nests.options import options_of
+from ..loops.nests.stages import Nest
 from ..loops.plans.apply import apply_plan
 from ..loops.plans.stages import stages_of
 from ..search.core.sketch import REFUSALS
 from ..search.plans.sketch import PlanSketch
 from ..search.plans.subspace import PlanSubspace
 from ..search.strategy import require_tunable
+
+logger = logging.getLogger(__name__)
 
 _PLANS_FOR_OTHER_STRATEGIES, _SPARE_DRAWS = 16, 4
 
@@ -30,8 +36,8 @@ _PLANS_FOR_OTHER_STRATEGIES, _SPARE_DRAWS = 16, 4
 class _FittedPlans(ms.space_generator.PySpaceGenerator):
     """One plan opens all of them to `DropletSearch`. Other strategies see only these."""
 
-    def __init__(self, count: int, cpu: Cpu | None = None) -> None:
-        self._count, self._cpu = count, cpu
+    def __init__(self, count: int, nest: Nest | None = None, cpu: Cpu | None = None) -> None:
+        self._count, self._nest, self._cpu = count, nest, cpu
         self._mod, self._made = None, list[Schedule]()
         self.sch_rules = self.postprocs = self.mutator_probs = "from-target"  # the union's count
 
@@ -53,6 +59,8 @@ class _FittedPlans(ms.space_generator.PySpaceGenerator):
         assert cpu is not None
         if self._count == 1 and (template := layer_of(mod["main"], cpu)):
             return [note_settings(Schedule(mod), template, template.default)]
+        if self._nest:
+            return [noted(mod, tuple(x.default for x in options_of(self._nest, cpu)), cpu)]
         if not (stages := stages_of(mod)):
             return []
         sketch, subspace = PlanSketch(mod, stages, cpu), PlanSubspace(stages, cpu, False)
@@ -66,7 +74,7 @@ class _FittedPlans(ms.space_generator.PySpaceGenerator):
         return schedules
 
     def clone(self) -> ms.SpaceGenerator:
-        return _FittedPlans(self._count, self._cpu)
+        return _FittedPlans(self._count, self._nest, self._cpu)
 
 
 @derived_object
@@ -78,14 +86,20 @@ class _StockSpaces(ms.space_generator.PySpaceGenerator):
         self.sch_rules = self.postprocs = self.mutator_probs = "from-target"
 
     def _initialize_with_tune_context(self, context: ms.TuneContext) -> None:
+        if self._stock is not None:
+            return self._stock._initialize_with_tune_context(context)  # noqa: SLF001
         is_unsound = _has_unsound_intrinsics(context.target)
         rules = ms.ScheduleRule.create("llvm") if is_unsound else "from-target"
         self._stock = ms.space_generator.PostOrderApply(sch_rules=rules)
-        self._stock._initialize_with_tune_context(context)  # noqa: SLF001
+        return self._stock._initialize_with_tune_context(context)  # noqa: SLF001
 
     def generate_design_space(self, mod: tvm.IRModule) -> list[Schedule]:
         assert self._stock is not None, "MetaSchedule gives it its context first"
-        return self._stock.generate_design_space(mod)
+        try:
+            return self._stock.generate_design_space(mod)
+        except REFUSALS as error:  # it costs only its own spaces
+            logger.debug("MetaSchedule's rules give no design space: %s", error)
+            return []
 
     def clone(self) -> ms.SpaceGenerator:
         return _StockSpaces(self._stock and self._stock.clone())
@@ -96,15 +110,23 @@ def droplet_space() -> ms.SpaceGenerator:
     return ms.space_generator.SpaceGeneratorUnion(spaces)
 
 
-def space_generator(func: PrimFunc, target: Target) -> ms.SpaceGenerator:
-    """The same for `tune()`, without a slow import of tensor intrinsics if none would apply."""
-    if not is_layer(func) and _needs_intrinsics(func, target, on_cpu=Cpu.of(target) is not None):
+def space_generator(func: PrimFunc, target: Target, nest: Nest | None) -> ms.SpaceGenerator:
+    """The same for `tune()`, without a slow import of tensor intrinsics if none would apply.
+
+    With a `nest`, a CPU gets its plans.
+    """
+    nest = nest if Cpu.of(target) else None
+    if not (is_layer(func) or nest) and _needs_intrinsics(
+        func, target, on_cpu=Cpu.of(target) is not None
+    ):
         importlib.import_module("tvm.s_tir.tensor_intrin")
         return droplet_space()
     kind = target.kind.name  # its rules use no tensor intrinsics
     parts = {"postprocs": ms.Postproc.create(kind), "mutator_probs": ms.Mutator.create(kind)}
     stock = ms.space_generator.PostOrderApply(sch_rules=ms.ScheduleRule.create(kind), **parts)
-    spaces = [_FittedPlans(1)] if is_layer(func) else [stock, _FittedPlans(1)]
+    # TVM's rules go by how axes are labelled, and so may break an order that the kernel needs.
+    has_stock = not is_layer(func) and (nest is None or nest.is_free)
+    spaces = [*[_StockSpaces(stock)] * has_stock, _FittedPlans(1, nest)]
     return ms.space_generator.SpaceGeneratorUnion(spaces, sch_rules=[], **parts)
 
 

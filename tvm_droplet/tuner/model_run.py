@@ -94,7 +94,9 @@ class ModelRun(Run):
         for_layers = self._trials_left - for_others
         until = start + (1 - share) * secs if end < math.inf else end
         has_raced = self._descend_layers(until, for_layers)
-        has_stepped = self._take_steps(descent, end)
+        # A step has seldom paid, so it gets only time that the layers can spare.
+        can_spare = self._layers.is_settled or not has_raced
+        has_stepped = can_spare and self._take_steps(descent, end)
         others_end = min(time.monotonic() + share * secs, end) if end < math.inf else end
         others_gain = self._tune_others(descent, others_end)
         if not self._trials_left or time.monotonic() > end - _LEAST_TASK_SECS:

@@ -180,7 +180,10 @@ class Recorder(ms.measure_callback.PyMeasureCallback):
                 records.append(
                     ms.database.TuningRecord(trace, workload, secs, context.target, arguments)
                 )
-            trials.append(Trial(now, name, line, phase, move, mean, outcome.raw_secs, error, spent))
+            at = outcome.at and round(outcome.at - self._origin, 3)
+            trials.append(
+                Trial(now, name, line, phase, move, mean, outcome.raw_secs, error, spent, at)
+            )
         self.directory.store(records, trials)
         return trials
 

@@ -28,6 +28,7 @@ from ..targets.machine import TargetMachine
 from ..targets.target import pass_context, target_config
 from ..workdir.database import best_secs
 from ..workdir.directory import WorkDirectory
+from ..workdir.kernels import KernelFigures
 from ..workdir.manifest import TaskEntry
 from ..workdir.trial_log import TaskLog, Trial
 from . import closing, playoff
@@ -142,7 +143,8 @@ class Run:
                 *(self._builder.finishing, self.experience),
             )
             seed = int(self._rng.integers(1, 2**31 - 1))
-            self._contexts[line] = make_context(task, self.machine.target, strategy, seed)
+            nest = task.nest if self._builder.finishing else None
+            self._contexts[line] = make_context(task, self.machine.target, strategy, seed, nest)
         return self._contexts[line]
 
     def _prepare(self, *, has_budget: bool) -> None:
@@ -186,9 +188,12 @@ class Run:
     def _verify(self) -> None:
         """Check and re-time the winners. A model is checked whole, when it is exported."""
         self._set_deadline(math.inf)
+        if not self.workload.model and self._trials:  # where all have failed, the default may not
+            for line in filter(self._is_due, self._tasks.keys() - set(self._tuned())):
+                closing.challenge(self._recorder, self._context(line), self.workload)
         for line in filter(self._is_due, self._tuned()):
             if not self._times_figures:
-                closing.challenge(self._recorder, self._context(line), self.workload.experience)
+                closing.challenge(self._recorder, self._context(line), self.workload)
                 continue
             try:
                 self._close(self._context(line), self._times[line])
@@ -196,6 +201,21 @@ class Run:
                 raise TuningError(f"cannot verify {self._tasks[line].name}: {error}") from None
         if wrong := self._runner.wrong_records:
             self.directory.withdraw(wrong)
+        self._store_figures()
+
+    def _store_figures(self) -> None:
+        threads, figures = self.machine.target.attrs.get("num-cores"), {}
+        for line, times in self._times.items():
+            best = (
+                best_secs(self.directory.database, self._tasks[line].mod)
+                if times.is_verified
+                else None
+            )
+            if best and times.secs:
+                gains = times.gain_over_untuned, times.speedup
+                figures[line] = KernelFigures(times.secs, threads and int(threads), *gains, best)
+        if figures:
+            self.directory.store_kernels(figures)
 
     def _is_due(self, line: int) -> bool:
         """A task that had no turn would need its reference computed, beyond the time limit."""
@@ -210,10 +230,9 @@ class Run:
         is_kernel = self.workload.model is None
         unscheduled = self._runner.unscheduled_secs(context) if is_kernel else None
         is_quick = unscheduled is not None and unscheduled < _LONGEST_UNSCHEDULED_SECS
-        experience = self.workload.experience
         if best_secs(self.directory.database, context.mod):
             closing.take_figures(
-                self._recorder, context, experience, times, with_unscheduled=is_quick
+                self._recorder, context, self.workload, times, with_unscheduled=is_quick
             )
         if is_kernel:
             times.secs = self._runner.retime_best(context)
@@ -222,26 +241,34 @@ class Run:
     def _require_a_result(self) -> None:
         trials, tuned = self._trials, self._tuned()
         all_failed = trials and all(trial.has_failed for trial in trials)
-        if all_failed and (not tuned or len(trials) >= FAILURE_LIMIT):
-            first = cause(str(trials[0].error))
-            raise TuningError(f"all {len(trials)} trials failed; the first: {first}")
+        if all_failed:
+            failure = f"all {len(trials)} trials failed; the first: {cause(str(trials[0].error))}"
+            if not tuned or (len(trials) >= FAILURE_LIMIT and not self._has_figures):
+                raise TuningError(failure)
+            logger.warning("%s", failure)
         if self._tasks and not trials and self.budget.trials != 0:
-            if is_late := time.monotonic() > self.budget.deadline - self._kept_back_secs:
-                reason = (
-                    f"the {self.budget.secs:g} s ran out before the first trial ended, "
-                    f"and preparing took {self._preparing_secs:.0f} s"
-                )
-            elif tuned:
-                reason = "the search found no schedule left to try"
-            elif self._rejected:
-                reason = f"the postprocessors rejected all {self._rejected} schedules drawn"
-            else:
-                reason = "no task has a design space"
-            if not tuned and not (is_late and self.workload.model):  # its library is still of use
-                raise TuningError(f"nothing was measured: {reason}")
-            logger.warning("nothing new was measured: %s", reason)
+            logger.warning("nothing%s was measured: %s", " new" * bool(tuned), self._why_no_trial())
         if untuned := len(self._tasks) - len(tuned):  # the summary names them
             logger.warning("%d of %d task(s) are left untuned", untuned, len(self._tasks))
+
+    @property
+    def _has_figures(self) -> bool:
+        return any(times.is_verified for times in self._times.values())
+
+    def _why_no_trial(self) -> str:
+        if time.monotonic() > self.budget.deadline - self._kept_back_secs:
+            return (
+                f"the {self.budget.secs:g} s ran out before the first trial ended, "
+                f"and preparing took {self._preparing_secs:.0f} s"
+            )
+        if self._tuned():
+            return "the search found no schedule left to try"
+        for task in self._tasks.values():
+            if reason := task.why_no_plan:
+                return f"{task.name} has no plan, since {reason}"
+        if self._rejected:
+            return f"the postprocessors rejected all {self._rejected} schedules drawn"
+        return "no task has a design space"
 
     def _result(self, *, interrupted: bool) -> Result:
         directory, rows = self.directory, []

@@ -1,5 +1,6 @@
 """What is to be tuned: the one value that all steps after reading take."""
 
+import functools
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -16,12 +17,17 @@ from ..compiler.chunks import instance_sizes, is_separable
 from ..compiler.variants import Lowered
 from ..errors import InputError
 from ..experience.experience import Experience
+from ..frontend.as_written import tunable
 from ..frontend.kernel import RangedKernel, read_kernels, symbolic_vars
 from ..graph.instances import instance_of
 from ..graph.relax_graph import call_counts, constant_positions
 from ..graph.relax_graph import kernels as kernels_in
 from ..layers.catalogue import is_layer
+from ..loops.default import nest_for
 from ..loops.loop_nest import is_scheduled, nests_of, untunable_loop
+from ..loops.nests.stages import Nest
+from ..loops.nests.statements import Unanalysable
+from ..loops.plans.stages import stages_of
 from ..program.work import flop_of
 from ..runtime.dimensions import Sizes, evaluate, format_sizes
 from ..runtime.tensors import require_known_names
@@ -47,6 +53,19 @@ class Task:
     #: Where it is an instance of a kernel whose sizes vary: that one's name, and its own sizes.
     of_kernel: str | None = None
     sizes: Sizes = field(default_factory=dict)
+    #: Whether it is the user's own kernel, and so may get the plans for any loop nest.
+    stands_alone: bool = False
+
+    @functools.cached_property
+    def nest(self) -> Nest | None:
+        return nest_for(self.func) if self.stands_alone and not is_layer(self.func) else None
+
+    @property
+    def why_no_plan(self) -> str | None:
+        try:
+            return None if stages_of(self.mod) or Nest.of(self.func).stages else "it stores nothing"
+        except Unanalysable as reason:
+            return str(reason)
 
     @property
     def kernel(self) -> str:
@@ -58,6 +77,8 @@ class Task:
 
     @property
     def flop(self) -> float:
+        if self.nest:
+            return self.nest.flop
         return flop_of(self.func) if is_layer(self.func) else float(estimate_tir_flops(self.mod))
 
     @property
@@ -67,6 +88,12 @@ class Task:
             return "it is already scheduled"
         if any(0 in map(int, tensor.shape) for tensor in self.func.params):
             return "one of its tensors is empty"
+        if (
+            self.stands_alone
+            and not self.nest
+            and not any(x.block.iter_vars for x in nests_of(self.func))
+        ):
+            return self.why_no_plan
         return untunable_loop(self.func) if nests_of(self.func) else "it has no blocks to schedule"
 
 
@@ -105,6 +132,7 @@ def of_kernels(
 ) -> Workload:
     if not functions:
         raise InputError(f"{name} has no function to tune")
+    functions = {task_name: tunable(func) for task_name, func in functions.items()}
     if shapes or typical or any(map(symbolic_vars, functions.values())):
         kernels = read_kernels(functions, shapes or {}, inputs, typical or {})
         if any(kernel.dimensions for kernel in kernels.values()):
@@ -112,7 +140,10 @@ def of_kernels(
         functions = {task_name: kernel.func for task_name, kernel in kernels.items()}
     for task_name, func in functions.items():
         _check_parameters(task_name, func)
-    tasks = [Task(task_name, as_workload(func)) for task_name, func in functions.items()]
+    tasks = [
+        Task(task_name, as_workload(func), stands_alone=True)
+        for task_name, func in functions.items()
+    ]
     if all(is_scheduled(task.func) for task in tasks):
         raise InputError(f"{name} is already scheduled: tune the function as it was before")
     check_given([p for task in tasks for p in parameters_of(task.func)], inputs)
@@ -163,7 +194,8 @@ def _of_ranged_kernels(name: str, kernels: Mapping[str, RangedKernel], inputs: G
         if not is_separable(kernel) and not all(x.typical for x in kernel.dimensions):
             advice = "tuning helps it only at the sizes that are tuned; name them as typical"
             logger.warning("%s cannot be cut into chunks, so %s", own, advice)
-        tasks += _instances(own, [(x, kernel.at(x)) for x in instance_sizes(kernel)], 1.0)
+        instances = _instances(own, [(x, kernel.at(x)) for x in instance_sizes(kernel)], 1.0)
+        tasks += [replace(task, stands_alone=True) for task in instances]
     return Workload(name, tasks, checked_on=inputs, kernels=kernels)
 
 
@@ -189,8 +221,8 @@ def _check_parameters(name: str, func: PrimFunc) -> None:
     for parameter in func.params:
         if not tvm.tirx.is_buffer_var(parameter):
             raise InputError(
-                f"argument '{parameter.name}' of {name} is a scalar, and only tensors can be "
-                "tuned: fix its value with PrimFunc.specialize, or pass it as a tensor"
+                f"argument '{parameter.name}' of {name} is a size or an address, which cannot be "
+                "tuned: fix its value with PrimFunc.specialize, or make it a tensor's extent"
             )
     scratch = [tensor for nest in nests_of(func) for tensor in nest.block.alloc_buffers]
     needed = _COPIES * sum(map(_bytes, func.params)) + sum(map(_bytes, scratch))

@@ -9,6 +9,7 @@ import tvm
 
 from ..layers.catalogue import layer_of
 from ..loops.exact_floats import all_with_exact_floats
+from ..loops.from_zero import all_from_zero
 from ..loops.loop_nest import nests_of, nodes_of, tensor_dtypes
 from ..runtime.tensors import Arrays
 from .agreement import Tolerance, epsilon_of, schedule_tolerance
@@ -22,7 +23,8 @@ class UnscheduledKernel:
     def __init__(self, mod: tvm.IRModule, target: str = "llvm") -> None:
         (self.func,) = mod.functions.values()
         self.parameters = parameters_of(self.func)
-        self.module = tvm.tirx.build(all_with_exact_floats(guarded(mod)), tvm.target.Target(target))
+        exact = all_with_exact_floats(all_from_zero(guarded(mod)))
+        self.module = tvm.tirx.build(exact, tvm.target.Target(target))
         self.secs = 0.0  # of its latest call
         self._mod, self._target = mod, target
 

@@ -21,6 +21,7 @@ from ..targets.target import describe_target, same_machine, target_config
 from . import manifest, trial_log
 from .database import SAME_SECS
 from .json_lines import append_lines, rewrite
+from .kernels import KernelFigures, read_kernels, write_kernels
 from .manifest import Manifest, TaskEntry, read_manifest
 from .models import FILE_NAME as MODELS
 from .models import read_models, write_models
@@ -42,6 +43,7 @@ class WorkDirectory:
         try:
             self.manifest = read_manifest(path)
             models, files = read_models(path), RecordFiles(path)
+            self._kernels = read_kernels(path)
         except OSError as error:
             raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
         self.target = self._agreed_target(
@@ -92,6 +94,11 @@ class WorkDirectory:
     def store_models(self) -> None:
         with writing_to(self.path):
             write_models(self.path, self.models)
+
+    def store_kernels(self, figures: dict[int, KernelFigures]) -> None:
+        self._kernels |= figures
+        with writing_to(self.path):
+            write_kernels(self.path, self._kernels)
 
     def withdraw(self, records: Sequence[TuningRecord]) -> None:
         """Set records aside, which would otherwise lead the database for ever."""

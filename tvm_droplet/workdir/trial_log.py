@@ -30,6 +30,11 @@ class Trial:
     raw_secs: list[float]
     error: str | None
     spent: dict[str, float]  # its share of the batch's wall-clock: search, build and measure
+    at: float | None = None  # as `time`, when its own timing ended, if that was sooner
+
+    @property
+    def instant(self) -> float:
+        return self.time if self.at is None else self.at
 
     @property
     def has_failed(self) -> bool:

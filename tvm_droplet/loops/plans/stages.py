@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import tvm
 import tvm_ffi
 from tvm import tirx
-from tvm.s_tir import SBlockRealize, Schedule
+from tvm.s_tir import SBlock, SBlockRealize, Schedule
 
 from ..inlining import inline_cheap_blocks
 from ..loop_nest import LoopNest, is_scheduled, leaf_blocks, repackable_tensors
@@ -89,6 +89,9 @@ def _is_plain(statement: tirx.Stmt) -> bool:
         and len(nest.spatial) + len(nest.reduced) == len(loops)
         and bool(nest.reduced) == (block.init is not None)
         and [getattr(loop.extent, "value", 0) for loop in loops] == nest.extents
+        and all(getattr(loop.min, "value", None) == 0 for loop in loops)
+        and all(isinstance(at, tvm.ir.Var | tirx.IntImm) for at in block.body.indices)
+        and not _starts_a_sum_from_a_number(block)
         and nest.iterations > 0
         and not nest.starts_from_its_output
         and not (nest.reduced and str(block.body.buffer.dtype) == "bool")  # no vector holds those
@@ -99,6 +102,13 @@ def _is_plain(statement: tirx.Stmt) -> bool:
         and [nest.extents[i] for i in nest.long(nest.spatial)]
         == [int(n) for n in _written(nest).shape if int(n) > 1]
     )
+
+
+def _starts_a_sum_from_a_number(block: SBlock) -> bool:
+    """Other than 0. TVM cannot give such a sum partial results."""
+    start = block.init.value if isinstance(block.init, tirx.BufferStore) else None
+    is_number = isinstance(start, tirx.FloatImm | tirx.IntImm) and start.value != 0
+    return is_number and isinstance(block.body.value, tirx.Add)
 
 
 def _overwrites(nests: list[LoopNest]) -> bool:

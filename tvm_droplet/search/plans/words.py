@@ -15,6 +15,30 @@ def changes(nest: LoopNest, old: Tiling, new: Tiling) -> Iterator[str]:
             yield f"{name.replace('_', ' ')} of {nest.name}: {was} to {now}"
 
 
+def sentence(nest: LoopNest, tiling: Tiling) -> str:
+    """What a plan says about one block."""
+    if tiling.place == INLINE:
+        return f"{nest.name} is computed where it is read."
+    names, facts = _names(nest), []
+    if tiling.place != BESIDE:
+        facts.append("it runs inside the loops of the block that reads it")
+    if len(tiling.order) > 1:
+        facts.append(f"its tiles nest as {_value(nest, 'order', tiling.order)}")
+    if sizes := [f"{n} of {x}" for x, n in zip(names, tiling.tile, strict=True) if n > 1]:
+        facts.append(f"a tile has {' by '.join(sizes)}")
+    if tiling.vector >= 0:
+        facts.append(f"vectors run along {names[tiling.vector]}")
+    if parts := [f"{x} into {n}" for x, n in zip(names, tiling.jobs, strict=True) if 1 < n < WHOLE]:
+        facts.append(f"its jobs cut {' and '.join(parts)}")
+    if tiling.depth != WHOLE:
+        facts.append(f"a pass takes {tiling.depth} steps of the sum")
+    if tiling.unroll > 1:
+        facts.append(f"{tiling.unroll} steps of the sum are written out")
+    if copies := sum(place != INLINE for place in tiling.copies):
+        facts.append(f"{copies} input(s) are first copied")
+    return f"{nest.name}: {'; '.join(facts) or 'it runs as written'}."
+
+
 def kinds(nest: LoopNest, old: Tiling, new: Tiling) -> Iterator[str]:
     """The same, in words that fit any kernel with such axes. They have none of its names."""
     long = nest.long(range(len(old.tile)))
@@ -30,7 +54,7 @@ def kinds(nest: LoopNest, old: Tiling, new: Tiling) -> Iterator[str]:
 
 
 def _value(nest: LoopNest, name: str, value: Any) -> str:
-    names = [axis.var.name.removeprefix("v_") for axis in nest.block.iter_vars]
+    names = _names(nest)
     match name:
         case "tile" | "jobs":
             long = nest.long(range(len(value)))
@@ -46,6 +70,10 @@ def _value(nest: LoopNest, name: str, value: Any) -> str:
         case "peel" | "unroll_stores":
             return "yes" if value else "no"
     return "all" if value == WHOLE else str(value)
+
+
+def _names(nest: LoopNest) -> list[str]:
+    return [str(axis.var.name).removeprefix("v_") for axis in nest.block.iter_vars]
 
 
 def _place(place: int, inline: str) -> str:

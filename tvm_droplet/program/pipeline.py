@@ -1,8 +1,4 @@
-"""TVM's lowering for CPUs, with all scratch that could fit the registers on the stack.
-
-From 1 KiB on, TVM asks the runtime for scratch, and AVX-512's registers hold 2 KiB. LLVM cannot
-tell such memory from any other, so in a loop with a prefetch it stores every sum in every step.
-"""
+"""TVM's lowering for CPUs, with two more steps at its end."""
 
 import math
 from collections.abc import Callable
@@ -11,6 +7,8 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 from tvm.target import Target
+
+from ..loops.late_math import with_late_math
 
 _NAME = "droplet_cpu"
 _MOST_BYTES = 4096
@@ -26,15 +24,21 @@ def pipeline_for(target: Target) -> str:
 
 def _pipeline() -> tuple[tvm.transform.Pass, _Passes, _Passes]:
     lowering, for_host, for_device = tirx.get_tir_pipeline("default")
-    return lowering, lambda: tvm.transform.Sequential([_keep_on_stack, for_host()]), for_device
+    return lowering, lambda: tvm.transform.Sequential([_last_steps, for_host()]), for_device
 
 
-@tirx.transform.prim_func_pass(opt_level=0, name="droplet.KeepOnStack")
-def _keep_on_stack(func: tirx.PrimFunc, *_: object) -> tirx.PrimFunc:
-    return func.with_body(tvm_ffi.structural_map(func.body, (tirx.AllocBuffer, _on_stack)))
+@tirx.transform.prim_func_pass(opt_level=0, name="droplet.LastSteps")
+def _last_steps(func: tirx.PrimFunc, *_: object) -> tirx.PrimFunc:
+    func = func.with_body(tvm_ffi.structural_map(func.body, (tirx.AllocBuffer, _on_stack)))
+    return with_late_math(func)
 
 
 def _on_stack(allocation: tirx.AllocBuffer) -> tirx.AllocBuffer:
+    """Keep all scratch there that could fit the registers, which hold 2 KiB with AVX-512.
+
+    From 1 KiB on, TVM would ask the runtime for it. LLVM cannot tell such memory from any other, so
+    in a loop with a prefetch it would store every sum in every step.
+    """
     tensor = allocation.buffer
     count = math.prod(getattr(size, "value", math.inf) for size in tensor.shape)
     if not 0 < count * tensor.dtype.itemsize <= _MOST_BYTES:
