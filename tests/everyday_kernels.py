@@ -92,6 +92,18 @@ def halving(x: T.Buffer(ROW, F64)):
                 x[at] = x[at] * T.float64(0.5)
 
 
+@T.prim_func(s_tir=True)
+def less_the_diagonal(A: T.Buffer(SQUARE, F64)):
+    for i, j in T.grid(N, N):
+        A[i, j] = A[i, j] - A[i, i] * T.float64(0.5)
+
+
+def without_the_diagonal(A):
+    """The diagonal is halved on the way, and the elements after it see that."""
+    half = np.ones_like(A) * np.diag(A)[:, None] / 2
+    return A - np.tril(half) - np.triu(half, 1) / 2
+
+
 def of_te(make, *shapes, dtype=F64):
     inputs = [
         te.placeholder(shape, dtype, name) for shape, name in zip(shapes, "ABC", strict=False)
@@ -142,6 +154,7 @@ KERNELS = {
     "TOPI's scan": (of_te(lambda A: topi.cumsum(A, 1), SQUARE), lambda A: A.cumsum(1)),
     "no blocks": (plain_product, np.matmul),
     "a time loop": (smoothing, smoothed),
+    "a pivot": (less_the_diagonal, without_the_diagonal),
     "sparse rows": (sparse_rows, lambda x, at: np.diff(np.r_[0, x.cumsum()][at])),
     "a start that is not 0": (sums_from_seven, lambda A: 7 + A.sum(1)),
     "several sums": (of_te(two_products, SQUARE, SQUARE), lambda A, B: A @ B - B @ A),

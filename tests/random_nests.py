@@ -88,6 +88,8 @@ class _Writer:
         term = self.product(around, avoiding=place[0] if self.chance(0.6) else "")
         forms = [f"{place} + {term}"] * 4 + [f"{place} - {term}", f"T.max({place}, {term})", term]
         forms += [f"{term} + {self.element(around)}", f"{place} * T.{self.dtype}(3) + {term}"]
+        if place[0].isupper():  # with an element of its own row, as in shortest paths
+            forms.append(f"{term} + {place.rsplit(',', 1)[0]}, {self.pick(around)} + 1]")
         self.emit(depth, f"{place} = {self.pick(forms)}")
 
     def product(self, around, avoiding=""):

@@ -71,6 +71,11 @@ def test_the_order_follows_from_reads_and_writes_and_not_from_labels():
     assert isinstance(time, Ordered) and time.carries and len(time.parts) == 2
 
 
+def test_the_steps_on_either_side_of_a_pivot_are_vectorised():
+    before, _, after = options_of(Nest.of(kernels.less_the_diagonal), CPU)
+    assert before.default.lanes == after.default.lanes == 1
+
+
 def test_a_sum_in_a_scalar_does_not_tie_the_loops_together():
     _, sums, _ = options_of(Nest.of(kernels.plain_product), CPU)
     plan = sums.default

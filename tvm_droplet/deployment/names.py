@@ -78,7 +78,7 @@ def _identifiers(name: str) -> list[str]:
     """All that the library exports or its header declares, with ranges of sizes or without."""
     about = {"name": name, "architecture": "", "glibc": "", "inputs": [], "outputs": []}
     texts = [
-        render(template, **about, dimensions=dimensions, for_tvm=False)
+        render(template, **about, dimensions=dimensions, for_tvm=False, for_trials=False)
         for template in ("exports.map", "public.h")
         for dimensions in ([], ["any"])
     ]

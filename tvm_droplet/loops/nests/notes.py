@@ -28,7 +28,14 @@ def with_a_block(func: tirx.PrimFunc) -> tirx.PrimFunc:
         return func
     inner = func.body.block if has_root else SBlock([], [], [], "root", func.body)
     whole = [tirx.BufferRegion(x, [tvm.ir.Range(0, n) for n in x.shape]) for x in func.params]
-    loops = SBlock([], whole, whole, "loops", inner.body, alloc_buffers=inner.alloc_buffers)
+    stored = {store.buffer for store in nodes_of(inner.body, tirx.BufferStore)}
+    # A call or a view may write to any of them.
+    is_plain = not inner.match_buffers and not nodes_of(
+        inner.body, (tirx.Evaluate, tirx.DeclBuffer)
+    )
+    writes = [x for x in whole if x.source in stored or not is_plain]
+    own = {"alloc_buffers": inner.alloc_buffers, "match_buffers": inner.match_buffers}
+    loops = SBlock([], whole, writes, "loops", inner.body, **own)
     body = opaque_block("root", SBlockRealize([], True, loops))
     return func.with_body(body).with_attr("s_tir", True)
 

@@ -22,6 +22,7 @@ from ..loop_nest import nodes_of
 from .affine import Loop, Range, expression, key, linear, quotients_in, range_of
 from .dependences import Dependence, Kind, dependences_of
 from .inequalities import ONE, Linear, unknowns
+from .pivots import cut_at_pivots
 from .statements import Reader, Statement, Unanalysable
 from .temporaries import untied
 
@@ -169,6 +170,7 @@ def _analysed(kernel: tvm_ffi.StructuralKey) -> Nest:
     statements, scratch = untied(reader.statements, reader.temporaries)
     if len(statements) > _MOST_STATEMENTS:
         raise Unanalysable(f"it has {len(statements)} stores, and the limit is {_MOST_STATEMENTS}")
+    statements = cut_at_pivots(statements)
     return Nest(kernel.key, _distributed(statements, 0, dependences_of(statements)), scratch)
 
 
