@@ -36,6 +36,7 @@ from tvm_droplet.shapes.sizes import varies
 from tvm_droplet.targets.machine import TargetMachine
 from tvm_droplet.tuner import model_descent
 from tvm_droplet.tuner.export import export
+from tvm_droplet.tuner.model_build import Built
 from tvm_droplet.tuner.reading import read_workload
 from tvm_droplet.verify.inputs import draw_inputs
 
@@ -220,7 +221,7 @@ def test_a_step_of_the_model_is_judged_at_every_tuned_size(tuned, monkeypatch):
     monkeypatch.setattr(model_descent, "in_rounds", in_rounds)
     with snapshot_of(tuned[0] / "model.so") as file:
         clock = SimpleNamespace(engine=NativeEngine(file, None))
-    built = SimpleNamespace(model=tuned[1]._workload.model, clock=clock)
+    built = Built(tuned[1]._workload.model, None, clock)
     assert model_descent._at_all_sizes(built, built, np.ones(6)).tolist() == [1.45] * 6
 
 
@@ -245,7 +246,7 @@ def random_settings(monkeypatch):
     """In place of the records, so that whatever a search may find must serve other sizes too."""
     rng = np.random.default_rng(0)
 
-    def scheduled(name, func, database, target):
+    def scheduled(name, database, target, experience, func):
         template = layer_of(func, Cpu.of(target))
         settings = {key: x[rng.integers(len(x))] for key, x in template.options.items()}
         return note_settings(Schedule(tvm.IRModule({"main": func})), template, settings).mod["main"]
@@ -416,4 +417,4 @@ def test_the_check_finds_code_that_is_wrong_only_where_no_tile_divides(target, m
     )
     read = read_onnx(model, {"n": "16..64"}, {}, typical={"n": 32})
     with pytest.raises(lowering.Unsound, match="with n=37, output 'y' differs"):
-        lowering._checked(read, target, forms_for(read.mod, target)[0])
+        lowering._checked(read, target, forms_for(read.mod, target)[0], None)

@@ -103,7 +103,7 @@ def test_the_time_limit_ends_a_run(tune, tmp_path, monkeypatch):
     assert result.trials > 0 and result.tasks[0].verified
 
 
-def test_a_trial_that_the_deadline_cuts_off_is_not_stored(tune, tmp_path, monkeypatch):
+def test_a_trial_that_the_deadline_cuts_off_is_not_stored(tune, tmp_path, monkeypatch, caplog):
     look = WorkerStopwatch.probe
 
     def look_then_run_out(self, kernel, *_):
@@ -111,8 +111,7 @@ def test_a_trial_that_the_deadline_cuts_off_is_not_stored(tune, tmp_path, monkey
         return look(self, kernel)
 
     monkeypatch.setattr(WorkerStopwatch, "probe", look_then_run_out)
-    with pytest.raises(TuningError, match="nothing was measured"):
-        tune(SMALL_MATMUL, 2)
+    assert tune(SMALL_MATMUL, 2).trials == 0 and "nothing was measured" in caplog.text
     assert trials_in(tmp_path / "run") == []
 
 
@@ -171,7 +170,7 @@ def test_a_runner_that_always_fails_is_an_early_error(tune, tmp_path, monkeypatc
     assert len(trials_in(tmp_path / "run")) < 32
 
 
-def test_a_postprocessor_that_rejects_everything_is_an_error(tune, monkeypatch):
+def test_a_postprocessor_that_rejects_everything_is_named(tune, monkeypatch, caplog):
     @derived_object
     class Reject(ms.postproc.PyPostproc):
         def _initialize_with_tune_context(self, context):
@@ -181,8 +180,7 @@ def test_a_postprocessor_that_rejects_everything_is_an_error(tune, monkeypatch):
             return False
 
     monkeypatch.setattr(ms.Postproc, "create", lambda kind: [Reject()])
-    with pytest.raises(TuningError, match="postprocessors rejected all"):
-        tune(SMALL_MATMUL)
+    assert tune(SMALL_MATMUL).trials == 0 and "postprocessors rejected all" in caplog.text
 
 
 def convolutions():
