@@ -152,3 +152,39 @@ def test_a_stored_directory_with_such_plans_opens(tmp_path):
     (folder / FILE_NAME).write_text('{"format_version": 2}')
     with pytest.raises(tvm_droplet.InputError, match="format version 2"):
         tune(lower_product, folder, 0, **OPTIONS)
+
+
+def untuned(func, folder, **options):
+    tune(func, folder, 0, **options).export(folder / "kernel.so")
+    return tvm_droplet.load(folder / "kernel.so")
+
+
+@T.prim_func(s_tir=True)
+def back_substitution(U: T.Buffer((9, 9), "float64"), B: T.Buffer((9, 21), "float64")):
+    for j in range(21):
+        for i in range(8, -1, -1):
+            for k in range(i + 1, 9):
+                B[i, j] = B[i, j] - U[i, k] * B[k, j]
+            B[i, j] = B[i, j] / U[i, i]
+
+
+def test_a_loop_counts_down_and_an_independent_one_moves_inside_it(tmp_path):
+    (rows,) = (nest := Nest.of(tunable(back_substitution))).parts
+    assert rows.loop.name == "i"
+    assert all(x.stage.loops[x.default.lanes].name == "j" for x in options_of(nest, CPU))
+    rng = np.random.default_rng(0)
+    U, B = np.triu(rng.normal(size=(9, 9))) + 9 * np.eye(9), rng.normal(size=(9, 21))
+    solve = untuned(back_substitution, tmp_path, inputs={"U": U})
+    np.testing.assert_allclose(U @ solve(U, B), B, atol=1e-12)
+
+
+def test_a_scalar_may_bound_a_loop_under_another_name(tmp_path):
+    @T.prim_func(s_tir=True)
+    def powers(count: T.int32, x: T.Buffer((37,), "float64")):
+        last = count - 1
+        for i in range(last + 1):
+            x[i] = T.pow(x[i] * x[i], T.float64(1.5))
+
+    assert Nest.of(tunable(powers)).stages
+    library = untuned(powers, tmp_path, inputs={"count": np.int32(30)})
+    np.testing.assert_allclose(library(np.int32(2), np.full(37, 2.0)), [8, 8] + [2] * 35)

@@ -220,7 +220,7 @@ def test_a_step_of_the_model_is_judged_at_every_tuned_size(tuned, monkeypatch):
 
     monkeypatch.setattr(model_descent, "in_rounds", in_rounds)
     with snapshot_of(tuned[0] / "model.so") as file:
-        clock = SimpleNamespace(engine=NativeEngine(file, None))
+        clock = SimpleNamespace(engine=NativeEngine(file, None), inputs=[np.ones((1, 24))])
     built = Built(tuned[1]._workload.model, None, clock)
     assert model_descent._at_all_sizes(built, built, np.ones(6)).tolist() == [1.45] * 6
 

@@ -7,6 +7,7 @@ import tvm_ffi
 from tvm import tirx
 from tvm.s_tir import SBlock, SBlockRealize
 
+from ..loops.from_zero import counting_up
 from ..loops.loop_nest import is_scheduled, nodes_of, uses
 from ..loops.nests.notes import with_a_block
 from ..loops.nests.stages import Nest
@@ -17,14 +18,13 @@ _ON_A_CPU = tirx.ForKind.PARALLEL, tirx.ForKind.VECTORIZED, tirx.ForKind.UNROLLE
 
 def tunable(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """Any other kernel is left as it is, for its structure is the key of its records."""
-    func = _with_plain_externs(_with_tensors_for_scalars(func))
+    func = _with_plain_externs(_with_tensors_for_scalars(counting_up(func)))
     return func if is_scheduled(func) else with_a_block(func)
 
 
 def _with_tensors_for_scalars(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """One without axes for each number that the kernel takes, unless that is a size."""
     sizes = [list(x.shape) for x in func.params if tirx.is_buffer_var(x)]
-    sizes += [[loop.min, loop.extent] for loop in nodes_of(func.body, tirx.For)]
     numbers = [x for x in func.params if isinstance(x.ty, tvm.ir.PrimType) and not uses(sizes, x)]
     tensors = {x: tirx.decl_buffer((), str(x.ty), str(x.name)) for x in numbers}
     if not tensors:

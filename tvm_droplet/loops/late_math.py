@@ -131,7 +131,7 @@ def _double_pow(x: Expr, y: Expr) -> Expr:
             is_ordinary = [
                 _is_positive(x),
                 tirx.abs(y) <= _like(y, _LARGEST_EXPONENT),
-                tirx.abs(y - let(y + _like(y, _ROUNDER), _unrounded)) > _like(y, 0),
+                tirx.floor(y) < y,
                 tirx.abs(power) < _like(y, 700),
             ]
             quick = _exp_in_range(power, (y - _upper_half(y)) * high + y * low, 13)

@@ -57,15 +57,32 @@ def rereads(func: PrimFunc, tensor: tirx.Var) -> bool:
     def loads(root: tirx.Stmt) -> int:
         return sum(load.source.same_as(tensor) for load in nodes_of(root, TensorLoad))
 
+    return loads(func.body) > sum(loads(block.body) for block in _sums(func, tensor))
+
+
+def is_started(func: PrimFunc, tensor: tirx.Var) -> bool:
+    """Whether a block's ``T.init()`` stores to it."""
+    return bool(_sums(func, tensor))
+
+
+def has_branches(func: PrimFunc) -> bool:
+    """Whether data decides if some statement runs."""
+    tests = [x.condition for x in nodes_of(func.body, (tirx.IfThenElse, tirx.While))]
+    tests += [x.predicate for x in nodes_of(func.body, SBlockRealize)]
+    return bool(nodes_of(tests, TensorLoad))
+
+
+def _sums(func: PrimFunc, tensor: tirx.Var) -> list[SBlock]:
     def starts(init: tirx.Stmt) -> bool:
         return any(store.buffer.same_as(tensor) for store in nodes_of(init, BufferStore))
 
-    sums = [b for b in nodes_of(func.body, SBlock) if b.init is not None and starts(b.init)]
-    return loads(func.body) > sum(loads(block.body) for block in sums)
+    return [b for b in nodes_of(func.body, SBlock) if b.init is not None and starts(b.init)]
 
 
 def fills(func: PrimFunc, tensor: tirx.Var) -> bool:
     """Whether it is plain that the kernel writes every element of `tensor`."""
+    if nodes_of(func.body, (tirx.IfThenElse, tirx.While)):
+        return False
     for realize in nodes_of(func.body, SBlockRealize):
         block, is_whole = realize.block, isinstance(realize.predicate, tirx.IntImm)
         if is_whole and isinstance(block.body, BufferStore) and block.body.buffer.same_as(tensor):

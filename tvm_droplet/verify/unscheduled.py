@@ -11,11 +11,13 @@ from ..layers.catalogue import layer_of
 from ..loops.exact_floats import all_with_exact_floats
 from ..loops.from_zero import all_from_zero
 from ..loops.loop_nest import nests_of, nodes_of, tensor_dtypes
+from ..loops.nests.statements import Unanalysable
 from ..runtime.tensors import Arrays
 from .agreement import Tolerance, epsilon_of, schedule_tolerance
+from .former_values import former_values_matter
 from .guards import guarded
 from .inputs import Given, draw_inputs, is_float, kernel_integers
-from .parameters import fills, parameters_of, rereads
+from .parameters import Parameter, fills, has_branches, is_started, parameters_of, rereads
 from .reference import Reference, compute_reference
 
 
@@ -50,21 +52,18 @@ class UnscheduledKernel:
 
     def updated_in_place(self, given: Given) -> list[str]:
         """The outputs whose former values go into the result, or stay in a part of it."""
-        tensors = zip(self.parameters, self.func.params, strict=True)
-        suspects = [
-            parameter
-            for parameter, tensor in tensors
-            if parameter.is_output and (rereads(self.func, tensor) or not fills(self.func, tensor))
-        ]
-        if not suspects:
-            return []
-        first, found = self.reference(given), []
-        for suspect in suspects:
+        found, suspects = list[Parameter](), list[Parameter]()
+        for parameter, tensor in zip(self.parameters, self.func.params, strict=True):
+            if parameter.is_output and (rereads(self.func, tensor) or not fills(self.func, tensor)):
+                (found if _may_matter(self.func, tensor) else suspects).append(parameter)
+        first = self.reference(given) if suspects else None
+        for suspect in suspects:  # a trial shows what a call or a sum leaves unwritten
+            assert first is not None
             other = draw_inputs([suspect], {}, kernel_integers, seed=1)
             outputs = zip(self.run({**first.inputs, **other}), first.outputs, strict=True)
             if any(ours.tobytes() != theirs.tobytes() for ours, theirs in outputs):
-                found.append(suspect.name)
-        return found
+                found.append(suspect)
+        return [parameter.name for parameter in found]
 
     def run(self, arrays: Arrays) -> list[np.ndarray]:
         tensors = {name: tvm.runtime.tensor(array) for name, array in arrays.items()}
@@ -100,3 +99,14 @@ class UnscheduledKernel:
 
 def _is_narrow(dtype: str) -> bool:
     return is_float(dtype) and tvm.DataType(dtype).bits < 32
+
+
+def _may_matter(func: tvm.tirx.PrimFunc, tensor: tvm.tirx.Var) -> bool:
+    """Whether the former values of an output may matter on some data, if not on random ones."""
+    is_plain = not rereads(func, tensor) and not has_branches(func)
+    if is_plain and is_started(func, tensor):  # over an empty range, such a sum is 0
+        return False
+    try:
+        return former_values_matter(func, tensor)
+    except Unanalysable:
+        return not is_plain

@@ -27,12 +27,12 @@ def with_a_block(func: tirx.PrimFunc) -> tirx.PrimFunc:
     if len(nodes_of(func.body, SBlock)) > has_root:
         return func
     inner = func.body.block if has_root else SBlock([], [], [], "root", func.body)
-    whole = [tirx.BufferRegion(x, [tvm.ir.Range(0, n) for n in x.shape]) for x in func.params]
+    tensors = filter(tirx.is_buffer_var, func.params)
+    whole = [tirx.BufferRegion(x, [tvm.ir.Range(0, n) for n in x.shape]) for x in tensors]
     stored = {store.buffer for store in nodes_of(inner.body, tirx.BufferStore)}
     # A call or a view may write to any of them.
-    is_plain = not inner.match_buffers and not nodes_of(
-        inner.body, (tirx.Evaluate, tirx.DeclBuffer)
-    )
+    passed = nodes_of(nodes_of(inner.body, tirx.Evaluate), tvm.ir.Var)
+    is_plain = not (passed or inner.match_buffers or nodes_of(inner.body, tirx.DeclBuffer))
     writes = [x for x in whole if x.source in stored or not is_plain]
     own = {"alloc_buffers": inner.alloc_buffers, "match_buffers": inner.match_buffers}
     loops = SBlock([], whole, writes, "loops", inner.body, **own)

@@ -23,6 +23,7 @@ from .affine import Loop, Range, expression, key, linear, quotients_in, range_of
 from .dependences import Dependence, Kind, dependences_of
 from .inequalities import ONE, Linear, unknowns
 from .pivots import cut_at_pivots
+from .sinking import sunk
 from .statements import Reader, Statement, Unanalysable
 from .temporaries import untied
 
@@ -186,9 +187,11 @@ def _distributed(statements: list[Statement], depth: int, found: list[Dependence
         else:
             among = [x for x in own if x.earlier in group and x.later in group]
             carried = next((x.name for x in among if x.directions[depth]), None)
-            parts.append(
-                Ordered(group[0].loops[depth], _distributed(group, depth + 1, own), carried)
-            )
+            if not carried and (moved := sunk(group, depth)):
+                parts += _distributed(moved, depth, dependences_of(moved))
+                continue
+            inner = _distributed(group, depth + 1, own)
+            parts.append(Ordered(group[0].loops[depth], inner, carried))
     return parts
 
 

@@ -5,6 +5,7 @@ nothing else.
 """
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -92,9 +93,12 @@ class Reader:
     """Use `read`."""
 
     written: set[Tensor]
+    _stores: Counter[Tensor]
     statements: list[Statement] = field(default_factory=list)
     temporaries: list[Temporary] = field(default_factory=list)
     _ranges: dict[Hashable, Range | None] = field(default_factory=dict)
+    #: Integers that are stored once, and so may be mere names, with the scope that declares each.
+    _names: dict[Tensor, _Scope] = field(default_factory=dict)
     _values: dict[Variable, tirx.Expr] = field(default_factory=dict)
     _tensors: dict[Tensor, Callable[[Sequence[tirx.Expr]], TensorLoad]] = field(
         default_factory=dict
@@ -103,13 +107,15 @@ class Reader:
     @staticmethod
     def read(func: tirx.PrimFunc) -> "Reader":
         """Raises `Unanalysable`."""
-        written = {store.buffer for store in nodes_of(func.body, tirx.BufferStore)}
+        stores = Counter(store.buffer for store in nodes_of(func.body, tirx.BufferStore))
+        written = set(stores)
         matches = [
             x for block in nodes_of(func.body, tvm.s_tir.SBlock) for x in block.match_buffers
         ]
         for match in matches:  # the innermost come first
             written |= {match.source.source} if match.buffer in written else set()
-        reader = Reader(written)
+        # A view of a scalar may store to it under another name.
+        reader = Reader(written, Counter() if matches else stores)
         for tensor in func.params:
             if not tirx.is_buffer_var(tensor) or not _is_fixed(tensor):
                 raise Unanalysable(f"its parameter '{tensor.name}' is no tensor of fixed sizes")
@@ -132,7 +138,14 @@ class Reader:
                 self._visit(node.else_case, _where(scope, tirx.Not(condition)))
         elif isinstance(node, tirx.BufferStore):
             place = self._element(node.buffer, [self._value(x, scope) for x in node.indices], scope)
-            self._store(place, self._value(node.value, scope), scope)
+            value = self._value(node.value, scope)
+            if self._names.get(node.buffer) is scope and not self._may_change(value):
+                self._tensors[node.buffer] = lambda _: value
+                self.temporaries = [
+                    x for x in self.temporaries if not x.tensor.same_as(place.source)
+                ]
+            else:
+                self._store(place, value, scope)
         elif isinstance(node, tirx.Bind):
             self._values[Variable(node.var)] = self._settled(node.value, scope, is_named=True)
         elif isinstance(node, tirx.AllocBuffer):
@@ -169,7 +182,7 @@ class Reader:
         if node.kind == tirx.ForKind.THREAD_BINDING or step < 1:
             raise _refusal(scope, f"has the loop '{node.loop_var.name}', which is no plain count")
         start, extent = (self._value(x, scope).astype("int64") for x in (node.min, node.extent))
-        if any(x.source in self.written for x in nodes_of([start, extent], TensorLoad)):
+        if self._may_change(start) or self._may_change(extent):
             raise _refusal(scope, f"changes the bounds of its own loop '{node.loop_var.name}'")
         var, end = tvm.ir.Var(str(node.loop_var.name), "int64"), _end(start, extent)
         value = var
@@ -195,6 +208,12 @@ class Reader:
             raise _refusal(scope, f"has the tensor '{tensor.name}', whose size is not fixed")
         own = self._new_temporary(str(tensor.name), tensor.shape, str(tensor.dtype), scope)
         self._tensors[tensor] = functools.partial(self._load, own)
+        is_integer = "int" in str(tensor.dtype) and all(int(size) == 1 for size in tensor.shape)
+        if is_integer and self._stores[tensor] == 1:
+            self._names[tensor] = scope
+
+    def _may_change(self, value: tirx.Expr) -> bool:
+        return any(load.source in self.written for load in nodes_of(value, TensorLoad))
 
     def _new_temporary(self, name: str, shape: Iterable[int], dtype: str, scope: _Scope) -> Tensor:
         tensor = tirx.decl_buffer([index(int(size)) for size in shape], dtype, name)
@@ -205,9 +224,8 @@ class Reader:
     def _settled(self, node: tirx.Expr, scope: _Scope, *, is_named: bool = False) -> tirx.Expr:
         """What has the node's present value from here on, whatever is stored later."""
         value = self._value(node, scope)
-        may_change = any(load.source in self.written for load in nodes_of(value, TensorLoad))
         # A float with a name may be dear, and may be used in loops further in.
-        if not may_change and not (is_named and "float" in str(value.ty)):
+        if not self._may_change(value) and not (is_named and "float" in str(value.ty)):
             return value
         place = self._new_temporary("value", [1], str(value.ty), scope)[index(0)]
         self._store(place, value, scope)

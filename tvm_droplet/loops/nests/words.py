@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from tvm import tirx
 
-from .affine import Loop
+from .affine import Loop, expression, key
 from .arrangement import NO_LANES, Arrangement, Rules
 from .options import NestPlan
 from .stages import Nest, Part, Stage
@@ -40,15 +40,23 @@ def _outline(parts: Sequence[Part], plans: dict[Stage, Arrangement], indent: str
             loop, size = part.loops[at], plan.tile[at]
             steps = f", {size} at a time" * (size > 1)
             remark = "  # shared among the cores" * (plan.is_shared and level == 0)
-            lines.append(f"for {loop.name} in {_range(loop)}{steps}:{remark}")
+            lines.append(f"for {loop.name} in {_own_range(part, loop)}{steps}:{remark}")
         rows = [at for at in plan.order if plan.tile[at] > 1 and at != plan.lanes]
         lines += [f"for each of these {part.loops[at].name}:  # written out" for at in rows]
         if plan.lanes != NO_LANES:
             lines.append(f"for each of these {part.loops[plan.lanes].name}:  # in vectors")
+        lines += [f"if {_bare(expression(form))} >= 0:" for form in part.constraints]
         yield from (indent + "  " * depth + line for depth, line in enumerate(lines))
         for statement in part.statements:
             place, value = (_bare(x) for x in (statement.place, statement.value))
-            yield f"{indent}{'  ' * len(lines)}{place} = {value}"
+            tests = "".join(f"if {_bare(x)}: " for x in statement.conditions)
+            yield f"{indent}{'  ' * len(lines)}{tests}{place} = {value}"
+
+
+def _own_range(stage: Stage, loop: Loop) -> str:
+    """Over all steps of the other loops, since it may have moved outside them."""
+    own = stage.ranges[key(loop)]
+    return f"range({own[0]}, {own[1] + 1})" if own else _range(loop)
 
 
 def _range(loop: Loop) -> str:
@@ -58,7 +66,8 @@ def _range(loop: Loop) -> str:
 def _bare(value: tirx.Expr) -> str:
     """As TVM prints it, without the types of its numbers."""
     text = str(value).splitlines()[-1]
-    return re.sub(r'T\.(?:u?int|float)\d+\(([-\w.]+)\)|T\.Cast\("int\d+", (\w+)\)', r"\1\2", text)
+    text = re.sub(r"T\.(?:u?int|float)\d+\(([-\w.]+)\)", r"\1", text).replace("[()]", "")
+    return re.sub(r'T\.Cast\("int\d+", (\w+)\)', r"\1", text)
 
 
 def _sentences(parts: Sequence[Part], plans: dict[Stage, Arrangement]) -> Iterator[str]:
