@@ -219,9 +219,10 @@ def test_a_step_of_the_model_is_judged_at_every_tuned_size(tuned, monkeypatch):
         return [Timing(np.full(rounds, x), None) for x in (1.0, 2.0 if is_short else 0.9)]
 
     monkeypatch.setattr(model_descent, "in_rounds", in_rounds)
+    model = tuned[1]._workload.model
     with snapshot_of(tuned[0] / "model.so") as file:
-        clock = SimpleNamespace(engine=NativeEngine(file, None), inputs=[np.ones((1, 24))])
-    built = Built(tuned[1]._workload.model, None, clock)
+        engine = NativeEngine(file, None)
+    built = Built(model, None, SimpleNamespace(engine=engine, inputs=[model.reference.inputs["ids"]]))
     assert model_descent._at_all_sizes(built, built, np.ones(6)).tolist() == [1.45] * 6
 
 
