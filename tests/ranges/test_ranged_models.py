@@ -222,7 +222,9 @@ def test_a_step_of_the_model_is_judged_at_every_tuned_size(tuned, monkeypatch):
     model = tuned[1]._workload.model
     with snapshot_of(tuned[0] / "model.so") as file:
         engine = NativeEngine(file, None)
-    built = Built(model, None, SimpleNamespace(engine=engine, inputs=[model.reference.inputs["ids"]]))
+    built = Built(
+        model, None, SimpleNamespace(engine=engine, inputs=[model.reference.inputs["ids"]])
+    )
     assert model_descent._at_all_sizes(built, built, np.ones(6)).tolist() == [1.45] * 6
 
 
