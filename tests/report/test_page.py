@@ -128,7 +128,8 @@ def test_workloads_that_share_a_directory_keep_their_own_plots_and_time(tmp_path
     for line, result in enumerate((first, second)):
         own = [trial for trial in trials if trial.workload == line]
         end = result.plot().axes[0].lines[0].get_xydata()[-1]
-        assert end == pytest.approx([own[-1].instant - start, min(t.secs for t in own if t.secs)])
+        last = max(trial.instant for trial in own)
+        assert end == pytest.approx([last - start, min(t.secs for t in own if t.secs)])
         start = own[-1].time
     assert "records of 1 other kernel" in write_report(tmp_path).read_text()
     refined = tvm_droplet.refine(tmp_path, trials=0, progress=False)

@@ -264,10 +264,10 @@ def symbolic():
     return te.create_prim_func([x, topi.nn.relu(x)])
 
 
-def with_a_count():
+def with_an_address():
     @T.prim_func(s_tir=True)
-    def main(x: T.Buffer((8,), "float32"), n: T.int32, y: T.Buffer((8,), "float32")):
-        for i in range(n):
+    def main(x: T.Buffer((8,), "float32"), p: T.handle, y: T.Buffer((8,), "float32")):
+        for i in range(8):
             with T.sblock("y"):
                 vi = T.axis.spatial(8, i)
                 y[vi] = x[vi]
@@ -285,7 +285,7 @@ def scheduled():
     ("workload", "options", "message"),
     [
         (symbolic, {}, "dynamic dimensions .N.; give their sizes or ranges"),
-        (with_a_count, {}, "argument 'n' of main is a size"),
+        (with_an_address, {}, "argument 'p' of main is a size or an address"),
         (scheduled, {}, "already scheduled"),
         (lambda: "matmul:m=900000,k=900000", {}, r"A 900000x900000: 3017\.5 GiB.*are free"),
         (lambda: "matmull", {}, "did you mean 'matmul'"),
