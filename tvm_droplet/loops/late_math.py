@@ -51,7 +51,7 @@ def _exp_in_range(x: Expr, rest: Expr | None, degree: int) -> Expr:
 
     def scaled(rounded: Expr) -> Expr:
         power = _bits(rounded) - _bits(_like(x, _ROUNDER))
-        r = _less_multiple(x, rounded - _like(x, _ROUNDER), _parts(_LN2, 2))
+        r = _less_multiple(x, _unrounded(rounded), _parts(_LN2, 2))
         terms = [1 / math.factorial(n) for n in range(degree + 1)]
         near_one = let(r if rest is None else r + rest, lambda r: _polynomial(terms, r))
         half = power >> _like(power, 1)

@@ -86,12 +86,11 @@ class _StockSpaces(ms.space_generator.PySpaceGenerator):
         self.sch_rules = self.postprocs = self.mutator_probs = "from-target"
 
     def _initialize_with_tune_context(self, context: ms.TuneContext) -> None:
-        if self._stock is not None:
-            return self._stock._initialize_with_tune_context(context)  # noqa: SLF001
-        is_unsound = _has_unsound_intrinsics(context.target)
-        rules = ms.ScheduleRule.create("llvm") if is_unsound else "from-target"
-        self._stock = ms.space_generator.PostOrderApply(sch_rules=rules)
-        return self._stock._initialize_with_tune_context(context)  # noqa: SLF001
+        if self._stock is None:
+            is_unsound = _has_unsound_intrinsics(context.target)
+            rules = ms.ScheduleRule.create("llvm") if is_unsound else "from-target"
+            self._stock = ms.space_generator.PostOrderApply(sch_rules=rules)
+        self._stock._initialize_with_tune_context(context)  # noqa: SLF001
 
     def generate_design_space(self, mod: tvm.IRModule) -> list[Schedule]:
         assert self._stock is not None, "MetaSchedule gives it its context first"

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import msgspec
 
-from ..errors import InputError
 from .json_lines import replace_file
+from .versions import newer_format
 
 FILE_NAME = "droplet_kernels.json"
 FORMAT_VERSION = 1
@@ -31,10 +31,7 @@ def read_kernels(folder: Path) -> dict[int, KernelFigures]:
             return msgspec.convert(content["kernels"], dict[int, KernelFigures], str_keys=True)
     except (FileNotFoundError, ValueError, TypeError, KeyError, msgspec.ValidationError):
         return {}
-    raise InputError(
-        f"{folder / FILE_NAME} has format version {content['format_version']}, but this release "
-        f"reads up to version {FORMAT_VERSION}: upgrade tvm_droplet, or use another work directory"
-    )
+    raise newer_format(folder / FILE_NAME, content["format_version"], FORMAT_VERSION)
 
 
 def write_kernels(folder: Path, kernels: dict[int, KernelFigures]) -> None:

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import msgspec
 
-from ..errors import InputError
 from ..targets.config import TargetConfig
 from .json_lines import replace_file
+from .versions import newer_format
 
 FILE_NAME = "droplet_manifest.json"
 FORMAT_VERSION = 1
@@ -44,7 +44,4 @@ def read_manifest(folder: Path) -> Manifest | None:
             return manifest if isinstance(manifest.target["kind"], str) else None
     except (FileNotFoundError, ValueError, TypeError, KeyError, msgspec.ValidationError):
         return None
-    raise InputError(
-        f"{folder} has format version {content['format_version']}, but this release reads up to "
-        f"version {FORMAT_VERSION}: upgrade tvm_droplet, or use another work directory"
-    )
+    raise newer_format(folder, content["format_version"], FORMAT_VERSION)

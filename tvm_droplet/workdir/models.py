@@ -6,11 +6,11 @@ from pathlib import Path
 
 import msgspec
 
-from ..errors import InputError
 from ..graph.choices import Decision, SiteKey
 from .json_lines import replace_file
 from .models_format_1 import by_key
 from .profile import Profile
+from .versions import newer_format
 
 FILE_NAME = "droplet_models.json"
 FORMAT_VERSION = 2
@@ -60,10 +60,7 @@ def read_models(folder: Path) -> dict[str, ModelRecord] | None:
         return {}
     except (ValueError, TypeError, KeyError, msgspec.ValidationError):
         return None
-    raise InputError(
-        f"{folder / FILE_NAME} has format version {content['format_version']}, but this release "
-        f"reads up to version {FORMAT_VERSION}: upgrade tvm_droplet, or use another work directory"
-    )
+    raise newer_format(folder / FILE_NAME, content["format_version"], FORMAT_VERSION)
 
 
 def write_models(folder: Path, models: dict[str, ModelRecord]) -> None:

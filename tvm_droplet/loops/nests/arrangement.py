@@ -1,16 +1,15 @@
 """How the loops of one stage run, and which such ways keep its dependences."""
 
 import functools
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import tvm
-import tvm_ffi
 from tvm.ir import TensorLoad
 
 from ..loop_nest import nodes_of
 from .affine import Variable, key, linear, quotients_in
-from .dependences import Dependence, Kind, combining, is_place
+from .dependences import Dependence, Kind, combining, operands_of
 from .stages import Stage
 from .statements import Statement
 
@@ -29,6 +28,11 @@ class Arrangement(NamedTuple):
     copies: bool = False
     #: Whether the cores share the outermost loop.
     is_shared: bool = False
+
+
+def arrangements_from(stored: Iterable[Sequence[Any]]) -> tuple[Arrangement, ...]:
+    """From what JSON has made of them."""
+    return tuple(Arrangement(tuple(order), tuple(tile), *rest) for order, tile, *rest in stored)
 
 
 class Rules:
@@ -101,17 +105,12 @@ class Rules:
         if not self.stage.is_safe:
             return
         changed = {x.earlier.tensor for x in self.stage.dependences if x.kind is Kind.FLOW}
-        loads = (x for s in self.stage.statements for x in s.loads if not is_place(s, x))
-        for load in {tvm_ffi.StructuralKey(load): load for load in loads}.values():
+        for load in operands_of(self.stage.statements):
             used = self.uses(load)
             level = next((n for n, at in enumerate(plan.order) if at not in used), None)
-            is_fit = level and plan.lanes in plan.order[:level] and not used & self.whole
-            if (
-                level
-                and is_fit
-                and used.difference(plan.order[:level])
-                and load.source not in changed
-            ):
+            if not level or used & self.whole or load.source in changed:
+                continue
+            if plan.lanes in plan.order[:level] and used.difference(plan.order[:level]):
                 yield level, load
 
     def _keeps(self, plan: Arrangement, dependence: Dependence, kept: list[Statement]) -> bool:

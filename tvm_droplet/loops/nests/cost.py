@@ -5,7 +5,6 @@ import math
 from typing import NamedTuple
 
 import tvm
-import tvm_ffi
 from tvm import tirx
 from tvm.ir import TensorLoad
 
@@ -13,7 +12,7 @@ from ...cpu.cpu import LATENCY_CYCLES, LINE_BYTES, LOADS_PER_CYCLE, OPERATIONS_P
 from ..loop_nest import nodes_of
 from .affine import Loop, key, linear, quotients_in
 from .arrangement import NO_LANES, Arrangement, Rules
-from .dependences import Kind, is_place
+from .dependences import Kind, operands_of
 from .stages import operations
 from .statements import Statement
 
@@ -40,9 +39,7 @@ class StageCost:
         self.rules, self.stage, self.cpu = rules, rules.stage, cpu
         statements = self.stage.statements
         self.steps = list(map(self.stage.steps, self.stage.loops))
-        loads = (x for s in statements for x in s.loads if not is_place(s, x))
-        distinct = {tvm_ffi.StructuralKey(load): load for load in loads}.values()
-        self._accesses = [self._access(load, None) for load in distinct]
+        self._accesses = [self._access(load, None) for load in operands_of(statements)]
         self._accesses += [self._access(x.place, x) for x in statements]
         self.lanes = lanes_of(rules, cpu)
         self._work = sum(map(_work, statements))

@@ -61,6 +61,11 @@ def is_place(statement: Statement, load: TensorLoad) -> bool:
     return is_same_tensor and tvm_ffi.structural_equal(load.indices, statement.place.indices)
 
 
+def operands_of(statements: Sequence[Statement]) -> list[TensorLoad]:
+    """What they load beside their own places, each once."""
+    return _distinct([x for s in statements for x in s.loads if not is_place(s, x)])
+
+
 def _grows(statement: Statement, value: tirx.Expr, kind: type[tirx.Expr]) -> bool:
     if isinstance(value, TensorLoad):
         return is_place(statement, value)

@@ -12,7 +12,7 @@ from tvm.s_tir import SBlock, SBlockRealize, Schedule, Trace
 
 from ...cpu.cpu import Cpu
 from ..loop_nest import nodes_of, opaque_block
-from .arrangement import Arrangement
+from .arrangement import arrangements_from
 from .options import NestPlan, StageOptions, options_of
 from .stages import Nest
 from .writing import written
@@ -69,8 +69,7 @@ def with_planned_loops(func: tirx.PrimFunc) -> tirx.PrimFunc:
 
 def _read(text: object) -> tuple[Cpu, NestPlan]:
     cpu, stages = json.loads(str(text))
-    plan = (Arrangement(tuple(order), tuple(tile), *rest) for order, tile, *rest in stages)
-    return Cpu(*cpu), tuple(plan)
+    return Cpu(*cpu), arrangements_from(stages)
 
 
 def _anchor(func: tirx.PrimFunc) -> str:

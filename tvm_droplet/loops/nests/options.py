@@ -10,7 +10,7 @@ from tvm import tirx
 
 from ...cpu.cpu import Cpu
 from .affine import Loop, key, linear
-from .arrangement import NO_LANES, Arrangement, Rules
+from .arrangement import NO_LANES, Arrangement, Rules, arrangements_from
 from .cost import StageCost
 from .dependences import Kind
 from .inequalities import unknowns
@@ -26,9 +26,9 @@ _REFINED = 8  # of the best orders and lanes
 
 
 class StageOptions:
-    def __init__(self, stage: Stage, cpu: Cpu, *, may_share: bool, feeds_back: bool) -> None:
+    def __init__(self, stage: Stage, cpu: Cpu, *, may_share: bool) -> None:
         """Where a stage's results are its later inputs, it may magnify any change in rounding."""
-        self._feeds_back = feeds_back or any(x.kind is Kind.FLOW for x in stage.dependences)
+        self._feeds_back = bool(stage.outer) or any(x.kind is Kind.FLOW for x in stage.dependences)
         self.stage, self.rules = stage, Rules(stage)
         self.cost, self._may_share = StageCost(self.rules, cpu), may_share and cpu.cores > 1
 
@@ -141,15 +141,12 @@ class StageOptions:
 def options_of(nest: Nest, cpu: Cpu) -> list[StageOptions]:
     """For each of its stages."""
     inside = {stage for x in nest.parts if is_shared(x, cpu) for stage in stages_in([x])}
-    return [
-        StageOptions(stage, cpu, may_share=stage not in inside, feeds_back=bool(stage.outer))
-        for stage in nest.stages
-    ]
+    return [StageOptions(stage, cpu, may_share=stage not in inside) for stage in nest.stages]
 
 
 def nest_plan_from(stored: Sequence[Any] | None, stages: Sequence[StageOptions]) -> NestPlan:
     """From what JSON has made of one. A stage that it does not fit gets its default."""
-    plan = [Arrangement(tuple(order), tuple(tile), *rest) for order, tile, *rest in stored or ()]
+    plan = arrangements_from(stored or ())
     pairs = itertools.zip_longest(stages, plan[: len(stages)])
     return tuple(own if own and x.fits(own) else x.default for x, own in pairs)
 

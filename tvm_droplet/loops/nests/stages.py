@@ -24,7 +24,7 @@ from .dependences import Dependence, Kind, dependences_of
 from .inequalities import ONE, Linear, unknowns
 from .pivots import cut_at_pivots
 from .sinking import sunk
-from .statements import Reader, Statement, Unanalysable
+from .statements import Reader, Statement, Unanalysable, without_indices
 from .temporaries import untied
 
 _MOST_STATEMENTS = 64  # every pair is tested
@@ -160,9 +160,8 @@ def stages_in(parts: Sequence[Part]) -> Iterator[Stage]:
 
 def operations(value: tirx.Expr) -> int:
     """Its arithmetic, without that of its indices."""
-    bare = tvm_ffi.structural_map(value, (TensorLoad, lambda x: tvm.ir.Var("load", str(x.ty))))
     kinds = tirx.Add, tirx.Sub, tirx.Mul, tirx.Min, tirx.Max, tvm.ir.Call, *_DIVISIONS
-    return len(nodes_of(bare, kinds))
+    return len(nodes_of(without_indices(value), kinds))
 
 
 @functools.lru_cache(32)

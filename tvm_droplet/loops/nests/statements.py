@@ -75,6 +75,11 @@ def shared_loops(statements: Sequence[Statement]) -> tuple[Loop, ...]:
     return tuple(level[0] for level in levels if len(set(level)) == 1)
 
 
+def without_indices(value: tirx.Expr) -> tirx.Expr:
+    """With a plain name for each load, so that only its own arithmetic is counted."""
+    return tvm_ffi.structural_map(value, (TensorLoad, lambda x: tvm.ir.Var("load", str(x.ty))))
+
+
 class Temporary(NamedTuple):
     tensor: Tensor
     loops: tuple[Loop, ...]  # in each of whose steps it is a new one

@@ -15,7 +15,7 @@ from tvm.ir import TensorLoad
 from ..code import Tensor, index
 from ..loop_nest import nodes_of
 from .affine import Loop, key, linear
-from .statements import Statement, Temporary, shared_loops
+from .statements import Statement, Temporary, shared_loops, without_indices
 
 _MOST_NODES = 400  # of a value that is written out wherever its name stood
 _MOST_NODES_FURTHER_IN = 12  # where it would also be computed again, in an inner loop
@@ -66,7 +66,7 @@ def _sees_the_same(statements: list[Statement], at: int, reader: Statement) -> b
         return False
     between, inner = statements[at + 1 : statements.index(reader)], reader.loops[depth:]
     between += [x for x in statements if inner and inner[0] in x.loops]
-    nodes = _nodes(writer.value)
+    nodes = len(nodes_of(without_indices(writer.value), tvm.ir.Expr))
     is_small = nodes <= (_MOST_NODES_FURTHER_IN if inner else _MOST_NODES)
     return is_small and not any(_reads(writer, other.tensor) for other in between)
 
@@ -125,9 +125,3 @@ def _reads(statement: Statement, tensor: Tensor) -> bool:
 
 def _size(tensor: Tensor) -> int:
     return math.prod(map(int, tensor.shape))
-
-
-def _nodes(value: tirx.Expr) -> int:
-    """Without those of its indices."""
-    bare = tvm_ffi.structural_map(value, (TensorLoad, lambda x: tvm.ir.Var("load", str(x.ty))))
-    return len(nodes_of(bare, tvm.ir.Expr))

@@ -255,8 +255,7 @@ class _StageWriter:
         count = self._width
         while count > 1:
             # Whole vectors go first, so that each stays in its register.
-            moved = min(self._lanes, count - self._lanes) if count > self._lanes else count // 2
-            moved = (count % self._lanes or moved) if count > self._lanes else moved
+            moved = (count % self._lanes or self._lanes) if count > self._lanes else count // 2
             with self._code.loop(moved, Kind.VECTORIZED) as lane:
                 total = combine(part(lane), part(lane + index(count - moved)))
                 self._code.store(sums.tensor, part(lane).indices, total)
