@@ -11,6 +11,7 @@ from tvm import te
 from tvm.script import tirx as T
 
 import tvm_droplet
+from tvm_droplet.measure import crowding
 from tvm_droplet.compiler.build import as_workload, compile_module
 from tvm_droplet.cpu.cpu import Cpu
 from tvm_droplet.frontend.as_written import tunable
@@ -49,7 +50,9 @@ def test_it_is_tuned_and_right(name, tmp_path, caplog):
     result = tune(
         func, tmp_path, 3, inputs={"starts": kernels.STARTS} if "sparse" in name else None
     )
-    assert (result.trials, result.failed_trials) == (3, 0) and not caplog.text
+    assert (result.trials, result.failed_trials) == (3, 0)
+    # Another test may well be crowding the cores.
+    assert all(record.name == crowding.logger.name for record in caplog.records)
     result.export(tmp_path / "kernel.so")
     assert_as_numpy(tmp_path / "kernel.so", reference)
 

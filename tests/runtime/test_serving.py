@@ -17,6 +17,7 @@ import psutil
 import pytest
 import tvm
 from onnx.helper import make_node as node
+from support import wait_until
 
 from tvm_droplet import InputError, load
 from tvm_droplet.runtime import on_tvm
@@ -195,7 +196,8 @@ def test_short_lived_threads_leave_none_behind(library):
         return psutil.Process().num_threads()
 
     first = count_after(1)
-    assert count_after(20) <= first + 1  # the last caller may still be ending
+    count_after(20)
+    wait_until(lambda: psutil.Process().num_threads() <= first)  # the last may still be ending
 
 
 @pytest.mark.parametrize("threads", [1, 2])

@@ -156,7 +156,10 @@ def test_a_kernel_that_kills_or_hangs_spares_the_last_server(
     with AdaptiveRunner(rpc=servers.address, timeout_sec=30) as runner:
         runner.begin_task(make_context(doubling()["main"], TARGET))
         wait_until(lambda: runner.servers() == count)
-        results = measure(builder, runner, TARGET, [doubling(), doubling(trouble), doubling()])
+        # A hang moves the clock of all calls in flight, so no sound kernel may run beside it.
+        beside, later = ([], [doubling()]) if hangs else ([doubling()], [])
+        results = measure(builder, runner, TARGET, [doubling(), doubling(trouble), *beside])
+        results += measure(builder, runner, TARGET, later)
         assert runner.servers() == 1
     assert [result.error_msg for result in results] == [None, KILLED_A_SERVER, None]
     assert caplog.text.count("a server was lost") == lost
