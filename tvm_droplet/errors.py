@@ -12,9 +12,13 @@ _LONGEST_CAUSE = 300
 # ONNX Runtime's status code, and the places in C++ that it and onnx name in their errors.
 _SOURCE_NOISE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : "
+    r"|Check failed: .*?(?:\) :|is false:) "
     r"|/\S+:\d+: \w+: Assertion `.*?` failed: "
     r"|/\S+\.(cc|h):\d+ [^()]*\(([^()]|\([^()]*\))*\)( const)?"
 )
+
+# From here on, one of TVM's errors is a print of its own objects.
+_TVMS_OBJECTS = re.compile(r"\b(?:[RTI]\.[A-Za-z_.]+\(|ir\.[A-Z]\w+\(|metadata\[)|# from tvm")
 
 
 class InputError(ValueError):
@@ -58,6 +62,7 @@ def cause(error: BaseException | str) -> str:
     # Before nvcc's words, TVM puts the whole source.
     text = str(error).rpartition("\nCompilation error:\n")[2].strip()
     gist = text.splitlines()[-1] if "Traceback" in text else _SOURCE_NOISE.sub("", text)
+    gist = _TVMS_OBJECTS.split(gist)[0].rstrip(" :,")
     gist = " ".join(gist.split()) or type(error).__name__
     return gist if len(gist) <= _LONGEST_CAUSE else gist[: _LONGEST_CAUSE - 3] + "..."
 

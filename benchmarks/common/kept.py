@@ -38,7 +38,7 @@ class KeptRun(ABC):
         return self.facts["wall_secs"]
 
     def _begin(self, *, resume: bool = False) -> None:
-        print(f"running {self.folder.relative_to(RUNS)}", file=sys.stderr, flush=True)
+        print(f"running {self.folder.relative_to(RUNS.parent)}", file=sys.stderr, flush=True)
         if not resume:
             shutil.rmtree(self.folder, ignore_errors=True)
         self.folder.mkdir(parents=True, exist_ok=True)

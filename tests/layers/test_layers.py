@@ -15,7 +15,7 @@ SAME = {"pads": [1] * 4}
 
 def launches(model, target):
     """Of the calls after the first."""
-    steps = schedule(model, None, target).program.main.steps
+    steps = schedule(model, None, target).program.steps
     regular = launches_in([step for step in steps if not isinstance(step, Once)])
     names = [step.kernel.name.rpartition("_")[0] for step in regular]
     return names[:-1] if names[-1] == "reshape" else names  # only an output's is a kernel

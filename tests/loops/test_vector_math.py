@@ -13,6 +13,7 @@ from tvm_droplet.program.pipeline import pipeline_for
 from tvm_droplet.zoo.kernels import make_kernel
 
 EXACT = {"exp": np.exp, "log": np.log, "tanh": np.tanh, "atanh": np.arctanh, "erf": special.erf}
+EXACT |= {"atan": np.arctan, "asin": np.arcsin, "acos": np.arccos}
 SPECIAL = np.float32([0.0, -0.0, np.inf, -np.inf, np.nan, -np.nan, 1e-45, 88.72, 88.73, -103.9])
 # Every sign and exponent, subnormal numbers and NaNs among them.
 SPREAD = np.arange(0, 2**32, 4099, dtype=np.uint64).astype(np.uint32).view(np.float32)

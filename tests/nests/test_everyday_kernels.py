@@ -11,7 +11,6 @@ from tvm import te
 from tvm.script import tirx as T
 
 import tvm_droplet
-from tvm_droplet.measure import crowding
 from tvm_droplet.compiler.build import as_workload, compile_module
 from tvm_droplet.cpu.cpu import Cpu
 from tvm_droplet.frontend.as_written import tunable
@@ -20,6 +19,7 @@ from tvm_droplet.loops.nests.arrangement import Arrangement
 from tvm_droplet.loops.nests.notes import noted, with_planned_loops
 from tvm_droplet.loops.nests.options import options_of
 from tvm_droplet.loops.nests.stages import Nest, Ordered
+from tvm_droplet.measure import crowding
 from tvm_droplet.report.page import write_report
 from tvm_droplet.runtime.host import architecture
 from tvm_droplet.search.nests import NestSketch

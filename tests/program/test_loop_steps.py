@@ -7,7 +7,7 @@ from onnx.helper import make_node as node
 
 from tvm_droplet.compiler.variants import schedule
 from tvm_droplet.program import models
-from tvm_droplet.program.steps import Call, Loop
+from tvm_droplet.program.steps import Loop
 from tvm_droplet.tuner.reading import read_workload
 
 
@@ -36,9 +36,7 @@ def scans(make_model):
 
 def test_even_and_odd_numbers_of_turns_are_one_step_each(scans, target):
     program = schedule(read_workload(scans, target).model, None, target).program
-    steps = [step for routine in program.routines.values() for step in routine.steps]
-    assert sorted(step.times for step in steps if isinstance(step, Loop)) == [2, 35]
-    assert not any(isinstance(step, Call) for step in steps)
+    assert sorted(step.times for step in program.steps if isinstance(step, Loop)) == [2, 35]
     assert set(program.calls()) == {2, 35}
 
 

@@ -51,6 +51,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add("--inputs", metavar="FILE.npz", help="arrays to check on, by name")
     add("--outputs", metavar="NAME,...", help="cut an ONNX model after these values")
+    add("--start-at", metavar="NAME,...", help="cut it before these, which become its inputs")
     add("--target", help="a name, a tag, JSON or 'llvm -mcpu=...' (default: this CPU)")
 
 
@@ -63,15 +64,14 @@ def run(args: Namespace) -> None:
         "work_dir": args.work_dir,
         "shapes": shapes,
         "typical": typical,
+        "outputs": None if args.outputs is None else args.outputs.split(","),
+        "start_at": None if args.start_at is None else args.start_at.split(","),
     }
-    outputs = None if args.outputs is None else args.outputs.split(",")
     if args.also_for and not args.deploy:
         raise InputError("--also-for goes with --deploy")
     if args.deploy:
         _check_deployable(args)
-    call = partial(
-        tune, args.workload, inputs=inputs, outputs=outputs, keep_going=args.keep_going, **options
-    )
+    call = partial(tune, args.workload, inputs=inputs, keep_going=args.keep_going, **options)
     run_and_print(call, args, output)
 
 

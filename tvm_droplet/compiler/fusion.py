@@ -14,6 +14,7 @@ from ..graph.patterns import Found, Graph, rewritten
 from ..graph.relax_graph import BROADCAST, ELEMENTWISE, operator_of
 from ..layers.catalogue import is_layer, layer_of
 from ..layers.layer import Layer
+from ..layers.transposition import Transposition
 from ..loops.code import shape_of
 from ..loops.formulas import Formulas, written
 from ..loops.loop_nest import nests_of, nodes_of, tensor_dtypes
@@ -112,7 +113,10 @@ def _options(producer: tirx.PrimFunc, consumer: Layer | None) -> list[str]:
         return [] if gains is None else [FUSED, APART] if gains else [APART, FUSED]
     is_plain = not any(nest.reduced or nest.branches for nest in nests)
     alone = tvm.IRModule({"main": at_usual_sizes(producer)})
-    return [FUSED, APART] if is_plain and stages_of(alone) else []
+    if not (is_plain and stages_of(alone)):
+        return []
+    # Inside its consumer, a transposition would gather its values one by one.
+    return [APART, FUSED] if Transposition.suits(producer) else [FUSED, APART]
 
 
 def _joined(

@@ -16,6 +16,7 @@ from ..frontend.model import Imported
 from ..graph.choices import Choices, Decision
 from ..graph.origins import ancestry_of
 from ..graph.relax_graph import kernels
+from ..graph.repeats import has_open_loops
 from ..layers.winograd import DIRECT
 from ..program.models import has_native_runtime, in_memory, tensors_in
 from ..runtime.metadata import Signature
@@ -46,6 +47,10 @@ def lower(model: Imported, target: Target, experience: Experience | None = None)
     """The model as fused kernels, in the fastest form whose untuned build is right."""
     if model.ranges and not has_native_runtime(target):
         raise InputError("a model takes ranges of sizes only for Linux on x86-64 or AArch64 CPUs")
+    if has_open_loops(model.mod) and not has_native_runtime(target):
+        raise InputError(
+            "a Loop whose number of steps depends on data needs Linux on an x86-64 or AArch64 CPU"
+        )
     try:
         return _fastest_sound_form(model, target, experience)
     except Unsound as failure:

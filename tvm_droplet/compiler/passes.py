@@ -18,26 +18,39 @@ from ..cpu.cpu import Cpu
 from ..graph import algebra
 from ..graph.choices import Choices
 from ..graph.constants import align_operands, rearrange_weights
+from ..graph.convolutions import (
+    CONVOLUTIONS,
+    LAYOUTS,
+    TRANSPOSED,
+    depthwise_line_as_image,
+    pool_with_channels_last,
+)
 from ..graph.instances import Restated, in_the_models_terms, with_carrier, without_carrier
 from ..graph.legalize import vectorisable_rules
 from ..graph.observed import observed_calls
 from ..graph.patterns import Graph, rewritten
 from ..graph.reductions import long_sum_rules
-from ..graph.relax_graph import calls_of, operator_of
+from ..graph.relax_graph import calls_of, kernels, operator_of, operators_of
 from ..graph.roundings import hide_zeros, round_products, unless_observed
 from ..graph.scans import scans_for_gpus
 from ..graph.tied_weights import share_transposed
+from ..graph.transposed import as_ordinary_convolutions
 from ..layers.catalogue import gathered, is_layer, with_layers
 from ..layers.context import Context, Packings
+from ..layers.transposition import Transposition
 from ..loops.loop_nest import nests_of
 from ..runtime.dimensions import Dimension
 from ..shapes.ranges import tuned_sizes, values_at
 from ..shapes.sizes import vars_of
 from .fusion import fuse_operators, fuse_producers, stem_of
 
+_IMAGE_RANK = 4
 _CHANNELS_LAST = {
-    "relax.nn.conv2d": ["NHWC", "HWIO"],
-    # TVM has loops for this operator in its channels-first form only.
+    f"relax.{name}": list(LAYOUTS[rank]) for name, rank in (CONVOLUTIONS | TRANSPOSED).items()
+}
+# Without our templates, for TVM has loops for the others only with their channels first.
+_CHANNELS_LAST_IN_TVM = {
+    "relax.nn.conv2d": list(LAYOUTS[2]),
     "relax.nn.conv2d_transpose": ["NCHW", "IOHW"],
 }
 _LONGEST_NAME = 48
@@ -56,13 +69,13 @@ class Form(NamedTuple):
 
 def forms_for(mod: tvm.IRModule, target: Target) -> list[Form]:
     """The fastest first. Each later one leaves out something that may have failed the check."""
-    has_images = bool(calls_of(mod, "nn.conv2d") or calls_of(mod, "nn.conv1d"))
+    has_images = bool(_image_ranks(mod))
     on_cpu, forms = target.kind.name == "llvm", []
     if on_cpu and has_images:
         forms.append(Form(True, True, True, "its slower convolutions; with Winograd's"))
     if on_cpu:
         forms.append(Form(has_images, True, False, "its layers as TVM writes them; with templates"))
-    if has_images:
+    if calls_of(mod, "nn.conv2d"):
         forms.append(Form(True, fallback="its own, slower layout; with channels last"))
     return [*forms, Form()]
 
@@ -88,18 +101,29 @@ def _laid_out(mod: tvm.IRModule, form: Form) -> tvm.IRModule:
         transform.DecomposeOpsForInference(),
         transform.CanonicalizeBindings(),
     )
-    if form.templates and calls_of(mod, "nn.conv1d"):
-        mod = rewritten(mod, algebra.conv1d_as_conv2d)
-    mod = rewritten(mod, align_operands)
+    ranks = _image_ranks(mod)
+    mod = rewritten(mod, partial(align_operands, ranks={_IMAGE_RANK, *ranks}))
     if form.channels_last:
-        mod = _run(mod, transform.ConvertLayout(_CHANNELS_LAST))
+        layouts = _CHANNELS_LAST if form.templates else _CHANNELS_LAST_IN_TVM
+        mod = _run(mod, transform.ConvertLayout(layouts))
+    if form.templates and operators_of(mod).intersection(TRANSPOSED):
+        mod = rewritten(mod, as_ordinary_convolutions)
+    if form.templates and calls_of(mod, "nn.conv1d"):
+        mod = rewritten(rewritten(mod, rearrange_weights), depthwise_line_as_image)
     # A value that several operators read would be transposed once for each.
     mod = _run(mod, transform.EliminateCommonSubexpr(call_only=True))
     return rewritten(mod, rearrange_weights)
 
 
+def _image_ranks(mod: tvm.IRModule) -> set[int]:
+    """Of what its convolutions read."""
+    operators = operators_of(mod)
+    return {rank + 2 for name, rank in (CONVOLUTIONS | TRANSPOSED).items() if name in operators}
+
+
 def _with_less_work(mod: tvm.IRModule, is_quantised: bool) -> tvm.IRModule:
-    mod = rewritten(mod, algebra.keep_rows_apart, algebra.cancel_moves, algebra.postpone_moves)
+    moves = algebra.cancel_moves, algebra.postpone_moves
+    mod = rewritten(mod, pool_with_channels_last, algebra.keep_rows_apart, *moves)
     if calls_of(mod, "astype"):
         mod = rewritten(mod, algebra.widen_in_each_reader)
     observed = observed_calls(mod, is_quantised=is_quantised)
@@ -138,7 +162,16 @@ def as_kernels(
     )
     if form.templates:
         mod = _run(mod, partial(fuse_producers, choices=choices))
-    return _run(mod, _label_kernels, without_carrier, share_transposed), packings
+    mod = _run(mod, _label_kernels, without_carrier, share_transposed)
+    return _with_transpositions(mod) if form.templates else mod, packings
+
+
+def _with_transpositions(mod: tvm.IRModule) -> tvm.IRModule:
+    mod = mod.clone()
+    for name, func in kernels(mod).items():
+        if not func.attrs.get("tirx.is_scheduled") and Transposition.suits(func):
+            mod[name] = Transposition.marked(func)
+    return mod
 
 
 def _run(mod: tvm.IRModule, *steps: Callable[[tvm.IRModule], tvm.IRModule]) -> tvm.IRModule:

@@ -12,6 +12,7 @@ from ..experience.experience import Experience
 from ..frontend.model import Model
 from ..graph.choices import Choices, Site, SiteKey
 from ..graph.origins import Ancestry
+from ..graph.repeats import has_open_loops
 from ..layers.context import Packings
 from ..program.models import native_program
 from ..program.program import Program
@@ -82,4 +83,5 @@ def with_choices(model: Lowered, chosen: Mapping[SiteKey, str]) -> Lowered:
 def schedule(model: Lowered, database: ms.Database | None, target: Target) -> Scheduled:
     """Each kernel with its best record in `database`, or else as it starts."""
     mod, _ = apply_schedules(model.mod, database, target, model.experience, model.dimensions)
-    return Scheduled(mod, native_program(mod, target, model.ancestry, is_needed=bool(model.ranges)))
+    is_needed = bool(model.ranges) or has_open_loops(mod)
+    return Scheduled(mod, native_program(mod, target, model.ancestry, is_needed=is_needed))

@@ -7,10 +7,12 @@ from functools import cache, partial
 import numpy as np
 
 from ..errors import InputError
-from ..runtime.dimensions import Dimension, Sizes, format_sizes, sizes_in
-from ..runtime.tensors import Arrays, Specs, TensorSpec
+from ..runtime.dimensions import Dimension, Sizes, format_sizes
+from ..runtime.tensors import Arrays, Specs, TensorSpec, sizes_shown
 from ..shapes.ranges import awkward_sizes, ends
 from ..verify.agreement import Tolerance
+from ..verify.probes import Probe
+from ..verify.probing import Probing
 from ..verify.reference import Kind, Reference, Run, compute_reference
 from .memory import require_memory
 
@@ -31,6 +33,8 @@ class SizedChecks:
         self._open_run, self._specs, self._given, self._seed = open_run, specs, given, seed
         self._ends = ends(dimensions)
         self._points = [*self._ends, *awkward_sizes(dimensions, seed)]
+        for switch in (spec.name for spec in specs if spec.holds):
+            self.add([{**sizes, switch: 1 - sizes[switch]} for sizes in self._points])
         self._kept: dict[int, Reference] = {}
         for sizes in self._ends:
             require_memory(spec.at(sizes) for spec in specs)
@@ -50,6 +54,15 @@ class SizedChecks:
                 self._kept[number] = found
             redraw = partial(self._redrawn, ordinary, sizes, open_run)
             yield replace(_like(ordinary, found, sizes), redraw=redraw)
+
+    def probed(
+        self, ordinary: Reference, sizes: Sizes, probes: Sequence[Probe]
+    ) -> Iterator[Reference]:
+        """At sizes that take another branch than the usual ones do."""
+        if found := self._at(sizes, self._open_run(), self._seed):
+            there, specs = _like(ordinary, found, sizes), tuple(x.at(sizes) for x in self._specs)
+            yield there
+            yield from Probing(self._open_run, specs, probes, self._seed)(there)
 
     def _redrawn(
         self, ordinary: Reference, sizes: Sizes, open_run: Callable[[], Run]
@@ -81,8 +94,7 @@ def at_usual_sizes(
     """The inputs of the ordinary reference. The user's empty arrays cannot be among them."""
     if not dimensions:
         return specs, given
-    declared = {spec.name: spec.shape for spec in specs}
-    seen = sizes_in(dimensions, declared, {name: np.shape(array) for name, array in given.items()})
+    seen = sizes_shown(specs, dimensions, given)
     usual = {x.name: x.usual for x in dimensions}
     specs = tuple(spec.at(usual) for spec in specs)
     return specs, given if seen.items() <= usual.items() else stretched(given, specs)
@@ -91,7 +103,9 @@ def at_usual_sizes(
 def stretched(given: Arrays, specs: Sequence[TensorSpec]) -> Arrays:
     """The user's values, cut or repeated to other shapes, are likelier to be valid than others."""
     arrays = {}
-    for spec in (spec for spec in specs if np.size(given.get(spec.name, ()))):
+    for spec in (
+        spec for spec in specs if spec.holds is None and np.size(given.get(spec.name, ()))
+    ):
         array = np.asarray(given[spec.name])
         places = (
             np.arange(new) % old for new, old in zip(spec.fixed_shape, array.shape, strict=True)

@@ -7,6 +7,7 @@ from tvm.relax import op
 
 from ..shapes.sizes import varies
 from .constants import constant
+from .convolutions import CONVOLUTIONS, has_channels_last, is_pointwise
 from .origins import name_for
 from .patterns import Graph, array_of, sizes_of, whole_numbers
 from .relax_graph import operator_of
@@ -18,25 +19,6 @@ _ELEMENTWISE = {
     *("add", "subtract", "multiply", "divide", "erf", "sigmoid", "tanh"),
     *("nn.gelu", "nn.gelu_tanh", "nn.relu", "nn.silu"),
 }
-
-
-def conv1d_as_conv2d(graph: Graph, call: relax.Call) -> relax.Expr | None:
-    """So that it gets its channels last, and a template."""
-    if operator_of(call) != "nn.conv1d" or array_of(call.args[1]) is None or not sizes_of(call):
-        return None
-    attrs = call.attrs
-    if (attrs.data_layout, attrs.kernel_layout, attrs.out_layout) != ("NCW", "OIW", "NCW"):
-        return None
-    (batch, channels, length), weights = whole_numbers(call.args[0].ty.shape), call.args[1]
-    before, after = whole_numbers(attrs.padding)
-    image = op.reshape(op.permute_dims(call.args[0], [0, 2, 1]), [batch, 1, length, channels])
-    settings = [1, *attrs.strides], [0, before, 0, after], [1, *attrs.dilation], attrs.groups
-    result = op.nn.conv2d(
-        op.permute_dims(image, [0, 3, 1, 2]), op.expand_dims(weights, 2), *settings
-    )
-    _, filters, length = whole_numbers(call.ty.shape)
-    result = op.reshape(op.permute_dims(result, [0, 2, 3, 1]), [batch, length, filters])
-    return op.permute_dims(result, [0, 2, 1])
 
 
 def cancel_moves(graph: Graph, call: relax.Call) -> relax.Expr | None:
@@ -208,18 +190,6 @@ def pool_before_convolving(graph: Graph, call: relax.Call) -> relax.Expr | None:
     return relax.Call(conv.op, [pooled, conv.args[1]], conv.attrs)
 
 
-def has_channels_last(conv: relax.Call) -> bool:
-    attrs = conv.attrs
-    return (attrs.data_layout, attrs.kernel_layout, attrs.out_layout) == ("NHWC", "HWIO", "NHWC")
-
-
-def is_pointwise(conv: relax.Call) -> bool:
-    weights = conv.args[1]
-    attrs, window = conv.attrs, (sizes_of(weights, str(weights.ty.dtype)) or [0, 0])[:2]
-    steps = whole_numbers([*attrs.strides, attrs.groups, *window])
-    return has_channels_last(conv) and set(steps) == {1} and not any(whole_numbers(attrs.padding))
-
-
 def _with_constant(call: relax.Call) -> tuple[relax.Expr, np.ndarray] | None:
     """The operands of arithmetic with a finite constant that varies along the last axis alone."""
     if operator_of(call) not in ("add", "multiply", "divide") or not (shape := sizes_of(call)):
@@ -235,7 +205,7 @@ def _with_constant(call: relax.Call) -> tuple[relax.Expr, np.ndarray] | None:
 def _takes_scales(graph: Graph, value: relax.Expr) -> bool:
     if call := graph.producer(value, "multiply"):
         return _with_constant(call) is not None
-    if not (call := graph.producer(value, "matmul", "nn.conv2d")):
+    if not (call := graph.producer(value, "matmul", *CONVOLUTIONS)):
         return False
     weights = array_of(call.args[1])
     is_plain = operator_of(call) == "matmul" or has_channels_last(call)
@@ -254,7 +224,7 @@ def _scaled(graph: Graph, value: relax.Expr, factor: np.ndarray) -> relax.Expr |
         return None if inner is None else op.nn.relu(inner)
     if not _takes_scales(graph, value):
         return None
-    call = graph.producer(value, "multiply", "matmul", "nn.conv2d")
+    call = graph.producer(value, "multiply", "matmul", *CONVOLUTIONS)
     assert call is not None
     source, array = _with_constant(call) or (call.args[0], array_of(call.args[1]))
     assert array is not None

@@ -1,7 +1,7 @@
 """Kernels whose sizes vary, and their instances: the same kernels at fixed sizes."""
 
 import functools
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 
 import tvm
 import tvm_ffi
@@ -9,6 +9,7 @@ from tvm import relax, tirx
 
 from ..loops.loop_nest import nodes_of
 from ..shapes.sizes import expression_of, size_of, substituted_in, vars_of
+from .origins import graphs_of
 from .patterns import Graph, rewritten
 from .relax_graph import operator_of
 
@@ -32,10 +33,10 @@ def with_carrier(mod: tvm.IRModule) -> tvm.IRModule:
 
     TVM fails to fuse kernels that take numbers, and loses the variables that no shape shows alone.
     """
-    main = mod["main"]
-    if not (variables := _vars_in_inputs(main)):
+    if not (variables := _vars_in_inputs(mod["main"])):
         return mod
-    carrier = relax.Var(_CARRIER, relax.TensorType(variables, "float32"))
+    kind = relax.TensorType(variables, "float32")
+    carriers = {name: relax.Var(_CARRIER, kind) for name, _ in graphs_of(mod)}
     has_sizes = functools.cache(lambda name: bool(vars_of(mod[name])))
     known: Restated = {}
 
@@ -47,17 +48,18 @@ def with_carrier(mod: tvm.IRModule) -> tvm.IRModule:
         func = tirx.PrimFunc(parameters, func.body, func.ret_type, func.attrs)
         kernel = graph.builder.add_func(func, call.args[0].name_hint)
         return relax.Call(
-            call.op, [kernel, relax.Tuple([carrier, *tensors])], call.attrs, call.ty_args
+            call.op,
+            [kernel, relax.Tuple([carriers[graph.function], *tensors])],
+            call.attrs,
+            call.ty_args,
         )
 
-    mod = _with_parameters(mod, [carrier, *main.params])
-    return rewritten(mod, rule)
+    return rewritten(_with_arguments(mod, lambda name, given: [carriers[name], *given]), rule)
 
 
 def without_carrier(mod: tvm.IRModule) -> tvm.IRModule:
     """Of the graph, once `in_the_models_terms` has taken it from the kernels."""
-    parameters = list(mod["main"].params)
-    return _with_parameters(mod, parameters[1:]) if _vars_in_inputs(mod["main"]) else mod
+    return _with_arguments(mod, lambda _, given: given[1:]) if _vars_in_inputs(mod["main"]) else mod
 
 
 def in_the_models_terms(
@@ -110,9 +112,22 @@ def _is_carrier(value: object) -> bool:
     return isinstance(value, tvm.ir.Var) and value.name == _CARRIER
 
 
-def _with_parameters(mod: tvm.IRModule, parameters: list[relax.Var]) -> tvm.IRModule:
-    main, builder = mod["main"], relax.BlockBuilder(mod)
-    attributes = {**main.attrs, "num_input": len(parameters)}
-    main = relax.Function(parameters, main.body, main.ret_ty, main.is_pure).with_attrs(attributes)
-    builder.update_func(mod.get_global_var("main"), main)
+def _with_arguments(
+    mod: tvm.IRModule, changed: Callable[[tvm.ir.GlobalVar, list], list]
+) -> tvm.IRModule:
+    """Change the parameters of each function of the graph, and the arguments with which it calls."""
+    builder, graphs = relax.BlockBuilder(mod), dict(graphs_of(mod))
+
+    def calling(caller: tvm.ir.GlobalVar, call: relax.Call) -> relax.Call:
+        if call.op not in graphs:
+            return call
+        return relax.Call(call.op, changed(caller, list(call.args)), ret_ty=call.ty)
+
+    for name, func in graphs.items():
+        parameters, body = changed(name, list(func.params)), func.body
+        if len(graphs) > 1:
+            body = tvm_ffi.structural_map(body, (relax.Call, functools.partial(calling, name)))
+        attributes = {**func.attrs, "num_input": len(parameters)}
+        func = relax.Function(parameters, body, func.ret_ty, func.is_pure).with_attrs(attributes)
+        builder.update_func(name, func)
     return builder.get()

@@ -30,6 +30,7 @@ class Graph:
     def __init__(self, mod: tvm.IRModule, builder: relax.BlockBuilder) -> None:
         self._mod, self.builder = mod, builder
         self.original: relax.Call | None = None  # the call that is being rewritten, as it was
+        self.function: tvm.ir.GlobalVar | None = None  # that has it
 
     @property
     def origin(self) -> str:
@@ -83,6 +84,7 @@ def rewritten(mod: tvm.IRModule, *rules: Rule) -> tvm.IRModule:
     """
     rewriter = _Rewriter(mod, rules)
     for name, func in sorted(graphs_of(mod), key=lambda item: item[0].name_hint):
+        rewriter.graph.function = name
         rewriter.builder_.update_func(name, rewriter.visit_expr(func))
     tidy = relax.transform.CanonicalizeBindings()(rewriter.builder_.get())
     return relax.transform.DeadCodeElimination()(tidy)
@@ -144,10 +146,10 @@ def _operands(value: relax.Expr) -> list[relax.Var]:
 class _Rewriter(relax.PyExprMutator):
     def __init__(self, mod: tvm.IRModule, rules: Sequence[Rule]) -> None:
         super().__init__(mod)
-        self._rules, self._graph = rules, Graph(mod, self.builder_)
+        self._rules, self.graph = rules, Graph(mod, self.builder_)
 
     def visit_call_(self, old: relax.Call) -> relax.Expr:
         call = self.builder_.normalize(self.visit_expr_post_order(old))
-        self._graph.original = old
-        answers = (rule(self._graph, call) for rule in self._rules)
+        self.graph.original = old
+        answers = (rule(self.graph, call) for rule in self._rules)
         return next((new for new in answers if new is not None), call)

@@ -1,7 +1,7 @@
-"""Loop forms of the sums and means that are too long for float32."""
+"""Loop forms of the sums, means and norms that are too long for float32."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from tvm import relax, te, tirx, topi
 
@@ -11,7 +11,7 @@ from .relax_graph import operator_of
 
 def long_sum_rules() -> dict[str, Callable[[relax.BlockBuilder, relax.Call], relax.Expr]]:
     """Rules for ``LegalizeOps``."""
-    return {"relax.sum": _reduction, "relax.mean": _reduction}
+    return {"relax.sum": _reduction, "relax.mean": _reduction, "relax.nn.instance_norm": _norm}
 
 
 def _reduction(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
@@ -39,3 +39,61 @@ def _wide_sum(x: te.Tensor, axes: list[int], keeps_axes: bool, is_mean: bool) ->
         count = functools.reduce(tirx.Mul, (x.shape[axis] for axis in axes))
         sums = topi.divide(sums, count.astype("float64"))
     return topi.cast(sums, x.dtype)
+
+
+def _norm(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+    attrs, rank = call.attrs, call.ty.ndim
+    if not (attrs.center and attrs.scale):
+        return call.op.get_attr("FLegalize")(builder, call)
+    settings = [int(axis) % rank for axis in attrs.axes], attrs.channel_axis % rank, attrs.epsilon
+    return builder.call_te(instance_norm, *call.args, *settings)
+
+
+def instance_norm(
+    x: te.Tensor,
+    scale: te.Tensor,
+    bias: te.Tensor,
+    axes: list[int],
+    channel_axis: int,
+    epsilon: float,
+) -> te.Tensor:
+    """In three passes. Far from zero, a mean needs more digits than the values' own type has.
+
+    So it is kept in two parts: the nearest such value, and the rest.
+    """
+    kept = [axis for axis in range(x.ndim) if axis not in axes]
+    count = functools.reduce(tirx.Mul, (x.shape[axis] for axis in axes)).astype("float64")
+
+    def mean(name: str, term: Callable[[tirx.Expr, Sequence[tirx.Expr]], tirx.Expr]) -> te.Tensor:
+        steps = {axis: te.reduce_axis((0, x.shape[axis]), "k") for axis in axes}
+
+        def total(*i: tirx.Expr) -> tirx.Expr:
+            at = dict(zip(kept, i, strict=True)) | steps
+            value = x(*(at[axis] for axis in range(x.ndim)))
+            return te.sum(term(value, i).astype("float64"), [*steps.values()])
+
+        sums = te.compute([x.shape[axis] for axis in kept], total, name=f"{name}_sum")
+        return te.compute(sums.shape, lambda *i: sums(*i) / count, name=name)
+
+    means = mean("mean", lambda value, _: value)
+    near = topi.cast(means, x.dtype)
+    rest = te.compute(means.shape, lambda *i: means(*i) - near(*i).astype("float64"), name="rest")
+    squares = mean("square", lambda value, i: (value - near(*i)) * (value - near(*i)))
+
+    def factor(*i: tirx.Expr) -> tirx.Expr:
+        variance = tirx.max(squares(*i) - rest(*i) * rest(*i), tirx.const(0, "float64"))
+        own = scale[i[kept.index(channel_axis)]].astype("float64")
+        return own / te.sqrt(variance + tirx.const(epsilon, "float64"))
+
+    factors = te.compute(means.shape, lambda *i: factor(*i).astype(x.dtype), name="factor")
+    shifts = te.compute(
+        means.shape,
+        lambda *i: bias[i[kept.index(channel_axis)]] - rest(*i).astype(x.dtype) * factors(*i),
+        name="shift",
+    )
+
+    def normalised(*i: tirx.Expr) -> tirx.Expr:
+        row = [i[axis] for axis in kept]
+        return (x(*i) - near(*row)) * factors(*row) + shifts(*row)
+
+    return te.compute(x.shape, normalised, name="normalised")

@@ -7,6 +7,9 @@ from typing import TypeVar
 import tvm
 from tvm import relax, tirx
 
+from ..shapes.sizes import usual
+from .repeats import repeats_of
+
 ELEMENTWISE, BROADCAST, FUSES_EPILOGUE, OPAQUE = 0, 1, 4, 8  # values of TVM's OpPatternKind
 #: An attribute of a module: the types of its weights in the file, before any were widened.
 WEIGHT_TYPES = "droplet.weight_types"
@@ -30,6 +33,10 @@ def operator_of(call: relax.Call) -> str:
     return call.op.name.removeprefix("relax.") if isinstance(call.op, tvm.ir.Op) else ""
 
 
+def operators_of(mod: tvm.IRModule) -> set[str]:
+    return set(map(operator_of, _nodes(mod, relax.Call)))
+
+
 def calls_of(mod: tvm.IRModule, operator: str) -> list[relax.Call]:
     return [call for call in _nodes(mod, relax.Call) if operator_of(call) == operator]
 
@@ -37,11 +44,14 @@ def calls_of(mod: tvm.IRModule, operator: str) -> list[relax.Call]:
 def call_counts(mod: tvm.IRModule, callers: tuple[str, ...] = ("main",)) -> Counter[str]:
     """How often one call of ``main`` calls each kernel, in the order of their first calls."""
     counts: Counter[str] = Counter()
-    calls = _nodes(tvm.IRModule({"main": mod[callers[-1]]}), relax.Call)
+    func = mod[callers[-1]]
+    calls, repeats = _nodes(tvm.IRModule({"main": func}), relax.Call), repeats_of(func)
     named = [call.args[0] if operator_of(call) == "call_tir" else call.op for call in calls]
     for name, times in Counter(
         n.name_hint for n in named if isinstance(n, tvm.ir.GlobalVar)
     ).items():
+        if repeats and repeats.is_open:  # it shows one step for all
+            times *= usual(repeats.times or 1)
         if not isinstance(mod[name], relax.Function):
             counts[name] += times
         elif name not in callers:

@@ -4,23 +4,22 @@ Their parts' producers then write straight into the whole: see `program.views`.
 """
 
 import json
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tvm import relax, tirx
 
-from ..cpu.cpu import ANY_CPU, Cpu
+from ..cpu.cpu import Cpu
 from ..graph.patterns import Graph, sizes_of, whole_numbers
-from ..graph.relax_graph import OPAQUE, operator_of
-from ..loops.code import Code, Tensor, index
-from ..loops.loop_nest import opaque_block
+from ..graph.relax_graph import operator_of
+from ..loops.code import Code
 from ..runtime.dimensions import from_json
-from ..shapes.sizes import Extent, from_formula, larger, usual, varies
+from ..shapes.sizes import Extent, from_formula, larger, varies
 from .context import Context
+from .handwritten import as_kernel, declared, elements
 
 _KEY = "droplet.assembly"
-_COPY_CYCLES = 2  # for a vector
+_IMAGE_RANK = 4
 
 
 class Part(NamedTuple):
@@ -38,19 +37,16 @@ class Assembly(NamedTuple):
     def kernel(self, copied: Sequence[int] | None = None) -> tirx.PrimFunc:
         """It takes the parts that are to be `copied`, by default all, and then the whole."""
         parts = self.parts if copied is None else [self.parts[number] for number in copied]
-        tensors = [_tensor(part.shape, self.dtype, "part") for part in parts]
-        whole, code = _tensor(self.shape, self.dtype, "whole"), Code(self.lanes)
+        tensors = [declared(part.shape, self.dtype, "part") for part in parts]
+        whole, code = declared(self.shape, self.dtype, "whole"), Code(self.lanes)
         for part, tensor in zip(parts, tensors, strict=True):
-            for at in _elements(code, part.shape):
+            for at in elements(code, part.shape):
                 code.store(whole, _moved(at, part.start), tensor[tuple(at)])
         for border in self._borders():
-            for at in _elements(code, border.shape):
+            for at in elements(code, border.shape):
                 code.store(whole, _moved(at, border.start), tirx.const(self.fill, self.dtype))
-        func = tirx.PrimFunc([*tensors, whole], opaque_block("root", code.finish()))
-        notes = {"op_pattern": OPAQUE, "tirx.is_scheduled": True, "tirx.noalias": True}
-        return func.with_attr(
-            notes | {"s_tir": True, _KEY: json.dumps(self, default=lambda size: size.formula)}
-        )
+        noted = json.dumps(self, default=lambda size: size.formula)
+        return as_kernel(code, [*tensors, whole]).with_attr(_KEY, noted)
 
     def call(
         self, builder: relax.BlockBuilder, name: str, parts: Sequence[relax.Expr]
@@ -81,20 +77,30 @@ def padded(
 
 
 def match_concatenation(graph: Graph, call: relax.Call, context: Context) -> relax.Expr | None:
-    """Of channels, in whole vectors. Any other may as well fuse with what follows."""
+    """Along the last axis: of an image's channels in whole vectors, or of long and ragged parts.
+
+    Any other may as well fuse with what follows. In those, all lanes of a vector choose alike.
+    """
     if operator_of(call) != "concat" or not isinstance(call.args[0], relax.Tuple):
         return None
-    shape, values = sizes_of(call), list(call.args[0].fields)
-    if not shape or len(shape) != 4 or call.attrs.axis is None or int(call.attrs.axis) % 4 != 3:
+    shape, values, lanes = sizes_of(call), list(call.args[0].fields), context.lanes
+    if not shape or call.attrs.axis is None or (int(call.attrs.axis) + 1) % len(shape):
         return None
     parts = []
     start: Extent = 0
     for sizes in map(sizes_of, values):
-        if not sizes or sizes[-1] % context.lanes != 0:
+        if not sizes:
             return None
-        parts.append(Part(sizes, [0, 0, 0, start]))
+        parts.append(Part(sizes, [*[0] * (len(shape) - 1), start]))
         start += sizes[-1]
-    return Assembly(shape, parts, context.lanes).call(graph.builder, "concat", values)
+    lengths = [part.shape[-1] for part in parts]
+    if all(length % lanes == 0 for length in lengths):
+        is_wanted = len(shape) >= _IMAGE_RANK
+    else:
+        is_wanted = not varies(lengths) and min(map(int, lengths)) >= lanes
+    return (
+        Assembly(shape, parts, lanes).call(graph.builder, "concat", values) if is_wanted else None
+    )
 
 
 def assembly_of(func: tirx.PrimFunc) -> Assembly | None:
@@ -108,18 +114,5 @@ def _sizes(formulas: list[int | str | list]) -> list[Extent]:
     return [from_formula(from_json(formula)) for formula in formulas]
 
 
-def _tensor(shape: Sequence[Extent], dtype: str, name: str) -> Tensor:
-    return tirx.decl_buffer(list(map(index, shape)), dtype, name)
-
-
 def _moved(at: Sequence[tirx.Expr], start: Sequence[Extent]) -> list[tirx.Expr]:
     return [i + offset for i, offset in zip(at, start, strict=True)]
-
-
-def _elements(code: Code, shape: Sequence[Extent]) -> Iterator[list[tirx.Expr]]:
-    rows, cpu = math.prod(shape[:-1]), ANY_CPU.with_lanes(code.lanes)
-    is_large = varies(shape) or cpu.is_worth_threads(usual(math.prod(shape)), _COPY_CYCLES)
-    with code.jobs(rows) if is_large else code.loops([rows]) as (row,):
-        at = code.place(row, shape[:-1])
-        for column in code.in_lanes(shape[-1]):
-            yield [*at, column]

@@ -19,8 +19,11 @@ from .convolution import Convolution
 from .dense import Dense
 from .depthwise import Depthwise
 from .grouped import Grouped
+from .in_order import match_running_sum, match_scatter
 from .layer import Layer
 from .pooling import Pooling
+from .regions import match_regions
+from .transposition import Transposition
 from .unpacking import Unpacking
 from .winograd import Winograd
 
@@ -34,7 +37,10 @@ LAYERS: tuple[type[Layer], ...] = (
     Depthwise,
     Grouped,
     Pooling,
+    Transposition,
 )
+
+_HANDWRITTEN = match_concatenation, match_regions, match_running_sum, match_scatter
 
 
 def gathered(mod: tvm.IRModule) -> tvm.IRModule:
@@ -47,7 +53,7 @@ def gathered(mod: tvm.IRModule) -> tvm.IRModule:
 
 def with_layers(mod: tvm.IRModule, context: Context) -> tvm.IRModule:
     """With all other layers as kernels, and their weights packed."""
-    rules = [*(kind.match for kind in LAYERS), match_concatenation]
+    rules = [*(kind.match for kind in LAYERS), *_HANDWRITTEN]
     mod = rewritten(mod, *(partial(rule, context=context) for rule in rules))
     return rewritten(mod, cancel_casts, pass_scales) if calls_of(mod, "astype") else mod
 

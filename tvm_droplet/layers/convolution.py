@@ -2,10 +2,12 @@
 
 from functools import partial
 
+import numpy as np
 from tvm import relax, te, tirx
 
 from ..cpu.microkernels import Microkernel
 from ..graph.algebra import axes_of
+from ..graph.convolutions import to_channels_last
 from ..graph.patterns import Graph
 from ..loops.formulas import Formulas
 from .assembly import padded
@@ -16,7 +18,6 @@ from .operands import Floats, Operands
 from .sliding import Sliding
 
 _MOST_PLANES = 4  # an image with so few channels is read as the user has laid it out
-_CHANNELS_TO_LAST = [0, 2, 3, 1]
 
 
 class Convolution(Dense):
@@ -28,11 +29,12 @@ class Convolution(Dense):
             return None
         if not (operands := Operands.of(graph, call, context)) or not operands.suit_vectors:
             return None
+        name = f"conv{sliding.rank}d"
         if isinstance(operands, Floats) and (planar := _planar(graph, operands)) is not None:
             image = padded(graph, planar, *sliding.border(first_axis=2), 0.0, context.cpu)
-            weights = operands.weights.transpose(2, 0, 1, 3)
-            return operands.call(partial(formula, sliding, True), "conv2d", image, weights)
-        return operands.product(partial(formula, sliding, False), "conv2d", sliding)
+            weights = np.moveaxis(operands.weights, -2, 0)
+            return operands.call(partial(formula, sliding, True), name, image, weights)
+        return operands.product(partial(formula, sliding, False), name, sliding)
 
     @classmethod
     def owns(cls, formulas: Formulas) -> bool:
@@ -48,11 +50,12 @@ def formula(
     weights: te.Tensor,
 ) -> te.Tensor:
     """A planar image has its channels first, and its weights too."""
-    window, channel = sliding.axes(), te.reduce_axis((0, x.shape[1 if is_planar else 3]), "k")
+    window, channel = sliding.axes(), te.reduce_axis((0, x.shape[1 if is_planar else -1]), "k")
     steps = [channel, *window] if is_planar else [*window, channel]
 
-    def element(n: tirx.Var, i: tirx.Var, j: tirx.Var, f: tirx.Var) -> tirx.Expr:
-        pixel = sliding.pixel((i, j), window)
+    def element(*at: tirx.Var) -> tirx.Expr:
+        n, *place, f = at
+        pixel = sliding.pixel(place, window)
         value = x(n, channel, *pixel) if is_planar else x(n, *pixel, channel)
         return te.sum(microkernel.term(value, weights, steps, f), steps)
 
@@ -63,5 +66,6 @@ def formula(
 def _planar(graph: Graph, operands: Floats) -> relax.Expr | None:
     """The image with its channels first, if it has few, and is only transposed for this layer."""
     moved = graph.producer(operands.x, "permute_dims")
-    has_few = operands.weights.shape[2] <= _MOST_PLANES
-    return moved.args[0] if moved and has_few and axes_of(moved) == _CHANNELS_TO_LAST else None
+    if not moved or operands.weights.shape[-2] > _MOST_PLANES:
+        return None
+    return moved.args[0] if axes_of(moved) == to_channels_last(moved.ty.ndim) else None

@@ -9,7 +9,7 @@ from tvm import relax, te, tirx
 from ..cpu.cpu import Cpu
 from ..cpu.microkernels import Microkernel
 from ..cpu.tiles import Tile
-from ..graph.algebra import is_pointwise
+from ..graph.convolutions import is_pointwise
 from ..graph.patterns import Graph
 from ..graph.relax_graph import operator_of
 from ..loops.code import Code, Kind, Tensor, shape_of
@@ -44,7 +44,7 @@ class Dense(Blocked):
         elif is_matmul and _is_left_to_plans(operands, call, context):
             return None
         else:
-            name = "matmul" if is_matmul else "conv2d"
+            name = operator_of(call).removeprefix("nn.")
         matrix = operands.weights.reshape(operands.weights.shape[-2:])
         return replace(operands, weights=matrix).product(formula, name, None)
 

@@ -1,6 +1,7 @@
 """A convolution that keeps its channels apart."""
 
 import math
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -13,6 +14,7 @@ from ..graph.relax_graph import named
 from ..loops.formulas import Formulas
 from .assembly import padded
 from .context import Context
+from .grouped import Grouped
 from .operands import Bytes, Floats, Operands
 from .sliding import Sliding
 from .window import WIDEST_WINDOW, Window, over_window
@@ -23,11 +25,20 @@ _EXACT_TERMS = 2**24 // 255**2  # so many products of bytes add up exactly in fl
 class Depthwise(Window):
     @classmethod
     def match(cls, graph: Graph, call: relax.Call, context: Context) -> relax.Expr | None:
-        if not (sliding := Sliding.of_convolution(call)) or sliding.window[1] > WIDEST_WINDOW:
+        sliding = Sliding.of_convolution(call)
+        if not sliding or sliding.rank != 2 or sliding.window[1] > WIDEST_WINDOW:
             return None
-        if not sliding.groups == sliding.shape[-1] == int(call.args[0].ty.shape[-1]):
+        if sliding.groups != int(call.args[0].ty.shape[-1]):
             return None
-        operands = Operands.of(graph, call, context)
+        operands, copies = Operands.of(graph, call, context), sliding.shape[-1] // sliding.groups
+        if copies > 1:  # several filters for each channel, but too few for vectors of their own
+            if (
+                not isinstance(operands, Floats)
+                or sliding.groups == 1
+                or Grouped.suits(copies, context)
+            ):
+                return None
+            operands = replace(operands, x=graph.emit(op.repeat(operands.x, copies, 3)))
         if isinstance(operands, Floats) and operands.suit_vectors:
             return _call(operands, sliding, operands.padded(sliding), "depthwise")
         if isinstance(operands, Bytes) and math.prod(sliding.window) <= _EXACT_TERMS:

@@ -37,11 +37,16 @@ class Grouped(Layer):
         operands = Operands.of(graph, call, context)
         if not isinstance(operands, Floats):
             return None
-        if operands.columns / sliding.groups < _LEAST_FILLED * context.lanes:
+        if not cls.suits(operands.columns // sliding.groups, context):
             return None
         by_group = np.stack(np.split(operands.weights, sliding.groups, axis=-1))
         image = operands.padded(sliding)
         return operands.call(partial(formula, sliding), "grouped", image, by_group, planes=1)
+
+    @staticmethod
+    def suits(filters: Extent, context: Context) -> bool:
+        """Whether a group's filters fill enough of a vector."""
+        return int(filters) >= _LEAST_FILLED * context.lanes
 
     def __init__(self, formulas: Formulas, cpu: Cpu) -> None:
         self._sums = formulas.roles[self.role]
@@ -113,9 +118,10 @@ def formula(
     window, channel = sliding.axes(), te.reduce_axis((0, channels), "k")
     steps = [*window, channel]
 
-    def element(n: tirx.Var, i: tirx.Var, j: tirx.Var, f: tirx.Var) -> tirx.Expr:
+    def element(*at: tirx.Var) -> tirx.Expr:
+        n, *place, f = at
         group = f // each
-        value = x(n, *sliding.pixel((i, j), window), group * channels + channel)
+        value = x(n, *sliding.pixel(place, window), group * channels + channel)
         return te.sum(microkernel.term(value, weights, steps, f % each, [group]), steps)
 
     return te.compute(sliding.shape, element, **product_role(Grouped.role, microkernel))

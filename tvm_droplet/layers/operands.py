@@ -144,7 +144,7 @@ class Bytes(Operands):
     def _microkernel(self, sliding: Sliding | None) -> Microkernel:
         """Only pairs have room for inputs less their zero point, which the others leave in."""
         if self.zero is not None:
-            pixels = whole_numbers(self.x.ty.shape)[1:3]
+            pixels = whole_numbers(self.x.ty.shape)[1:-1]
             is_padded = sliding is not None and (any(sliding.corner) or sliding.reach() != pixels)
             is_shared = math.prod(whole_numbers(self.zero.ty.shape)) == 1
             if not is_shared or (is_padded and array_of(self.zero, "int32") is None):

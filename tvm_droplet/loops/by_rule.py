@@ -146,7 +146,9 @@ def _tile(
 
 def _in_vectors(schedule: Schedule, loop: LoopRV, lanes: int) -> list[LoopRV]:
     """LLVM keeps only vectors that fit a register, or whose length is a power of two, in one."""
-    is_whole = int(schedule.get(loop).extent) % lanes == 0
+    if not isinstance(extent := schedule.get(loop).extent, tirx.IntImm):
+        raise _DoesNotFit  # TVM could not tell that it is as long as the tile
+    is_whole = extent.value % lanes == 0
     return list(schedule.split(loop, [None, lanes])) if is_whole else [loop]
 
 

@@ -32,6 +32,8 @@ def with_vector_math(func: tirx.PrimFunc) -> tirx.PrimFunc:
             return tirx.call_pure_extern("float64", name.removeprefix("tirx."), call.args[0])
         if name == "tirx.rsqrt":  # TVM makes the same of it, but only for one lane at a time
             return tirx.const(1, str(call.ty).partition("x")[0]) / tirx.sqrt(call.args[0])
+        if name == "tirx.isnan" and str(call.args[0].ty) == "float32":  # TVM's is no vector
+            return (_bits(call.args[0]) & _MAGNITUDE) > _INFINITY
         form = _FORMS.get(name)
         return let(call.args[0], form) if form and str(call.ty) == "float32" else call
 
@@ -107,8 +109,8 @@ def _erf(x: Expr) -> Expr:
     def of_size(size: Expr) -> Expr:
         return let(_polynomial(_log_erfc_terms(), size) * size - size, _one_minus_exp)
 
-    size = _at_most(_ERF_IS_ONE, _from_bits(_bits(x) & _MAGNITUDE))
-    return _from_bits(_bits(let(size, of_size)) | (_bits(x) & ~_MAGNITUDE))
+    size = _at_most(_ERF_IS_ONE, _size_of(x))
+    return _with_sign_of(x, let(size, of_size))
 
 
 def _one_minus_exp(y: Expr) -> Expr:
@@ -123,6 +125,65 @@ def _one_minus_exp(y: Expr) -> Expr:
         return _polynomial(_exp_terms(), r) * (r * r) + r
 
     return let(y * _float(1 / math.log(2)) + _float(_ROUNDER), scaled)
+
+
+def _atan(x: Expr) -> Expr:
+    """Beyond 1 it is a quarter turn less that of the inverse."""
+
+    def of_size(size: Expr) -> Expr:
+        is_large = size > _float(1)
+        near = let(tirx.Select(is_large, _float(1) / size, size), _series(math.atan, 1, 9))
+        return let(near, lambda angle: tirx.Select(is_large, _from_quarter_turn(angle), angle))
+
+    return _with_sign_of(x, let(_size_of(x), of_size))
+
+
+def _asin(x: Expr) -> Expr:
+    def of_size(size: Expr) -> Expr:
+        def turned(angle: Expr) -> Expr:
+            return tirx.Select(size > _float(0.5), _from_quarter_turn(angle + angle), angle)
+
+        return let(_small_arcsine(size), turned)
+
+    return _with_sign_of(x, let(_size_of(x), of_size))
+
+
+def _acos(x: Expr) -> Expr:
+    def of_size(size: Expr) -> Expr:
+        def turned(angle: Expr) -> Expr:
+            half = tirx.Select(x < _float(0), _from_quarter_turn(angle), angle)
+            return tirx.Select(
+                size > _float(0.5), half + half, _from_quarter_turn(_with_sign_of(x, angle))
+            )
+
+        return let(_small_arcsine(size), turned)
+
+    return let(_size_of(x), of_size)
+
+
+def _small_arcsine(size: Expr) -> Expr:
+    """Of the size up to a half. Beyond, it is half of that one's arccosine."""
+    far = tirx.sqrt(_float(0.5) - _float(0.5) * size)
+    return let(tirx.Select(size > _float(0.5), far, size), _series(math.asin, 0.5, 5))
+
+
+def _from_quarter_turn(angle: Expr) -> Expr:
+    high = float(np.float32(math.pi / 2))
+    return let(_float(math.pi / 2 - high) - angle, lambda rest: rest + _float(high))
+
+
+def _series(function: Callable[[float], float], end: float, degree: int) -> Callable[[Expr], Expr]:
+    """An odd function, from 0 to `end`."""
+    terms = _odd_terms(function, end, degree)
+    return lambda x: let(x * x, lambda square: _polynomial(terms, square)) * x + x
+
+
+def _size_of(x: Expr) -> Expr:
+    return _from_bits(_bits(x) & _MAGNITUDE)
+
+
+def _with_sign_of(x: Expr, size: Expr) -> Expr:
+    return _from_bits(_bits(size) | (_bits(x) & ~_MAGNITUDE))
 
 
 def _sigmoid(x: Expr) -> Expr:
@@ -155,11 +216,14 @@ def _odd(
         near = let(size * size, lambda square: _polynomial(terms, square)) * size + size
         return tirx.Select(size < _float(border), near, far(size))
 
-    size = _at_most(flat, _from_bits(_bits(x) & _MAGNITUDE))
-    return _from_bits(_bits(let(size, of_size)) | (_bits(x) & ~_MAGNITUDE))
+    size = _at_most(flat, _size_of(x))
+    return _with_sign_of(x, let(size, of_size))
 
 
-_FORMS = {f"tirx.{form.__name__[1:]}": form for form in (_exp, _log, _tanh, _atanh, _erf, _sigmoid)}
+_FORMS = {
+    f"tirx.{form.__name__[1:]}": form
+    for form in (_exp, _log, _tanh, _atanh, _erf, _sigmoid, _atan, _asin, _acos)
+}
 # Both take ties to even, but TVM vectorises only this one, and fails on a name inside the other.
 _FORMS["tirx.nearbyint"] = tirx.round
 
@@ -190,9 +254,14 @@ def _log_erfc_terms() -> tuple[float, ...]:
 
 
 @functools.cache
-def _odd_terms(function: Callable[[float], float], end: float) -> tuple[float, ...]:
+def _odd_terms(
+    function: Callable[[float], float], end: float, degree: int = 5
+) -> tuple[float, ...]:
     """Of f(x) / x - 1, as a polynomial in x squared that is exact at 0."""
-    return (0, *_fitted(lambda s: (function(s**0.5) / s**0.5 - 1) / s, 0, end**2, 5, lambda s: s))
+    return (
+        0,
+        *_fitted(lambda s: (function(s**0.5) / s**0.5 - 1) / s, 0, end**2, degree, lambda s: s),
+    )
 
 
 def _fitted(

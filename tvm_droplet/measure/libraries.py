@@ -99,17 +99,20 @@ class _Peer:
     """The model in ONNX Runtime, and in OpenVINO unless it has to be cut."""
 
     def __init__(self, path: Path, signature: Signature, threads: int) -> None:
-        from ..frontend.onnx.cutting import cut
+        from ..frontend.onnx.cutting import Part, cut
         from ..frontend.onnx.file import load_onnx
         from ..frontend.onnx.inputs import inputs_of
         from ..frontend.onnx.sessions import open_session, run_session, within_reach
 
         model, names = load_onnx(path), [spec.name for spec in signature.outputs]
         self._path, self._threads = path, threads
-        self._is_cut = names != [value.name for value in model.graph.output]
-        if self._is_cut and {x for node in model.graph.node for x in node.output}.issuperset(names):
-            model = cut(model, names)
-        model, sample = within_reach(model), draw_inputs(signature.inputs, {})
+        computed = {name for node in model.graph.node for name in node.output}
+        has_own_outputs = names == [value.name for value in model.graph.output]
+        outputs = [] if has_own_outputs or not computed.issuperset(names) else names
+        fed = [spec.name for spec in signature.inputs]
+        part = cut(model, Part(outputs, [name for name in fed if name in computed], fed))
+        self._is_cut = part is not model
+        model, sample = within_reach(part), draw_inputs(signature.inputs, {})
         try:
             ordered_inputs(inputs_of(model.graph, {}, sample)[0], sample)
         except InputError as error:

@@ -60,15 +60,30 @@ def _door(main: relax.Function, signature: Signature) -> tvm.IRModule:
     inputs = [relax.Var(x.name, kind) for x, kind in zip(main.params, kinds, strict=False)]
     outputs = kinds[count:]
     tensors = [tirx.decl_buffer(shape(x, own), x.dtype, f"tensor{i}") for i, x in enumerate(specs)]
-    arguments = *own.values(), *(tensor.data for tensor in tensors)
+    held = {x.holds: tensor for x, tensor in zip(specs, tensors, strict=True) if x.holds}
+    sizes = [
+        held[name][(0,) * len(held[name].shape)].astype("int64") if name in held else size
+        for name, size in own.items()
+    ]
+    arguments = *sizes, *(tensor.data for tensor in tensors)
     status = tirx.call_extern("int32", "run_for_tvm", 0, *arguments)
     failure = tirx.Evaluate(tirx.tvm_throw_last_error())
     builder = relax.BlockBuilder()
     kernel = builder.add_func(
-        tirx.PrimFunc(tensors, tirx.IfThenElse(status != 0, failure, None)), "run"
+        tirx.PrimFunc(
+            [*tensors[:count], *(own[name] for name in held), *tensors[count:]],
+            tirx.IfThenElse(status != 0, failure, None),
+        ),
+        "run",
     )
-    with builder.function("main", inputs):
-        results = builder.emit(relax.call_tir(kernel, inputs, outputs))
+    with builder.function("main", inputs, pure=not held):
+        for spec, value in zip(specs, inputs, strict=False):
+            if spec.holds:  # the machine has to know the outputs' shapes before the call
+                size = relax.op.reshape(relax.op.astype(value, "int64"), [1])
+                shape_of_size = builder.emit(relax.op.tensor_to_shape(size))
+                builder.match_cast(shape_of_size, relax.ShapeType([outer[spec.holds]]))
+        given = [*inputs, *(outer[name] for name in held)]
+        results = builder.emit(relax.call_tir(kernel, given, outputs))
         flat = (results[i] if outputs[1:] else results for i in range(len(outputs)))
         builder.emit_func_output(_nested(main.ret_ty, flat))
     return builder.get()

@@ -1,12 +1,11 @@
-"""Where a routine's own buffers lie in its one block of memory, the arena."""
+"""Where a program's own buffers lie in its one block of memory, the arena."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from ..runtime.tensors import ALIGNMENT
 from ..shapes.sizes import Extent, usual, varies
-from .steps import Arena, Buffer, State, Step, walk
-
-ALIGNMENT = 64  # of bytes, as TVM's kernels expect of every tensor
+from .steps import Arena, Buffer, Loop, State, Step, walk
 
 
 class Offsets(NamedTuple):
@@ -35,8 +34,19 @@ def layout_of(steps: Sequence[Step]) -> Layout:
 
 
 def last_uses(steps: Sequence[Step]) -> dict[Buffer, int]:
-    """Of each buffer, the number of its last step in `walk`."""
-    return {value.buffer: at for at, step in enumerate(walk(steps)) for value in step.values}
+    """Of each buffer, the number of its last step in `walk`.
+
+    One that a loop has from before lasts to the loop's end, since the next turn needs it again.
+    """
+    ordered = list(walk(steps))
+    last_use = {value.buffer: at for at, step in enumerate(ordered) for value in step.values}
+    earlier: set[Buffer] = set()
+    for at, step in enumerate(ordered):
+        earlier.update(value.buffer for value in step.values)
+        if isinstance(step, Loop):
+            end = at + len(list(walk(step.body)))
+            last_use |= {buffer: end for buffer in earlier if at <= last_use[buffer] < end}
+    return last_use
 
 
 def _in_slots(steps: Sequence[Step]) -> Slots:

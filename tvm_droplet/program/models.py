@@ -49,11 +49,13 @@ def native_program(
         return None
     # A function that `main` never calls is for the users of TVM's machine.
     graphs = (name.name_hint for name, func in graphs_of(mod) if not repeats_of(func))
-    is_whole = all(name in program.routines for name in graphs)
+    is_whole = all(name in program.functions for name in graphs)
     if is_whole and not any(map(_calls_tvm, program.kernels)):
         return program
     if is_needed:
-        raise InputError("it needs TVM's virtual machine, which takes no ranges here")
+        raise InputError(
+            "it needs TVM's virtual machine, which takes no ranges and no open loops here"
+        )
     return None
 
 

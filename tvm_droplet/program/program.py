@@ -1,11 +1,10 @@
-"""From a scheduled module to routines of steps. It does at export what TVM's machine does later."""
+"""From a scheduled module to nested steps. It does at export what TVM's machine does later."""
 
 import contextlib
 import functools
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
 
 import tvm
 from tvm import relax, tirx
@@ -13,23 +12,21 @@ from tvm import relax, tirx
 from ..errors import InputError
 from ..graph.origins import Ancestry, origins_in
 from ..graph.relax_graph import operator_of
-from ..graph.repeats import Repeats, repeats_of, step_of
+from ..graph.repeats import CONDITION, Repeats, repeats_of, step_of
 from ..runtime.metadata import Signature
 from ..shapes.ranges import extents_of
-from ..shapes.sizes import Varies, size_of
+from ..shapes.sizes import Varies, size_of, usual
 from .kernels import Kernel
-from .memory import Layout, Slots, layout_of
+from .memory import Layout, layout_of
 from .steps import (
     Arena,
     Argument,
-    Call,
-    Carried,
     Clear,
     Copy,
     If,
     Launch,
     Loop,
-    Stacked,
+    Stack,
     Step,
     Value,
     Weight,
@@ -42,52 +39,43 @@ from .views import placed, with_lasting_borders
 Nested: TypeAlias = "Value | list[Nested]"
 
 
-class Routine(NamedTuple):
-    """A function of the graph."""
-
-    steps: Sequence[Step]
-    layout: Layout
-
-
 @dataclass
 class Program:
     ancestry: Ancestry
-    routines: dict[str, Routine] = field(default_factory=dict)  # each after those that it calls
+    steps: Sequence[Step]
+    functions: Collection[str] = ()  # of the graph, that it has taken in
 
-    @property
-    def main(self) -> Routine:
-        return list(self.routines.values())[-1]
+    @functools.cached_property
+    def layout(self) -> Layout:
+        return layout_of(self.steps)
 
     @property
     def launches(self) -> list[Launch]:
         """In the order of a profile."""
-        return [step for routine in self.routines.values() for step in launches_in(routine.steps)]
+        return launches_in(self.steps)
 
     @property
     def kernels(self) -> list[Kernel]:
         return [step.kernel for step in self.launches]
 
     def calls(self) -> list[int]:
-        """How often one call of the model reaches each of the launches."""
-        counts = Counter({list(self.routines)[-1]: 1})
-        for name, routine in reversed(self.routines.items()):
-            for step in walk(routine.steps):
-                if isinstance(step, Call):
-                    counts[step.callee] += counts[name]
-                elif isinstance(step, Loop):
-                    counts[step.callee] += counts[name] * step.times
-        return [counts[name] for name, x in self.routines.items() for _ in launches_in(x.steps)]
+        """How often a usual call of the model reaches each launch. An open loop counts once."""
+        counts = dict.fromkeys(self.launches, 1)
+        for step in walk(self.steps):
+            if isinstance(step, Loop) and step.times is not None:
+                counts |= {x: counts[x] * usual(step.times) for x in launches_in(step.body)}
+        return list(counts.values())
 
 
 def program_of(mod: tvm.IRModule, signature: Signature, ancestry: Ancestry) -> Program:
     """Raises `InputError` if the module does something that only TVM's runtime can."""
     entry = mod[signature.symbol]
     if isinstance(entry, tirx.PrimFunc):
-        steps = _around_kernel(signature, Kernel.of(signature.symbol, entry, is_of_model=False))
-        return Program(ancestry, {"main": Routine(steps, layout_of(steps))})
+        kernel = Kernel.of(signature.symbol, entry, is_of_model=False)
+        return Program(ancestry, _around_kernel(signature, kernel))
     translator = _Translator(mod)
-    translator.routine(signature.symbol)
-    return Program(ancestry, translator.routines)
+    steps = with_lasting_borders(placed(translator.steps_of(signature.symbol)))
+    return Program(ancestry, steps, translator.functions)
 
 
 def _around_kernel(signature: Signature, kernel: Kernel) -> list[Step]:
@@ -109,50 +97,51 @@ def _around_kernel(signature: Signature, kernel: Kernel) -> list[Step]:
 
 
 class _Translator:
+    """It writes out each call of another function of the graph in its place."""
+
     def __init__(self, mod: tvm.IRModule) -> None:
-        self.routines: dict[str, Routine] = {}
+        self.functions: set[str] = set()
         self._mod = mod
         self._origins, self._origin = origins_in(mod), ""
         self._scope: dict[relax.Var, Nested] = {}
         self._callers: list[str] = []
-        self._steps: list[Step] = []  # of the routine or the branch that is being translated
+        self._steps: list[Step] = []  # of the branch or the loop that is being translated
         # A model launches most of its kernels many times.
         self._kernel_named = functools.cache(lambda name: Kernel.of(name, mod[name]))
 
-    def routine(self, name: str) -> Routine:
-        if name in self._callers:
-            raise InputError(f"cannot deploy it: the function {name} calls itself")
-        if name not in self.routines:
-            callers_scope, callers_origin = self._scope, self._origin
-            self._callers.append(name)
-            steps = placed(self._steps_of(self._mod[name]))
-            self._callers.pop()
-            self._scope, self._origin = callers_scope, callers_origin
-            if not self._callers:  # the arenas of the others last for one call only
-                steps = with_lasting_borders(steps)
-            self.routines[name] = Routine(steps, layout_of(steps))
-        return self.routines[name]
-
-    def _steps_of(self, func: relax.Function) -> list[Step]:
-        self._scope = {parameter: _fresh(parameter.ty) for parameter in func.params}
-        self._origin = ""
-        inputs = list(_leaves(list(self._scope.values())))
+    def steps_of(self, name: str) -> list[Step]:
+        """Of the function that the library's users call."""
+        arguments = [_fresh(parameter.ty) for parameter in self._mod[name].params]
+        inputs = list(_leaves(arguments))
         for at, value in enumerate(inputs):
             value.buffer.storage = Argument(at)
-        steps, results = self._block(func.body)
-        for at, result in enumerate(results, len(inputs)):
+        for at, result in enumerate(_leaves(self._inlined(name, arguments)), len(inputs)):
             if isinstance(result.buffer.storage, Arena):
                 result.buffer.storage = Argument(at)  # its kernel writes straight to the caller's
             else:
-                steps.append(Copy(result, Value.new(result.shape, result.dtype, Argument(at))))
-        return steps
+                self._steps.append(
+                    Copy(result, Value.new(result.shape, result.dtype, Argument(at)))
+                )
+        return self._steps
 
-    def _block(self, node: relax.Expr) -> tuple[list[Step], list[Value]]:
-        """The steps that compute an expression, and its tensors."""
+    def _inlined(self, name: str, arguments: Sequence[Nested]) -> Nested:
+        if name in self._callers:
+            raise InputError(f"cannot deploy it: the function {name} calls itself")
+        func, callers_scope, callers_origin = self._mod[name], self._scope, self._origin
+        self._scope = dict(zip(func.params, arguments, strict=True))
+        self.functions.add(name)
+        self._callers.append(name)
+        results = self._visit(func.body)
+        self._callers.pop()
+        self._scope, self._origin = callers_scope, callers_origin
+        return results
+
+    @contextlib.contextmanager
+    def _apart(self) -> Iterator[list[Step]]:
+        """The steps of this context go into a list of their own."""
         outer, self._steps = self._steps, []
-        results = list(_leaves(self._visit(node)))
-        inner, self._steps = self._steps, outer
-        return inner, results
+        yield self._steps
+        self._steps = outer
 
     def _visit(self, node: relax.Expr) -> Nested:
         if isinstance(node, relax.SeqExpr):
@@ -172,6 +161,8 @@ class _Translator:
             return self._branch(node)
         if isinstance(node, relax.Call):
             return self._call(node)
+        if isinstance(node, relax.ShapeExpr):  # every step has the call's sizes anyway
+            return []
         if isinstance(node, tvm.ir.GenericConst):
             value = _tensor(node.ty)
             value.buffer.storage = Weight(node.value)
@@ -196,40 +187,52 @@ class _Translator:
         raise InputError(f"cannot deploy it: {operator or call.op} needs TVM's runtime")
 
     def _call_of_graph(self, call: relax.Call) -> Nested:
-        name, results = call.op.name_hint, _fresh(call.ty)
+        name = call.op.name_hint
         if not isinstance(self._mod[name], relax.Function):
             raise InputError(f"cannot deploy it: the call of {name} needs TVM's runtime")
-        inputs, outputs = list(_leaves(list(map(self._visit, call.args)))), list(_leaves(results))
-        if repeats := repeats_of(self._mod[name]):
-            self._steps.append(self._loop(step_of(self._mod, name), repeats, inputs, outputs))
-        else:
-            self._steps.append(Call(name, [*inputs, *outputs], self._arena_for(name)))
+        arguments = list(map(self._visit, call.args))
+        if (repeats := repeats_of(self._mod[name])) is None:
+            return self._inlined(name, arguments)
+        results = _fresh(call.ty)
+        self._loop(step_of(self._mod, name), repeats, arguments, list(_leaves(results)))
         return results
 
-    def _loop(self, step: str, repeats: Repeats, inputs: list[Value], outputs: list[Value]) -> Loop:
-        times, split = repeats
-        states = [
-            Carried(first, Value.new(last.shape, last.dtype), last)
-            for first, last in zip(inputs[:split], outputs[:split], strict=True)
-        ]
-        stacked = [Stacked(Value.new(x.shape[1:], x.dtype), x) for x in outputs[split:]]
-        return Loop(step, times, states, inputs[split:], stacked, self._arena_for(step))
-
-    def _arena_for(self, callee: str) -> Value:
-        layout = self.routine(callee).layout
-        if isinstance(layout, Slots):
-            raise InputError("a loop or a recurrent layer needs fixed sizes inside it")
-        return Value.new((layout.size,), "uint8")
+    def _loop(
+        self, step: str, repeats: Repeats, arguments: list[Nested], results: list[Value]
+    ) -> None:
+        split = repeats.states
+        states, stacks = results[:split], results[split:]
+        self._steps += map(Copy, _leaves(arguments[:split]), states)
+        with self._apart() as body:
+            after = list(_leaves(self._inlined(step, [*states, *arguments[split:]])))
+            body += map(Stack, after[split:], stacks)
+            body += _updates(states, after[:split])
+        condition = states[CONDITION] if repeats.is_conditional else None
+        self._steps.append(Loop(repeats.times, condition, body))
 
     def _branch(self, node: relax.If) -> Nested:
         results, sides = _fresh(node.ty), []
         (condition,) = _leaves(self._visit(node.cond))
         for side in node.true_branch, node.false_branch:
-            steps, sources = self._block(side)
-            steps += [Copy(*pair) for pair in zip(sources, _leaves(results), strict=True)]
+            with self._apart() as steps:
+                sources = list(_leaves(self._visit(side)))
+                steps += map(Copy, sources, _leaves(results))
             sides.append(steps)
         self._steps.append(If(condition, *sides))
         return results
+
+
+def _updates(states: list[Value], new: list[Value]) -> list[Step]:
+    """A state that is to become another one is set aside before any is written over."""
+    asides: list[Step] = []
+    updates: list[Step] = []
+    for state, value in zip(states, new, strict=True):
+        if value.buffer is state.buffer:
+            continue
+        if any(value.buffer is other.buffer for other in states):
+            asides.append(Copy(value, value := Value.new(state.shape, state.dtype)))
+        updates.append(Copy(value, state))
+    return asides + updates
 
 
 def _fresh(kind: tvm.ir.Type) -> Nested:

@@ -13,16 +13,16 @@ from tvm.target import Target
 from ..runtime.dimensions import Dimension, Formula, evaluate
 from ..shapes.sizes import Extent, Size, Variable
 from .memory import Offsets
-from .program import Program, Routine
+from .program import Program
 from .steps import (
     Argument,
-    Call,
     Clear,
     Copy,
     If,
     Launch,
     Loop,
     Once,
+    Stack,
     Step,
     Value,
     Weight,
@@ -38,6 +38,7 @@ class Variant(NamedTuple):
     target: Target
 
 
+_ENDS_EARLY = "with these inputs a Loop ends before it has collected all of its outputs"
 _IN_C = {symbol: f"({{}} {symbol} {{}})".format for symbol in "+-*"} | {
     symbol: f"size_{name}({{}}, {{}})".format
     for symbol, name in {"//": "div", "%": "mod", "min": "min", "max": "max"}.items()
@@ -51,16 +52,14 @@ def render(template: str, **values: object) -> str:
 def graph_source(
     variants: Sequence[Variant], threads: int, dimensions: Sequence[Dimension]
 ) -> tuple[str, list[Tensor]]:
-    """The routines of all variants, and the tensors that they expect in the table `weights`."""
+    """The routine of each variant, and the tensors that they expect in the table `weights`."""
     routines, entries, kernels = {}, [], dict[str, None]()
     weights: list[Tensor] = []
     for number, variant in enumerate(variants):
-        writer = _Writer(variant, number, weights, dimensions)
-        for name, routine in variant.program.routines.items():
-            routines[writer.symbol_of[name]] = writer.routine(routine)
+        writer, symbol = _Writer(variant, weights, dimensions), f"routine_{number}"
+        routines[symbol] = writer.routine()
         kernels |= dict.fromkeys(writer.kernels)
-        main = list(writer.symbol_of.values())[-1]
-        entries.append((variant, main, json.dumps(described(variant.program))))
+        entries.append((variant, symbol, json.dumps(described(variant.program))))
     text = render("graph.c", threads=threads, kernels=kernels, routines=routines, entries=entries)
     return text, weights
 
@@ -81,20 +80,18 @@ class _Written(NamedTuple):
 
 
 class _Writer:
-    """Writes the routines of one variant, and adds the weights that they read to `weights`."""
+    """Writes the routine of one variant, and adds the weights that it reads to `weights`."""
 
     def __init__(
-        self, variant: Variant, number: int, weights: list[Tensor], dimensions: Sequence[Dimension]
+        self, variant: Variant, weights: list[Tensor], dimensions: Sequence[Dimension]
     ) -> None:
         self._target, self._weights, self._dimensions = variant.target, weights, dimensions
-        names = variant.program.routines
-        self.symbol_of = {name: f"routine_{number}_{at}" for at, name in enumerate(names)}
+        self._steps, self._layout = variant.program.steps, variant.program.layout
+        self._types: dict[_Type, int] = {}
         self.kernels: list[str] = []  # the symbol of each launch so far
 
-    def routine(self, routine: Routine) -> _Written:
-        self._types: dict[_Type, int] = {}
-        self._layout = layout = routine.layout
-        statements = list(self._block(routine.steps))
+    def routine(self) -> _Written:
+        statements, layout = list(self._block(self._steps)), self._layout
         if isinstance(layout, Offsets):
             return _Written(self._types, statements, [], layout.size)
         slots = [functools.reduce(_IN_C["max"], map(self._size, x)) for x in layout.sizes]
@@ -109,8 +106,9 @@ class _Writer:
         match step:
             case Launch():
                 yield self._launch(step)
-            case Call(callee, arguments, arena):
-                yield self._call(callee, list(map(at, arguments)), arena)
+            case Stack(row, stack):
+                size = self._bytes(row)
+                yield f"memcpy({at(stack)} + turn * {size}, {at(row)}, {size});"
             case Loop():
                 yield from self._loop(step)
             case Copy(source, destination):
@@ -122,31 +120,24 @@ class _Writer:
                 yield from self._block(body)
                 yield "}"
             case If(condition, then, otherwise):
-                size = self._bytes(condition)
-                yield f"if (memcmp({at(condition)}, (char[{size}]){{0}}, {size})) {{"
+                yield f"if ({self._holds(condition)}) {{"
                 yield from self._block(then)
                 yield "} else {"
                 yield from self._block(otherwise)
                 yield "}"
 
     def _loop(self, loop: Loop) -> Iterator[str]:
-        at, is_odd = self._address, f"({loop.times} - turn) % 2"
-        before = [
-            f"turn == 0 ? {at(first)} : {is_odd} ? {at(spare)} : {at(last)}"
-            for first, spare, last in loop.states
-        ]
-        after = [f"{is_odd} ? {at(last)} : {at(spare)}" for _, spare, last in loop.states]
-        rows = [at(row) for row, _ in loop.outputs]
-        yield f"for (size_t turn = 0; turn < {loop.times}; turn++) {{"
-        yield self._call(loop.callee, [*before, *map(at, loop.given), *after, *rows], loop.arena)
-        for row, stack in loop.outputs:
-            size = self._bytes(row)
-            yield f"memcpy({at(stack)} + turn * {size}, {at(row)}, {size});"
+        times = "INT64_MAX" if loop.times is None else self._size(loop.times)
+        yield f"for (int64_t turn = 0; turn < {times}; turn++) {{"
+        if loop.condition is not None:  # after an early end, rows would stay unwritten
+            end = f"return fail(BAD_INPUT, {_literal(_ENDS_EARLY)}), -1" if loop.stacks else "break"
+            yield f"if (!{self._holds(loop.condition)}) {end};"
+        yield from self._block(loop.body)
         yield "}"
 
-    def _call(self, callee: str, addresses: list[str], arena: Value) -> str:
-        arguments = f"{_array('char *', addresses)}, {self._address(arena)}, sizes"
-        return f"if ({self.symbol_of[callee]}({arguments})) return -1;"
+    def _holds(self, condition: Value) -> str:
+        size = self._bytes(condition)
+        return f"memcmp({self._address(condition)}, (char[{size}]){{0}}, {size})"
 
     def _launch(self, step: Launch) -> str:
         kinds = ((tuple(map(self._size, v.shape)), v.dtype) for v in step.values)

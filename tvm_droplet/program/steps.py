@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +21,7 @@ class Weight:
 
 @dataclass(frozen=True)
 class Argument:
-    """The caller's memory. A routine takes its inputs, and then the places for its results."""
+    """The caller's memory. A program takes its inputs, and then the places for its results."""
 
     position: int
 
@@ -94,50 +93,32 @@ class Clear:
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
-    """Run another routine, whose arena is a buffer of this one."""
-
-    callee: str
-    arguments: Sequence[Value]
-    arena: Value
-
-    @property
-    def values(self) -> Sequence[Value]:
-        return *self.arguments, self.arena
-
-
-class Carried(NamedTuple):
-    """A state of a loop. The turns write to `spare` and `last` alternately, and end with `last`."""
-
-    first: Value
-    spare: Value
-    last: Value
-
-
-class Stacked(NamedTuple):
-    """An output of a loop. Each turn writes to `row`, which is then copied into `stack`."""
+class Stack:
+    """Copy a result of one turn of a loop to that turn's row in the results of all."""
 
     row: Value
     stack: Value
 
+    @property
+    def values(self) -> Sequence[Value]:
+        return self.row, self.stack
+
 
 @dataclass(frozen=True, eq=False)
 class Loop:
-    """Run another routine many times.
+    """Run the body so many times, or until its condition is false before a turn."""
 
-    That takes the states, the `given` values, and places for the next states and for the rows.
-    """
+    times: Extent | None  # `None` for no limit
+    condition: Value | None
+    body: Sequence["Step"]
 
-    callee: str
-    times: int
-    states: Sequence[Carried]
-    given: Sequence[Value]
-    outputs: Sequence[Stacked]
-    arena: Value
+    @property
+    def stacks(self) -> list[Value]:
+        return [step.stack for step in self.body if isinstance(step, Stack)]
 
     @property
     def values(self) -> Sequence[Value]:
-        return *chain(*self.states), *self.given, *chain(*self.outputs), self.arena
+        return self.stacks if self.condition is None else [self.condition, *self.stacks]
 
 
 @dataclass(frozen=True, eq=False)
@@ -167,7 +148,7 @@ class Once:
 
 
 #: The `values` of a step are those that it uses itself, without those of the steps inside it.
-Step = Launch | Copy | Clear | Call | Loop | If | Once
+Step = Launch | Copy | Clear | Stack | Loop | If | Once
 
 
 def walk(steps: Sequence[Step]) -> Iterator[Step]:
@@ -176,7 +157,7 @@ def walk(steps: Sequence[Step]) -> Iterator[Step]:
         yield step
         if isinstance(step, If):
             yield from walk([*step.then, *step.otherwise])
-        elif isinstance(step, Once):
+        elif isinstance(step, Once | Loop):
             yield from walk(step.body)
 
 
@@ -193,7 +174,7 @@ def rewrite_launches(steps: Sequence[Step], rule: Callable[[Launch], list[Launch
         elif isinstance(step, If):
             otherwise = rewrite_launches(step.otherwise, rule)
             backwards.append(If(step.condition, rewrite_launches(step.then, rule), otherwise))
-        elif isinstance(step, Once):
+        elif isinstance(step, Once | Loop):
             backwards.append(replace(step, body=rewrite_launches(step.body, rule)))
         else:
             backwards.append(step)

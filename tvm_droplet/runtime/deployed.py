@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import math
 import os
 import platform
 import struct
@@ -17,8 +18,10 @@ from .cores import thread_count
 from .library import Library, Origin
 from .metadata import DEPLOYMENT
 from .snapshot import Snapshot, close_code, snapshot_of
+from .tensors import aligned_empty
 
 _BAD_INPUT = 2  # the status for that in the C interface
+_WORTH_ALIGNING = 1 << 16  # bytes
 _Kind = tuple[tuple[int, ...], np.dtype]  # an array's shape and type
 _view: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
 _address, _pack = ctypes.addressof, struct.Struct("P").pack
@@ -63,7 +66,7 @@ class NativeEngine:
 
     def __call__(self, inputs: list[np.ndarray], out: Mapping[int, np.ndarray]) -> list[np.ndarray]:
         kinds, sizes = self._sized(inputs) if self._signature.dimensions else (self._outputs, ())
-        outputs = [out[at] if at in out else np.empty(*kind) for at, kind in enumerate(kinds)]
+        outputs = [out[at] if at in out else _empty(*kind) for at, kind in enumerate(kinds)]
         if status := self._run(self._model, _pointers(inputs), _pointers(outputs), *sizes):
             raise self._error(status)
         return outputs
@@ -82,20 +85,26 @@ class NativeEngine:
     def profile(self, inputs: list[np.ndarray], secs: np.ndarray) -> None:
         """Call it, and add each kernel's time to its entry."""
         kinds, sizes = self._sized(inputs) if self._signature.dimensions else (self._outputs, ())
-        outputs = [np.empty(*kind) for kind in kinds]
+        outputs = [_empty(*kind) for kind in kinds]
         arguments = _pointers(inputs), _pointers(outputs), ctypes.c_void_p(secs.ctypes.data)
         if status := getattr(self.code, f"{self._prefix}_profile")(self._model, *arguments, *sizes):
             raise self._error(status)
 
     def _sized(self, inputs: list[np.ndarray]) -> tuple[list[_Kind], tuple[bytes, ...]]:
         """The outputs' shapes and types, and the one more argument that the C functions take."""
-        sizes, signature = self._signature.sized(tuple(array.shape for array in inputs))
+        sizes, signature = self._signature.sized(inputs)
         kinds = [(spec.fixed_shape, spec.numpy_dtype) for spec in signature.outputs]
         return kinds, (struct.pack(f"{len(sizes)}q", *sizes),)
 
     def _error(self, status: int) -> Exception:
         message = self._last_error().decode(errors="replace")
         return (InputError if status == _BAD_INPUT else RuntimeError)(message)
+
+
+def _empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """The library writes an output that is not aligned elsewhere, and then copies it."""
+    is_large = math.prod(shape) * dtype.itemsize >= _WORTH_ALIGNING
+    return aligned_empty(shape, dtype) if is_large else np.empty(shape, dtype)
 
 
 def _pointers(arrays: list[np.ndarray]) -> bytes:

@@ -167,4 +167,4 @@ def _at_their_sizes(
 ) -> tuple[dict[str, np.ndarray], Signature]:
     require_all(signature.inputs, inputs)
     arrays = {spec.name: spec.array(inputs[spec.name]) for spec in signature.inputs}
-    return arrays, signature.sized(tuple(array.shape for array in arrays.values())).signature
+    return arrays, signature.sized(arrays.values()).signature

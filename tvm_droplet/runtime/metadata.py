@@ -5,7 +5,7 @@ import json
 import mmap
 import os
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -16,8 +16,9 @@ from .dimensions import Dimension, Sizes, from_json, sizes_in
 from .tensors import TensorSpec
 
 # 2 adds inputs that are outputs too, 3 deployments, 4 exported models that have a deployment's
-# runtime, and 5 dimensions with ranges. Each only adds to the last, so one reader takes them all.
-FORMAT_VERSION = 5
+# runtime, 5 dimensions with ranges, and 6 inputs that hold one. Each only adds to the last, so one
+# reader takes them all.
+FORMAT_VERSION = 6
 DEPLOYMENT = "deployment"
 _MARKER = b"tvm_droplet metadata: "
 _KEPT_SHAPES = 1024
@@ -48,10 +49,11 @@ class Signature:
         inputs, outputs = (tuple(x.at(sizes) for x in side) for side in (self.inputs, self.outputs))
         return replace(self, inputs=inputs, outputs=outputs, dimensions=())
 
-    def sized(self, shapes: tuple[tuple[int, ...], ...]) -> Sized:
-        """For inputs of these shapes, in their order."""
+    def sized(self, inputs: Iterable[object]) -> Sized:
+        """For these arrays or tensors, in their order."""
+        shapes = tuple(map(TensorSpec.shown_by, self.inputs, inputs))
         if (known := self._by_shapes.get(shapes)) is None:
-            declared = {spec.name: spec.shape for spec in self.inputs}
+            declared = {spec.name: spec.shown for spec in self.inputs}
             sizes = sizes_in(self.dimensions, declared, dict(zip(declared, shapes, strict=True)))
             if missing := [x.name for x in self.dimensions if x.name not in sizes]:
                 raise InputError(f"none of the given inputs has the dimension {missing[0]!r}")

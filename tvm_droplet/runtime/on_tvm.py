@@ -14,11 +14,10 @@ from tvm.runtime.vm import VirtualMachine
 from ..errors import InputError
 from .library import Engine, Library, Origin
 from .metadata import Metadata, Signature
+from .tensors import ALIGNMENT, aligned_empty
 from .threads import call_on_threads
 
 tvm_ffi.register_error(InputError.__name__, InputError)  # as the guards in a kernel raise it
-
-_ALIGNMENT = 64
 
 
 class _KernelEngine:
@@ -64,7 +63,7 @@ class _KernelEngine:
         if not (self._shares_memory and array.dtype.isbuiltin == 1 and array.size):
             return tensor(array, self._device)
         # Older versions of DLPack cannot say that an array is read-only.
-        if is_written or array.ctypes.data % _ALIGNMENT or not array.flags.writeable:
+        if is_written or array.ctypes.data % ALIGNMENT or not array.flags.writeable:
             array = _aligned_copy(array)
         return tvm_ffi.from_dlpack(array)
 
@@ -109,8 +108,7 @@ def model_of(module: Module, signature: Signature, device: Device, threads: int)
 
 
 def _aligned_copy(array: np.ndarray) -> np.ndarray:
-    room = np.empty(array.nbytes + _ALIGNMENT, "uint8")
-    copy = np.ndarray(array.shape, array.dtype, room, -room.ctypes.data % _ALIGNMENT)
+    copy = aligned_empty(array.shape, array.dtype)
     copy[...] = array
     return copy
 
@@ -119,7 +117,7 @@ def _call_kernel(
     kernel: Callable[..., object], signature: Signature, device: Device, arguments: list[Tensor]
 ) -> list[Tensor]:
     if signature.dimensions:
-        signature = signature.sized(tuple(tuple(x.shape) for x in arguments)).signature
+        signature = signature.sized(arguments).signature
     for position, spec in zip(signature.output_positions, signature.outputs, strict=True):
         if spec.name not in signature.updated:
             zeros = np.zeros(spec.fixed_shape, spec.dtype)  # format 1 may write only a part

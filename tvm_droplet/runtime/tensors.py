@@ -1,5 +1,6 @@
 """Descriptions of a function's inputs and outputs, and whether arrays fit them."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,9 +10,10 @@ import numpy as np
 
 from ..errors import InputError, cause, suggest
 from .conversion import as_written, converted
-from .dimensions import Formula, Sizes, evaluate
+from .dimensions import Dimension, Formula, Sizes, evaluate, sizes_in
 
 Arrays = Mapping[str, np.ndarray]
+ALIGNMENT = 64  # of bytes, as kernels expect of every tensor
 _UNTYPED = (list, tuple, bool, int, float)
 _UNREADABLE = (AttributeError, BufferError, OverflowError, RuntimeError, TypeError, ValueError)
 
@@ -25,6 +27,8 @@ class TensorSpec:
     dtype: str
     #: For an input that indexes a table: the length of the shortest such table.
     index_limit: int | None = None
+    #: For a truth value that decides the outputs' shapes: its dimension, or that one's size.
+    holds: Formula | None = None
 
     @property
     def valid_indices(self) -> range | None:
@@ -41,7 +45,19 @@ class TensorSpec:
         return cast("tuple[int, ...]", self.shape)
 
     def at(self, sizes: Sizes) -> "TensorSpec":
-        return replace(self, shape=tuple(evaluate(size, sizes) for size in self.shape))
+        shape = tuple(evaluate(size, sizes) for size in self.shape)
+        return replace(self, shape=shape, holds=self.holds and evaluate(self.holds, sizes))
+
+    @property
+    def shown(self) -> tuple[Formula, ...]:
+        """The sizes that it shows: its shape, and any that it holds."""
+        return self.shape if self.holds is None else (*self.shape, self.holds)
+
+    def shown_by(self, value: object) -> tuple[int, ...]:
+        """The same, of an array."""
+        if self.holds is None:
+            return tuple(np.shape(value))  # type: ignore[arg-type]
+        return (*self.fixed_shape, int(self.checked(value).item()))
 
     def array(self, value: object) -> np.ndarray:
         return np.asarray(value if type(value) is np.ndarray else self._read(value), order="C")
@@ -101,8 +117,21 @@ def specs_of(names: Iterable[str], arrays: Iterable[np.ndarray]) -> Specs:
     return tuple(TensorSpec(n, a.shape, a.dtype.name) for n, a in zip(names, arrays, strict=True))
 
 
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    room = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, "uint8")
+    return np.ndarray(shape, dtype, room, -room.ctypes.data % ALIGNMENT)
+
+
 def format_shape(shape: Sequence[object]) -> str:
     return "x".join(map(str, shape)) or "scalar"
+
+
+def sizes_shown(
+    specs: Sequence[TensorSpec], dimensions: Sequence[Dimension], given: Arrays
+) -> Sizes:
+    """By the arrays of some of these inputs."""
+    shown = {spec.name: spec.shown_by(given[spec.name]) for spec in specs if spec.name in given}
+    return sizes_in(dimensions, {spec.name: spec.shown for spec in specs}, shown)
 
 
 def require_known_names(given: Iterable[str], names: Sequence[str]) -> None:

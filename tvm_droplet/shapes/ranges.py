@@ -8,7 +8,8 @@ import numpy as np
 
 from ..runtime.dimensions import Dimension, Formula, Sizes
 from .settling import spread
-from .sizes import Extent, Size, Variable, from_formula, value_at
+from .sizes import Extent, Size, Variable, domain_of, from_formula, value_at
+from .tables import table_of
 
 # Four sizes, each with up to eight times the work of the last. Beyond, settings hardly change.
 _MOST_POINTS, _WIDEST_GAP = 4, 8
@@ -99,6 +100,19 @@ def awkward_sizes(dimensions: Sequence[Dimension], seed: int) -> list[Sizes]:
     if len(dimensions) > 1 and (equal := next(common, None)):
         points.append({x.name: equal for x in dimensions})
     return [point for point in _distinct(points) if point not in ends(dimensions)]
+
+
+def sizes_that_turn(condition: Size, dimensions: Sequence[Dimension]) -> Sizes | None:
+    """The smallest at which a truth value is not as at the usual sizes. The others stay usual."""
+    domain, usual = domain_of(condition), {x.name: x.usual for x in dimensions}
+    table = table_of(condition.formula, domain)
+    if table is None or not len(places := np.argwhere(table != condition.usual)):
+        return None
+    own = (dimensions[variable.number] for variable in condition.variables)
+    # An empty tensor would hide most faults.
+    is_empty = ((places == 0) & [values[0] == 0 for _, values in domain]).any(axis=1)
+    best = places[is_empty.argmin()]
+    return usual | {x.name: x.sizes[at] for x, at in zip(own, best, strict=True)}
 
 
 def ladder(dimension: Dimension) -> list[int]:

@@ -6,6 +6,7 @@ import math
 import numbers
 import re
 import shlex
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -23,7 +24,7 @@ Typical = Mapping[str, int | Sequence[int]]
 Declared = Mapping[str, Sequence[Formula] | None]
 _Given = TypeVar("_Given", bound=int | range)
 RANGE = re.compile(r" *(\d{1,10}) *\.\. *(\d{1,10}) *(?:: *(\d{1,10}) *)?", re.ASCII)
-_EXAMPLE_SIZE = 128  # in the advice of an error
+_EXAMPLE_SIZE, _HEAD, _MOST_LISTED = 128, 64, 6  # in the advice of an error
 _LARGEST = 2**31
 
 
@@ -242,19 +243,28 @@ def _require_all_known(
     sizes = [size for shape in shapes.values() for size in shape]
     if not (labels := {term for size in sizes for term in _terms(size)} - ranged):
         return
+    # Caches of keys and of values come in pairs, which end in the size of a head: a fixed one.
+    caches = Counter(shape[-1] for shape in shapes.values() if len(shape) == 4 and shape[1] != 3)
+    heads = {size for size, count in caches.items() if count % 2 == 0}
     flags = [
-        "--shape "
-        + shlex.quote(f"{name}={format_shape([_EXAMPLE_SIZE if is_open(s) else s for s in shape])}")
+        f"{name}={format_shape([_EXAMPLE_SIZE if is_open(size) else size for size in shape])}"
         for name, shape in shapes.items()
         if any(map(is_open, shape))
     ]
     if ranged or not has_batch:
-        flags = [f"--shape {shlex.quote(f'{x}=1..{_EXAMPLE_SIZE}')}" for x in sorted(labels)]
+        flags = [f"{x}={_HEAD if x in heads else f'1..{_EXAMPLE_SIZE}'}" for x in sorted(labels)]
+    elif len(flags) > len(labels) + 1:  # a decoder has two inputs for each of its layers
+        flags = [f"{x}={_HEAD if x in heads else _EXAMPLE_SIZE}" for x in sorted(labels)]
+    shown = [f"--shape {shlex.quote(flag)}" for flag in flags]
     raise InputError(
         f"the {'model' if has_batch else 'function'} has dynamic dimensions "
-        f"({', '.join(sorted(labels))}); "
-        f"give their sizes or ranges, for example {' '.join(flags)}"
+        f"({', '.join(_briefly(sorted(labels)))}); "
+        f"give their sizes or ranges, for example {' '.join(_briefly(shown))}"
     )
+
+
+def _briefly(items: list[str]) -> list[str]:
+    return items if len(items) <= _MOST_LISTED else [*items[:_MOST_LISTED], "..."]
 
 
 def _dimension(name: str, sizes: range, typical: object, seen: int | None) -> Dimension:

@@ -16,6 +16,7 @@ import tvm_ffi
 from tvm import tirx
 
 from ..runtime.dimensions import OPERATORS, Formula, as_text, evaluate
+from .tables import Domain, is_never_negative
 
 _NAME = re.compile(r"size(\d+)_from(\d+)_near(\d+)_to(\d+)")
 _SYMBOLS = {
@@ -220,7 +221,26 @@ def is_at_most(a: Extent, b: Extent) -> bool:
         return bool(a <= b)
     gap = expression_of(b) - expression_of(a)
     analyzer = _knowing_ranges(gap)
-    return bool(analyzer.can_prove(analyzer.simplify(gap, 3) >= 0))
+    if analyzer.can_prove(analyzer.simplify(gap, 3) >= 0):
+        return True
+    return is_ranged(gap) and is_never_negative(as_formula(gap), domain_of(gap))
+
+
+def domain_of(extent: ExtentOrExpr) -> Domain:
+    variables = sorted(_variables_in(expression_of(extent)).values())
+    return tuple((x.name, range(x.least, x.most + 1)) for x in variables)
+
+
+def straightened(extent: Extent) -> Extent:
+    """As a sum of multiples of the variables, if it always equals one, as ``t * t // t`` does."""
+    if not isinstance(extent, Size):
+        return extent
+    top = {x.name: x.most for x in extent.variables}
+    line: Extent = value_at(extent, top)
+    for x in extent.variables:
+        slope = value_at(extent, top) - value_at(extent, top | {x.name: max(x.most - 1, 1)})
+        line += slope * (size_of(x.var) - x.most)
+    return line if is_at_most(line, extent) and is_at_most(extent, line) else extent
 
 
 def lower_bound(extent: Extent) -> int:

@@ -43,6 +43,7 @@ def tune(
     typical: Typical | None = None,
     inputs: object = None,
     outputs: Sequence[str] | None = None,
+    start_at: Sequence[str] | None = None,
     rpc: object = None,
     cc: str | None = None,
     keep_going: bool = False,
@@ -77,6 +78,8 @@ def tune(
         and in a tuple by position.
     outputs : list of str, optional
         Values of an ONNX model to return in place of its outputs. What follows them is cut off.
+    start_at : list of str, optional
+        Values of an ONNX model that become its inputs. What computes them is cut off.
     rpc : (host, port, key) or RPCConfig, optional
         Measure on all free servers with that key at an RPC tracker. It needs a `target`.
     cc : str, optional
@@ -104,6 +107,7 @@ def tune(
             typical=typical,
             inputs=inputs,
             outputs=outputs,
+            start_at=start_at,
             seed=seed,
         )
         is_here = machine.tracker is None

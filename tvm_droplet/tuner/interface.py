@@ -13,9 +13,9 @@ from ..compiler.lowering import signature_of
 from ..compiler.variants import Lowered
 from ..frontend.kernel import RangedKernel
 from ..frontend.sized_checks import stretched
-from ..runtime.dimensions import Sizes, format_sizes, sizes_in
+from ..runtime.dimensions import Sizes, format_sizes
 from ..runtime.metadata import Signature
-from ..runtime.tensors import Arrays, Specs, TensorSpec, require_known_names
+from ..runtime.tensors import Arrays, Specs, TensorSpec, require_known_names, sizes_shown
 from ..shapes.ranges import awkward_sizes, ends
 from ..verify.inputs import Given, check_given, draw_inputs
 from ..verify.parameters import parameters_of
@@ -74,10 +74,8 @@ def _sized_like(signature: Signature, given: Arrays) -> Specs:
     """Its inputs, at the sizes of the given ones."""
     if not signature.dimensions:
         return signature.inputs
-    declared = {spec.name: spec.shape for spec in signature.inputs}
-    require_known_names(given, list(declared))
-    shapes = {name: np.shape(array) for name, array in given.items()}
-    return signature.at(sizes_in(signature.dimensions, declared, shapes)).inputs
+    require_known_names(given, [spec.name for spec in signature.inputs])
+    return signature.at(sizes_shown(signature.inputs, signature.dimensions, given)).inputs
 
 
 def _model_references(model: Lowered, given: Arrays) -> Iterator[Reference]:

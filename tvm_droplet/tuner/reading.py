@@ -33,6 +33,7 @@ def read_workload(
     typical: Typical | None = None,
     inputs: Any = None,
     outputs: Sequence[str] | None = None,
+    start_at: Sequence[str] | None = None,
     seed: int = 0,
     progress: Progress | None = None,
     recall: Callable[[Imported | None], Experience | None] = lambda _: None,
@@ -43,10 +44,12 @@ def read_workload(
     """
     require_names("shapes", shapes, "shapes")
     require_names("typical", typical, "sizes")
-    if outputs is not None and not (
-        isinstance(outputs, list | tuple) and all(isinstance(name, str) for name in outputs)
-    ):
-        raise InputError(f"outputs must be a list of names, not {outputs!r}")
+    cuts = {"outputs": outputs, "start_at": start_at}
+    for option, names in cuts.items():
+        if names is not None and not (
+            isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
+        ):
+            raise InputError(f"{option} must be a list of names, not {names!r}")
     if has_ranges(shapes or {}) and target.kind.name != "llvm":
         raise InputError("ranges of sizes are for CPUs; for a GPU, give each dimension one size")
     if isinstance(source, Workload):
@@ -56,8 +59,8 @@ def read_workload(
         name = None
         if isinstance(source, str | os.PathLike):
             name, source = _resolve(os.fspath(source))
-        if outputs and not _is_onnx(source):
-            raise InputError("outputs are for ONNX models: any other workload has its own")
+        if any(cuts.values()) and not _is_onnx(source):
+            raise InputError("outputs and start_at are for ONNX models: no other can be cut")
         if _is_pytorch(source):
             from ..frontend.pytorch import read_pytorch
 
@@ -66,10 +69,11 @@ def read_workload(
             require_names("inputs", inputs, "arrays")
             given = dict(inputs or {})
             if _is_onnx(source):
-                from ..frontend.onnx.read import read_onnx  # onnx loads only for those who use it
+                from ..frontend.onnx.cutting import Part  # onnx loads only for those who use it
+                from ..frontend.onnx.read import read_onnx
 
-                cut = list(outputs or ())
-                model = read_onnx(source, shapes or {}, given, seed, cut, typical=typical)
+                part = Part(outputs or (), start_at or ())
+                model = read_onnx(source, shapes or {}, given, seed, part, typical=typical)
             elif isinstance(source, tvm.IRModule) and has_graph(source):
                 model = read_relax(source, target, given, seed, shapes, typical)
             else:

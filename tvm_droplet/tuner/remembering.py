@@ -8,7 +8,8 @@ from tvm.target import Target
 from ..cache.machines import Memory
 from ..experience.experience import Experience
 from ..frontend.model import Imported
-from ..graph.relax_graph import calls_of, constant_bytes
+from ..graph.convolutions import CONVOLUTIONS, TRANSPOSED
+from ..graph.relax_graph import constant_bytes, operators_of
 from ..program.models import has_native_runtime
 from ..report.progress import Progress
 from .probe import probe
@@ -51,6 +52,6 @@ class Remembering:
                 self._stored = self.experience.copy()
 
     def _has_layers(self, model: Imported) -> bool:
-        has_products = any(calls_of(model.mod, x) for x in ("matmul", "nn.conv1d", "nn.conv2d"))
+        has_products = bool(operators_of(model.mod) & {"matmul", *CONVOLUTIONS, *TRANSPOSED})
         is_large = constant_bytes(model.mod) >= _LEAST_WEIGHT_BYTES
         return has_products and is_large and has_native_runtime(self._target)

@@ -79,6 +79,8 @@ def _draw(
     spec: TensorSpec, integers: Integers, rng: np.random.Generator, positive: bool
 ) -> np.ndarray:
     dtype = numpy_dtype(spec.dtype)
+    if spec.holds is not None:
+        return np.full(spec.fixed_shape, spec.holds)
     if spec.dtype == "bool":
         return rng.random(spec.fixed_shape) < (1.0 if positive else 0.75)
     if is_float(spec.dtype):

@@ -57,6 +57,8 @@ def inputs_for(
             if probe.floats:
                 values = probe.floats(plain[spec.name].astype(np.float64), drawing)
                 floats[spec.name] = np.asarray(values, numpy_dtype(spec.dtype))
+        elif spec.holds is not None:
+            continue
         elif probe.integers and (whole := probe.integers(spec, drawing)) is not None:
             integers[spec.name] = np.asarray(whole, numpy_dtype(spec.dtype))
     if integers:

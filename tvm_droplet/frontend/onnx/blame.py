@@ -71,7 +71,7 @@ def _side_by_side(
     reference = Reference(fed, list(outputs.values()), list(outputs), whole.tolerance, whole.case)
     reference = replace(reference, run_exactly=ExactRun(alone, reference))
     try:
-        imported = import_model(alone, specs)
+        imported = import_model(alone, specs)[:2]
     except InputError:  # a node may need to know one of its inputs
         yield from singly(whole)
         return

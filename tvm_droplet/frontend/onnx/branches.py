@@ -12,7 +12,7 @@ from ...runtime.tensors import Arrays, Specs, TensorSpec
 from ...verify.probes import Probe
 from ...verify.probing import Probing
 from ...verify.reference import Reference, Run, compute_reference
-from ..model import Imported
+from ..model import Imported, Ranges
 from .graphs import describe, nodes_in, subgraphs_of
 from .importer import import_model
 from .inputs import value_info
@@ -78,9 +78,12 @@ def switchable(
             yield first
             yield from harder(first)
 
-    mod, _ = import_model(proto, (*specs, *switches))
+    mod, inputs, dimensions, _ = import_model(proto, (*specs, *switches))
+    ranges = Ranges(dimensions, inputs, lambda _: ()) if dimensions else None
     again = partial(reference_outputs, proto)
-    model = Imported("main", mod, (*specs, *switches), again, firsts[0], all_references)
+    model = Imported(
+        "main", mod, (*specs, *switches), again, firsts[0], all_references, ranges=ranges
+    )
     return model, tuple(unchecked)
 
 

@@ -27,7 +27,9 @@ def by_layer(model: onnx.ModelProto, specs: Specs, whole: Reference) -> Imported
     stored = {tensor.name for tensor in model.graph.initializer}
     nodes = [n for n in model.graph.node if n.op_type in QUANTISING]
     cuts = [name for node in nodes if node.input[0] not in stored for name in node.output]
-    if not cuts or len(list(graphs_in(model.graph))) > 1:
+    # The roundings inside a loop or a recurrent layer are beyond a cut's reach.
+    is_recurrent = any(node.op_type == "DynamicQuantizeLSTM" for node in nodes)
+    if not cuts or is_recurrent or len(list(graphs_in(model.graph))) > 1:
         return None
     cut = copy.deepcopy(model)
     names = list(dict.fromkeys([*cuts, *(value.name for value in model.graph.output)]))
@@ -42,4 +44,6 @@ def by_layer(model: onnx.ModelProto, specs: Specs, whole: Reference) -> Imported
     case = "each quantised layer on the reference's own inputs"
     reference = replace(whole, inputs={**whole.inputs, **fed}, outputs=outputs, output_names=names)
     reference = replace(reference, tolerance=TO_A_STEP, case=case, run_exactly=None)
-    return Imported("layers", *import_model(cut, (*specs, *added)), lambda _: outputs, reference)
+    return Imported(
+        "layers", *import_model(cut, (*specs, *added))[:2], lambda _: outputs, reference
+    )

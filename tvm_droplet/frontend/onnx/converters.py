@@ -53,7 +53,7 @@ def _converted(node: Node) -> list[Result]:
     ours = CONVERTERS.get(f"{node.domain}.{node.operator}", CONVERTERS.get(node.operator))
     result = ours(node) if ours else node.stock(node.inputs, node.attributes)
     if not isinstance(result, relax.Expr):
-        return [result]
+        return result if isinstance(result, list) else [result]
     result = node.builder.normalize(result)
     if node.operator in _MAKE_SEQUENCES or not isinstance(result.ty, relax.TupleType):
         return [result]

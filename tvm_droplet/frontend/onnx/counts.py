@@ -1,9 +1,11 @@
 """Shape arithmetic on sizes that vary. It is done on formulas, so none of it is left for a call."""
 
+import contextlib
 import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,6 +14,7 @@ from tvm import relax, te, tirx
 
 from ...loops.code import unravelled
 from ...shapes.sizes import Extent, Size, Varies, expression_of, is_at_most, larger, smaller
+from .fractions import Tabulated, computed
 
 _LARGEST = 64  # elements; anything larger is no shape
 #: They move the elements of their first input, or of all.
@@ -20,6 +23,7 @@ _MOVES = {
     *("Transpose", "Unsqueeze"),
 }
 _JOINS = {"Concat"}
+_EXACT_TYPES = "int32", "int64", "float32", "float64"
 #: A node's inputs or outputs. One that is left out is None.
 Arrays = list[np.ndarray | None]
 #: Runs the node on plain arrays, if ONNX Runtime can.
@@ -29,15 +33,24 @@ _Extents: TypeAlias = np.ndarray | Sequence[Extent] | Extent
 
 
 class Counts:
-    """A small tensor of whole numbers, of which some are formulas of the dimensions."""
+    """A small tensor of numbers, of which some follow from the dimensions.
+
+    They are whole, unless they are `Tabulated` or floats beside such.
+    """
 
     def __init__(self, array: _Extents, dtype: str = "int64") -> None:
         self.array, self.dtype = _objects(array), dtype
 
     @property
+    def are_whole(self) -> bool:
+        return not any(isinstance(x, float | Tabulated) for x in self.array.flat)
+
+    @property
     def expression(self) -> relax.Expr:
         """A kernel that writes them, for the nodes that compute with them as data."""
         shape = self.array.shape
+        if not self.are_whole:
+            return self._looked_up()
 
         def sizes(*values: tirx.Expr) -> te.Tensor:
             def element(*i: tirx.Var) -> tirx.Expr:
@@ -51,11 +64,22 @@ class Counts:
 
         return relax.BlockBuilder.current().emit_te(sizes, *map(expression_of, self.array.flat))
 
+    def _looked_up(self) -> relax.Expr:
+        table: list[float] = []
+        places: list[Extent] = []
+        for x in self.array.flat:
+            x = Tabulated.of(x, self.dtype) if isinstance(x, Size) else x
+            places.append(len(table) + (x.size - x.least if isinstance(x, Tabulated) else 0))
+            table += x.values.tolist() if isinstance(x, Tabulated) else [x]
+        indices = Counts(_objects(places).reshape(self.array.shape)).expression
+        values = relax.const(np.array(table, self.dtype), self.dtype)
+        return relax.BlockBuilder.current().emit(relax.op.take(values, indices, 0, mode="clip"))
+
 
 def counted(array: _Extents, dtype: str) -> Counts | np.ndarray:
     """A plain array, if none of them varies."""
     array = _objects(array)
-    has_formulas = any(isinstance(x, Size) for x in array.flat)
+    has_formulas = any(isinstance(x, Size | Tabulated) for x in array.flat)
     return Counts(array, dtype) if has_formulas else array.astype(dtype)
 
 
@@ -68,27 +92,49 @@ def folded(
     """A node's results, if they are such numbers too."""
     if any(isinstance(x, np.ndarray) and x.size > _LARGEST for x in inputs):
         return None
-    try:
+    with contextlib.suppress(Varies):
         if operator_name in _MOVES | _JOINS:
             return _moved(inputs, len(inputs) if operator_name in _JOINS else 1, evaluate)
-        operands = [_whole(x) for x in inputs if x is not None]
-        dtype = str(inputs[-1 if operator_name == "Where" else 0].dtype)  # type: ignore[union-attr]
-        if operator_name == "Cast":
-            dtype = helper.tensor_dtype_to_np_dtype(attributes["to"]).name
-            is_exact = dtype in ("int32", "int64", "float32", "float64")
-            return [counted(operands[0], dtype)] if is_exact else None
-        if operator_name == "ReduceProd" and operands[0].ndim == 1:
-            shape = [1] if attributes.get("keepdims", 1) else []
-            return [counted(_objects(math.prod(operands[0])).reshape(shape), dtype)]
-        if operator_name == "Div" and "float" in dtype:
-            return [counted(_each(_exact_quotient, operands), dtype)]
-        if rule := _COMPARISONS.get(operator_name):
-            return [counted(_each(rule, operands), "bool")]
-        if rule := _ARITHMETIC.get(operator_name):
-            return [counted(_each(rule, operands), dtype)]
-    except Varies:
-        pass
+    given = [x for x in inputs if x is not None]
+    for arithmetic in _on_whole_numbers, _on_floats:
+        with contextlib.suppress(Varies):
+            return [arithmetic(operator_name, attributes, given)]
     return None
+
+
+def _on_whole_numbers(
+    operator_name: str, attributes: dict[str, Any], inputs: Sequence[Counts | np.ndarray]
+) -> Counts | np.ndarray:
+    operands, dtype = list(map(_whole, inputs)), str(inputs[-1].dtype)
+    if operator_name == "Cast":
+        dtype = helper.tensor_dtype_to_np_dtype(attributes["to"]).name
+        if dtype == "bool":
+            return counted(_each(lambda x: 1 - _are_equal(x, 0), operands), dtype)
+        if dtype in _EXACT_TYPES:
+            return counted(operands[0], dtype)
+    if operator_name == "ReduceProd" and operands[0].ndim == 1:
+        shape = [1] if attributes.get("keepdims", 1) else []
+        return counted(_objects(math.prod(operands[0])).reshape(shape), str(inputs[0].dtype))
+    if operator_name == "Div" and "float" in dtype:
+        return counted(_each(_exact_quotient, operands), dtype)
+    if rule := _TRUTHS.get(operator_name):
+        return counted(_each(rule, operands), "bool")
+    if rule := _ARITHMETIC.get(operator_name):
+        return counted(_each(rule, operands), dtype)
+    raise Varies
+
+
+def _on_floats(
+    operator_name: str, attributes: dict[str, Any], inputs: Sequence[Counts | np.ndarray]
+) -> Counts | np.ndarray:
+    given = result = str(inputs[0].dtype)
+    function = _IN_FLOATS.get(operator_name)
+    if operator_name == "Cast":
+        result = helper.tensor_dtype_to_np_dtype(attributes["to"]).name
+        function = operator.methodcaller("astype", result) if result in _EXACT_TYPES else None
+    if function is None or given not in ("float32", "float64"):
+        raise Varies
+    return counted(_each(partial(computed, function, given), list(map(_numbers, inputs))), result)
 
 
 def _moved(
@@ -99,7 +145,7 @@ def _moved(
         return None
     table: list[Extent] = []
     places = []
-    for array in (x.array if isinstance(x, Counts) else _whole(x) for x in inputs[:count]):
+    for array in map(_numbers, inputs[:count]):
         places.append(np.arange(len(table), len(table) + array.size).reshape(array.shape))
         table += array.flat
     results = evaluate([*places, *inputs[count:]])
@@ -118,14 +164,19 @@ def _objects(values: _Extents) -> np.ndarray:
 
 
 def _whole(value: Counts | np.ndarray) -> np.ndarray:
+    if not Counts(numbers := _numbers(value)).are_whole:
+        raise Varies
+    return numbers
+
+
+def _numbers(value: Counts | np.ndarray) -> np.ndarray:
     if isinstance(value, Counts):
         return value.array
-    if value.dtype.kind not in "iub" and not (np.isfinite(value) & (value % 1 == 0)).all():
-        raise Varies
-    return value.astype("int64").astype(object)
+    plain = [int(x) if float(x).is_integer() else float(x) for x in value.flat]
+    return _objects(plain).reshape(value.shape)
 
 
-def _each(rule: Callable[..., Extent], operands: list[np.ndarray]) -> np.ndarray:
+def _each(rule: Callable[..., Any], operands: list[np.ndarray]) -> np.ndarray:
     arrays = np.broadcast_arrays(*operands)
     values = [rule(*items) for items in zip(*(array.flat for array in arrays), strict=True)]
     return _objects(values).reshape(arrays[0].shape)
@@ -148,13 +199,29 @@ def _exact_quotient(a: Extent, b: Extent) -> Extent:
     return a // b
 
 
-def _are_equal(a: Extent, b: Extent) -> bool:
-    return bool(a == b or not (a < b or a > b))
+def _is_less(a: Extent, b: Extent) -> Extent:
+    """A truth value is 0 or 1, which is a number where the ranges settle it."""
+    return smaller(larger(b - a, 0), 1)
 
 
-_COMPARISONS: dict[str, Callable[..., Extent]] = {
-    **{"Equal": _are_equal, "Less": operator.lt, "LessOrEqual": operator.le},
-    **{"Greater": operator.gt, "GreaterOrEqual": operator.ge},
+def _are_equal(a: Extent, b: Extent) -> Extent:
+    return 1 - _is_less(a, b) - _is_less(b, a)
+
+
+def chosen(condition: Extent, a: Extent, b: Extent) -> Extent:
+    """The first where the truth value is 1, and else the second."""
+    return b + condition * (a - b) if isinstance(condition, Size) else a if condition else b
+
+
+_TRUTHS: dict[str, Callable[..., Extent]] = {
+    **{"Equal": _are_equal, "Less": _is_less, "LessOrEqual": lambda a, b: _is_less(a, b + 1)},
+    **{"Greater": lambda a, b: _is_less(b, a), "GreaterOrEqual": lambda a, b: _is_less(b, a + 1)},
+    **{"Not": lambda x: 1 - x, "And": smaller, "Or": larger},
+}
+#: IEEE 754 defines every bit of these, so NumPy's results are ONNX Runtime's.
+_IN_FLOATS: dict[str, Callable[..., np.ndarray]] = {
+    **{"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide, "Sqrt": np.sqrt},
+    **{"Floor": np.floor, "Ceil": np.ceil, "Round": np.rint},
 }
 _ARITHMETIC: dict[str, Callable[..., Extent]] = {
     **{"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Neg": operator.neg},
@@ -162,5 +229,5 @@ _ARITHMETIC: dict[str, Callable[..., Extent]] = {
     **{"Floor": lambda x: x, "Ceil": lambda x: x, "Abs": lambda x: larger(x, -x)},
     "Min": lambda *sizes: functools.reduce(smaller, sizes),
     "Max": lambda *sizes: functools.reduce(larger, sizes),
-    "Where": lambda condition, a, b: a if int(condition) else b,
+    "Where": chosen,
 }

@@ -9,12 +9,12 @@ from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 from onnx.external_data_helper import (
     ExternalDataInfo,
-    load_external_data_for_tensor,
     uses_external_data,
 )
 
 from ...errors import InputError, cause
-from .weights import is_large, set_folder
+from .graphs import tensors_in
+from .weights import bytes_in, data_file, is_large, load_data, set_folder
 
 _LFS_POINTER = b"version https://git-lfs"
 _OTHER_FORMATS = {
@@ -84,22 +84,17 @@ def _nesting(content: bytes) -> int:
 
 
 def _find_external_data(model: onnx.ModelProto, path: Path) -> None:
-    tensors = list(filter(uses_external_data, model.graph.initializer))
-    folders = [_folder_of(tensor, path) for tensor in tensors]
-    set_folder(model, folders[0] if folders else path.parent)
-    left_out = [
-        t
-        for t, folder in zip(tensors, folders, strict=True)
-        if folder == folders[0] and is_large(t)
-    ]
-    for tensor, folder in zip(tensors, folders, strict=True):
-        if folder != folders[0] or not is_large(tensor):
-            load_external_data_for_tensor(tensor, str(folder))
-            del tensor.external_data[:]
-        tensor.data_location = onnx.TensorProto.DEFAULT
-    onnx.load_external_data_for_model(model, str(path.parent))  # of attributes and subgraphs
-    for tensor in left_out:
-        tensor.data_location = onnx.TensorProto.EXTERNAL
+    initializers = filter(uses_external_data, model.graph.initializer)
+    folders = {tensor.name: _folder_of(tensor, path) for tensor in initializers}
+    set_folder(model, first := next(iter(folders.values()), path.parent))
+    count = len(model.graph.initializer)  # these come first among its tensors
+    for number, tensor in enumerate(tensors_in(model)):
+        if uses_external_data(tensor):
+            folder = folders[tensor.name] if number < count else _folder_of(tensor, path)
+            if number >= count or folder != first or not is_large(tensor):
+                load_data(tensor, folder)
+            elif ExternalDataInfo(tensor).length is None:
+                tensor.external_data.add(key="length", value=str(bytes_in(tensor)))
 
 
 def _folder_of(tensor: onnx.TensorProto, path: Path) -> Path:
@@ -111,9 +106,10 @@ def _folder_of(tensor: onnx.TensorProto, path: Path) -> Path:
     with data.open("rb") as file:
         if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
             raise InputError(f"{place}, which is {_OTHER_FORMATS[_LFS_POINTER]}")
-    if data.stat().st_size < (info.offset or 0) + (info.length or 0):
+    if data.stat().st_size < (info.offset or 0) + (info.length or bytes_in(tensor)):
         raise InputError(f"cannot read the external data of {path}: {data} is truncated")
     if not data.is_symlink():
+        data_file(info.location, path.parent)
         return path.parent
     # onnx follows no link, but a download cache links the model and its data alike.
     if data.resolve().parent != path.resolve().parent:

@@ -28,6 +28,18 @@ def operators_in(model: onnx.ModelProto) -> set[str]:
     return {node.op_type for node in (*outer, *inner)}
 
 
+def tensors_in(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """All that it stores, in any of its graphs and functions."""
+    in_functions = [node for function in model.functions for node in function.node]
+    roots = [model.graph, *(graph for node in in_functions for graph in subgraphs_of(node))]
+    graphs = [graph for root in roots for graph in graphs_in(root)]
+    for graph in graphs:
+        yield from graph.initializer
+    for node in (*in_functions, *(node for graph in graphs for node in graph.node)):
+        for attribute in node.attribute:
+            yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
+
+
 def captured_by(graph: onnx.GraphProto) -> list[str]:
     """The names that it takes from the graphs around it."""
     own = {value.name for value in (*graph.input, *graph.initializer)}
@@ -41,11 +53,13 @@ def read_by(node: onnx.NodeProto) -> list[str]:
     return [name for name in dict.fromkeys([*node.input, *captured]) if name]
 
 
-def needed_for(names: Iterable[str], graph: onnx.GraphProto) -> list[onnx.NodeProto]:
-    """The nodes that compute these values, in their order."""
-    wanted, needed = set(names), []
+def needed_for(
+    names: Iterable[str], graph: onnx.GraphProto, given: Iterable[str] = ()
+) -> list[onnx.NodeProto]:
+    """The nodes that compute these values from the `given` ones and the inputs, in their order."""
+    wanted, known, needed = set(names), set(given), []
     for node in reversed(graph.node):
-        if wanted.intersection(node.output):
+        if wanted.intersection(node.output) - known:
             needed.append(node)
             wanted.update(read_by(node))
     return needed[::-1]

@@ -21,6 +21,12 @@ KEEPING_NAN = {
     *("ReduceMean", "ReduceSum", "Sum", "Cos", "Erf", "Exp", "Gelu", "LeakyRelu", "Log", "Sin"),
     *("Sigmoid", "Tanh"),
 }
+#: Most of a model's time goes to these.
+LAYERS = {
+    *("Conv", "ConvTranspose", "DeformConv", "Einsum", "Gemm", "MatMul", "GRU", "LSTM", "RNN"),
+    *("ConvInteger", "MatMulInteger", "MatMulNBits", "QGemm", "QLinearConv", "QLinearMatMul"),
+    *("Attention", "GroupQueryAttention", "MultiHeadAttention", "FusedMatMul"),
+}
 #: Their results differ from call to call, so they are never folded into constants.
 RANDOM = {
     *("Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform"),
@@ -33,7 +39,7 @@ REQUANTISING = {
     *("QLinearSigmoid", "QLinearSoftmax", "QLinearWhere"),
 }
 #: They round values to whole steps. DequantizeLinear does not: weights alone round nothing.
-QUANTISING = {"DynamicQuantizeLinear", "QuantizeLinear", *REQUANTISING}
+QUANTISING = {"DynamicQuantizeLinear", "DynamicQuantizeLSTM", "QuantizeLinear", *REQUANTISING}
 #: Their second and third outputs are statistics, which stay in float32 for a float16 input.
 WITH_STATISTICS = {
     *("EmbedLayerNormalization", "LayerNormalization", "SimplifiedLayerNormalization"),

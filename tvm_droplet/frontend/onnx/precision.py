@@ -1,8 +1,12 @@
 """An ONNX model in float64, to tell rounding from error. It shares no code with our compiler."""
 
+import contextlib
 import gc
 import hashlib
+import sys
+import time
 import warnings
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
@@ -25,6 +29,7 @@ from .weights import embedded, set_aside
 _NARROW = TensorProto.FLOAT, TensorProto.FLOAT16
 _STASHING = "GroupNormalization", "RMSNormalization"  # they compute in float32 unless told
 _KEPT_BYTES = 1 << 23  # of one run's outputs, which the check of an export asks for again
+_EVALUATOR_SECS = 20.0  # onnx's evaluator takes some operators an element at a time, for hours
 _SAME_MEANING = Tolerance(5e-2, 1e-3)
 
 
@@ -78,13 +83,29 @@ def _outputs(model: onnx.ModelProto, inputs: dict[str, np.ndarray]) -> list[np.n
     except InputError:
         pass
     try:
-        with warnings.catch_warnings(), np.errstate(all="ignore"):
+        with warnings.catch_warnings(), np.errstate(all="ignore"), _limited(_EVALUATOR_SECS):
             warnings.simplefilter("ignore")
             return [np.asarray(x) for x in ReferenceEvaluator(embedded(model)).run(None, inputs)]
     except Exception:  # it raises many types
         return None
     finally:
         gc.collect()  # the evaluator's cycles hold several times the model's size
+
+
+@contextlib.contextmanager
+def _limited(secs: float) -> Iterator[None]:
+    """It raises at the first call after that time, in any thread, which a signal could not."""
+    deadline, former = time.monotonic() + secs, sys.gettrace()
+
+    def watch(*_: object) -> None:
+        if time.monotonic() > deadline:
+            raise TimeoutError
+
+    sys.settrace(watch)
+    try:
+        yield
+    finally:
+        sys.settrace(former)
 
 
 def _widened(array: np.ndarray) -> np.ndarray:

@@ -17,12 +17,13 @@ _READ_IMAGES = {
     *("Conv", "ConvTranspose", "GridSample", "Resize", "Upsample", "GlobalMaxPool", "MaxPool"),
     *_READ_BOXES,
 }
+_RECURRENT = {"DynamicQuantizeLSTM", "GRU", "LSTM", "RNN"}  # ONNX Runtime's gates swallow a NaN
 FLOAT_TYPES = onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE
 
 
 def probes_for(graph: onnx.GraphProto) -> list[Probe]:
     operators, probes = {node.op_type for node in nodes_in(graph)}, list(GENERAL)
-    if operators & _READ_MASKS and not operators & _READ_IMAGES:
+    if operators & _READ_MASKS and not operators & (_READ_IMAGES | _RECURRENT):
         probes += MASKS
     if operators <= KEEPING_NAN:
         probes += NANS

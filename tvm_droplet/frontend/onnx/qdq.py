@@ -27,7 +27,7 @@ def with_quantised_products(graph: onnx.GraphProto, folder: str) -> onnx.GraphPr
     for node in graph.node:
         settings = attribute_values(node)
         is_plain = all(settings.get(key, value) == value for key, value in _PLAIN_GEMM.items())
-        if node.op_type not in ("Conv", "MatMul", "Gemm") or not is_plain:
+        if node.op_type not in ("Conv", "ConvTranspose", "MatMul", "Gemm") or not is_plain:
             continue
         x, w = (makers.get(name) for name in node.input[:2])
         if w is None or not all(name in stored for name in filter(None, w.input)):

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,6 +14,7 @@ from onnx import helper
 from ...errors import InputError
 from ...graph.relax_graph import WEIGHT_TYPES
 from ...runtime.tensors import Arrays, Specs
+from ...shapes.ranges import sizes_that_turn
 from ...shapes.settling import Shapes, Typical
 from ...verify.agreement import QUANTISED, Tolerance
 from ...verify.inputs import draw_inputs
@@ -21,10 +22,11 @@ from ...verify.probing import Probing
 from ...verify.reference import Reference, Run, compute_reference
 from ..model import Imported, Ranges
 from ..sized_checks import SizedChecks, at_usual_sizes
+from .advice import with_advice
 from .blame import single_nodes
 from .branches import switchable
 from .by_layer import by_layer
-from .cutting import cut
+from .cutting import WHOLE, Part, cut
 from .file import load_onnx
 from .graphs import operators_in
 from .importer import import_model
@@ -55,12 +57,13 @@ def read_onnx(
     shapes: Shapes,
     given: Arrays,
     seed: int = 0,
-    outputs: Sequence[str] = (),
+    part: Part = WHOLE,
     judge: Run | None = None,
     typical: Typical | None = None,
 ) -> Imported:
     """`judge` gives the right outputs in place of ONNX Runtime."""
-    proto, original, ignored = _open(source, outputs)
+    part = part._replace(fed=(*shapes, *given))
+    proto, original, ignored = _open(source, part)
     name = source.stem if isinstance(source, Path) else proto.graph.name or "model"
     shapes = {key: shape for key, shape in shapes.items() if key not in ignored}
     given = {key: array for key, array in given.items() if key not in ignored}
@@ -78,9 +81,9 @@ def read_onnx(
     del proto  # a copy of the weights
     with folding as folded:
         try:
-            mod, general = import_model(folded, declared, dimensions)
+            mod, general, dimensions, conditions = import_model(folded, declared, dimensions, given)
         except Refusal as refusal:
-            raise refusal.with_advice(computed) from None
+            raise with_advice(refusal, folded.graph, computed) from None
         specs, given = at_usual_sizes(general, dimensions, given)
         reference = compute_reference(run, specs, given, names, tolerance, seed=seed)
         reference = replace(
@@ -90,7 +93,7 @@ def read_onnx(
         )
         with contextlib.ExitStack() as stack:
             if dimensions and (is_quantised or "If" in operators):  # these checks take one size
-                folded = stack.enter_context(normalised(_open(original, ())[0], specs))
+                folded = stack.enter_context(normalised(_open(original)[0], specs))
             branches, unchecked = switchable(
                 folded, specs, reference, kinds, seed, has_users_inputs=bool(given)
             )
@@ -100,18 +103,22 @@ def read_onnx(
         return judge or open_reference(original)
 
     probing = Probing(open_run, specs, kinds, seed)
+    turning = filter(None, (sizes_that_turn(x, dimensions) for x in conditions))
+    other_branches = list({str(sizes): sizes for sizes in turning}.values())
 
     def probes(ordinary: Reference) -> Iterator[Reference]:
         if judge and given:
             yield from _beside_the_example(judge, specs, ordinary, seed)
         yield from probing(ordinary)
+        for sizes in other_branches:
+            yield from checks.probed(ordinary, sizes, kinds)
 
     def nodes(whole: Reference) -> Iterator[Imported]:
-        with normalised(_open(original, ())[0], specs) as again:
+        with normalised(_open(original)[0], specs) as again:
             yield from single_nodes(again, whole)
 
     def open_peer(threads: int) -> Run:
-        as_saved = _open(source, outputs, exactly=False)[1] if is_quantised else original
+        as_saved = _open(source, part, exactly=False)[1] if is_quantised else original
         return partial(run_session, open_session(as_saved, threads))
 
     if is_quantised:
@@ -137,7 +144,7 @@ def read_onnx(
 
 
 def _nudged(source: Source, specs: Specs, inputs: Arrays) -> Iterator[list[np.ndarray]]:
-    with set_aside(_open(source, ())[0]) as proto:
+    with set_aside(_open(source)[0]) as proto:
         if opset_of(proto) >= LEAST_OPSET:  # as it is, for that is what the reference runs
             yield from nudged_runs(proto, inputs)
             return
@@ -175,11 +182,11 @@ def _output_names(graph: onnx.GraphProto) -> list[str]:
 
 
 def _open(
-    source: Source, outputs: Sequence[str], *, exactly: bool = True
+    source: Source, part: Part = WHOLE, *, exactly: bool = True
 ) -> tuple[onnx.ModelProto, Source, set[str]]:
     """The model, the same for ONNX Runtime, and the inputs that have been cut off."""
     whole = load_onnx(source) if isinstance(source, Path) else source
-    proto = cut(whole, outputs) if outputs else whole
+    proto = cut(whole, part)
     proto = within_reach(with_unsigned_weights(proto) if exactly else proto)
     ignored = {v.name for v in whole.graph.input} - {v.name for v in proto.graph.input}
     # Reading the file again when needed spares holding a copy of the weights while tuning.

@@ -1,11 +1,12 @@
 """Everything in a model that cannot be imported, in one message."""
 
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...errors import InputError
 from .graphs import describe
+
+_MOST_CAUSES = 3
 
 
 @dataclass(frozen=True)
@@ -14,21 +15,19 @@ class Fault:
     operator: str
     #: As in "is not supported: ...". There is none for an operator that is unknown.
     reason: str = ""
+    #: Whether it would go if the inputs that choose a branch were dimensions.
+    needs_switches: bool = False
 
 
 class Refusal(InputError):
     """`before` are the last values that depend on none of the faults."""
 
     def __init__(self, faults: Sequence[Fault], before: Sequence[str] = ()) -> None:
-        super().__init__("; ".join(_causes(faults)))
+        causes = _causes(faults)
+        if len(causes) > _MOST_CAUSES:
+            causes[_MOST_CAUSES:] = [f"and {len(causes) - _MOST_CAUSES} more causes"]
+        super().__init__("; ".join(causes))
         self.faults, self.before = list(faults), list(before)
-
-    def with_advice(self, names: set[str]) -> InputError:
-        """`names` are those in the user's file, which folding may have changed."""
-        if not self.before or not names.issuperset(self.before):
-            return InputError(str(self))
-        flag = f"--outputs {shlex.quote(','.join(self.before))}"
-        return InputError(f"{self}; the model can be cut before that, with {flag}")
 
 
 def _causes(faults: Sequence[Fault]) -> list[str]:

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -16,15 +16,16 @@ from tvm import relax
 from ...errors import InputError, cause
 from ...runtime.dimensions import Dimension, as_text
 from ...runtime.tensors import TensorSpec
-from ...shapes.ranges import formula_of, largest_checked
-from ...shapes.sizes import Varies
+from ...shapes.ranges import formula_of, largest_checked, variables_of
+from ...shapes.sizes import Extent, Size, Varies
 from ..memory import require_memory
 from .alone import definition_of, evaluated, has_definition
 from .converters import attributes_of, convert, has_converter
 from .counts import Arrays, Counts, folded
 from .graphs import describe, needed_for, nodes_in, read_by, subgraphs_of
 from .operators import RANDOM
-from .ops.node import DependsOnData, Mismatch, Node, Result, shape_of
+from .ops.branching import UnequalBranches
+from .ops.node import DependsOnData, Mismatch, Node, Operand, Result, shape_of
 from .qdq import with_quantised_products
 from .refusal import Fault, Refusal
 from .sessions import opset_of
@@ -55,8 +56,8 @@ class Walker:
     limits: dict[relax.Expr, int] = field(default_factory=dict)
     #: The name of the node that gives each value.
     origins: dict[relax.Expr, str] = field(default_factory=dict)
-    #: Inside a branch, which is computed either way.
-    is_taken: relax.Expr | None = None
+    #: The formulas by which the sizes decide a branch.
+    conditions: list[Size] = field(default_factory=list)
 
     def run(self, graph: onnx.GraphProto, outer: Mapping[str, Value]) -> list[Value]:
         """The graph's outputs. `outer` has its inputs, and what it takes from around it."""
@@ -95,6 +96,8 @@ class Walker:
             return [], refusal.faults
         except InputError:
             raise
+        except UnequalBranches as error:
+            return [], [Fault(node.name, node.op_type, f"is not supported: {error}", True)]
         except Mismatch as error:
             a, b = (as_text(formula_of(size, self.dimensions)) for size in error.args)
             reason = f"needs the sizes {a} and {b} to be equal, and the ranges do not say so"
@@ -106,8 +109,6 @@ class Walker:
             inputs = [scope[name] for name in node.input if name]
             if reason and any(map(is_varying, inputs)):
                 reason = f"cannot be imported for a range of sizes: {cause(error)}"
-            if not all(is_static(x.ty) or is_varying(x) for x in inputs if is_tensor(x)):
-                reason = "is not supported: an If before it has branches of different shapes"
             return self._stand_ins(node, scope), [Fault(node.name, node.op_type, reason)]
 
     def _stand_ins(self, node: onnx.NodeProto, scope: Mapping[str, Value]) -> list[Value]:
@@ -143,7 +144,7 @@ class Walker:
             if is_static(result.ty) or is_varying(result):
                 label, dtype = describe(node.name, node.op_type), str(result.ty.dtype)
                 require_memory([], [TensorSpec(label, largest_checked(shape_of(result)), dtype)])
-            elif node.op_type != "If":
+            else:
                 if any(map(is_varying, inputs)):
                     raise _mismatch_among(inputs) or Varies()
                 raise DependsOnData
@@ -179,28 +180,36 @@ class Walker:
         return [results.pop(0) if name else None for name in node.output]
 
     def _prepared(self, node: onnx.NodeProto, scope: Mapping[str, Value]) -> Node:
-        def operand(value: Value) -> relax.Expr | Counts:
+        def operand(value: Value) -> Operand:
             return value if isinstance(value, Counts) else expression_of(value)
 
-        def run(
-            graph: onnx.GraphProto, given: Mapping, is_taken: relax.Expr | None
-        ) -> list[relax.Expr]:
-            return list(map(expression_of, replace(self, is_taken=is_taken).run(graph, given)))
-
+        operands = [operand(scope[name]) if name else None for name in node.input]
         return Node(
             node.op_type,
             node.domain,
             self.builder,
-            [operand(scope[name]) if name else None for name in node.input],
+            self._with_one_formula(operands) if self.dimensions else operands,
             attributes_of(node),
             opset_of(self.model),
             note_index=self._note_index,
-            is_taken=self.is_taken,
             apply=self._apply,
-            run=run,
-            captured={n: expression_of(scope[n]) for n in read_by(node) if subgraphs_of(node)},
-            has_ranges=bool(self.dimensions),
+            run=lambda graph, given: list(map(operand, self.run(graph, given))),
+            evaluate=lambda other, arrays: evaluated(other, self.model, arrays),
+            captured={n: operand(scope[n]) for n in read_by(node) if subgraphs_of(node)},
+            variables=variables_of(self.dimensions),
+            note_condition=self.conditions.append,
         )
+
+    def _with_one_formula(self, operands: list[Operand | None]) -> list[Operand | None]:
+        """For sizes that are always equal. TVM would not broadcast them, unless it can prove it."""
+        first: dict[Extent, Extent] = {}
+        for position, value in enumerate(operands):
+            if is_tensor(value) and is_varying(value):
+                own = shape_of(value)
+                shape = [first.setdefault(size, size) for size in own]
+                if str(shape) != str(own):
+                    operands[position] = self.builder.emit(relax.op.reshape(value, shape))
+        return operands
 
     def _apply(self, operator: str, *inputs: relax.Expr | None, **attributes: Any) -> relax.Expr:
         names = ["" if value is None else f"x{i}" for i, value in enumerate(inputs)]
@@ -208,12 +217,12 @@ class Walker:
         return expression_of(self._results(node, dict(zip(names, inputs, strict=True)))[0])
 
     def _note_index(self, indices: relax.Expr, length: int) -> None:
-        """Trace them back to an input. In a branch, which may not be taken, they limit nothing."""
+        """Trace them back to an input. A branch or a loop has only its own, and limits none."""
         if isinstance(indices, relax.Call) and _keeps_values(indices):
             self._note_index(indices.args[0], length)
         elif isinstance(indices, relax.Var) and self.builder.lookup_binding(indices) is not None:
             self._note_index(self.builder.lookup_binding(indices), length)
-        elif self.is_taken is None:
+        else:
             self.limits[indices] = min(length, self.limits.get(indices, length))
 
 

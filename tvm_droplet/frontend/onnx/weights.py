@@ -6,6 +6,7 @@ A model in memory names the folder of those files in its metadata.
 import contextlib
 import copy
 import math
+import re
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -13,9 +14,10 @@ from pathlib import Path
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
-from onnx.external_data_helper import load_external_data_for_tensor, uses_external_data
+from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
-from ...errors import InputError, cause, writing_to
+from ...errors import InputError, writing_to
+from .graphs import tensors_in
 
 #: Of elements. Shape inference reads only what is inside the protobuf.
 LARGEST_INSIDE = 1024
@@ -43,7 +45,8 @@ def array_of(tensor: TensorProto, folder: str) -> np.ndarray:
 def embedded(model: onnx.ModelProto) -> onnx.ModelProto:
     """A copy that needs no other file."""
     model = copy.deepcopy(model)
-    onnx.load_external_data_for_model(model, folder_of(model))
+    for tensor in filter(uses_external_data, tensors_in(model)):
+        load_data(tensor, Path(folder_of(model)))
     helper.set_model_props(model, {})
     return model
 
@@ -91,9 +94,37 @@ def _read_in(tensor: TensorProto, folder: str) -> TensorProto:
     if not uses_external_data(tensor):
         return tensor
     tensor = copy.deepcopy(tensor)
-    try:
-        load_external_data_for_tensor(tensor, folder)
-    except (OSError, ValueError, onnx.checker.ValidationError) as error:
-        raise InputError(f"cannot read the model's external data: {cause(error)}") from None
-    tensor.data_location = TensorProto.DEFAULT
+    load_data(tensor, Path(folder))
     return tensor
+
+
+def load_data(tensor: TensorProto, folder: Path) -> None:
+    """Into the tensor. onnx's own reader refuses a file that has a second hard link."""
+    info = ExternalDataInfo(tensor)
+    path, length = data_file(info.location, folder), info.length or bytes_in(tensor)
+    try:
+        with path.open("rb") as file:
+            file.seek(info.offset or 0)
+            data = file.read(length)
+    except OSError as error:
+        raise InputError(
+            f"cannot read the model's external data {path}: {error.strerror}"
+        ) from None
+    if len(data) < length:
+        raise InputError(f"cannot read the model's external data: {path} is truncated")
+    tensor.raw_data, tensor.data_location = data, TensorProto.DEFAULT
+    del tensor.external_data[:]
+
+
+def data_file(location: str, folder: Path) -> Path:
+    """A model must not make a library of any file that its user can read."""
+    if not (folder / location).resolve().is_relative_to(folder.resolve()):
+        raise InputError(f"the model's external data {location!r} lies outside its folder")
+    return folder / location
+
+
+def bytes_in(tensor: TensorProto) -> int:
+    """By its shape, since a file need not say."""
+    dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
+    narrow = re.match(r"(?:u?int|float)([246])(?!\d)", dtype.name)
+    return math.ceil(math.prod(tensor.dims) * (int(narrow[1]) / 8 if narrow else dtype.itemsize))

@@ -124,6 +124,8 @@ static int run(PUBLIC(model) *model, const void *const *inputs, void *const *out
   if (check_sizes(sizes)) return BAD_INPUT;
   char *given[TENSORS];
   for (int i = 0; i < TENSORS; i++) given[i] = i < INPUTS ? (char *)inputs[i] : outputs[i - INPUTS];
+  const char *name = disagreeing(given, sizes);
+  if (name) return fail(BAD_INPUT, "input '%s' is not the size given for its dimension", name);
   Call *call = begin_call(model);
   if (!call) return FAILED;
   int status = run_call(call, model->variant, given, sizes);

@@ -1,8 +1,11 @@
 /* The one kind of work that TVM's kernels leave to its runtime: sort, argsort and top-k. */
+#pragma GCC optimize("O3")
 #include <stdlib.h>
 #include <string.h>
 
 #include "runtime.h"
+
+enum { BLOCK = 32 }; /* floats that are passed over at once, if none of them can be among the first */
 
 typedef struct {
   uint64_t key;
@@ -10,18 +13,60 @@ typedef struct {
 } Entry;
 
 /* A number's bits, changed so that they compare as the number does. */
-static uint64_t key_of(const char *element, DLDataType type) {
+static inline uint64_t key_of(const char *element, DLDataType type) {
   uint64_t bits = 0, sign = (uint64_t)1 << (type.bits - 1);
-  memcpy(&bits, element, type.bits / 8);
+  if (type.bits == 32) bits = *(const uint32_t *)element;
+  else memcpy(&bits, element, type.bits / 8);
   if (type.code == kDLInt) return bits ^ sign;
   if (type.code != kDLFloat && type.code != kDLBfloat) return bits;
   return bits & sign ? sign - (bits ^ sign) : sign + bits;
 }
 
 /* Ties keep their order. */
-static int compare(const void *first, const void *second) {
-  const Entry *a = first, *b = second;
-  return a->key != b->key ? (a->key < b->key ? -1 : 1) : (a->place < b->place ? -1 : 1);
+static inline int follows(Entry a, Entry b) {
+  return (a.key > b.key) | ((a.key == b.key) & (a.place > b.place));
+}
+
+/* Put an entry into the heap's gap at `at`. The one that comes last in the order stays on top. */
+static inline void sink(Entry *heap, int64_t count, int64_t at, Entry entry) {
+  for (int64_t child; (child = 2 * at + 1) < count; at = child) {
+    if (child + 1 < count) child += follows(heap[child + 1], heap[child]);
+    if (!follows(heap[child], entry)) break;
+    heap[at] = heap[child];
+  }
+  heap[at] = entry;
+}
+
+/* Whether any of a block may come before the limit. Comparisons with a NaN say that it may. */
+static inline int may_enter(const float *block, float limit, int is_ascending) {
+  int any = 0;
+  if (is_ascending) for (int i = 0; i < BLOCK; i++) any |= !(block[i] >= limit);
+  else for (int i = 0; i < BLOCK; i++) any |= !(block[i] <= limit);
+  return any;
+}
+
+/* The first `kept` of a row whose elements are `step` bytes apart, in their order. */
+static void select_first(Entry *heap, int64_t kept, const char *row, int64_t length, int64_t step,
+                         DLDataType type, int is_ascending) {
+  uint64_t flip = is_ascending ? 0 : ~(uint64_t)0;
+  int has_blocks = type.code == kDLFloat && type.bits == 32 && step == sizeof(float);
+  for (int64_t i = kept - 1; i >= 0; i--)
+    sink(heap, kept, i, (Entry){key_of(row + i * step, type) ^ flip, i});
+  for (int64_t start = kept; start < length; start += BLOCK) {
+    const float *floats = (const float *)row;
+    int64_t end = size_min(start + BLOCK, length);
+    if (has_blocks && end - start == BLOCK && !may_enter(floats + start, floats[heap->place], is_ascending))
+      continue;
+    for (int64_t i = start; i < end; i++) {
+      uint64_t key = key_of(row + i * step, type) ^ flip;
+      if (key < heap->key) sink(heap, kept, 0, (Entry){key, i});
+    }
+  }
+  for (int64_t count = kept - 1; count > 0; count--) {
+    Entry moved = heap[count];
+    heap[count] = heap[0];
+    sink(heap, count, 0, moved);
+  }
 }
 
 static void store_place(const DLTensor *places, int64_t at, int64_t place) {
@@ -36,21 +81,19 @@ static void store_place(const DLTensor *places, int64_t at, int64_t place) {
 static int rank(const DLTensor *x, const DLTensor *values, const DLTensor *places, int64_t axis,
                 int is_ascending) {
   axis += axis < 0 ? x->ndim : 0;
-  int64_t length = x->shape[axis], kept = (values ? values : places)->shape[axis];
+  int64_t length = x->shape[axis], room = (values ? values : places)->shape[axis];
   int64_t before = 1, after = 1, size = x->dtype.bits / 8;
   for (int i = 0; i < axis; i++) before *= x->shape[i];
   for (int i = axis + 1; i < x->ndim; i++) after *= x->shape[i];
-  Entry *entries = allocate(length * sizeof(Entry));
+  int64_t kept = size_min(room, length);
+  if (!kept) return 0;
+  Entry *entries = allocate(kept * sizeof(Entry));
   if (!entries) return -1;
   for (int64_t row = 0; row < before * after; row++) {
     const char *first = (char *)x->data + (row / after * length * after + row % after) * size;
-    for (int64_t i = 0; i < length; i++) {
-      uint64_t key = key_of(first + i * after * size, x->dtype);
-      entries[i] = (Entry){is_ascending ? key : ~key, i};
-    }
-    qsort(entries, length, sizeof(Entry), compare);
-    for (int64_t i = 0; i < kept && i < length; i++) {
-      int64_t at = (row / after * kept + i) * after + row % after, place = entries[i].place;
+    select_first(entries, kept, first, length, after * size, x->dtype, is_ascending);
+    for (int64_t i = 0; i < kept; i++) {
+      int64_t at = (row / after * room + i) * after + row % after, place = entries[i].place;
       if (values) memcpy((char *)values->data + at * size, first + place * after * size, size);
       if (places) store_place(places, at, place);
     }

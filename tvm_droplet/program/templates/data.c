@@ -16,6 +16,15 @@ const PUBLIC(range) ranges[] = {
 };
 {% endif %}
 
+const char *disagreeing(char *const *inputs, const int64_t *sizes) {
+{% for spec in inputs %}
+{% if spec.holds %}
+  if (inputs[{{ loop.index0 }}] && !*inputs[{{ loop.index0 }}] != !{{ places[spec.holds] }}) return tensors[{{ loop.index0 }}].name;
+{% endif %}
+{% endfor %}
+  return 0;
+}
+
 size_t measure(int tensor, const int64_t *sizes, int64_t *shape) {
   switch (tensor) {
 {% for spec in inputs + outputs %}

@@ -15,6 +15,8 @@ extern const PUBLIC(tensor) tensors[INPUTS + OUTPUTS];
 extern const PUBLIC(range) ranges[DIMENSIONS];
 {% endif %}
 
+/* The name of an input that holds a dimension, and another value than its size; or null. */
+const char *disagreeing(char *const *inputs, const int64_t *sizes);
 /* A tensor's bytes, and its shape if there is a place for that. */
 size_t measure(int tensor, const int64_t *sizes, int64_t *shape);
 #pragma GCC visibility pop

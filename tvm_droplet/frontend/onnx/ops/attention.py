@@ -79,7 +79,7 @@ def _projecting_attention(node: Node) -> relax.Expr:
             _after(node, node.apply("Gather", past, constant(i, "int64")), new)
             for i, new in enumerate((k, v))
         )
-    output = _with_padding(node, q, k, v, mask, added)
+    output = _with_padding(node, q, k, v, mask, added, shape_of(k)[2] - shape_of(q)[2])
     if node.output_count == 1:
         return output
     return relax.Tuple([output, op.concat([op.expand_dims(k, 0), op.expand_dims(v, 0)])])
@@ -97,7 +97,8 @@ def _multi_head_attention(node: Node) -> relax.Expr:
             part = part if bias is None else op.add(part, sliced(bias, 0, start, stop))
             parts[i], start = _by_head(node, part, node.attributes["num_heads"]), stop
     k, v = _after(node, past_k, parts[1]), _after(node, past_v, parts[2])
-    return relax.Tuple([_with_padding(node, parts[0], k, v, mask, added), k, v])
+    past = shape_of(k)[2] - shape_of(node.builder.normalize(parts[1]))[2]
+    return relax.Tuple([_with_padding(node, parts[0], k, v, mask, added, past), k, v])
 
 
 @converts("GroupQueryAttention")
@@ -212,9 +213,10 @@ def _with_padding(
     v: relax.Expr,
     mask: relax.Expr | None,
     added: relax.Expr | None,
+    past: Extent,
 ) -> relax.Expr:
     """ONNX Runtime's masks: the ends (and then the starts) of the sequences, or ones and zeros."""
-    (batch, _, queries, _), keys = shape_of(q), shape_of(k)[2]
+    batch, keys = shape_of(q)[0], shape_of(k)[2]
     bias = None
     if mask is not None:
         if mask.ty.ndim == 1:
@@ -233,7 +235,10 @@ def _with_padding(
         bias = _bias(node, q, is_open, node.attributes.get("mask_filter_value", -1e4))
     if node.attributes.get("unidirectional"):
         # It hides later keys by the lowest number, so a query masked by that attends to them too.
-        (is_earlier,) = _window(node, q, keys, node.size(keys - queries), -1, 0)
+        (is_earlier,) = _window(node, q, keys, node.size(past), -1, 0)
+        if keys != past + (queries := shape_of(q)[2]):  # it hides none from the last query
+            is_last = op.equal(node.reshape(node.steps(queries), [-1, 1]), node.size(queries - 1))
+            is_earlier = node.emit(op.logical_or(is_earlier, is_last))
         lowest = constant_like(q, np.finfo("float32").min)
         bias = node.apply(
             "Where", is_earlier, constant_like(q, 0) if bias is None else bias, lowest

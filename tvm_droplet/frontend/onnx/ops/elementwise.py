@@ -115,21 +115,12 @@ def _is_inf(node: Node) -> relax.Expr:
     return op.logical_or(op.equal(x, constant_like(x, high)), op.equal(x, constant_like(x, low)))
 
 
-@converts("Div")
-def _divide(node: Node) -> relax.Expr:
-    a, b = node.inputs
-    is_whole = "int" in str(b.ty.dtype)
-    return node.stock([a, node.unless_skipped(b, 1) if is_whole else b], node.attributes)
-
-
 @converts("Mod")
 def _mod(node: Node) -> relax.Expr:
     """TVM's ``a - trunc(a / b) * b`` loses large quotients, infinities and the sign of zero."""
     a, b = node.inputs
     if "float" not in str(a.ty.dtype):
-        return (op.mod if node.attributes.get("fmod") else op.floor_mod)(
-            a, node.unless_skipped(b, 1)
-        )
+        return (op.mod if node.attributes.get("fmod") else op.floor_mod)(a, b)
     rest = _from_c_library(node, "fmod", a, b)
     if not node.attributes.get("fmod"):  # the sign is the divisor's
         is_opposite = op.less(op.multiply(op.sign(rest), b), constant_like(b, 0))

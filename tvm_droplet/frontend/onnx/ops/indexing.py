@@ -28,12 +28,15 @@ def _indexed(node: Node) -> relax.Expr:
     else:
         first = node.attributes.get("batch_dims", 0)
         lengths = np.array(shape_of(table)[first:][: shape_of(indices)[-1]])
+    if not updates and constant_of(indices) is None and 0 not in shape_of(table):
+        _note_limit(node, indices, lengths)
+        return _gather_by_element(node, table, indices)
     indices = _checked(node, _from_start(node, indices, lengths), lengths)
     return node.stock([table, indices, *updates], node.attributes)
 
 
 def _gather_by_element(node: Node, table: relax.Expr, indices: relax.Expr) -> relax.Expr:
-    """For sizes that vary. The guards see each coordinate apart."""
+    """The guards see each coordinate apart."""
     first, axis = node.attributes.get("batch_dims", 0), node.attributes.get("axis", 0)
 
     def gather(values: te.Tensor, at: te.Tensor) -> te.Tensor:
@@ -54,7 +57,16 @@ def _gather_by_element(node: Node, table: relax.Expr, indices: relax.Expr) -> re
 
         return te.compute([*at.shape[:-1], *values.shape[first + count :]], element)
 
-    return node.builder.emit_te(gather, table, node.unless_skipped(indices, 0))
+    return node.builder.emit_te(gather, table, indices)
+
+
+@converts("SequenceAt")
+def _sequence_at(node: Node) -> relax.Expr:
+    """TVM does not count from the end."""
+    sequence, position = node.data, int(np.ravel(node.setting(1))[0])
+    if not -(length := len(sequence.ty.fields)) <= position < length:
+        raise ValueError(f"its position {position} is outside a sequence of {length}")
+    return node.emit(relax.TupleGetItem(sequence, position % length))
 
 
 @converts("MaxUnpool")
@@ -112,14 +124,18 @@ def _from_start(
         if ((known < 0) | (known >= lengths)).any():
             raise ValueError("one of its constant indices is outside the table")
         return constant_like(indices, known)
-    # One limit for unequal axes would refuse valid coordinates.
-    if lengths.min() == lengths.max() > 0:
-        node.note_index(indices, int(lengths.min()))
+    _note_limit(node, indices, lengths)
     if not wraps:
         return indices
     is_negative = op.less(indices, constant_like(indices, 0))
     counted = op.where(is_negative, op.add(indices, constant_like(indices, lengths)), indices)
     return node.builder.emit(counted)
+
+
+def _note_limit(node: Node, indices: relax.Expr, lengths: np.ndarray) -> None:
+    """One limit for unequal axes would refuse valid coordinates."""
+    if lengths.min() == lengths.max() > 0:
+        node.note_index(indices, int(lengths.min()))
 
 
 def _checked(node: Node, indices: relax.Expr, lengths: np.ndarray) -> relax.Expr:
@@ -144,4 +160,4 @@ def _take(node: Node, table: relax.Expr, places: relax.Expr, axis: int) -> relax
             shape, lambda *i: values(*i[:axis], at(*i[axis:after]), *i[after:]), name="take"
         )
 
-    return node.builder.emit_te(take, table, node.unless_skipped(places, 0))
+    return node.builder.emit_te(take, table, places)

@@ -28,7 +28,7 @@ def checked(
     return node.builder.emit_te(
         look_up,
         node.steps(most - least + 1, least),
-        node.unless_skipped(values, least),
+        values,
         primfunc_name_hint=f"range_check_of_{name}",
         # Without a mark, the checks of two inputs could be equal, and would then share one name.
         primfunc_attrs={"op_pattern": _OPAQUE, "droplet.checks": name},

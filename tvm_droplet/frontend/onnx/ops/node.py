@@ -12,10 +12,22 @@ import tvm
 from tvm import relax, te, tirx
 from tvm.relax.frontend.onnx.onnx_frontend import _get_convert_map, onnx_input
 
-from ....shapes.sizes import Extent, Varies, expression_of, size_of, varies
+from ....shapes.sizes import (
+    Extent,
+    Size,
+    Variable,
+    Varies,
+    expression_of,
+    size_of,
+    straightened,
+    varies,
+)
 from ..counts import Counts
 
 STOCK = _get_convert_map()
+
+#: A value of the graph. The results of arithmetic on sizes are still formulas.
+Operand: TypeAlias = relax.Expr | Counts
 
 
 class DependsOnData(Exception):
@@ -36,22 +48,23 @@ class Node:
     operator: str
     domain: str
     builder: relax.BlockBuilder
-    #: Its inputs, of which the results of arithmetic on sizes are still formulas.
-    operands: list[relax.Expr | Counts | None]
+    operands: list[Operand | None]
     attributes: dict[str, Any]
     opset: int
     #: Tells the importer that a value indexes a table of some length.
     note_index: Callable[[relax.Expr, int], None]
-    #: For a node in a branch, which is computed either way.
-    is_taken: relax.Expr | None
     #: Another ONNX operator, as in ``apply("Conv", x, w, group=2)``. Constants are folded.
     apply: Callable[..., relax.Expr]
-    #: The outputs of a subgraph, from the values that it reads and its `is_taken`.
-    run: Callable[[onnx.GraphProto, Mapping[str, relax.Expr], relax.Expr | None], list[relax.Expr]]
+    #: The outputs of a subgraph, from the values that it reads.
+    run: Callable[[onnx.GraphProto, Mapping[str, Operand]], list[Operand]]
+    #: The same by ONNX Runtime, for any node and on arrays. `None` if it cannot.
+    evaluate: Callable[[onnx.NodeProto, Mapping[str, np.ndarray]], list | None]
     #: What its subgraphs read from around them.
-    captured: Mapping[str, relax.Expr]
-    #: Whether any dimension of the model has a range.
-    has_ranges: bool
+    captured: Mapping[str, Operand]
+    #: Those of the model's dimensions that have ranges.
+    variables: Sequence[Variable]
+    #: Tells the importer that a branch is taken by the sizes, where this formula is 1.
+    note_condition: Callable[[Size], None]
     #: Whether its inputs were float16, and have been cast to float32.
     is_widened: bool = False
 
@@ -96,12 +109,6 @@ class Node:
 
         return self.builder.emit_te(steps, *map(expression_of, (count, start, step)))
 
-    def unless_skipped(self, value: relax.Expr, harmless: Extent) -> relax.Expr:
-        """An index or a divisor must not raise in a branch that is not taken."""
-        if self.is_taken is None or constant_of(value) is not None:
-            return value
-        return self.emit(relax.op.where(self.is_taken, value, constant_like(value, harmless)))
-
     def optional(self, position: int) -> relax.Expr | None:
         """One operand as a tensor. For formulas, that takes a kernel which writes them."""
         operand = self._operand(position)
@@ -116,10 +123,10 @@ class Node:
         """An operand that holds sizes or places, which are numbers or formulas of the ranges."""
         if (operand := self._operand(position)) is None:
             return list(default)
-        if isinstance(operand, Counts):
+        if isinstance(operand, Counts) and operand.are_whole:
             return list(operand.array.flat)
         if (known := constant_of(operand)) is None:
-            if self.has_ranges:
+            if self.variables:
                 raise DependsOnData(on="data, or on a size in a way that is no formula")
             raise DependsOnData
         if known.dtype.kind == "f" and (known != np.trunc(known)).any():
@@ -154,7 +161,7 @@ class Node:
 
 #: What a converter gives. Sizes come as `Counts`, or as an array if none of them varies.
 Result: TypeAlias = relax.Expr | Counts | np.ndarray
-Converter = Callable[[Node], Result]
+Converter = Callable[[Node], Result | list[Result]]
 CONVERTERS: dict[str, Converter] = {}
 
 
@@ -179,7 +186,9 @@ def filled_in(shape: Sequence[Extent], old: Sequence[Extent]) -> list[Extent]:
         if size in left:
             left.remove(size)
             divisors.remove(size)
-    shape = [math.prod(left) // math.prod(divisors) if size == -1 else size for size in shape]
+    if -1 in shape:
+        rest = straightened(math.prod(left) // math.prod(divisors))
+        shape = [rest if size == -1 else size for size in shape]
     if math.prod(shape) != math.prod(old):
         if varies([*shape, *old]):
             raise Varies

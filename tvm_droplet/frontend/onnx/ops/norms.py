@@ -135,12 +135,10 @@ def _last_axis_norm(
 
 @converts("InstanceNormalization")
 def _instance_norm(node: Node) -> relax.Expr:
-    data, *affine = node.inputs
-    centred, _, variance = _moments(node, data, list(range(2, data.ty.ndim)))
-    epsilon = constant_like(data, node.attributes.get("epsilon", 1e-5))
-    normal = op.multiply(centred, op.rsqrt(op.add(variance, epsilon)))
-    scale, bias = (op.reshape(value, [1, -1] + [1] * (data.ty.ndim - 2)) for value in affine)
-    return op.add(op.multiply(normal, scale), bias)
+    """See `graph.reductions` for its loops."""
+    data, scale, bias = node.inputs
+    axes, epsilon = list(range(2, data.ty.ndim)), node.attributes.get("epsilon", 1e-5)
+    return op.nn.instance_norm(data, scale, bias, 1, axes, epsilon)
 
 
 @converts("MeanVarianceNormalization")

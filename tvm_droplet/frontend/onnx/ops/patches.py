@@ -68,6 +68,15 @@ def _deform_conv(node: Node) -> relax.Expr:
     return result if bias is None else op.add(result, node.reshape(bias, along(1, 4)))
 
 
+@converts("RoiAlign")
+def _roi_align(node: Node) -> relax.Expr:
+    """TVM shifts the boxes by half a pixel before it scales them, and not after."""
+    x, boxes, images = node.inputs
+    scale = constant_like(boxes, node.attributes.get("spatial_scale", 1))
+    scaled = node.emit(op.multiply(boxes, scale))
+    return node.stock([x, scaled, images], node.attributes | {"spatial_scale": 1.0})
+
+
 @converts("MaxRoiPool")
 def _max_roi_pool(node: Node) -> relax.Expr:
     """A corner between two pixels goes away from zero. TVM rounds a negative one up."""

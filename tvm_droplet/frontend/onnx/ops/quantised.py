@@ -41,13 +41,18 @@ def _quantize_linear(node: Node) -> relax.Expr:
 @converts("DynamicQuantizeLinear")
 def _dynamic_quantize_linear(node: Node) -> relax.Expr:
     """TVM's divides by a scale of zero when all values are zero."""
-    x, nought = node.inputs[0], constant(0, "float32")
+    return relax.Tuple(dynamically_quantised(node, node.data))
+
+
+def dynamically_quantised(node: Node, x: relax.Expr) -> list[relax.Expr]:
+    """The bytes, their scale and their zero point."""
+    nought = constant(0, "float32")
     rows = (op.min(x, -1), op.max(x, -1)) if x.ty.ndim > 1 else (x, x)  # the cores share these
     low, high = op.minimum(op.min(rows[0]), nought), op.maximum(op.max(rows[1]), nought)
     step = op.divide(op.subtract(high, low), constant(255, "float32"))
     scale = node.emit(op.where(op.equal(high, low), constant(1, "float32"), step))
     zero = node.emit(_quantised(op.negative(low), scale, constant(0, "uint8")))
-    return relax.Tuple([_quantised(x, scale, zero), scale, zero])
+    return [node.emit(_quantised(x, scale, zero)), scale, zero]
 
 
 @converts("ConvInteger")
@@ -146,7 +151,7 @@ def _multiplied(
     if b.ty.ndim == 1:
         b = _reshaped(node, b, [-1, 1])
         spare.append(-1)
-    sums = op.matmul(_centred(a, a_zero), _centred(b, b_zero))
+    sums = op.matmul(centred(a, a_zero), centred(b, b_zero))
     return node.emit(op.squeeze(sums, spare)) if spare else sums
 
 
@@ -162,7 +167,7 @@ def _convolved(
         if "pads" in settings:
             settings["pads"] = [n for pad in settings["pads"] for n in (0, pad)]
     w_zero = w_zero if w_zero is None else _reshaped(node, w_zero, along(0, w.ty.ndim))
-    x, w = (node.builder.normalize(_centred(*pair)) for pair in ((x, x_zero), (w, w_zero)))
+    x, w = (node.builder.normalize(centred(*pair)) for pair in ((x, x_zero), (w, w_zero)))
     sums = node.apply("Conv", x, w, **settings)
     return node.emit(op.squeeze(sums, [2])) if is_line else sums
 
@@ -196,7 +201,7 @@ def _spread(node: Node, x: relax.Expr, value: relax.Expr | None) -> relax.Expr |
     return node.emit(sliced(op.repeat(value, block, axis), axis, 0, shape_of(x)[axis]))
 
 
-def _centred(x: relax.Expr, zero: relax.Expr | None) -> relax.Expr:
+def centred(x: relax.Expr, zero: relax.Expr | None) -> relax.Expr:
     """Constants are folded, for the compiler to recognise them."""
     known = np.int32(0) if zero is None else constant_of(zero)
     if known is not None and (values := constant_of(x)) is not None:
@@ -208,7 +213,7 @@ def _centred(x: relax.Expr, zero: relax.Expr | None) -> relax.Expr:
 
 
 def _dequantised(x: relax.Expr, scale: relax.Expr, zero: relax.Expr | None) -> relax.Expr:
-    return op.multiply(_real(_centred(x, zero)), _real(scale))
+    return op.multiply(_real(centred(x, zero)), _real(scale))
 
 
 def _all_dequantised(node: Node, triples: list[relax.Expr]) -> list[relax.Expr]:

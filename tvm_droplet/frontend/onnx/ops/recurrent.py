@@ -1,7 +1,7 @@
 """RNN, GRU and LSTM. The inputs of all steps go through one matmul, before the first step."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -10,7 +10,9 @@ from tvm.relax import op
 
 from .lengths import checked
 from .node import Node, constant, constant_like, converts, shape_of, sliced
-from .repetition import Values, repeat, row
+from .outlining import Values
+from .quantised import dynamically_quantised
+from .repetition import repeat, row
 
 _Activation = Callable[[relax.Expr], relax.Expr]
 _DEFAULT_ACTIVATIONS = {
@@ -18,6 +20,8 @@ _DEFAULT_ACTIVATIONS = {
     "GRU": ["Sigmoid", "Tanh"],
     "LSTM": ["Sigmoid", "Tanh", "Tanh"],
 }
+#: Multiplies rows by one of a layer's matrices of weights.
+_Product = Callable[[relax.Expr, relax.Expr], relax.Expr]
 _TAKE_BETA = ("Affine", "HardSigmoid", "ScaledTanh")
 _TAKE_ALPHA = (*_TAKE_BETA, "Elu", "LeakyRelu", "ThresholdedRelu")
 
@@ -28,27 +32,28 @@ class _Cell:
 
     node: Node
     activations: list[_Activation]
+    product: _Product
     weights: Values  # for the hidden state
     extra: relax.Expr | None  # an LSTM's peepholes, or the bias of a GRU that its reset gate scales
 
     def rnn(self, x: relax.Expr, h: relax.Expr) -> Values:
-        return [self._gate(0, op.add(x, op.matmul(h, self.weights[0])))]
+        return [self._gate(0, op.add(x, self.product(h, self.weights[0])))]
 
     def gru(self, x: relax.Expr, h: relax.Expr) -> Values:
         size = shape_of(h)[1]
-        gates = op.add(sliced(x, 1, 0, 2 * size), op.matmul(h, self.weights[0]))
+        gates = op.add(sliced(x, 1, 0, 2 * size), self.product(h, self.weights[0]))
         update, reset = self._parts(self._gate(0, gates), 2)
         if self.node.attributes.get("linear_before_reset"):
-            kept = op.matmul(h, self.weights[1])
+            kept = self.product(h, self.weights[1])
             kept = op.multiply(reset, kept if self.extra is None else op.add(kept, self.extra))
         else:
-            kept = op.matmul(op.multiply(reset, h), self.weights[1])
+            kept = self.product(op.multiply(reset, h), self.weights[1])
         new = self._gate(1, op.add(sliced(x, 1, 2 * size, 3 * size), kept))
         rest = op.subtract(constant_like(h, 1), update)
         return [op.add(op.multiply(rest, new), op.multiply(update, h))]
 
     def lstm(self, x: relax.Expr, h: relax.Expr, c: relax.Expr) -> Values:
-        *sums, new = self._parts(op.add(op.matmul(h, self.weights[0]), x), 4)
+        *sums, new = self._parts(op.add(self.product(h, self.weights[0]), x), 4)
 
         def gate(number: int, cell: relax.Expr) -> relax.Expr:
             if self.extra is None:
@@ -72,8 +77,17 @@ class _Cell:
         return [sliced(x, axis, i * size, (i + 1) * size) for i in range(count)]
 
 
+@converts("DynamicQuantizeLSTM")
+def _quantised_lstm(node: Node) -> relax.Expr:
+    """Its weights are bytes, with the gates last. Each product quantises its rows first."""
+    x, w, r, *others = node.padded_inputs(12)
+    w, r = (node.apply("Transpose", weights, perm=[0, 2, 1]) for weights in (w, r))
+    return _recurrent(replace(node, operator="LSTM", operands=[x, w, r, *others[:5]]), others[5:])
+
+
 @converts("RNN", "GRU", "LSTM")
-def _recurrent(node: Node) -> relax.Expr:
+def _recurrent(node: Node, scales: Sequence[relax.Expr] = ()) -> relax.Expr:
+    """The `scales` of quantised weights are followed by their zero points, for each matrix."""
     node.require_defaults(layout=0)  # ONNX Runtime has no other, and so nothing could be checked
     direction = node.attributes.get("direction", b"forward")
     backward = {b"forward": [False], b"reverse": [True], b"bidirectional": [False, True]}[direction]
@@ -81,7 +95,7 @@ def _recurrent(node: Node) -> relax.Expr:
     if (lengths := node.optional(4)) is not None:
         lengths = checked(node, "sequence_lens", lengths, shape_of(node.inputs[0])[0])
     sides = [
-        _one_direction(node, lengths, side, is_backward, activations[side * each :][:each])
+        _one_direction(node, lengths, side, is_backward, activations[side * each :][:each], scales)
         for side, is_backward in enumerate(backward)
     ]
     outputs, *states = zip(*sides, strict=True)
@@ -94,6 +108,7 @@ def _one_direction(
     side: int,
     is_backward: bool,
     activations: list[_Activation],
+    scales: Sequence[relax.Expr],
 ) -> Values:
     """The hidden state of every step, and the last states."""
     x, w, r, bias, _, h, c, peepholes = node.padded_inputs(8)
@@ -101,9 +116,12 @@ def _one_direction(
         value if value is None else node.apply("Gather", value, constant(side, "int64"))
         for value in (w, r, bias, h, c, peepholes)
     )
-    steps, batch = map(int, shape_of(x)[:2])
+    scales = [node.apply("Gather", value, constant(side, "int64")) for value in scales]
+    project, product = (_product(node, *scales[at : at + 2]) for at in (0, 2))
+    steps, batch = shape_of(x)[:2]
     gate_rows, size = map(int, shape_of(r))
-    zeros, zero = constant_like(x, np.zeros((batch, size))), constant_like(x, 0)
+    zero = constant_like(x, 0)
+    zeros = op.broadcast_to(zero, [batch, size])
     states = [zeros if s is None else s for s in ((h, c) if node.operator == "LSTM" else (h,))]
     bias, extra = (None, None) if bias is None else _biases(node, bias, size)
     blocks = [(0, 2 * size), (2 * size, 3 * size)] if node.operator == "GRU" else [(0, gate_rows)]
@@ -112,16 +130,16 @@ def _one_direction(
     def in_order(sequence: relax.Expr) -> relax.Expr:
         return node.emit(op.flip(sequence, 0) if is_backward else sequence)
 
-    projected = op.matmul(x, node.apply("Transpose", w))
+    projected = project(x, node.apply("Transpose", w))
     projected = in_order(projected if bias is None else op.add(projected, bias))
     is_inside = None
     if lengths is not None:
-        times = constant_like(lengths, np.arange(steps).reshape(-1, 1, 1))
+        times = node.reshape(node.steps(steps), [-1, 1, 1])
         is_inside = in_order(op.less(times, node.reshape(lengths, [-1, 1])))
 
-    def step(number: relax.Expr, before: Values, given: Values) -> tuple[Values, Values]:
+    def step(number: relax.Expr, before: Values, given: list) -> tuple[Values, Values]:
         inputs, mask, extra, *weights = given
-        advance = getattr(_Cell(node, activations, weights, extra), node.operator.lower())
+        advance = getattr(_Cell(node, activations, product, weights, extra), node.operator.lower())
         after = list(map(node.emit, advance(node.emit(row(inputs, number)), *before)))
         if mask is None:
             return after, after[:1]
@@ -130,11 +148,21 @@ def _one_direction(
         return held, [op.where(goes_on, after[0], zero)]
 
     given = [projected, is_inside, extra if peepholes is None else peepholes, *weights]
-    states, (outputs,) = repeat(node.builder, steps, step, states, given)
+    states, (outputs,) = repeat(node, steps, step, states, given)
     if lengths is not None:  # as in ONNX Runtime, an empty sequence leaves zeros
         has_steps = op.greater(node.reshape(lengths, [-1, 1]), constant_like(lengths, 0))
         states = [op.where(has_steps, state, zero) for state in states]
     return [in_order(outputs), *states]
+
+
+def _product(node: Node, *scale_and_zero: relax.Expr) -> _Product:
+    def quantised(rows: relax.Expr, weights: relax.Expr) -> relax.Expr:
+        scale, zero = scale_and_zero
+        steps, own_scale, own_zero = dynamically_quantised(node, rows)
+        operands = steps, weights, own_scale, scale, own_zero, zero
+        return node.apply("MatMulIntegerToFloat", *operands)
+
+    return quantised if scale_and_zero else op.matmul
 
 
 def _biases(node: Node, both: relax.Expr, size: int) -> tuple[relax.Expr, relax.Expr | None]:

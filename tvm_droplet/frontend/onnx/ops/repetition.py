@@ -1,27 +1,27 @@
 """A step that is repeated many times, and compiled once.
 
 Relax has no loop, and its recursion uses the machine's stack. So the step is a function, which
-another calls 16 times, which a third calls 16 times, and so on. They are public, for the graph
-passes inline private ones. TVM's virtual machine makes all those calls, and our own runtime runs
-one loop instead: see `graph.repeats`.
+another calls 16 times, which a third calls 16 times, and so on. TVM's virtual machine makes all
+those calls, and our own runtime runs one loop instead: see `graph.repeats`. Where the count is
+known only in the call, there is no such chain, and only our runtime can run it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 
 import tvm
-import tvm_ffi
 from tvm import relax
 from tvm.relax import op
 
 from ....graph.repeats import Repeats, with_repeats
-from .node import constant
+from ....shapes.sizes import Extent
+from .node import Node, Operand, constant, shape_of
+from .outlining import Closure, Values, outlined, results_of
 
 _FAN_OUT = 16
 
-Values = list[relax.Expr]
 #: From the step's number, the states and the given values: the next states, and the outputs.
-Step = Callable[[relax.Expr, Values, Values], tuple[Values, Values]]
+Step = Callable[[relax.Expr, Values, list], tuple[Values, Values]]
 
 
 class Irregular(Exception):
@@ -29,49 +29,67 @@ class Irregular(Exception):
 
 
 def repeat(
-    builder: relax.BlockBuilder, count: int, step: Step, states: Values, given: Values
+    node: Node,
+    count: Extent | None,
+    step: Step,
+    states: Values,
+    given: Sequence[Operand | None],
+    *,
+    is_conditional: bool = False,
 ) -> tuple[Values, Values]:
     """The last states, and each output of all steps, stacked.
 
-    The step may read nothing else from around it but constants.
+    The step may read nothing else from around it but constants. If it `is_conditional`, the first
+    state is a truth value, and it ends once that is false.
     """
-    passed = [i for i, x in enumerate(given) if not isinstance(x, tvm.ir.GenericConst | None)]
+    builder, closure = node.builder, Closure(node, given)
     carried = [constant(0, "int64"), *map(builder.normalize, states)]
-    arguments = [*carried, *(builder.normalize(given[i]) for i in passed)]
-    split = len(carried)
+    arguments, split = [*carried, *closure.arguments], len(carried)
+    repeats = Repeats(count, split, is_conditional)
 
     def once(parameters: Values) -> Values:
-        inside = dict(enumerate(given)) | dict(zip(passed, parameters[split:], strict=True))
-        after, outputs = step(parameters[0], parameters[1:split], list(inside.values()))
-        after = [builder.emit(x) for x in (op.add(parameters[0], constant(1, "int64")), *after)]
-        if not tvm_ffi.structural_equal([x.ty for x in after], [x.ty for x in carried]):
-            raise Irregular("the shapes of its states change")
-        return [*after, *(op.expand_dims(output, 0) for output in outputs)]
+        number, *before = parameters[:split]
+        after, outputs = step(number, before, closure.inside(parameters[split:]))
+        after = [op.add(number, constant(1, "int64")), *after]
+        after = [_like(builder, *pair) for pair in zip(after, carried, strict=True)]
+        return [
+            *after,
+            *(op.reshape(y, [1, *shape_of(y)]) for y in map(builder.normalize, outputs)),
+        ]
 
     def chained(times: int, values: Values) -> Values:
         parts, state, size = [], values[:split], 1
         while size * _FAN_OUT < times:
             size *= _FAN_OUT
         for done in range(0, times, size):
-            results = called(min(size, times - done), state + values[split:])
+            results = results_of(builder, several(min(size, times - done)), state + values[split:])
             state = results[:split]
             parts.append(results[split:])
         return [*state, *(builder.emit(op.concat(list(p))) for p in zip(*parts, strict=True))]
 
-    def called(times: int, values: Values) -> Values:
-        call = builder.emit(relax.Call(several(times), values))
-        return [builder.emit(call[i]) for i in range(len(call.ty.fields))]
-
     @cache
     def several(times: int) -> tvm.ir.GlobalVar:
-        body = once if times == 1 else partial(chained, times)
-        function = _outlined(builder, f"steps_{times}", arguments, body)
-        if times > 1:
-            marked = with_repeats(builder.get()[function], Repeats(times, split))
-            builder.update_func(function, marked)
+        if times == 1:
+            return outlined(builder, "steps_1", arguments, once)
+        return marked(f"steps_{times}", partial(chained, times), Repeats(times, split))
+
+    def sign(values: Values) -> Values:
+        """It names the step, and has the types of all of them."""
+        results = results_of(builder, several(1), values)
+        shapes = [relax.ShapeExpr([count, *shape_of(y)[1:]]) for y in results[split:]]
+        pairs = zip(shapes, results[split:], strict=True)
+        stacks = (op.builtin.alloc_tensor(shape, str(y.ty.dtype), 0) for shape, y in pairs)
+        return [*results[:split], *stacks]
+
+    def marked(name: str, body: Callable[[Values], Values], own: Repeats) -> tvm.ir.GlobalVar:
+        function = outlined(builder, name, arguments, body)
+        builder.update_func(function, with_repeats(builder.get()[function], own))
         return function
 
-    results = called(count, arguments) if count > 1 else chained(count, arguments)
+    if isinstance(count, int) and not is_conditional:
+        results = results_of(builder, several(count), arguments)
+    else:
+        results = results_of(builder, marked("steps", sign, repeats), arguments)
     return results[1:split], results[split:]
 
 
@@ -79,19 +97,8 @@ def row(sequence: relax.Expr, number: relax.Expr) -> relax.Expr:
     return op.take(sequence, number, 0, mode="clip")
 
 
-def _outlined(
-    builder: relax.BlockBuilder,
-    name: str,
-    arguments: Values,
-    body: Callable[[Values], Values],
-) -> tvm.ir.GlobalVar:
-    parameters = [relax.Var(f"x{i}", value.ty) for i, value in enumerate(arguments)]
-    with builder.function(name, parameters, private=True):
-        results = relax.Tuple([])
-        try:
-            results = builder.normalize(relax.Tuple(body(parameters)))
-        finally:  # the builder is of no more use with a function left open
-            function = builder.emit_func_output(results)
-    public = builder.get()[function].with_attr("global_symbol", function.name_hint)
-    builder.update_func(function, public)
-    return function
+def _like(builder: relax.BlockBuilder, new: relax.Expr, state: relax.Expr) -> relax.Expr:
+    new = builder.emit(new)
+    if shape_of(new) != shape_of(state) or str(new.ty.dtype) != str(state.ty.dtype):
+        raise Irregular("the shapes of its states change")
+    return new if str(shape_of(new)) == str(shape_of(state)) else op.reshape(new, shape_of(state))

@@ -6,7 +6,6 @@ be no tables, so the kernel computes the places, for the modes whose formulas ar
 
 import functools
 from collections.abc import Callable
-from fractions import Fraction
 from types import ModuleType
 from typing import TypeVar
 
@@ -14,11 +13,11 @@ import numpy as np
 from tvm import relax, te, tirx
 from tvm.relax import op
 
-from ....shapes.sizes import Extent, Varies, expression_of, usual
+from ....shapes.sizes import Extent, Size, Varies, expression_of, usual
+from ..fractions import computed
 from .node import Node, along, constant, constant_like, constant_of, converts, shape_of
 
 _Places = TypeVar("_Places", np.ndarray, tirx.Expr)
-_FINEST_SCALE = 1 << 10  # a float32 size times any other rounds in ways that no formula has
 #: From an output's index, the scale, and the sizes before and after: its place in the input.
 _PLACES: dict[bytes, Callable[..., tirx.Expr]] = {
     b"half_pixel": lambda i, scale, *_: (i + 0.5) / scale - 0.5,
@@ -196,14 +195,8 @@ def _by_formulas(node: Node) -> relax.Expr:
     if _mode(node) == b"cubic" or _transformation(node) not in _PLACES or node.opset < 11:
         raise Varies
     x, given = node.data, constant_of(node.optional(2))
-    scales = [Fraction(scale) for scale in ([] if given is None else given.tolist())]
-    if any(scale.denominator > _FINEST_SCALE for scale in scales):
-        raise Varies
-    old = shape_of(x)
-    if scales:
-        new = [n * s.numerator // s.denominator for n, s in zip(old, scales, strict=True)]
-    else:
-        new = node.extents(3)
+    scales, old = [] if given is None else given.tolist(), shape_of(x)
+    new = list(map(_scaled, old, scales)) if scales else node.extents(3)
     if _suits_tvm_at_all_sizes(node, old, new):
         method = "linear" if _mode(node) == b"linear" else "nearest_neighbor"
         size, transformation = relax.ShapeExpr(new[2:]), _transformation(node).decode()
@@ -216,6 +209,15 @@ def _by_formulas(node: Node) -> relax.Expr:
         if old[axis] != new[axis] or scale not in (None, 1):
             x = node.builder.emit_te(_along(node, axis, scale), x, expression_of(new[axis]), growth)
     return x
+
+
+def _scaled(size: Extent, scale: float) -> Extent:
+    if scale.is_integer():
+        return size * int(scale)
+    scaled = computed(lambda a, b: np.floor(a * b), "float32", size, scale)
+    if not isinstance(scaled, int | Size):
+        raise Varies
+    return scaled
 
 
 def _suits_tvm_at_all_sizes(node: Node, old: list[Extent], new: list[Extent]) -> bool:

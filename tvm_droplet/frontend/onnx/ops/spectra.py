@@ -1,4 +1,9 @@
-"""Fourier transforms, as products with a matrix: n * n steps, but in a kernel that is tuned."""
+"""Fourier transforms, as products with a matrix: n * n steps, but in a kernel that is tuned.
+
+A long one is two rounds of short ones (Cooley and Tukey, 1965).
+"""
+
+import math
 
 import numpy as np
 from tvm import relax
@@ -7,6 +12,8 @@ from tvm.relax import op
 from ....runtime.tensors import TensorSpec
 from ...memory import require_memory
 from .node import Node, constant, constant_like, converts, shape_of, sliced
+
+_LONGEST_WHOLE, _SHORTEST_PART = 512, 8
 
 
 @converts("DFT")
@@ -45,11 +52,14 @@ def _transformed(
     to_real, half = is_inverse and is_half, length // 2 + 1
     read = int(min(given, half if to_real else length))
     written = half if is_half and not to_real else length
+    part = next(n for n in range(math.isqrt(length), 0, -1) if length % n == 0)
+    if length > _LONGEST_WHOLE and part >= _SHORTEST_PART and given == length and not to_real:
+        return sliced(_in_two_rounds(node, x, part, is_inverse), len(others), 0, written)
     require_memory(
         [], [TensorSpec(f"the matrix of {node.operator}", (read, written, 4), "float64")]
     )
-    turns = np.outer(np.arange(read), np.arange(written)) % length / length
-    waves = np.exp(2j * np.pi * turns) / length if is_inverse else np.exp(-2j * np.pi * turns)
+    waves = _waves(np.outer(np.arange(read), np.arange(written)), length, is_inverse)
+    waves /= length if is_inverse else 1
     if to_real:  # a frequency stands for its mirror image too, unless it is its own
         waves *= np.where(2 * np.arange(read) % length == 0, 1, 2)[:, None]
     waves = np.stack([waves, 1j * waves][:parts], 1)
@@ -57,3 +67,23 @@ def _transformed(
     rows = node.reshape(sliced(x, len(others), 0, read), [-1, read * parts])
     product = op.matmul(rows, constant_like(x, matrix.reshape(read * parts, -1)))
     return node.reshape(product, [*others, written, -1])
+
+
+def _in_two_rounds(node: Node, x: relax.Expr, first: int, is_inverse: bool) -> relax.Expr:
+    """The signal is a matrix of `first` rows. Its columns are transformed, and then its rows."""
+    *others, length, parts = shape_of(x)
+    second = int(length) // first
+    columns = op.permute_dims(node.reshape(x, [-1, first, second, parts]), [0, 2, 1, 3])
+    spectra = _transformed(node, node.emit(columns), first, is_inverse, False)
+    # Each frequency has a matrix of its own for the second round, which holds its twist too.
+    turns = np.arange(second)[:, None] * np.arange(int(length)).reshape(second, first).T[:, None]
+    waves = _waves(turns, int(length), is_inverse) / (second if is_inverse else 1)
+    matrices = np.stack([waves, 1j * waves], 2)
+    matrices = np.stack([matrices.real, matrices.imag], -1).reshape(first, 2 * second, 2 * second)
+    rows = node.reshape(op.permute_dims(spectra, [2, 0, 1, 3]), [first, -1, 2 * second])
+    product = node.reshape(op.matmul(rows, constant_like(x, matrices)), [first, -1, second, 2])
+    return node.reshape(op.permute_dims(product, [1, 2, 0, 3]), [*others, length, 2])
+
+
+def _waves(turns: np.ndarray, length: int, is_inverse: bool) -> np.ndarray:
+    return np.exp((2j if is_inverse else -2j) * np.pi * (turns % length / length))

@@ -1,0 +1,1 @@
+"""Every operator, alone and untuned, beside ONNX Runtime."""

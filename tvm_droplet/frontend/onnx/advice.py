@@ -1,0 +1,69 @@
+"""Where to cut a model so that what is left can be compiled, and is worth compiling."""
+
+import shlex
+from collections.abc import Collection, Iterable, Sequence
+
+import onnx
+
+from ...errors import InputError
+from .graphs import needed_for, nodes_in, read_by, subgraphs_of
+from .operators import LAYERS
+from .refusal import Refusal
+
+_LONGEST_FLAG = 240
+
+
+def with_advice(refusal: Refusal, graph: onnx.GraphProto, names: Collection[str]) -> InputError:
+    """`names` are the values in the user's file, which folding may have changed."""
+    outputs = [value.name for value in graph.output]
+    starts = _after_the_faults(refusal, graph)
+    cuts = [
+        (needed_for(refusal.before, graph), "before that", "--outputs", refusal.before),
+        (needed_for(outputs, graph, starts), "after that", "--start-at", starts),
+    ]
+    advice = [
+        f"{where}, with {flag} {shlex.quote(','.join(values))}"
+        for nodes, where, flag, values in sorted(cuts, key=lambda cut: -_layers_among(cut[0]))
+        if values and _layers_among(nodes) and set(values) <= set(names)
+        if len(",".join(values)) <= _LONGEST_FLAG
+    ]
+    if not advice:
+        return InputError(f"{refusal}; export the model without that, or run it in ONNX Runtime")
+    return InputError(f"{refusal}; the model can be cut {', or '.join(advice)}")
+
+
+def _after_the_faults(refusal: Refusal, graph: onnx.GraphProto) -> list[str]:
+    """The values that lead from the faults to the first layers with weights after the last fault.
+
+    The import could not judge what followed a shape that depends on data. The work from there to
+    the next layer is light and often as bad, so it is left out too.
+    """
+    faulty = {fault.node for fault in refusal.faults}
+    nodes = [x for x in graph.node if any(inner.name in faulty for inner in _with_inner_nodes(x))]
+    before = {
+        name
+        for node in needed_for((x for n in nodes for x in n.output), graph)
+        for name in node.output
+    }
+    weights, kept, starts = {tensor.name for tensor in graph.initializer}, set[str](), []
+    spoilt = {name for node in nodes for name in node.output}
+    for node in graph.node:
+        read = read_by(node)
+        is_layer = node.op_type in LAYERS and not weights.isdisjoint(read)
+        if before.isdisjoint(node.output) and (
+            kept.intersection(read) or (is_layer and spoilt.intersection(read))
+        ):
+            kept.update(node.output)
+            starts += [name for name in read if name in spoilt | before]
+        elif spoilt.intersection(read):
+            spoilt.update(node.output)
+    is_whole = spoilt.isdisjoint(value.name for value in graph.output)
+    return list(dict.fromkeys(starts)) if is_whole else []
+
+
+def _with_inner_nodes(node: onnx.NodeProto) -> Iterable[onnx.NodeProto]:
+    return node, *(inner for graph in subgraphs_of(node) for inner in nodes_in(graph))
+
+
+def _layers_among(nodes: Sequence[onnx.NodeProto]) -> int:
+    return sum(inner.op_type in LAYERS for node in nodes for inner in _with_inner_nodes(node))
