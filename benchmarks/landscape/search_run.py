@@ -43,7 +43,7 @@ class SearchRun(KeptRun):
         mod, start = as_workload(make_kernel(self.kernel)), time.process_time()
         landscape = Landscape(self.kernel, mod)
         is_core = self.strategy == "core"
-        np.random.seed(self.seed)  # noqa: NPY002 (TVM's cost model draws from it while it warms up)
+        np.random.seed(self.seed)  # the cost model draws from it while it warms up
         try:
             ms.tune_tir(
                 *(mod, TARGET, str(self.folder), self.trials),

@@ -163,7 +163,7 @@ def test_a_convolution_in_one_dimension_keeps_its_activation(kernels_of):
         node("Transpose", ["b"], ["y"], perm=[0, 2, 1]),
     ]
     found = kernels_of(nodes, {"x": [2, 6, 40]}, {"u": (24, 6, 3), "bias": (24,)}, opset=20)
-    assert found[-1] == "conv2d_add_gelu"
+    assert found[-1] == "conv1d_add_gelu"
 
 
 @pytest.fixture(scope="module")

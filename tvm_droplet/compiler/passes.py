@@ -28,6 +28,7 @@ from ..graph.convolutions import (
 from ..graph.instances import Restated, in_the_models_terms, with_carrier, without_carrier
 from ..graph.legalize import vectorisable_rules
 from ..graph.observed import observed_calls
+from ..graph.padding import pad_before_moving
 from ..graph.patterns import Graph, rewritten
 from ..graph.reductions import long_sum_rules
 from ..graph.relax_graph import calls_of, kernels, operator_of, operators_of
@@ -123,7 +124,9 @@ def _image_ranks(mod: tvm.IRModule) -> set[int]:
 
 def _with_less_work(mod: tvm.IRModule, is_quantised: bool) -> tvm.IRModule:
     moves = algebra.cancel_moves, algebra.postpone_moves
-    mod = rewritten(mod, pool_with_channels_last, algebra.keep_rows_apart, *moves)
+    mod = rewritten(
+        mod, pool_with_channels_last, pad_before_moving, algebra.keep_rows_apart, *moves
+    )
     if calls_of(mod, "astype"):
         mod = rewritten(mod, algebra.widen_in_each_reader)
     observed = observed_calls(mod, is_quantised=is_quantised)

@@ -24,7 +24,7 @@ def align_operands(_: Graph, call: relax.Call, *, ranks: Collection[int]) -> rel
 
 
 def rearrange_weights(graph: Graph, call: relax.Call) -> relax.Expr | None:
-    """Transpose, reshape and index constants in NumPy. ``FoldConstant`` compiles a kernel for each."""
+    """Rearrange and index constants in NumPy. ``FoldConstant`` compiles a kernel for each."""
     if operator_of(call) not in ("permute_dims", "reshape", "expand_dims", "take"):
         return None
     source = call.args[0]

@@ -1,7 +1,7 @@
 """Kernels whose sizes vary, and their instances: the same kernels at fixed sizes."""
 
 import functools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 
 import tvm
 import tvm_ffi
@@ -16,7 +16,7 @@ from .relax_graph import operator_of
 # TVM takes kernels for equal that differ only in their variables, unless this tells them apart.
 _NAMES = "droplet.sizes"
 # A name that no input has, since `with_plain_inputs` has given theirs a prefix.
-_CARRIER = "droplet.carrier"
+CARRIER = "droplet.carrier"
 
 #: What `in_the_models_terms` has made of kernels, or `None` where their sizes are fixed.
 Restated = dict[Hashable, tirx.PrimFunc | None]
@@ -32,34 +32,34 @@ def with_carrier(mod: tvm.IRModule) -> tvm.IRModule:
     """Give each such kernel a first tensor whose shape is the variables, and no other numbers.
 
     TVM fails to fuse kernels that take numbers, and loses the variables that no shape shows alone.
+    A branch or a loop's step has such a tensor among its parameters already.
     """
-    if not (variables := _vars_in_inputs(mod["main"])):
+    main = mod["main"]
+    if not (variables := _vars_in_inputs(main)):
         return mod
-    kind = relax.TensorType(variables, "float32")
-    carriers = {name: relax.Var(_CARRIER, kind) for name, _ in graphs_of(mod)}
+    carrier = relax.Var(CARRIER, relax.TensorType(variables, "float32"))
     has_sizes = functools.cache(lambda name: bool(vars_of(mod[name])))
     known: Restated = {}
+    carriers = {name: x for name, func in graphs_of(mod) for x in func.params if _is_carrier(x)}
 
     def rule(graph: Graph, call: relax.Call) -> relax.Expr | None:
         if operator_of(call) != "call_tir" or not has_sizes(call.args[0]):
             return None
         func, tensors = in_the_models_terms(call, mod[call.args[0]], known)
-        parameters = [tirx.decl_buffer(variables, "float32", _CARRIER), *func.params]
+        parameters = [tirx.decl_buffer(variables, "float32", CARRIER), *func.params]
         func = tirx.PrimFunc(parameters, func.body, func.ret_type, func.attrs)
         kernel = graph.builder.add_func(func, call.args[0].name_hint)
-        return relax.Call(
-            call.op,
-            [kernel, relax.Tuple([carriers[graph.function], *tensors])],
-            call.attrs,
-            call.ty_args,
-        )
+        tensors = [carriers.get(graph.function, carrier), *tensors]
+        return relax.Call(call.op, [kernel, relax.Tuple(tensors)], call.attrs, call.ty_args)
 
-    return rewritten(_with_arguments(mod, lambda name, given: [carriers[name], *given]), rule)
+    mod = _with_parameters(mod, [carrier, *main.params])
+    return rewritten(mod, rule)
 
 
 def without_carrier(mod: tvm.IRModule) -> tvm.IRModule:
     """Of the graph, once `in_the_models_terms` has taken it from the kernels."""
-    return _with_arguments(mod, lambda _, given: given[1:]) if _vars_in_inputs(mod["main"]) else mod
+    parameters = list(mod["main"].params)
+    return _with_parameters(mod, parameters[1:]) if _vars_in_inputs(mod["main"]) else mod
 
 
 def in_the_models_terms(
@@ -109,25 +109,12 @@ def _vars_in_inputs(main: relax.Function) -> list[tvm.ir.Var]:
 
 
 def _is_carrier(value: object) -> bool:
-    return isinstance(value, tvm.ir.Var) and value.name == _CARRIER
+    return isinstance(value, tvm.ir.Var) and value.name == CARRIER
 
 
-def _with_arguments(
-    mod: tvm.IRModule, changed: Callable[[tvm.ir.GlobalVar, list], list]
-) -> tvm.IRModule:
-    """Change the parameters of each function of the graph, and the arguments with which it calls."""
-    builder, graphs = relax.BlockBuilder(mod), dict(graphs_of(mod))
-
-    def calling(caller: tvm.ir.GlobalVar, call: relax.Call) -> relax.Call:
-        if call.op not in graphs:
-            return call
-        return relax.Call(call.op, changed(caller, list(call.args)), ret_ty=call.ty)
-
-    for name, func in graphs.items():
-        parameters, body = changed(name, list(func.params)), func.body
-        if len(graphs) > 1:
-            body = tvm_ffi.structural_map(body, (relax.Call, functools.partial(calling, name)))
-        attributes = {**func.attrs, "num_input": len(parameters)}
-        func = relax.Function(parameters, body, func.ret_ty, func.is_pure).with_attrs(attributes)
-        builder.update_func(name, func)
+def _with_parameters(mod: tvm.IRModule, parameters: list[relax.Var]) -> tvm.IRModule:
+    main, builder = mod["main"], relax.BlockBuilder(mod)
+    attributes = {**main.attrs, "num_input": len(parameters)}
+    main = relax.Function(parameters, main.body, main.ret_ty, main.is_pure).with_attrs(attributes)
+    builder.update_func(mod.get_global_var("main"), main)
     return builder.get()

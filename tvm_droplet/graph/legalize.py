@@ -10,6 +10,7 @@ import tvm_ffi
 from tvm import relax, te, tirx, topi
 
 from ..shapes.sizes import is_ranged
+from .padding import legalized_pad
 
 _Rule = Callable[[relax.BlockBuilder, relax.Call], relax.Expr]
 _LOGIC = {
@@ -30,7 +31,12 @@ def vectorisable_rules() -> dict[str, _Rule]:
     }
     rules |= {f"relax.{name}": partial(_on_bytes, form) for name, form in _LOGIC.items()}
     rules |= {f"relax.nn.max_pool{rank}d": _max_pool for rank in (1, 2, 3)}
-    return {**rules, "relax.concat": _concat, "relax.reshape": _reshape}
+    return {
+        **rules,
+        "relax.concat": _concat,
+        "relax.reshape": _reshape,
+        "relax.nn.pad": legalized_pad,
+    }
 
 
 def _for_float32(form: Callable, builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:

@@ -25,7 +25,7 @@ class Repeats(NamedTuple):
 
     @property
     def is_open(self) -> bool:
-        """Whether only the call tells how often. The function's body is then no more than a sign."""
+        """Whether only the call tells how often. The function's body is then only a sign."""
         return self.is_conditional or not isinstance(self.times, int)
 
 

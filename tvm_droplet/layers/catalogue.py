@@ -14,6 +14,7 @@ from ..loops.formulas import ROLE, Formulas
 from ..loops.loop_nest import nodes_of
 from .assembly import match_concatenation
 from .attention import Attention
+from .borders import match_borders
 from .context import Context
 from .convolution import Convolution
 from .dense import Dense
@@ -21,6 +22,7 @@ from .depthwise import Depthwise
 from .grouped import Grouped
 from .in_order import match_running_sum, match_scatter
 from .layer import Layer
+from .narrow_groups import NarrowGroups
 from .pooling import Pooling
 from .regions import match_regions
 from .transposition import Transposition
@@ -35,12 +37,13 @@ LAYERS: tuple[type[Layer], ...] = (
     Winograd,
     Convolution,
     Depthwise,
+    NarrowGroups,
     Grouped,
     Pooling,
     Transposition,
 )
 
-_HANDWRITTEN = match_concatenation, match_regions, match_running_sum, match_scatter
+_HANDWRITTEN = match_borders, match_concatenation, match_regions, match_running_sum, match_scatter
 
 
 def gathered(mod: tvm.IRModule) -> tvm.IRModule:

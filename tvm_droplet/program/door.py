@@ -60,7 +60,7 @@ def _door(main: relax.Function, signature: Signature) -> tvm.IRModule:
     inputs = [relax.Var(x.name, kind) for x, kind in zip(main.params, kinds, strict=False)]
     outputs = kinds[count:]
     tensors = [tirx.decl_buffer(shape(x, own), x.dtype, f"tensor{i}") for i, x in enumerate(specs)]
-    held = {x.holds: tensor for x, tensor in zip(specs, tensors, strict=True) if x.holds}
+    held = {str(x.holds): tensor for x, tensor in zip(specs, tensors, strict=True) if x.holds}
     sizes = [
         held[name][(0,) * len(held[name].shape)].astype("int64") if name in held else size
         for name, size in own.items()
@@ -81,7 +81,7 @@ def _door(main: relax.Function, signature: Signature) -> tvm.IRModule:
             if spec.holds:  # the machine has to know the outputs' shapes before the call
                 size = relax.op.reshape(relax.op.astype(value, "int64"), [1])
                 shape_of_size = builder.emit(relax.op.tensor_to_shape(size))
-                builder.match_cast(shape_of_size, relax.ShapeType([outer[spec.holds]]))
+                builder.match_cast(shape_of_size, relax.ShapeType([outer[str(spec.holds)]]))
         given = [*inputs, *(outer[name] for name in held)]
         results = builder.emit(relax.call_tir(kernel, given, outputs))
         flat = (results[i] if outputs[1:] else results for i in range(len(outputs)))

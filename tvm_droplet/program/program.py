@@ -161,8 +161,6 @@ class _Translator:
             return self._branch(node)
         if isinstance(node, relax.Call):
             return self._call(node)
-        if isinstance(node, relax.ShapeExpr):  # every step has the call's sizes anyway
-            return []
         if isinstance(node, tvm.ir.GenericConst):
             value = _tensor(node.ty)
             value.buffer.storage = Weight(node.value)

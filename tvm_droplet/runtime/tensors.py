@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, cast
 
@@ -28,7 +28,7 @@ class TensorSpec:
     #: For an input that indexes a table: the length of the shortest such table.
     index_limit: int | None = None
     #: For a truth value that decides the outputs' shapes: its dimension, or that one's size.
-    holds: Formula | None = None
+    holds: Formula | None = field(default=None, kw_only=True)
 
     @property
     def valid_indices(self) -> range | None:
@@ -56,7 +56,7 @@ class TensorSpec:
     def shown_by(self, value: object) -> tuple[int, ...]:
         """The same, of an array."""
         if self.holds is None:
-            return tuple(np.shape(value))  # type: ignore[arg-type]
+            return tuple(np.shape(value))  # type: ignore[call-overload]
         return (*self.fixed_shape, int(self.checked(value).item()))
 
     def array(self, value: object) -> np.ndarray:

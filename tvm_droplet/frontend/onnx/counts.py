@@ -173,7 +173,7 @@ def _numbers(value: Counts | np.ndarray) -> np.ndarray:
     if isinstance(value, Counts):
         return value.array
     plain = [int(x) if float(x).is_integer() else float(x) for x in value.flat]
-    return _objects(plain).reshape(value.shape)
+    return np.fromiter(plain, object).reshape(value.shape)
 
 
 def _each(rule: Callable[..., Any], operands: list[np.ndarray]) -> np.ndarray:
@@ -214,9 +214,14 @@ def chosen(condition: Extent, a: Extent, b: Extent) -> Extent:
 
 
 _TRUTHS: dict[str, Callable[..., Extent]] = {
-    **{"Equal": _are_equal, "Less": _is_less, "LessOrEqual": lambda a, b: _is_less(a, b + 1)},
-    **{"Greater": lambda a, b: _is_less(b, a), "GreaterOrEqual": lambda a, b: _is_less(b, a + 1)},
-    **{"Not": lambda x: 1 - x, "And": smaller, "Or": larger},
+    "Equal": _are_equal,
+    "Less": _is_less,
+    "LessOrEqual": lambda a, b: _is_less(a, b + 1),
+    "Greater": lambda a, b: _is_less(b, a),
+    "GreaterOrEqual": lambda a, b: _is_less(b, a + 1),
+    "Not": lambda x: 1 - x,
+    "And": smaller,
+    "Or": larger,
 }
 #: IEEE 754 defines every bit of these, so NumPy's results are ONNX Runtime's.
 _IN_FLOATS: dict[str, Callable[..., np.ndarray]] = {

@@ -51,7 +51,7 @@ def _branch(node: Node, graph: onnx.GraphProto, closure: Closure) -> tvm.ir.Glob
         scope = dict(zip(node.captured, closure.inside(parameters), strict=True))
         return list(map(as_tensor, node.run(graph, scope)))
 
-    return outlined(node.builder, "branch", closure.arguments, body)
+    return outlined(node, "branch", closure.arguments, body)
 
 
 def _either_shape(condition: Size | None, *kinds: relax.TensorType) -> list[Extent]:
@@ -76,4 +76,4 @@ def _reshaping(
         results = zip(results_of(node.builder, branch, parameters), shapes, strict=True)
         return [op.reshape(result, shape) for result, shape in results]
 
-    return outlined(node.builder, "reshaped_branch", closure.arguments, body)
+    return outlined(node, "reshaped_branch", closure.arguments, body)

@@ -10,6 +10,7 @@ from tvm.relax import op
 
 from .node import Node, constant_like, constant_of, converts, shape_of
 
+_EXACT_QUOTIENT = 2.0**24
 _MISH_IS_X = 20  # from here on, even in float64; further on its exponentials would overflow
 _SELU_ALPHA, _SELU_GAMMA = 1.67326319217681884765625, 1.05070102214813232421875  # ONNX's defaults
 
@@ -121,7 +122,7 @@ def _mod(node: Node) -> relax.Expr:
     a, b = node.inputs
     if "float" not in str(a.ty.dtype):
         return (op.mod if node.attributes.get("fmod") else op.floor_mod)(a, b)
-    rest = _from_c_library(node, "fmod", a, b)
+    rest = _from_c_library(node, "fmod", a, b, quickly=_remainder)
     if not node.attributes.get("fmod"):  # the sign is the divisor's
         is_opposite = op.less(op.multiply(op.sign(rest), b), constant_like(b, 0))
         rest = op.where(is_opposite, op.add(rest, b), rest)
@@ -161,13 +162,26 @@ def _hyperbolic(node: Node) -> relax.Expr:
     return _from_c_library(node, node.operator.lower(), node.inputs[0])
 
 
-def _from_c_library(node: Node, name: str, *arguments: relax.Expr) -> relax.Expr:
+def _remainder(library: tirx.Expr, a: tirx.Expr, b: tirx.Expr) -> tirx.Expr:
+    """Of float32. In float64 it is exact while the quotient has few enough digits."""
+    x, y = a.astype("float64"), b.astype("float64")
+    rest = tirx.copysign((x - tirx.trunc(x / y) * y).astype("float32"), a)
+    is_exact = tirx.all(tirx.abs(x) < tirx.abs(y) * _EXACT_QUOTIENT, tirx.abs(b) < np.inf)
+    return tirx.if_then_else(is_exact, rest, library)
+
+
+def _from_c_library(
+    node: Node, name: str, *arguments: relax.Expr, quickly: Callable[..., tirx.Expr] | None = None
+) -> relax.Expr:
+    """`quickly` may spare float32 the call. It gets that, and the arguments."""
     dtype = str(arguments[0].ty.dtype)
     working, function = ("float64", name) if dtype == "float64" else ("float32", f"{name}f")
 
     def call(*tensors: te.Tensor) -> te.Tensor:
         def element(*i: tirx.Var) -> tirx.Expr:
-            return tirx.call_pure_extern(working, function, *(x(*i) for x in tensors))
+            values = [x(*i) for x in tensors]
+            result = tirx.call_pure_extern(working, function, *values)
+            return quickly(result, *values) if quickly and working == "float32" else result
 
         return te.compute(tensors[0].shape, element, name=name)
 

@@ -59,7 +59,8 @@ def _scan_of_batches(node: Node) -> relax.Expr:
     samples = []
     for sample in range(int(shape_of(batches[0])[0])):
         own = [node.emit(row(x, constant(sample, "int64"))) for x in batches]
-        samples.append(_scan(replace(node, operands=own, attributes=settings, opset=9)).fields)
+        results: relax.Tuple = _scan(replace(node, operands=own, attributes=settings, opset=9))
+        samples.append(results.fields)
     return relax.Tuple([_stacked(parts) for parts in zip(*samples, strict=True)])
 
 

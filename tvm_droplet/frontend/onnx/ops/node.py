@@ -193,7 +193,7 @@ def filled_in(shape: Sequence[Extent], old: Sequence[Extent]) -> list[Extent]:
         if varies([*shape, *old]):
             raise Varies
         raise ValueError(f"a tensor of shape {old} cannot take the shape {shape}")
-    return shape
+    return list(shape)
 
 
 def constant_of(value: relax.Expr | None) -> np.ndarray | None:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 import tvm
 from tvm import relax
 
+from ....graph.instances import CARRIER
 from ....graph.origins import graphs_of
 from ..counts import Counts
 from .node import Node, Operand
@@ -24,9 +25,9 @@ class Closure:
         is_free = Counts | tvm.ir.GenericConst | None
         self._passed = [at for at, x in enumerate(given) if not isinstance(x, is_free)]
         self.arguments: Values = [node.builder.normalize(given[at]) for at in self._passed]
-        if node.variables:  # the shapes of the others need not show each variable alone
+        if node.variables:  # it is never read, and so gets no memory
             sizes = relax.ShapeExpr([variable.var for variable in node.variables])
-            self.arguments.append(node.builder.normalize(sizes))
+            self.arguments.append(node.emit(relax.op.builtin.alloc_tensor(sizes, "float32", 0)))
 
     def inside(self, parameters: Values) -> list:
         """The same values, for a function that has these parameters for the `arguments`."""
@@ -35,9 +36,13 @@ class Closure:
 
 
 def outlined(
-    builder: relax.BlockBuilder, name: str, arguments: Values, body: Callable[[Values], Values]
+    node: Node, name: str, arguments: Values, body: Callable[[Values], Values]
 ) -> tvm.ir.GlobalVar:
-    parameters = [relax.Var(f"x{i}", value.ty) for i, value in enumerate(arguments)]
+    """The `arguments` end with those of a `Closure`."""
+    builder, names = node.builder, [f"x{i}" for i in range(len(arguments))]
+    if node.variables:
+        names[-1] = CARRIER
+    parameters = [relax.Var(own, value.ty) for own, value in zip(names, arguments, strict=True)]
     with builder.function(name, parameters, private=True):
         results = relax.Tuple([])
         try:

@@ -1,8 +1,9 @@
 """Pad. TVM's takes neither negative amounts, nor a filler that is not constant."""
 
-from tvm import relax, te, tirx, topi
+from tvm import relax, topi
 
-from ....shapes.sizes import Extent, expression_of, larger
+from ....graph.padding import MODES, padded
+from ....shapes.sizes import Extent, expression_of, larger, varies
 from .node import Node, constant_like, constant_of, converts, shape_of
 from .slices import Stretch, part_of
 
@@ -26,7 +27,9 @@ def _pad(node: Node) -> relax.Expr:
     elif (value := constant_of(filler)) is not None and not node.is_varying:
         # What is removed at one end may reach into the other's filling.
         added = [[larger(amount, 0) for amount in side] for side in zip(*pads, strict=True)]
-        return _cropped(node, node.builder.emit_te(topi.nn.pad, x, *added, value.item()), pads)
+        if value.dtype.kind != "f":
+            return _cropped(node, node.builder.emit_te(topi.nn.pad, x, *added, value.item()), pads)
+        return _cropped(node, _padded(node, x, list(zip(*added, strict=True)), mode, filler), pads)
     return _padded(node, x, pads, mode, filler)
 
 
@@ -40,39 +43,15 @@ def _cropped(node: Node, x: relax.Expr, pads: _Pads) -> relax.Expr:
 
 
 def _padded(node: Node, x: relax.Expr, pads: _Pads, mode: str, filler: relax.Expr) -> relax.Expr:
-    changed = [axis for axis, ends in enumerate(pads) if ends != (0, 0)]
-    if not changed:
+    amounts, value = [amount for ends in pads for amount in ends], constant_of(filler)
+    if mode not in MODES:
+        raise ValueError(f"its mode {mode!r} is not supported")
+    if all(amount == 0 for amount in amounts):
         return x
-
-    def pad(data: te.Tensor, fill: te.Tensor, amounts: list[list[tirx.Expr]]) -> te.Tensor:
-        def element(*i: tirx.Var) -> tirx.Expr:
-            places = {axis: i[axis] - amounts[axis][0] for axis in changed}
-            at = list(i)
-            for axis, place in places.items():
-                at[axis] = _source(mode, place, data.shape[axis])
-            if mode != "constant":
-                return data(*at)
-            inside = [x for n, place in places.items() for x in (place >= 0, place < data.shape[n])]
-            return tirx.if_then_else(tirx.all(*inside), data(*at), fill(*[0] * fill.ndim))
-
-        sizes = zip(data.shape, amounts, strict=True)
-        return te.compute([size + a + b for size, (a, b) in sizes], element, name="pad")
-
-    return node.builder.call_te(pad, x, filler, [list(map(expression_of, ends)) for ends in pads])
-
-
-def _source(mode: str, place: tirx.Expr, size: tirx.Expr) -> tirx.Expr:
-    """The element that is read for a place, which may be beyond either end of its axis."""
-    match mode:
-        case "constant":
-            return place
-        case "edge":
-            return tirx.min(tirx.max(place, 0), size - 1)
-        case "wrap":
-            return place % size
-        case "reflect":
-            period = tirx.max(2 * (size - 1), 1)
-            mirrored = tirx.min(place % period, period - place % period)
-            # The limits change no value. Without them, TVM finds no bounds for a fused producer.
-            return _source("edge", mirrored, size)
-    raise ValueError(f"its mode {mode!r} is not supported")
+    # Relax's operator can follow a layout. It takes numbers only, and its filler as a double.
+    is_exact = mode != "constant" or (value is not None and value.dtype.kind == "f")
+    if is_exact and not varies(amounts) and min(amounts) >= 0:
+        number = float(value.item()) if value is not None and mode == "constant" else 0.0
+        return node.emit(relax.op.nn.pad(x, amounts, MODES[mode], number))
+    ends = [list(map(expression_of, own)) for own in pads]
+    return node.builder.call_te(padded, x, filler, ends, MODES[mode], primfunc_name_hint="pad")

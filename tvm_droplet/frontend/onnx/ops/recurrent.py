@@ -82,11 +82,15 @@ def _quantised_lstm(node: Node) -> relax.Expr:
     """Its weights are bytes, with the gates last. Each product quantises its rows first."""
     x, w, r, *others = node.padded_inputs(12)
     w, r = (node.apply("Transpose", weights, perm=[0, 2, 1]) for weights in (w, r))
-    return _recurrent(replace(node, operator="LSTM", operands=[x, w, r, *others[:5]]), others[5:])
+    return _layer(replace(node, operator="LSTM", operands=[x, w, r, *others[:5]]), others[5:])
 
 
 @converts("RNN", "GRU", "LSTM")
-def _recurrent(node: Node, scales: Sequence[relax.Expr] = ()) -> relax.Expr:
+def _recurrent(node: Node) -> relax.Expr:
+    return _layer(node, scales=())
+
+
+def _layer(node: Node, scales: Sequence[relax.Expr]) -> relax.Expr:
     """The `scales` of quantised weights are followed by their zero points, for each matrix."""
     node.require_defaults(layout=0)  # ONNX Runtime has no other, and so nothing could be checked
     direction = node.attributes.get("direction", b"forward")

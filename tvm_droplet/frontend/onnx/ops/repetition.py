@@ -70,7 +70,7 @@ def repeat(
     @cache
     def several(times: int) -> tvm.ir.GlobalVar:
         if times == 1:
-            return outlined(builder, "steps_1", arguments, once)
+            return outlined(node, "steps_1", arguments, once)
         return marked(f"steps_{times}", partial(chained, times), Repeats(times, split))
 
     def sign(values: Values) -> Values:
@@ -82,7 +82,7 @@ def repeat(
         return [*results[:split], *stacks]
 
     def marked(name: str, body: Callable[[Values], Values], own: Repeats) -> tvm.ir.GlobalVar:
-        function = outlined(builder, name, arguments, body)
+        function = outlined(node, name, arguments, body)
         builder.update_func(function, with_repeats(builder.get()[function], own))
         return function
 

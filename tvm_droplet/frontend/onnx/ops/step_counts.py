@@ -1,6 +1,7 @@
 """How many steps a Loop takes, where counters decide that, and no data."""
 
 from collections.abc import Mapping
+from typing import TypeGuard
 
 import numpy as np
 import onnx
@@ -80,5 +81,5 @@ def _steps_at(
     return len(results[-1]) if results and len(results[-1]) < _MOST_COUNTED else None
 
 
-def _is_formula(value: Operand | None) -> bool:
+def _is_formula(value: Operand | None) -> TypeGuard[Counts]:
     return isinstance(value, Counts) and value.are_whole
