@@ -1,12 +1,16 @@
 """Small ONNX graphs, and the way from one to a loaded library."""
 
+import logging
+
 import numpy as np
 import onnx
+import onnx.parser
 import onnxruntime
 import pytest
 from onnx import helper, numpy_helper
 
 from tvm_droplet.runtime.loading import load
+from tvm_droplet.runtime.metadata import read_metadata
 from tvm_droplet.targets.machine import TargetMachine
 from tvm_droplet.tuner.export import export
 from tvm_droplet.tuner.reading import read_workload
@@ -30,6 +34,16 @@ def body(nodes, inputs, outputs):
         for e in (inputs, outputs)
     )
     return helper.make_graph(nodes, "body", *ends)
+
+
+def parsed(text, **constants):
+    """A constant given as a tuple is random, and one given as a list is int64."""
+    model = onnx.parser.parse_model('<ir_version: 9, opset_import: ["" : 18]> small ' + text)
+    rng = np.random.default_rng(0)
+    for name, value in constants.items():
+        array = rng.normal(0, 0.2, value).astype("float32") if isinstance(value, tuple) else value
+        model.graph.initializer.append(numpy_helper.from_array(np.asarray(array), name))
+    return model
 
 
 def _make_model(nodes, inputs, constants=None, *, outputs=None, opset=17):
@@ -118,5 +132,31 @@ def compile_and_compare(target, tmp_path, assert_agrees, caplog):
         library = load(tmp_path / "model.so")
         assert_agrees(library, model, workload)
         return library
+
+    return run
+
+
+def assert_equal_at(library, path, model, *points):
+    (signature,) = read_metadata(path).functions
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    for point in points:
+        sizes = dict(zip((x.name for x in signature.dimensions), point, strict=True))
+        inputs = draw_inputs(signature.at(sizes).inputs, {}, seed=7)
+        for ours, theirs in zip(library.run(inputs), session.run(None, inputs), strict=True):
+            scale = np.abs(theirs).max(initial=0)
+            np.testing.assert_allclose(ours, theirs, atol=1e-4 * scale, strict=True)
+
+
+@pytest.fixture
+def compare(target, tmp_path, caplog):
+    """Compile for ranges, and compare with ONNX Runtime at some sizes."""
+
+    def run(model, shapes, *points, typical=None):
+        with caplog.at_level(logging.WARNING):
+            workload = read_workload(model, target, shapes=shapes, typical=typical)
+        assert not caplog.text  # it has kept its fastest form
+        export(workload, None, TargetMachine(target), path := tmp_path / "model.so", {})
+        assert_equal_at(load(path), path, model, *points)
+        return workload
 
     return run

@@ -1,6 +1,6 @@
 """Seeded small ONNX graphs, whose libraries are compared with ONNX Runtime on unseen inputs.
 
-Usage: python tests/random_graphs.py FIRST_SEED COUNT
+Usage: python tests/random_graphs.py FIRST_SEED COUNT [--ranged]
 
 The comparison shares nothing with the package's own check.
 """
@@ -26,6 +26,7 @@ from tvm_droplet.tuner.reading import read_workload
 
 SIZES = (1, 2, 3, 4, 5, 7, 8, 12, 16, 17, 33)
 MOST_ELEMENTS = 20_000
+WIDTHS = range(24, 71)
 STEPS = []
 
 
@@ -78,11 +79,16 @@ class Graph:
         return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
 
     def feeds(self, change):
+        width = self.random.choice(WIDTHS)
+        shapes = {
+            name: ([width if size == "width" else size for size in shape], limit)
+            for name, (shape, limit) in self.inputs.items()
+        }
         return {
             name: self.values.integers(-limit, limit, shape)
             if limit
             else np.asarray(change(self.values.normal(size=shape)), "float32")
-            for name, (shape, limit) in self.inputs.items()
+            for name, (shape, limit) in shapes.items()
         }
 
 
@@ -266,10 +272,44 @@ def random_graph(seed):
     return g
 
 
-def assert_right(seed, folder):
-    g, target = random_graph(seed), tvm_droplet.host_target(threads=1)
+def transposed_convolution(g):
+    kernel, strides = ([g.pick(1, 2, 3, 4) for _ in g.shape[2:]] for _ in range(2))
+    pads = [g.random.randrange(k) // 2 for k in kernel * 2]
+    channels, g.shape[1] = g.shape[1], g.pick(1, 3, 8)
+    g.then("ConvTranspose", g.weights(channels, g.shape[1], *kernel), strides=strides, pads=pads)
+    for i, size in enumerate(kernel):
+        g.shape[2 + i] = (g.shape[2 + i] - 1) * strides[i] + size - pads[i] - pads[i + len(kernel)]
+
+
+def attend_to_itself(g):
+    """A product along the range, and one whose rows and columns both have it."""
+    order = [*range(len(g.shape) - 2), len(g.shape) - 1, len(g.shape) - 2]
+    small = g.node("Tanh", g.last)
+    scores = g.node("MatMul", g.node("Transpose", small, perm=order), small)
+    g.then("MatMul", g.node("Softmax", scores))
+
+
+def ranged_graph(seed):
+    """The last axis of its input has a range. `shape` follows the least of those sizes."""
+    g = Graph(seed)
+    g.shape = [g.pick(1, 2), g.pick(1, 3, 8), *[g.pick(2, 5)][: g.pick(0, 1)], WIDTHS[0]]
+    g.inputs[g.last], g.keeps_nan = ([*g.shape[:-1], "width"], None), False
+    named = {function.__name__: function for function, *_ in STEPS}
+    sliding = named["convolution"], named["pooling"]
+    others = named["activation"], named["softmax"], named["pad"], named["running_sum"]
+    g.pick(*sliding)(g)
+    for _ in range(g.pick(1, 2, 3)):
+        g.pick(*sliding, *others, transposed_convolution, attend_to_itself, attend_to_itself)(g)
+        if math.prod(g.shape) > MOST_ELEMENTS // 4:
+            break
+    return g
+
+
+def assert_right(seed, folder, draw=random_graph):
+    g, target = draw(seed), tvm_droplet.host_target(threads=1)
     model, path = g.model(), Path(folder, "random.so")
-    export(read_workload(model, target), None, TargetMachine(target), path, {})
+    shapes = {"width": WIDTHS} if draw is ranged_graph else None
+    export(read_workload(model, target, shapes=shapes), None, TargetMachine(target), path, {})
     library, options = tvm_droplet.load(path), onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 3
@@ -284,13 +324,14 @@ def assert_right(seed, folder):
 
 
 if __name__ == "__main__":
-    first, count = map(int, sys.argv[1:])
+    first, count = map(int, sys.argv[1:3])
+    draw = ranged_graph if "--ranged" in sys.argv else random_graph
     verdicts = Counter()
     for seed in range(first, first + count):
-        operators = [node.op_type for node in random_graph(seed).nodes]
+        operators = [node.op_type for node in draw(seed).nodes]
         try:
             with tempfile.TemporaryDirectory() as folder:
-                assert_right(seed, folder)
+                assert_right(seed, folder, draw)
             verdicts["right"] += 1
         except (AssertionError, tvm_droplet.InputError, tvm_droplet.TuningError) as error:
             verdict = "wrong" if isinstance(error, AssertionError) else "refused"

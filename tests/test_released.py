@@ -140,6 +140,9 @@ def test_a_script_and_a_program_with_ranges_and_a_cut(model_file, printed):
     options = {"shapes": {"n": range(1, 9)}, "typical": {"n": [4]}, "outputs": ["t"]}
     tvm_droplet.tune(model_file, trials=0, work_dir="cut", **options).export("cut.so")
     np.testing.assert_array_equal(tvm_droplet.load("cut.so")(X[:, :3]), X[:, :3].T)
+    rest = tvm_droplet.tune(model_file, trials=0, shapes={"n": 8}, start_at=["t"], work_dir="rest")
+    rest.export("rest.so")
+    assert tvm_droplet.load("rest.so").run({"x": X, "t": -X.T})[0].tolist() == (-X @ X.T).tolist()
 
 
 @on_x86
@@ -190,3 +193,10 @@ def test_a_model_of_library_format_5_takes_its_ranges():
     assert library(x, x).tolist() == [[1, 0], [1, -1], [1, 2], [-2, -2]]
     with pytest.raises(tvm_droplet.InputError, match=r"'past' is 1 .* in steps of 2"):
         library(x[:1], x)
+
+
+@on_x86
+def test_a_model_of_library_format_6_takes_both_branches():
+    library = tvm_droplet.load(LIBRARIES_1.with_name("libraries-6") / "model.so")
+    assert library(X[0, :2], np.array(True)).tolist() == [0, 1, 0, 1]
+    assert library(X[0, :2], np.array(False)).tolist() == [0, -1]

@@ -82,7 +82,8 @@ def test_a_model_without_contractions_offers_its_other_kernels(make_model, targe
 def test_a_failing_layout_gives_way_to_the_models_own(
     residual_model, compile_and_compare, monkeypatch, caplog
 ):
-    monkeypatch.setitem(passes._CHANNELS_LAST, "relax.nn.conv2d", ["NCHW4c", "OIHW4i4o"])
+    for layouts in passes._CHANNELS_LAST, passes._CHANNELS_LAST_IN_TVM:
+        monkeypatch.setitem(layouts, "relax.nn.conv2d", ["NCHW4c", "OIHW4i4o"])
     compile_and_compare(residual_model, falls_back=True)
     assert "keeps its own, slower layout" in caplog.text
 

@@ -243,6 +243,20 @@ def test_blocks_of_signed_nibbles(make_model, compiled):
     )
 
 
+def test_four_bits_with_float16_scales_stay_packed(make_model, compiled):
+    nodes = [
+        node("DequantizeLinear", ["w", "s"], ["real"], axis=0, block_size=16),
+        node("MatMul", ["x", "real"], ["y"]),
+    ]
+    scales, outputs = {"s": np.full((4, 20), 0.25, "float16")}, {"y": "float16"}
+    model = make_model(nodes, {"x": ([1, 64], "float16")}, scales, outputs=outputs, opset=21)
+    steps = np.arange(64 * 20) % 13 - 6
+    model.graph.initializer.append(helper.make_tensor("w", TensorProto.INT4, (64, 20), steps))
+    library, tasks = compiled(model)
+    assert "unpacking_matmul" in tasks
+    assert (4 * library(np.ones((1, 64), "float16")) == steps.reshape(64, 20).sum(0)).all()
+
+
 @pytest.fixture(scope="module")
 def extreme(make_model):
     nodes = [node("MatMulInteger", ["x", "w"], ["y"])]

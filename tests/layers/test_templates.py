@@ -37,6 +37,16 @@ LAYERS = {
         {"x": [2, 18, 9, 13]},
         {"w": (111, 6, 3, 2)},
     ),
+    "narrow_groups": (
+        [node("Conv", ["x", "w"], ["b"], group=16, strides=[1, 2], **SAME), *SILU],
+        {"x": [2, 32, 9, 23]},
+        {"w": (32, 2, 3, 3)},
+    ),
+    "transpose": (
+        [node("Transpose", ["x"], ["b"], perm=[0, 2, 1]), node("Relu", ["b"], ["y"])],
+        {"x": [2, 53, 70]},
+        {},
+    ),
     "winograd": (
         [node("Conv", ["x", "w"], ["b"], **SAME), *SILU],
         {"x": [2, 48, 22, 19]},

@@ -2,7 +2,6 @@
 
 import ctypes
 import json
-import logging
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -10,10 +9,9 @@ from types import SimpleNamespace
 import numpy as np
 import onnx
 import onnx.parser
-import onnxruntime
 import pytest
 import tvm
-from onnx import numpy_helper
+from model_fixtures import assert_equal_at, parsed
 from onnx.helper import make_node
 from tvm import relax
 from tvm.s_tir import Schedule
@@ -30,7 +28,6 @@ from tvm_droplet.layers.settings import note_settings
 from tvm_droplet.loops.code import Code
 from tvm_droplet.measure.profiling import Timing
 from tvm_droplet.runtime.deployed import NativeEngine
-from tvm_droplet.runtime.metadata import read_metadata
 from tvm_droplet.runtime.snapshot import snapshot_of
 from tvm_droplet.shapes.sizes import varies
 from tvm_droplet.targets.machine import TargetMachine
@@ -38,17 +35,6 @@ from tvm_droplet.tuner import model_descent
 from tvm_droplet.tuner.export import export
 from tvm_droplet.tuner.model_build import Built
 from tvm_droplet.tuner.reading import read_workload
-from tvm_droplet.verify.inputs import draw_inputs
-
-
-def parsed(text, **constants):
-    """A constant given as a tuple is random, and one given as a list is int64."""
-    model = onnx.parser.parse_model('<ir_version: 9, opset_import: ["" : 18]> small ' + text)
-    rng = np.random.default_rng(0)
-    for name, value in constants.items():
-        array = rng.normal(0, 0.2, value).astype("float32") if isinstance(value, tuple) else value
-        model.graph.initializer.append(numpy_helper.from_array(np.asarray(array), name))
-    return model
 
 
 def decoder():
@@ -87,30 +73,6 @@ def decoder():
 DECODER = {"ids": ("1..3", "1..40"), "past": "0..50", "total": "past+sequence"}
 
 
-def assert_equal_at(library, path, model, *points):
-    (signature,) = read_metadata(path).functions
-    session = onnxruntime.InferenceSession(model.SerializeToString())
-    for point in points:
-        sizes = dict(zip((x.name for x in signature.dimensions), point, strict=True))
-        inputs = draw_inputs(signature.at(sizes).inputs, {}, seed=7)
-        for ours, theirs in zip(library.run(inputs), session.run(None, inputs), strict=True):
-            scale = np.abs(theirs).max(initial=0)
-            np.testing.assert_allclose(ours, theirs, atol=1e-4 * scale, strict=True)
-
-
-@pytest.fixture
-def compare(target, tmp_path, caplog):
-    def run(model, shapes, *points, typical=None):
-        with caplog.at_level(logging.WARNING):
-            workload = read_workload(model, target, shapes=shapes, typical=typical)
-        assert not caplog.text  # it has kept its fastest form
-        export(workload, None, TargetMachine(target), path := tmp_path / "model.so", {})
-        assert_equal_at(tvm_droplet.load(path), path, model, *points)
-        return workload
-
-    return run
-
-
 @pytest.fixture(scope="module")
 def tuned(tmp_path_factory, warm_workers):
     folder = tmp_path_factory.mktemp("decoder")
@@ -132,7 +94,7 @@ def test_a_decoder_takes_every_length_with_one_copy_of_its_weights(tuned):
     folder, _, library = tuned
     points = [(1 + n % 3, n, 7 * n % 51) for n in range(1, 41)]
     assert_equal_at(library, folder / "model.so", decoder(), *points, (3, 40, 50), (2, 9, 0))
-    table = numpy_helper.to_array(decoder().graph.initializer[0])
+    table = onnx.numpy_helper.to_array(decoder().graph.initializer[0])
     assert (folder / "model.so").read_bytes().count(table[5, 5].tobytes()) == 1
 
 

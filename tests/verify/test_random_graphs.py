@@ -1,5 +1,5 @@
 import pytest
-from random_graphs import assert_right
+from random_graphs import assert_right, ranged_graph
 
 SHORT_TILES, REFLECTED_PRODUCERS, NAN_IN_A_MAXIMUM = (1145, 1686), (1553, 1621), 1581
 
@@ -7,3 +7,8 @@ SHORT_TILES, REFLECTED_PRODUCERS, NAN_IN_A_MAXIMUM = (1145, 1686), (1553, 1621),
 @pytest.mark.parametrize("seed", [*range(36), *SHORT_TILES, *REFLECTED_PRODUCERS, NAN_IN_A_MAXIMUM])
 def test_a_random_graph_agrees_with_onnx_runtime(seed, tmp_path):
     assert_right(seed, tmp_path)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_random_graph_with_a_range_agrees_too(seed, tmp_path):
+    assert_right(seed, tmp_path, ranged_graph)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import tvm
-from tvm import relax, tirx
+from tvm import relax, te, tirx
 from tvm.target import Target
 
 from ..loops.code import index
@@ -16,6 +16,8 @@ from ..runtime.tensors import TensorSpec
 from ..shapes.sizes import IN_TIR
 from ..targets.target import pass_context
 from .object_cache import cached, pass_config
+
+_EXPORTED = "shape_func_of_input"  # exports.map hides a kernel of any other name
 
 
 def write_door(
@@ -79,7 +81,7 @@ def _door(main: relax.Function, signature: Signature) -> tvm.IRModule:
     with builder.function("main", inputs, pure=not held):
         for spec, value in zip(specs, inputs, strict=False):
             if spec.holds:  # the machine has to know the outputs' shapes before the call
-                size = relax.op.reshape(relax.op.astype(value, "int64"), [1])
+                size = builder.emit_te(_as_size, value, primfunc_name_hint=_EXPORTED)
                 shape_of_size = builder.emit(relax.op.tensor_to_shape(size))
                 builder.match_cast(shape_of_size, relax.ShapeType([outer[str(spec.holds)]]))
         given = [*inputs, *(outer[name] for name in held)]
@@ -87,6 +89,10 @@ def _door(main: relax.Function, signature: Signature) -> tvm.IRModule:
         flat = (results[i] if outputs[1:] else results for i in range(len(outputs)))
         builder.emit_func_output(_nested(main.ret_ty, flat))
     return builder.get()
+
+
+def _as_size(truth: te.Tensor) -> te.Tensor:
+    return te.compute((1,), lambda _: truth[(0,) * truth.ndim].astype("int64"))
 
 
 def _nested(kind: tvm.ir.Type, values: Iterator[relax.Expr]) -> relax.Expr:

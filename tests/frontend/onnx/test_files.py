@@ -97,6 +97,33 @@ def test_links_into_a_download_cache(with_external_data, tmp_path, compile_and_c
     compile_and_compare(with_external_data)
 
 
+def test_external_data_as_other_tools_leave_it(make_model, tmp_path, compile_library):
+    """With a second hard link, without lengths, and of a Constant node in a download cache."""
+    w, bias = np.arange(12, dtype="float32").reshape(3, 4), np.float32([1, 2, 3, 4])
+    nodes = [
+        node("Constant", [], ["bias"], value=onnx.numpy_helper.from_array(bias, "bias")),
+        node("Gemm", ["x", "w", "bias"], ["y"]),
+    ]
+    model, blobs = make_model(nodes, {"x": [1, 3]}, {"w": w}), tmp_path / "blobs"
+    blobs.mkdir()
+    onnx.external_data_helper.convert_model_to_external_data(model, True, "data", 0, True)
+    onnx.external_data_helper.write_external_data_tensors(model, str(blobs))
+    for tensor in model.graph.initializer[0], model.graph.node[0].attribute[0].t:
+        assert tensor.external_data.pop().key == "length"
+    (blobs / "0a").write_bytes(model.SerializeToString())
+    (blobs / "backup").hardlink_to(blobs / "data")
+    (tmp_path / "data").symlink_to((blobs / "data").rename(blobs / "0b"))
+    (tmp_path / "model.onnx").symlink_to(blobs / "0a")
+    x = np.float32([[1, 0, -1]])
+    np.testing.assert_array_equal(compile_library(tmp_path / "model.onnx")(x), x @ w + bias)
+
+
+def test_a_weight_that_is_listed_as_an_input_becomes_one_when_it_is_named(dense, compile_library):
+    dense.graph.input.append(onnx.helper.make_tensor_value_info("w", 1, [80, 16]))
+    library = compile_library(dense, shapes={"w": (80, 16)})
+    assert (library(np.ones((2, 80), "float32"), np.ones((80, 16), "float32")) == 80).all()
+
+
 def test_weights_listed_as_inputs_are_not_asked_for(dense, compile_and_compare):
     dense.graph.input.append(onnx.helper.make_tensor_value_info("w", 1, [80, 16]))
     dense.ir_version = 3

@@ -5,6 +5,8 @@ import onnxruntime
 import pytest
 from onnx.helper import make_node as node
 
+from tvm_droplet.frontend.onnx import precision
+from tvm_droplet.frontend.onnx.read import read_onnx
 from tvm_droplet.runtime.loading import load
 from tvm_droplet.targets.machine import TargetMachine
 from tvm_droplet.tuner.export import export
@@ -106,6 +108,9 @@ def resize(to, **attributes):
         case("Concat", "none x", IMAGE | {"none": [1, 2, 0, 6]}, axis=2),
         case("ReduceSumSquare", "x axes", {"x": [2, 0, 4]}, {"axes": np.array([1])}),
         case("Relu", "x", {"x": [2, 0]}),
+        case("Det", "x", {"x": [5, 3, 3]}),
+        case("DFT", "x", {"x": [2, 400, 1]}, opset=17, axis=1),
+        case("ReduceL2", "x axes", {"x": ([3, 7], "int32")}, {"axes": np.array([1])}, "int32"),
     ],
 )
 def test_matches_onnx_runtime(graph, options, make_model, compile_and_compare):
@@ -210,3 +215,20 @@ def test_truth_values_in_vectors(operator, make_model, compile_and_compare):
     compile_and_compare(
         make_model(nodes, inputs, {"zero": np.float32(0), "shape": np.array([1, 128])})
     )
+
+
+def test_grams_are_counted(make_model, compile_library):
+    pool = {"pool_int64s": [2, 3, 2, 3, 3, 3], "ngram_counts": [0, 2], "ngram_indexes": range(4)}
+    lengths = {"min_gram_length": 1, "max_gram_length": 2, "max_skip_count": 1}
+    nodes = [node("TfIdfVectorizer", ["x"], ["y"], mode="TF", **pool, **lengths)]
+    library = compile_library(make_model(nodes, {"x": ([5], "int64")}))
+    assert library(np.int64([2, 3, 3, 9, 3])).tolist() == [1, 3, 2, 2]
+
+
+def test_an_evaluator_that_takes_too_long_gives_no_answer(make_model, monkeypatch):
+    """ONNX Runtime has no such convolution in float64."""
+    model = make_model([node("Conv", ["x", "w"], ["y"])], IMAGE, {"w": (4, 2, 3, 3)})
+    ordinary = read_onnx(model, {}, {}).reference
+    assert precision.ExactRun(model, ordinary)(ordinary.inputs)[0].dtype == "float64"
+    monkeypatch.setattr(precision, "_EVALUATOR_SECS", -1)
+    assert precision.ExactRun(model, ordinary)(ordinary.inputs) is None

@@ -123,11 +123,33 @@ def test_a_branch_in_a_loop(make_model, compile_and_compare):
     compile_and_compare(looping(make_model, steps, 100, end=np.array(97)))
 
 
-def test_a_loop_that_ends_by_its_values_is_refused(make_model, target):
+def test_a_loop_ends_by_its_values_or_by_a_count_from_the_call(make_model, compile_library):
+    steps = [
+        node("Add", ["state", "state"], ["next"]),
+        node("ReduceSum", ["next"], ["sum"], keepdims=0),
+        node("Less", ["sum", "enough"], ["again"]),
+    ]
+    graph = body(steps, COUNTED, {"again": "bool", "next": "float32"})
+    model = make_model(
+        [node("Loop", ["n", "true", "x"], ["y"], body=graph)],
+        {"n": ([], "int64"), "x": [1]},
+        {"true": np.array(True), "enough": np.float32(100)},
+    )
+    library = compile_library(model, inputs={"n": np.int64(5)})
+    calls = [(1000, 1), (3, 1), (0, 1), (-2, 1), (1000, 60), (20, -1)]
+    results = [library(np.int64(n), np.float32([x])).item() for n, x in calls]
+    assert results == [128, 8, 1, 1, 120, -(2**20)]
+
+
+def test_a_loop_that_collects_as_many_rows_as_its_values_say_is_refused(make_model, target):
     steps = [
         node("Tanh", ["state"], ["next"]),
+        node("Neg", ["next"], ["row"]),
         node("ReduceSum", ["next"], ["sum"], keepdims=0),
         node("Greater", ["sum", "one"], ["again"]),
     ]
-    with pytest.raises(InputError, match=r"'loop' \(Loop\) .* number of steps depends on data"):
-        read_workload(looping(make_model, steps, 9, one=np.float32(1)), target)
+    graph = body(steps, COUNTED, {"again": "bool", "next": "float32", "row": "float32"})
+    nodes = [node("Loop", ["n", "true", "x"], ["last", "y"], "loop", body=graph)]
+    constants = {"n": np.array(9), "true": np.array(True), "one": np.float32(1)}
+    with pytest.raises(InputError, match=r"'loop' \(Loop\) .* depends on data"):
+        read_workload(make_model(nodes, {"x": [4]}, constants), target)

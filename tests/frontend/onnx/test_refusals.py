@@ -1,11 +1,11 @@
-"""What a refusal names, and cutting a model before it."""
+"""What a refusal names, and cutting a model before or after it."""
 
 import shlex
 
 import numpy as np
 import onnx
 import pytest
-from model_fixtures import branch
+from model_fixtures import branch, parsed
 from onnx.helper import make_node as node
 
 import tvm_droplet
@@ -35,7 +35,7 @@ def test_every_cause_is_named_at_once(make_model, target, capfd):
         "else_branch": branch(node("Neg", ["x"], ["n"])),
     }
     nodes = [
-        node("Det", ["x"], ["a"]),
+        node("RandomUniformLike", ["x"], ["a"]),
         node("NonZero", ["a"], ["b"], "where"),
         node("NonZero", ["x"], ["c"], "elsewhere"),
         node("Cast", ["b"], ["d"], to=1),
@@ -48,8 +48,9 @@ def test_every_cause_is_named_at_once(make_model, target, capfd):
             make_model(nodes, {"x": [3, 2, 2], "flag": ([], "bool")}, outputs=outputs), target
         )
     assert str(caught.value) == (
-        "the model uses operators that are not supported: Det, Multinomial, RandomNormalLike; node "
-        "'where' (NonZero), like 1 more, is not supported: its output's shape depends on data"
+        "the model uses operators that are not supported: Multinomial, RandomNormalLike, "
+        "RandomUniformLike; node 'where' (NonZero), like 1 more, is not supported: its output's "
+        "shape depends on data; export the model without that, or run it in ONNX Runtime"
     )
     assert capfd.readouterr() == ("", "")
 
@@ -82,3 +83,58 @@ def test_the_flag_that_a_refusal_shows_makes_a_library(detector, tmp_path, capsy
 def test_bad_outputs(outputs, message, detector, target):
     with pytest.raises(InputError, match=message):
         read_workload(detector, target, outputs=outputs)
+
+
+@pytest.fixture
+def synthesiser():
+    """Its heavy part follows a length that depends on data."""
+    model = parsed(
+        """(float[9] durations) => (float[] sound) {
+            places = NonZero(durations)  real = Cast<to = 1>(places)
+            frames = Unsqueeze(real, first)  wide = Conv<pads = [1, 1]>(frames, w)
+            sound = Tanh(wide)
+        }""",
+        first=[0],
+        w=(4, 1, 3),
+    )
+    model.graph.node[0].name = "align"
+    return model
+
+
+def test_a_model_starts_where_its_refusal_says(synthesiser, tmp_path, capsys):
+    onnx.save(synthesiser, path := tmp_path / "voice.onnx")
+    command = f"tune {path} --trials 0 --work-dir {tmp_path} -o {tmp_path}/v.so".split()
+    assert main(command) != 0
+    refusal = capsys.readouterr().err
+    assert "'align' (NonZero)" in refusal and "--outputs" not in refusal  # no layer is before it
+    assert shlex.split(refusal.rpartition(" with ")[2]) == ["--start-at", "frames"]
+    assert main([*command, "--start-at", "frames", "--shape", "frames=1x1x1..9"]) == 0
+    library, w = tvm_droplet.load(tmp_path / "v.so"), synthesiser.graph.initializer[1]
+    taps = onnx.numpy_helper.to_array(w)[:, 0]
+    sound = library.run({"frames": np.float32([[[0, 1, 0]]])})[0]
+    np.testing.assert_allclose(sound[0], np.tanh(taps[:, ::-1]), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("cuts", "message"),
+    [
+        ({"start_at": ["frame"]}, "no value 'frame'.*frames"),
+        ({"start_at": ["wide"], "outputs": ["wide"]}, "both start and end at 'wide'"),
+        ({"start_at": ["wide"], "outputs": ["real"]}, "do not depend on 'wide'"),
+        ({"start_at": "frames"}, "a list of names"),
+    ],
+)
+def test_bad_starts(cuts, message, synthesiser, target):
+    with pytest.raises(InputError, match=message):
+        read_workload(synthesiser, target, **cuts)
+
+
+def test_the_advice_for_a_deep_decoder_is_short_and_fixes_the_size_of_a_head(make_model, target):
+    caches = {f"cache{n}": [1, 4, "past", "head"] for n in range(60)}
+    model = make_model([node("Sum", list(caches), ["y"])], caches)
+    with pytest.raises(InputError) as caught:
+        read_workload(model, target, shapes={"past": "0..9"})
+    assert str(caught.value).endswith("for example --shape head=64")
+    with pytest.raises(InputError) as caught:
+        read_workload(model, target)
+    assert len(str(caught.value)) < 200

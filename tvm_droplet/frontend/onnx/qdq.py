@@ -24,12 +24,18 @@ def with_quantised_products(graph: onnx.GraphProto, folder: str) -> onnx.GraphPr
     graph = copy.deepcopy(graph)
     stored = {tensor.name: tensor for tensor in graph.initializer}
     makers = {node.output[0]: node for node in graph.node if node.op_type == "DequantizeLinear"}
+    # ONNX Runtime has no products in float16, so its folding has put casts around them.
+    widened = {
+        node.output[0]: node.input[0]
+        for node in graph.node
+        if node.op_type == "Cast" and attribute_values(node)["to"] == TensorProto.FLOAT
+    }
     for node in graph.node:
         settings = attribute_values(node)
         is_plain = all(settings.get(key, value) == value for key, value in _PLAIN_GEMM.items())
         if node.op_type not in ("Conv", "ConvTranspose", "MatMul", "Gemm") or not is_plain:
             continue
-        x, w = (makers.get(name) for name in node.input[:2])
+        x, w = makers.get(node.input[0]), makers.get(widened.get(node.input[1], node.input[1]))
         if w is None or not all(name in stored for name in filter(None, w.input)):
             continue
         if stored[w.input[0]].data_type not in (*_BYTES, *_NIBBLES):

@@ -56,6 +56,7 @@ def _dequantised_product(node: Node) -> relax.Expr:
         result = result if wide is x else op.astype(result, str(x.ty.dtype))
         return result if bias is None else op.add(result, bias)
     w = node.apply("DequantizeLinear", w, w_scale, w_zero, **own)
+    w = w if w.ty.dtype == x.ty.dtype else node.apply("CastLike", w, x)
     operands = [x, w] if bias is None else [x, w, bias]
     return node.apply(name, *operands, **given)
 
