@@ -98,9 +98,23 @@ def _restated(call: relax.Call, func: tirx.PrimFunc) -> tirx.PrimFunc:
     func = tirx.PrimFunc(kept, func.body, func.ret_type, func.attrs)
     shared = {var: expression_of(size_of(value)) for var, value in values.items()}
     func = substituted_in(func, {var: x for var, x in shared.items() if not var.same_as(x)})
+    tensors = [x.ty for x in arguments if isinstance(x.ty, relax.TensorType) and not _is_carrier(x)]
+    func = _with_shapes_of([*tensors, *results], func)
     shapes = [str(size_of(n)) for tensor in func.params for n in tensor.shape]
     names = " ".join([*shapes, *(var.name for var in vars_of(func))])
     return func.with_attr(_NAMES, names) if vars_of(func) else func.without_attr(_NAMES)
+
+
+def _with_shapes_of(kinds: list[relax.TensorType], func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """TVM fuses no kernel that writes ``n - 4`` with one that reads ``n + -4``."""
+    respelt = {
+        own: tirx.decl_buffer(list(kind.shape), own.dtype, own.name, layout=None)
+        for own, kind in zip(filter(tirx.is_buffer_var, func.params), kinds, strict=True)
+        if not tvm_ffi.structural_equal(list(own.shape), list(kind.shape))
+    }
+    if not respelt:
+        return func
+    return tvm_ffi.structural_map(func, (tvm.ir.Var, lambda var: respelt.get(var, var)))
 
 
 def _vars_in_inputs(main: relax.Function) -> list[tvm.ir.Var]:
