@@ -109,7 +109,16 @@ def resize(to, **attributes):
         case("ReduceSumSquare", "x axes", {"x": [2, 0, 4]}, {"axes": np.array([1])}),
         case("Relu", "x", {"x": [2, 0]}),
         case("Det", "x", {"x": [5, 3, 3]}),
-        case("DFT", "x", {"x": [2, 400, 1]}, opset=17, axis=1),
+        case("DFT", "x", {"x": [2, 600, 2]}, opset=17, axis=1, inverse=1),
+        case("Tile", "x times", IMAGE, {"times": np.array([2, 1, 2, 3])}),
+        case(
+            "Col2Im",
+            "x image block",
+            {"x": [1, 12, 15]},
+            {"image": np.array([5, 6]), "block": np.array([2, 3])},
+            dilations=[1, 2],
+            pads=[1, 0, 0, 1],
+        ),
         case("ReduceL2", "x axes", {"x": ([3, 7], "int32")}, {"axes": np.array([1])}, "int32"),
     ],
 )

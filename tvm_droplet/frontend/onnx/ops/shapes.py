@@ -23,6 +23,8 @@ from .node import (
     shape_of,
 )
 
+_MOST_JOINED = 8  # copies of a row
+
 
 @converts("Shape")
 def _shape(node: Node) -> Result:
@@ -84,6 +86,9 @@ def _tile(node: Node) -> relax.Expr:
     new = [count * size for count, size in zip(times, old, strict=True)]
     if 0 in new:  # TVM's reshape reads a size of 0 as "the same as before"
         return op.broadcast_to(constant_like(x, 0), new)
+    if old and isinstance(times[-1], int) and 1 < times[-1] <= _MOST_JOINED and old[-1] != 1:
+        # Short rows are copied whole. A remainder in their index would keep them out of vectors.
+        x, old[-1], times[-1] = op.concat([x] * times[-1], -1), new[-1], 1
     apart = op.reshape(x, [n for size in old for n in (1, size)])
     copies = op.broadcast_to(apart, [n for pair in zip(times, old, strict=True) for n in pair])
     return op.reshape(copies, new)

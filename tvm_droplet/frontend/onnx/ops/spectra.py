@@ -74,15 +74,18 @@ def _in_two_rounds(node: Node, x: relax.Expr, first: int, is_inverse: bool) -> r
     *others, length, parts = shape_of(x)
     second = int(length) // first
     columns = op.permute_dims(node.reshape(x, [-1, first, second, parts]), [0, 2, 1, 3])
-    spectra = _transformed(node, node.emit(columns), first, is_inverse, False)
-    # Each frequency has a matrix of its own for the second round, which holds its twist too.
-    turns = np.arange(second)[:, None] * np.arange(int(length)).reshape(second, first).T[:, None]
-    waves = _waves(turns, int(length), is_inverse) / (second if is_inverse else 1)
-    matrices = np.stack([waves, 1j * waves], 2)
-    matrices = np.stack([matrices.real, matrices.imag], -1).reshape(first, 2 * second, 2 * second)
-    rows = node.reshape(op.permute_dims(spectra, [2, 0, 1, 3]), [first, -1, 2 * second])
-    product = node.reshape(op.matmul(rows, constant_like(x, matrices)), [first, -1, second, 2])
-    return node.reshape(op.permute_dims(product, [1, 2, 0, 3]), [*others, length, 2])
+    spectra = node.emit(_transformed(node, node.emit(columns), first, is_inverse, False))
+    # The twist between the rounds, as one real matrix of 2 x 2 for each complex number.
+    twists = _waves(np.outer(np.arange(second), np.arange(first)), int(length), is_inverse)
+    terms = [
+        op.multiply(
+            sliced(spectra, 3, part, part + 1), constant_like(x, np.stack([z.real, z.imag], -1))
+        )
+        for part, z in enumerate((twists, 1j * twists))
+    ]
+    rows = node.emit(op.permute_dims(op.add(*terms), [0, 2, 1, 3]))
+    product = _transformed(node, rows, second, is_inverse, False)
+    return node.reshape(op.permute_dims(product, [0, 2, 1, 3]), [*others, length, 2])
 
 
 def _waves(turns: np.ndarray, length: int, is_inverse: bool) -> np.ndarray:
