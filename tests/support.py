@@ -20,6 +20,7 @@ from tvm.script import tirx as T
 
 from tvm_droplet.search.named_sketch import tiles_of
 from tvm_droplet.targets.target import device_kind
+from tvm_droplet.workdir.trial_log import RETIMING, read_trials
 from tvm_droplet.zoo.kernels import make_kernel
 
 COMMAND = [sys.executable, "-m", "tvm_droplet"]
@@ -199,3 +200,7 @@ def relax_matmul():
             out = builder.emit_output(tvm.relax.op.matmul(x, tvm.relax.const(weight)))
         builder.emit_func_output(out)
     return builder.get(), weight
+
+
+def trials_in(folder):
+    return [trial for _, trial in read_trials(folder) if trial.phase != RETIMING]

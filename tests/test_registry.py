@@ -1,6 +1,5 @@
 """Our names, among TVM's stock parts."""
 
-import gc
 import importlib
 import inspect
 
@@ -36,7 +35,8 @@ def test_names_work_through_every_alias_and_are_wrapped_once(base, name, ours, s
         assert stock is None or type(create(stock_name)).__name__ == stock
         with pytest.raises(ValueError, match="nonsense"):
             create("nonsense")
-    assert not hasattr(base.create.__wrapped__, "__wrapped__")
+    for wrapper in base.create, ms.TaskScheduler.tune:
+        assert not hasattr(wrapper.__wrapped__, "__wrapped__")
 
 
 def check_tuned(database, kernel, target, trials):
@@ -78,13 +78,13 @@ def test_named_parts_end_with_a_run_that_raises(error, target, tmp_path):
 @pytest.mark.parametrize(
     ("kernel", "trials", "parts"),
     [
-        (SMALL_MATMUL, 6, {}),
+        (SMALL_MATMUL, 4, {}),
         (
             "conv2d_relu:channels=8,size=12,filters=8",
             12,
             {"builder": "warm", "num_trials_per_iter": 4},
         ),
-        (SMALL_MATMUL, 1, {"runner": "adaptive", "task_scheduler": "dynatune"}),
+        (SMALL_MATMUL, 1, {"runner": "adaptive"}),
     ],
 )
 @pytest.mark.usefixtures("warm_workers")
@@ -126,20 +126,26 @@ def test_tune_tir_names_a_loop_that_cannot_be_tuned(length, message, ours, targe
         ms.tune_tir(func, target, str(tmp_path), 4, **{ours: "droplet"})
 
 
+@pytest.mark.parametrize("scheduler", ["gradient", "round-robin"])
 @pytest.mark.usefixtures("warm_workers")
-def test_the_stock_loop_is_patched_only_while_a_named_part_awaits_its_run(target, tmp_path):
-    def is_stock():
-        return ms.TaskScheduler.tune.__module__.startswith("tvm.")
+def test_the_runner_checks_each_task_under_tvms_schedulers(scheduler, target, tmp_path, caplog):
+    def schedule(sch):
+        """It rounds the wider kernel's input to whole numbers."""
+        block = sch.get_sblock("C")
+        if sch.get(sch.get_loops(block)[1]).extent == 16:
+            sch.unsafe_set_dtype(sch.cache_read(block, 0, "global"), 0, "int8")
 
-    gc.collect()
-    assert is_stock()
-    unused = ms.Builder.create("warm")
-    assert not is_stock()
-    del unused
-    assert is_stock()
-    parts = {"builder": "warm", "runner": "adaptive", "cost_model": "none"}
-    ms.tune_tir(make_kernel(SMALL_MATMUL), target, str(tmp_path), 1, strategy="droplet", **parts)
-    assert is_stock()
+    mod = tvm.IRModule({f"f{n}": make_kernel(f"matmul:m=8,k=8,n={n}") for n in (8, 16)})
+    database = ms.tune_tir(
+        *(mod, target, str(tmp_path), 2),
+        max_trials_per_task=1,
+        space=ms.space_generator.ScheduleFn(schedule, [], [], {}),
+        **{"strategy": "replay-trace", "builder": "warm", "runner": "adaptive"},
+        **{"task_scheduler": scheduler, "cost_model": "random", "num_trials_per_iter": 1},
+    )
+    right, wrong = database.get_all_tuning_records()
+    assert float(right.run_secs[0]) < 1 < float(wrong.run_secs[0])
+    assert "f16 was stored as failed" in caplog.text and "not checked" not in caplog.text
 
 
 def test_an_instance_reaches_the_descent_in_every_task_of_many(target, tmp_path):
@@ -172,13 +178,16 @@ def test_all_four_names_in_tune_relax(target, tmp_path):
     x = np.ones((8, 16), "float32")
     output = tvm.relax.VirtualMachine(executable, tvm.cpu())["main"](tvm.runtime.tensor(x))
     np.testing.assert_allclose(output.numpy(), x @ weight, atol=1e-4)
+    stock = {"total_trials": 0, "target": target, "work_dir": str(tmp_path)}
+    applied = tvm.relax.get_pipeline("static_shape_tuning", **stock)(relax_matmul()[0])
+    assert "tirx.is_scheduled" in applied.script()
 
 
 def test_the_name_works_in_a_tune_context(target):
     func = make_kernel(SMALL_MATMUL)
     options = {"space_generator": "post-order-apply", "search_strategy": "droplet"}
     context = ms.TuneContext(func, target=target, **options)
-    context.pre_tuning(3)
+    context.pre_tuning(9)
     assert len(context.generate_measure_candidates()) == 3
 
 

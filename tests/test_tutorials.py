@@ -32,7 +32,7 @@ def test_runs(path, tmp_path, monkeypatch, quick_children):
     notebook = nbformat.read(path, as_version=4)
     assert any(cell.get("outputs") for cell in notebook.cells), "commit it with its outputs"
     preparation = WARM_WORKERS + SMALL_EVOLUTION
-    if any("database = ms.tune_tir(" in cell.source for cell in notebook.cells):
+    if any("meta_schedule as ms" in cell.source for cell in notebook.cells):
         preparation += QUICK_INTRINSICS
     notebook.cells.insert(0, nbformat.v4.new_code_cell(preparation))
     resources = {"metadata": {"path": tmp_path}}

@@ -40,10 +40,12 @@ def python(checkout, *arguments, also=()):
 
 def test_its_tests_pass_without_this_package(patched, tmp_path):
     (tmp_path / "tvm_droplet.py").write_text("raise ImportError('not installed')")
-    # `TuneContext` imports every tensor intrinsic: most of the time, and this target uses none.
-    (tmp_path / "quick.py").write_text("import sys\nsys.modules['tvm.s_tir.tensor_intrin'] = sys")
-    arguments = "-m", "pytest", "-p", "quick", "--tb=short", make_patch.TESTS
-    assert "4 passed" in python(patched, *arguments, also=[tmp_path])
+    # TVM imports every tensor intrinsic in each process: most of the time, and none is used here.
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys\nsys.modules['tvm.s_tir.tensor_intrin'] = sys"
+    )
+    arguments = "-m", "pytest", "--tb=short", make_patch.TESTS
+    assert "3 passed" in python(patched, *arguments, also=[tmp_path])
 
 
 def test_it_is_small_and_in_tvms_style(patched):

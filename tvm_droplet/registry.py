@@ -24,8 +24,7 @@ from .tuner.design_spaces import droplet_space
 Part = TypeVar("Part", WarmBuilder, AdaptiveRunner)
 
 _STOCK = "_tvm_droplet_stock"
-_stock_tune = ms.TaskScheduler.tune
-_named_parts: dict[int, weakref.finalize] = {}  # by their ids, until their run ends
+_named_parts = weakref.WeakValueDictionary[int, Any]()  # by their ids, until their run ends
 
 
 def register() -> None:
@@ -34,6 +33,7 @@ def register() -> None:
     _add_name(ms.TaskScheduler, "dynatune", DynaTune)
     _add_name(ms.Builder, "warm", _warm_builder)
     _add_name(ms.Runner, "adaptive", _adaptive_runner)
+    _wrap_the_loop()
     with contextlib.suppress(ValueError):  # it is there already if the package is loaded again
         relax.register_pipeline(pipeline.NAME)(pipeline.droplet_tuning)
     # Any other exception comes out of MetaSchedule's native loop as a RuntimeError.
@@ -77,29 +77,27 @@ def _adaptive_runner(*, max_workers: int | None = None, **options: Any) -> Adapt
 
 
 def _closed_after_its_run(part: Part) -> Part:
-    """Nobody else can close a part made from its name, and a traceback would keep it alive.
-
-    So `TaskScheduler.tune` is wrapped, but only for as long as there is such a part.
-    """
-    global _stock_tune
-    if not _named_parts:
-        _stock_tune, ms.TaskScheduler.tune = ms.TaskScheduler.tune, _tune_and_close
-    _named_parts[id(part)] = weakref.finalize(part, _forget, id(part))
+    """Nobody else can close a part made from its name, and a traceback would keep it alive."""
+    _named_parts[id(part)] = part
     return part
 
 
-def _forget(part_id: int) -> None:
-    del _named_parts[part_id]
-    if not _named_parts:
-        ms.TaskScheduler.tune = _stock_tune
+def _wrap_the_loop() -> None:
+    """It is the only place that sees a run's parts together. Others' parts pass untouched."""
+    stock = getattr(ms.TaskScheduler.tune, _STOCK, ms.TaskScheduler.tune)
 
+    @functools.wraps(stock)
+    def tune(*args: object, **kwargs: object) -> None:
+        given = inspect.signature(stock).bind(*args, **kwargs).arguments
+        scheduler, builder, runner = given["self"], given["builder"], given["runner"]
+        with contextlib.ExitStack() as stack:
+            for part in builder, runner:
+                if _named_parts.pop(id(part), None) is not None:
+                    stack.callback(part.close)
+            if isinstance(runner, AdaptiveRunner) and not isinstance(scheduler, DynaTune):
+                runner.begin_run(given["database"], builder, scheduler)
+                stack.callback(runner.end_run)
+            stock(*args, **kwargs)
 
-def _tune_and_close(*args: object, **kwargs: object) -> None:
-    arguments = inspect.signature(_stock_tune).bind(*args, **kwargs).arguments
-    try:
-        _stock_tune(*args, **kwargs)
-    finally:
-        for part in (arguments["builder"], arguments["runner"]):
-            if forget := _named_parts.get(id(part)):
-                forget()
-                part.close()
+    setattr(tune, _STOCK, stock)
+    ms.TaskScheduler.tune = tune

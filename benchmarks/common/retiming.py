@@ -20,7 +20,7 @@ from tvm_droplet.measure.compiler import Compiler
 from tvm_droplet.measure.kernel_host import KernelHost, built_kernel
 from tvm_droplet.measure.turns import in_turns
 from tvm_droplet.runtime.metadata import read_metadata
-from tvm_droplet.search.batch import as_candidate
+from tvm_droplet.search.core.batch import as_candidate
 from tvm_droplet.targets.linker import find_linker
 from tvm_droplet.verify.inputs import draw_inputs
 

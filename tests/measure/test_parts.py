@@ -182,7 +182,7 @@ def test_repacked_weights_are_checked(builder, target, caplog):
     assert "not checked" not in caplog.text
 
 
-def test_under_a_stock_scheduler_it_warns_once_and_keeps_indices_in_range(builder, target, caplog):
+def test_outside_a_scheduler_it_warns_once_and_keeps_indices_in_range(builder, target, caplog):
     mods = candidates(gather(), target, 1)[1]
     with AdaptiveRunner() as runner:
         results = [measure(builder, runner, target, mods)[0] for _ in range(2)]

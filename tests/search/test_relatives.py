@@ -6,8 +6,8 @@ from support import drive, made_up_secs, make_context, matmul
 from tvm.s_tir import meta_schedule as ms
 
 from tvm_droplet import DropletSearch
-from tvm_droplet.search.descent import TrackedDescent
 from tvm_droplet.search.named_sketch import tiles_of
+from tvm_droplet.search.tracked_descent import TrackedDescent
 
 
 def first_batch_after_a_relative(target, *, shares_database):

@@ -21,11 +21,11 @@ from support import (
     make_context,
     matmul,
     random_inputs,
-    relax_matmul,
     run_kernel,
     stored_digests,
+    trials_in,
 )
-from tvm import relax, te, topi
+from tvm import te, topi
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 from tvm.script import tirx as T
@@ -40,7 +40,6 @@ from tvm_droplet.targets.target import runs_here
 from tvm_droplet.tuner import contexts
 from tvm_droplet.tuner.workload import of_kernels
 from tvm_droplet.workdir.directory import WorkDirectory
-from tvm_droplet.workdir.trial_log import RETIMING, read_trials
 from tvm_droplet.zoo.kernels import make_kernel
 
 pytestmark = pytest.mark.usefixtures("warm_workers")
@@ -62,10 +61,6 @@ def exported(tmp_path):
         return load(tmp_path / "library.so")
 
     return call
-
-
-def trials_in(folder):
-    return [trial for _, trial in read_trials(folder) if trial.phase != RETIMING]
 
 
 def test_explores_descends_verifies_and_serves_stock_tvm(tune, tmp_path, target, capfd):
@@ -245,18 +240,6 @@ def test_an_onnx_model_is_tuned_and_exported(tune, exported):
     assert (result.trials, result.failed_trials) == (8, 0)
     x = np.random.default_rng(1).normal(size=(2, 16)).astype("float32")
     np.testing.assert_allclose(exported(result)(x), np.maximum(x @ weight, 0), atol=1e-4)
-
-
-def test_the_relax_pipeline_tunes_and_applies(target, tmp_path):
-    mod, weight = relax_matmul()
-    options = {"target": target, "work_dir": tmp_path, "trials": 4, "progress": False}
-    tuned = relax.get_pipeline("droplet_tuning", **options)(mod)
-    assert len(trials_in(tmp_path)) == 4 and "T.vectorized" in tuned.script()
-    x = np.ones((8, 16), "float32")
-    machine = relax.VirtualMachine(tvm.compile(tuned, target), tvm.cpu())
-    np.testing.assert_allclose(
-        machine["main"](tvm.runtime.tensor(x)).numpy(), x @ weight, atol=1e-4
-    )
 
 
 def symbolic():

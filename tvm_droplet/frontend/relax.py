@@ -43,9 +43,7 @@ def read_relax(
     shapes: Shapes | None = None,
     typical: Typical | None = None,
 ) -> Imported:
-    functions = {name.name_hint: func for name, func in mod.functions_items()}
-    if not isinstance(functions.get("main"), relax.Function):
-        raise InputError("the module has no Relax function named main")
+    mod = renamed(mod, entry_of(mod), "main")
     general, host = tuple(map(_input_spec, mod["main"].params)), reference_target(target)
     original, mod = mod, _with_escaped_names(mod)
     dimensions: tuple[Dimension, ...] = ()
@@ -81,13 +79,31 @@ def read_relax(
     return replace(model, ranges=Ranges(dimensions, general, checks))
 
 
+def entry_of(mod: tvm.IRModule) -> str:
+    """The function that is the model: main, or else the only public one, such as forward."""
+    graphs = {name.name_hint: func for name, func in graphs_of(mod)}
+    public = sorted(name for name, func in graphs.items() if "global_symbol" in func.attrs)
+    if "main" not in graphs and len(public) != 1:
+        found = f"it has {', '.join(public)}" if public else "it has none"
+        raise InputError(f"the module needs one public Relax function, or one named main: {found}")
+    return "main" if "main" in graphs else public[0]
+
+
+def renamed(mod: tvm.IRModule, old: str, new: str) -> tvm.IRModule:
+    if old != new:
+        mod = mod.clone()
+        mod[new] = mod[old].with_attr("global_symbol", new)
+        del mod[old]
+    return mod
+
+
 def _with_escaped_names(mod: tvm.IRModule) -> tvm.IRModule:
     """So that none of the user's variables is taken for a dimension with a range."""
     mod = mod.clone()
     for name, func in list(mod.functions_items()):
         mistakable = {x for x in nodes_of(func, tvm.ir.Var) if escaped(x.name) != x.name}
-        if renamed := {x: type(x)(escaped(x.name), x.ty) for x in mistakable}:
-            rule = tvm.ir.Var, lambda old, renamed=renamed: renamed.get(old, old)
+        if twins := {x: type(x)(escaped(x.name), x.ty) for x in mistakable}:
+            rule = tvm.ir.Var, lambda old, twins=twins: twins.get(old, old)
             mod[name] = tvm_ffi.structural_map(func, rule)
     return mod
 

@@ -12,7 +12,7 @@ from typing import cast
 
 import tvm_ffi
 from tvm.ir.utils import derived_object
-from tvm.s_tir.meta_schedule import TuneContext
+from tvm.s_tir.meta_schedule import TaskScheduler, TuneContext
 from tvm.s_tir.meta_schedule.database import Database, TuningRecord
 from tvm.s_tir.meta_schedule.runner import PyRunner, RunnerFuture, RunnerInput, RunnerResult
 
@@ -74,6 +74,7 @@ class _AdaptiveRunner(PyRunner):
         self._measurer: LocalMeasurer | Fleet | None = None
         self._tasks: dict[tuple[int, str], _TaskState] = {}
         self._task: _TaskState | None = None
+        self._silent: TaskScheduler | None = None
         self._database: Database | None = None
         self._cc: str | None = None  # for rebuilding a stored best, as the builder would
         self._finishing = False
@@ -82,8 +83,14 @@ class _AdaptiveRunner(PyRunner):
         self.busy_secs = 0.0  # that the caller has waited
         self.wrong_records: list[TuningRecord] = []
 
-    def begin_run(self, database: Database | None, builder: object = None) -> None:
-        """Times are on the scale of a database's records, so forget those of another."""
+    def begin_run(
+        self, database: Database | None, builder: object = None, silent: TaskScheduler | None = None
+    ) -> None:
+        """Times are on the scale of a database's records, so forget those of another.
+
+        A `silent` scheduler does not call `begin_task`, so its own state has to tell the task.
+        """
+        self._silent = silent
         if self._database is None or database is None or not database.same_as(self._database):
             self._tasks, self._task = {}, None
         self._database, self._cc = database, getattr(builder, "cc", None)
@@ -102,9 +109,12 @@ class _AdaptiveRunner(PyRunner):
 
     def end_run(self) -> None:
         """The next run's scheduler may not say what it times."""
-        self._task = None
+        self._task, self._silent = None, None
 
     def run(self, runner_inputs: list[RunnerInput]) -> list[RunnerFuture]:
+        for record in () if self._silent is None else self._silent.tasks_:
+            if record.builder_results is not None and record.runner_futures is None:
+                self.begin_task(record.ctx)
         return self.run_contest(runner_inputs, thoroughly=False)
 
     def run_contest(
@@ -229,8 +239,8 @@ class _AdaptiveRunner(PyRunner):
 
     def _unknown_task(self) -> _TaskState:
         self._warn_once(
-            "outputs are not checked, and times compare only within a batch: this scheduler "
-            'does not tell the runner its task, as task_scheduler="dynatune" does'
+            "outputs are not checked, and times compare only within a batch: "
+            "outside a task scheduler's loop, call the runner's begin_task(context) first"
         )
         return _TaskState("unknown", self._new_contest())
 
@@ -302,8 +312,7 @@ class AdaptiveRunner(derived_object(_AdaptiveRunner)):  # type: ignore[misc]
 
     A clear loser is timed once. A contender is timed in turns with the task's best; it becomes
     the new best if fresh samples confirm it and its output matches the unscheduled kernel's.
-    Both need a scheduler that calls ``begin_task``, such as ``"dynatune"``. Use it as a context
-    manager, or call ``close()``.
+    Use it as a context manager, or call ``close()``.
 
     Parameters
     ----------

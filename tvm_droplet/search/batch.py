@@ -7,7 +7,6 @@ from tvm.s_tir import Schedule
 from tvm.s_tir.meta_schedule import MeasureCandidate
 
 from .core import batch as core
-from .core.batch import as_candidate as as_candidate
 from .core.space import Point
 from .history import History
 from .space import Space
@@ -38,16 +37,25 @@ class Batch(core.Batch):
         rng: np.random.Generator,
         *,
         any_step: bool = False,
+        settles: bool = True,
     ) -> None:
-        """With `any_step`, a step of the descent is taken however slow it is to compile."""
-        super().__init__(size, space, history, rng)
+        """With `any_step`, a step of the descent is taken however slow it is to compile.
+
+        One that `settles` takes only an explorer's decisions, with our postprocessing and limits.
+        """
+        super().__init__(size, space, history)
+        self._rng, self._settles = rng, settles
         self.proposals: list[Proposal] = []
         self.invalid = self.repeated = 0
         self._any_step, self._most_code_of_a_start = any_step, _MOST_CODE_OF_A_START
 
     def offer(self, point: Point, centre: Point | None = None) -> bool:
-        self.repeated += point in self._history.claimed
-        return super().offer(point, centre)
+        """With a `centre`, it is a step from there."""
+        if point in self._history.claimed:
+            self.repeated += 1
+            return False
+        replayed = self._replay(point, centre)
+        return replayed is not None and self._propose(*replayed, centre)
 
     def offer_seed(self, point: Point) -> bool:
         """A start that has won elsewhere may be as large as a step."""
@@ -59,17 +67,18 @@ class Batch(core.Batch):
     def offer_again(self, point: Point) -> None:
         """Add a point that has had its trial."""
         if point not in self.points and (replayed := self._space.replay(point, 1)):
-            self.points.append(point)
-            self.candidates.append(as_candidate(replayed[1]))
+            self.add(point, replayed[1])
             self.proposals.append(Proposal(point, self.candidates[-1], DESCENT, AGAIN))
-            self.room -= 1
 
-    def offer_settled(self, candidate: MeasureCandidate) -> bool:
-        """Add another strategy's decisions, with our own postprocessing and limits."""
-        return self.offer(self._space.settled(self._space.locate(candidate.sch.trace)))
+    def offer_candidate(self, candidate: MeasureCandidate) -> bool:
+        point = self._space.locate(candidate.sch.trace)
+        if self._settles:
+            return self.offer(self._space.settled(point))
+        return self._propose(point, candidate.sch, None)
 
     def _replay(self, point: Point, centre: Point | None) -> tuple[Point, Schedule] | None:
-        replayed = super()._replay(point, centre)
+        self._history.claimed.add(point)
+        replayed = self._space.replay(point, int(self._rng.integers(1, 2**31 - 1)))
         is_limited = not (centre and self._any_step)
         is_too_large = bool(replayed and is_limited and self._is_too_large(*replayed, centre))
         # It may yet be a step from another centre, or TVM may draw other values for it.
@@ -79,8 +88,8 @@ class Batch(core.Batch):
         self.invalid += replayed is None
         return None if is_too_large else replayed
 
-    def _add(self, point: Point, schedule: Schedule, centre: Point | None) -> bool:
-        if not super()._add(point, schedule, centre):
+    def _propose(self, point: Point, schedule: Schedule, centre: Point | None) -> bool:
+        if not self._add_if_new(point, schedule):
             self.repeated += 1
             return False
         phase, move = (

@@ -1,60 +1,59 @@
-"""The core's descent, with what a policy needs to choose among several, and to doubt a centre."""
+"""Droplet coordinate descent, as ask and tell over any points."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import statistics
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
-from .core.descent import Descent, P
+from .core.significance import is_faster
 
-_STALLED = 16  # trials without a move
-_TRUSTED_SAMPLES = 4  # a runner that takes so many has timed a centre in turns with its rivals
+P = TypeVar("P", bound=Hashable)
+
+MAX_STRIDE = 4
 
 
-class TrackedDescent(Descent[P]):
+@dataclass(eq=False)
+class Descent(Generic[P]):
+    """Move the centre to significantly faster neighbours (Canesche et al., ACM TACO 2024)."""
+
+    centre: P
+    samples: Sequence[float]  # its timings
+    #: The points at a stride from a point, the most promising first. It may learn between calls.
+    neighbours: Callable[[P, int], Iterable[P]]
+    pvalue: float  # the level of the test that a move must pass
+
     def __post_init__(self) -> None:
-        super().__post_init__()
-        self.trials_since_move = 0
-        self._exhausted: P | None = None
-        self._former: P | None = None
-        self._rivals: dict[P, Sequence[float] | None] = {}  # that this centre has held off
-        self._doubted: set[P] = set()
+        self._visited = {self.centre}
+        self._batch_open = False
 
-    @property
-    def at_optimum(self) -> bool:
-        """No unvisited neighbour is left. The next `tell` can still move it."""
-        return self._exhausted == self.centre
+    def ask(self, count: int, admit: Callable[[P], bool] = lambda _: True) -> list[P]:
+        """Up to `count` unvisited points, of those that `admit` accepts.
 
-    def ask(
-        self, count: int, admit: Callable[[P], bool] = lambda _: True, *, beyond: bool = False
-    ) -> list[P]:
-        """With `beyond`, an optimum too has points, at longer strides."""
-        was_open = self._batch_open
-        self._batch_open = was_open or beyond  # the core takes longer strides to fill an open batch
-        batch = super().ask(count, admit)
-        self._batch_open = was_open or bool(batch)
-        self.trials_since_move += len(batch)
+        Where there are neighbours, but too few, points at longer strides follow (speculation).
+        """
+        batch: list[P] = []
+        for stride in range(1, MAX_STRIDE + 1):
+            fresh = filter(admit, self._unvisited(stride))
+            while len(batch) < count and (point := next(fresh, None)) is not None:
+                batch.append(point)
+            if len(batch) == count or not (batch or self._batch_open):
+                break
+        self._batch_open = self._batch_open or bool(batch)
         return batch
 
-    def doubt(self) -> P | None:
-        """What to time again, once for each centre that nothing has beaten for a while.
-
-        A lucky reading would hold off every rival. So that is the centre, if it has few samples,
-        and else the centre before, which such a reading may have displaced.
-        """
-        if self.trials_since_move < _STALLED or self.centre in self._doubted:
-            return None
-        self._doubted.add(self.centre)
-        return self.centre if len(self.samples) < _TRUSTED_SAMPLES else self._former
-
     def tell(self, timings: Mapping[P, Sequence[float] | None]) -> bool:
-        """A new timing of the centre takes the place of its old one."""
-        centre, rivals = self.centre, dict(timings)
-        if fresh := rivals.pop(centre, None):
-            self.samples, rivals = fresh, self._rivals | rivals
-        self._rivals |= rivals
-        if has_moved := super().tell(rivals):
-            self.trials_since_move, self._former, self._rivals = 0, centre, {}
-        return has_moved
+        """Take timings, with `None` for a failure, and say whether the centre moved."""
+        self._batch_open = False
+        self._visited.update(timings)
+        measured = [(point, samples) for point, samples in timings.items() if samples]
+        for point, samples in sorted(measured, key=lambda pair: statistics.fmean(pair[1])):
+            if is_faster(samples, self.samples, self.pvalue):
+                self.centre, self.samples = point, samples
+                return True
+        return False
 
     def _unvisited(self, stride: int) -> Iterator[P]:
-        yield from super()._unvisited(stride)
-        if stride == 1:
-            self._exhausted = self.centre
+        for point in self.neighbours(self.centre, stride):
+            if point not in self._visited:
+                self._visited.add(point)
+                yield point

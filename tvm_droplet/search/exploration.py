@@ -37,7 +37,7 @@ class Exploration:
         """Add up to `count` candidates, and say how many."""
         goal = batch.room - count
         if self.leads:
-            self.explorer.fill(batch, count, batch.offer_candidate)
+            self.explorer.fill(batch, count)
             if not self.explorer.finished:
                 return count - (batch.room - goal)
         while self.seeds and batch.room > goal:
@@ -45,7 +45,7 @@ class Exploration:
         best = self.history.best  # MetaSchedule's mutators cannot change a plan
         has_parents = best and best.sketch != self.space.own_sketch
         if has_parents and len(self.history.timings) >= _OPENING_TRIALS:
-            self.explorer.fill(batch, (batch.room - goal) // 2, batch.offer_settled)
+            self.explorer.fill(batch, (batch.room - goal) // 2)
         while batch.room > goal and not self.exhausted:
             self.exhausted = not self._draw(batch)
         return count - (batch.room - goal)

@@ -1,5 +1,6 @@
 """The core's history, with a ranking of what is untried."""
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
@@ -9,6 +10,7 @@ from tvm.s_tir.meta_schedule.database import TuningRecord
 
 from .core import history as core
 from .core.history import Samples, mean_secs, samples_of
+from .core.sketch import REFUSALS
 from .core.space import Point
 from .named_sketch import tiles_of
 from .plans.sketch import plan_of
@@ -33,20 +35,26 @@ class History(core.History):
         records = [record for record in records if not space.hazards.unsound_steps(record.trace)]
         if not any(samples_of(record.run_secs) for record in records):
             records = []  # where all has failed, the cause was hardly the schedules: try them again
-        super().__init__(space, records)
+        super().__init__(space, ())
+        self.best: Point | None = None
+        self.stored = len(records)
+        self._restore(sorted(records, key=lambda record: mean_secs(samples_of(record.run_secs))))
 
     def claim(self, point: Point, schedule: Schedule) -> bool:
         for record in self._unhashed.pop(_inner_tiles(schedule.trace), ()):
-            self._hashes.add(tvm_ffi.structural_hash(record.as_measure_candidate().sch.mod))
+            with contextlib.suppress(*REFUSALS):
+                self._hashes.add(tvm_ffi.structural_hash(record.as_measure_candidate().sch.mod))
         return super().claim(point, schedule)
 
     def add(self, point: Point, samples: Samples) -> None:
         """A second timing takes the place of the first, unless it has failed."""
         if samples is None and self.timings.get(point):
             return
-        super().add(point, samples)
-        self._secs[point] = mean_secs(samples)
-        if point == self.best:  # it may have been slower this time
+        self.claimed.add(point)
+        self.timings[point], self._secs[point] = samples, mean_secs(samples)
+        if samples and (self.best is None or self.speed(point) > 1):
+            self.best = point
+        elif point == self.best:  # it may have been slower this time
             self.best = min(self._secs, key=self._secs.__getitem__)
 
     def speed(self, point: Point) -> float:
@@ -65,6 +73,6 @@ class History(core.History):
             self._unhashed[_inner_tiles(record.trace)].append(record)
         rest = records[_FASTEST_KEPT:]
         for record in [*records[:_FASTEST_KEPT], *rest[:: len(rest) // _OTHERS_KEPT + 1]]:
-            point = self._space.locate(record.trace)
-            if point not in self.timings:
-                self.add(point, samples_of(record.run_secs))
+            with contextlib.suppress(*REFUSALS):  # a stale trace, which no longer fits the workload
+                if (point := self._space.locate(record.trace)) not in self.timings:
+                    self.add(point, samples_of(record.run_secs))

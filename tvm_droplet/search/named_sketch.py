@@ -72,7 +72,7 @@ class NamedSketch(Sketch):
 
     def _trace(self, values: Values) -> Trace:
         """The number of jobs is no decision, but a literal in an instruction."""
-        instructions, decided = list(self._instructions), list(values)
+        instructions, decided = list(self._instructions), list(values[: len(self._positions)])
         for index, position in enumerate(self._positions):
             if isinstance(self.axes[index], Parallelism) and values[index] is not None:
                 inst, decided[index] = instructions[position], None

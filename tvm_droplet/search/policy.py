@@ -1,4 +1,4 @@
-"""The core's policy, with several descents that share the trials with exploration."""
+"""What one task tries next: it explores, and then descents and exploration bid for the trials."""
 
 import functools
 import math
@@ -6,15 +6,17 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from .batch import Batch
+from .core.explorer import Explorer
 from .core.history import Samples
-from .core.policy import Policy
 from .core.space import Point
-from .descent import TrackedDescent
 from .exploration import Exploration
 from .history import History
 from .relatives import Relatives
 from .space import Space
+from .tracked_descent import TrackedDescent
 
 # After the first descent has begun, each portion of a batch goes to the best bid. A descent bids
 # its centre's share of the best speed, less a little for each trial since it last moved, and
@@ -31,9 +33,14 @@ _WELL_EXPLAINED, _COLLAPSE = 0.6, 0.5  # modelled shares: of the peak, and of th
 
 
 @dataclass(eq=False)
-class SearchPolicy(Policy):
+class SearchPolicy:
     space: Space
     history: History
+    explorer: Explorer
+    rng: np.random.Generator
+    explore_trials: int  # still to go before the descent
+    descent_trials: int | None  # with a number, the search ends with the descent
+    pvalue: float
     exploration: Exploration
     relatives: Relatives
     is_exact: bool  # otherwise `explore_trials` is rounded up to whole batches
@@ -50,9 +57,30 @@ class SearchPolicy(Policy):
         for point in self._starts:
             self.relatives.note_trial(point, self.history.timings[point] or ())
 
+    def propose(self, size: int) -> Batch:
+        """An empty batch ends the search."""
+        if self.explore_trials > 0:
+            batch = self._new_batch(min(size, self.explore_trials) if self.is_exact else size)
+            explored = self.exploration.fill(batch, batch.room)
+            self.explore_trials = self.explore_trials - explored if explored else 0
+            return batch if explored or not self.history.best else self.propose(size)
+        limit, best = self.descent_trials, self.history.best
+        batch = self._new_batch(size if limit is None else min(size, limit))
+        if best is None:
+            self.exploration.fill(batch, batch.room)
+        elif limit is None:
+            self._share(batch)
+        elif batch.room:
+            descent = self._descents[0] if self._descents else self._start(best)
+            self._descend(descent, batch, batch.room)
+        if limit is not None:
+            self.descent_trials = limit - len(batch.points)
+        return batch
+
     def tell(self, points: Sequence[Point], timings: Sequence[Samples]) -> None:
         former_best = self.history.best
-        super().tell(points, timings)
+        for point, samples in zip(points, timings, strict=True):
+            self.history.add(point, samples)
         for point, samples in zip(points, timings, strict=True):
             # A first plan may be behind a centre that has had many steps, and still lead further.
             asker = self._askers.get(point)
@@ -79,22 +107,9 @@ class SearchPolicy(Policy):
             self._entered.discard(self.space.basin(best))
         self._askers = {}
 
-    def _exploring(self, size: int) -> int:
-        return super()._exploring(size) if self.is_exact else size
-
     def _new_batch(self, size: int) -> Batch:
-        return Batch(size, self.space, self.history, self.rng, any_step=self._is_thorough)
-
-    # The batches that these two get are those of `_new_batch`.
-    def _explore(self, batch: Batch) -> int:  # type: ignore[override]
-        return self.exploration.fill(batch, batch.room)
-
-    def _exploit(self, batch: Batch, best: Point) -> None:  # type: ignore[override]
-        if self.descent_trials is None:
-            self._share(batch)
-        else:
-            descent = self._descents[0] if self._descents else self._start(best)
-            self._descend(descent, batch, batch.room)
+        options = {"any_step": self._is_thorough, "settles": not self.exploration.leads}
+        return Batch(size, self.space, self.history, self.rng, **options)
 
     def _combine(self, former: Point, centre: Point, asked: list[Point]) -> None:
         """A batch may find several gains, and the centre takes one. The others may add to it."""

@@ -145,10 +145,10 @@ class Space(core.Space):
         is_own = nest_plan_of(trace) if self._is_a_nest else plan_of(trace) or settings_of(trace)
         if is_own and (own := self._open_own_sketch()) is not None:
             return own
-        return super()._sketch_of(trace)
-
-    def _signature(self, trace: Trace) -> Hashable:
-        return signature_of(trace)
+        if (signature := signature_of(trace)) not in self._by_signature:
+            self._sketches.append(self._new_sketch(trace))
+            self._by_signature[signature] = len(self._sketches) - 1
+        return self._by_signature[signature]
 
     def _new_sketch(self, trace: Trace) -> TiledSketch:
         sketch = TiledSketch(self._mod, trace, on_cpu=self._cpu is not None)

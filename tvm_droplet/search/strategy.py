@@ -42,6 +42,9 @@ else:
 logger = logging.getLogger(__name__)
 
 _SMALLEST_EVOLUTION_BATCH = 8
+# A strategy is not told its share of a budget that many tasks draw on, so the default has a cap
+# that a small share crosses too.
+_MOST_EXPLORE_TRIALS = 24
 #: By database and target. MetaSchedule makes a strategy for each task, and they share nothing else.
 _EXPERIENCES: weakref.WeakValueDictionary[tuple[int, str], Experience] = (
     weakref.WeakValueDictionary()
@@ -81,8 +84,6 @@ class DropletSearch(_CoreSearch):
         The strategy that explores, with the run's cost model. By default, starts fitted to the
         target and then a small `EvolutionarySearch`, with a model of the strategy's own.
     """
-
-    _most_explore_trials = 24
 
     def __init__(
         self,
@@ -126,7 +127,6 @@ class DropletSearch(_CoreSearch):
         database: Database | None = None,
         cost_model: CostModel | None = None,
     ) -> None:
-        self._usual_batch_size = num_trials_per_iter
         if self._context is not None:
             design_spaces = sound_spaces(self._context.mod, design_spaces)
         super().pre_tuning(max_trials, num_trials_per_iter, design_spaces, database, cost_model)
@@ -163,8 +163,10 @@ class DropletSearch(_CoreSearch):
         return twin
 
     def _threshold(self, max_trials: int) -> int:
+        if self._explore_trials is not None:
+            return int(self._explore_trials)
         if self._explore_fraction is None:
-            return super()._threshold(max_trials)
+            return min(math.ceil(max_trials / 4), _MOST_EXPLORE_TRIALS)
         return math.ceil(round(self._explore_fraction * max_trials, 6))
 
     def _new_policy(self, run: Run) -> SearchPolicy:
@@ -173,10 +175,10 @@ class DropletSearch(_CoreSearch):
         history = History(space, run.records())
         own_model = EfficiencyModel(space)
         if self._explorer is None:
-            size = max(self._usual_batch_size // 4, _SMALLEST_EVOLUTION_BATCH)
+            size = max(run.round_size // 4, _SMALLEST_EVOLUTION_BATCH)
             strategy, model = small_evolution(size), own_model
         else:
-            size, strategy = self._usual_batch_size, self._explorer.clone()
+            size, strategy = run.round_size, self._explorer.clone()
             model = own_model if run.cost_model is None else run.cost_model
         explorer = run.embed(strategy, size, model)
         k = max(self._threshold(run.max_trials) - history.stored, history.best is None)

@@ -37,6 +37,7 @@ def tune(
     work_dir: str | os.PathLike[str] | None = None,
     time_limit: float | None = None,
     trials: int | None = None,
+    trials_per_task: int | None = None,
     seed: int = 0,
     threads: int | None = None,
     shapes: Shapes | None = None,
@@ -64,6 +65,8 @@ def tune(
         Seconds, counted from the call. With neither budget, 60; with both, the first to run out.
     trials : int, optional
         Schedules to measure. With 0, the result holds what is stored.
+    trials_per_task : int, optional
+        The most of those that one kernel gets. The run ends early once all have had them.
     seed : int
         For the search. Timings differ from run to run, and so does its course.
     threads : int, optional
@@ -96,7 +99,7 @@ def tune(
     TuningError
         If every schedule failed, or nothing could be stored.
     """
-    budget = Budget.from_now(time_limit, trials)
+    budget = Budget.from_now(time_limit, trials, trials_per_task)
     require_count("seed", seed, minimum=0)
     machine = resolve_machine(target, threads, rpc, cc)
     with _running(progress) as display:

@@ -16,13 +16,19 @@ class Budget:
     start: float  # on the monotonic clock
     secs: float
     trials: int | None
+    trials_per_task: float = math.inf
 
     @staticmethod
-    def from_now(time_limit: float | None, trials: int | None) -> "Budget":
+    def from_now(
+        time_limit: float | None, trials: int | None, trials_per_task: int | None = None
+    ) -> "Budget":
         trials = require_count("trials", trials, minimum=0)
+        each = require_count("trials_per_task", trials_per_task) or math.inf
         if time_limit is None:
-            return Budget(time.monotonic(), _DEFAULT_SECS if trials is None else math.inf, trials)
-        return Budget(time.monotonic(), require_seconds("time_limit", time_limit), trials)
+            secs = _DEFAULT_SECS if trials is None else math.inf
+        else:
+            secs = require_seconds("time_limit", time_limit)
+        return Budget(time.monotonic(), secs, trials, each)
 
     @property
     def deadline(self) -> float:
@@ -31,6 +37,7 @@ class Budget:
     def explore_trials(self, tasks: int, cores: int, batch_size: int) -> int:
         """K: a share of the trials that a task can expect, in whole batches if it fills one."""
         expected = min(self.secs * cores * _TRIALS_PER_CORE_SEC, self.trials or math.inf) / tasks
+        expected = min(expected, self.trials_per_task)
         wanted = max(_EXPLORED_SHARE * expected, min(_FEWEST_EXPLORED, expected / 2), 1)
         step = batch_size if wanted >= batch_size else 1
         return max(round(min(wanted, _MOST_EXPLORED) / step), 1) * step

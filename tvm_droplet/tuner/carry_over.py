@@ -24,8 +24,8 @@ from ..layers.knob import Settings
 from ..layers.layer import Layer
 from ..layers.settings import note_settings
 from ..loops.loop_nest import nests_of
-from ..search.batch import as_candidate
 from ..search.core.axes import Values
+from ..search.core.batch import as_candidate
 from ..search.named_sketch import tiles_of
 from ..search.plans.sketch import plan_of
 from ..search.plans.subspace import PlanSubspace

@@ -12,7 +12,7 @@ from tvm.s_tir import meta_schedule as ms
 from ..experience.starts import start_for
 from ..layers.layer import DEFAULT_SCHEDULE
 from ..report.summary import TaskTimes
-from ..search.batch import as_candidate
+from ..search.core.batch import as_candidate
 from ..workdir.database import best_secs, ranked_records
 from . import playoff
 from .recorder import Challenger, Recorder

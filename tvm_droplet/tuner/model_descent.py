@@ -13,7 +13,7 @@ from ..errors import InputError, TuningError
 from ..graph.choices import Decision, SiteKey
 from ..measure.profiling import Timing, in_rounds
 from ..runtime.tensors import Arrays
-from ..search.core.descent import Descent
+from ..search.descent import Descent
 from ..search.whole_model import helpful, without_spikes
 from ..shapes.ranges import tuned_sizes
 from ..workdir.directory import WorkDirectory

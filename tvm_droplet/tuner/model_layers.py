@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -48,7 +48,9 @@ class ModelLayers:
         tolerance: Tolerance,
         experience: Experience,
         seed: int,
+        trials_left_of: Callable[[int], float],
     ) -> None:
+        self._trials_left_of = trials_left_of
         self._recorder, self._target, self._experience = recorder, target, experience
         self._in_place, self._plateau = InPlace(target, tolerance, seed), Plateau()
         self._build_secs = _BUILD_SECS / usable_cores()
@@ -88,14 +90,16 @@ class ModelLayers:
 
     def run_heat(self, deadline: float, trials: float, *, persists: bool) -> bool:
         """Says whether there was time for one, and anything left to find out."""
-        start, layers = time.monotonic(), [x for x in self.layers.values() if x.versions]
+        left = {x: self._trials_left_of(line) for line, x in self.layers.items() if x.versions}
+        start, layers = time.monotonic(), [layer for layer in left if left[layer] > 0]
         timing_secs = min(_HEAT_SECS, (deadline - start) / 2)
         affordable = (deadline - start) / 2 / self._build_secs
         if not layers or affordable < 1:
             return False
         descent, secs = JointDescent(layers, self._experience), sum(x.secs for x in layers)
         most_new = int(min(_NEW_BY_CORE * usable_cores(), affordable, trials))
-        rivals = descent.ask(_MOST_RIVALS, most_new, 0.0 if persists else _LEAST_WORTH * secs)
+        most_each = int(min(_MOST_RIVALS, *(left[layer] for layer in layers)))
+        rivals = descent.ask(most_each, most_new, 0.0 if persists else _LEAST_WORTH * secs)
         is_poor = sum(rival.worth for rival in rivals) < _LEAST_WORTH_OF_A_HEAT * secs
         self.is_settled = is_poor or self._plateau.is_reached
         new = sum(rival.values not in placed(rival).versions for rival in rivals)

@@ -63,7 +63,7 @@ class ModelRun(Run):
             self._untuned = built if is_untuned else None
             self._descent = ModelDescent(built, target, directory, self._record)
             parts = self._recorder, target, model.reference.tolerance, self.experience, self.seed
-            self._layers = ModelLayers(*parts)
+            self._layers = ModelLayers(*parts, self._trials_left_of)
             self._runner.setting_of = self._setting_of
             self._follow(self._descent)
 

@@ -17,7 +17,8 @@ from ..measure.builder import WarmBuilder
 from ..measure.contest import MIN_ROUNDS, Outcome
 from ..measure.errors import NotMeasured
 from ..measure.runner import AdaptiveRunner
-from ..search.batch import Batch, as_candidate
+from ..search.batch import Batch
+from ..search.core.batch import as_candidate
 from ..targets.target import device_kind
 from ..workdir.database import mean_secs
 from ..workdir.directory import WorkDirectory

@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -77,6 +78,7 @@ class Run:
         self._recorder = Recorder(directory, *parts, self.budget.start, self._note_trials)
         self._sizer = BatchSizer(usable_cores(), self._runner.servers)
         self._trials: list[Trial] = []  # of this run
+        self._trials_by_task = Counter[int]()
         self._rejected, self._search_start = 0, 0.0
         self._preparing_secs = time.monotonic() - self.budget.start
         self._kept_back_secs = _FINAL_SECS
@@ -171,6 +173,9 @@ class Run:
     @property
     def _trials_left(self) -> float:
         return (self.budget.trials or math.inf) - len(self._trials)
+
+    def _trials_left_of(self, line: int) -> float:
+        return self.budget.trials_per_task - self._trials_by_task[line]
 
     def _spend(self, deadline: float, tasks: Mapping[int, Task]) -> None:
         """Run MetaSchedule's loop on some of the tasks, with what is left of the trials."""
@@ -310,7 +315,7 @@ class Run:
 
     def _begin_batch(self, line: int) -> int:
         self._search_start = time.monotonic()
-        return self._sizer.trials
+        return int(min(self._sizer.trials, self._trials_left_of(line)))
 
     def _note_batch(self, line: int, batch: Batch) -> None:
         self._rejected += batch.invalid
@@ -318,6 +323,7 @@ class Run:
 
     def _note_trials(self, trials: list[Trial]) -> None:
         self._trials += trials
+        self._trials_by_task.update(trial.workload for trial in trials)
         costs = [
             self._tasks[line].calls * secs
             for line, times in self._times.items()

@@ -3,12 +3,13 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 Factors = tuple[int, ...]
 Values = tuple[Any, ...]  # one for each axis
+Features = dict[Hashable, float]  # a place in a space in which near points take similar times
 
 INLINE, ROOT = -2, -1
 _REACH = 8  # how many loops further in a block may move in one step
@@ -29,10 +30,7 @@ def divisors(number: int) -> Factors:
 
 @functools.lru_cache(maxsize=4096)
 def prime_factors(number: int) -> Factors:
-    if number == 1:
-        return ()
-    smallest = divisors(number)[1]
-    return (smallest, *prime_factors(number // smallest))
+    return () if number == 1 else (least := divisors(number)[1], *prime_factors(number // least))
 
 
 @dataclass(frozen=True)
@@ -65,6 +63,10 @@ class Tile:
             if size in options:
                 yield (*self.refit(factors[:level], room // size), size, *factors[level + 1 :])
 
+    def features(self, factors: Factors) -> Features:
+        # Vectors are powers of two, so it matters how often two divides the innermost factor.
+        return dict(enumerate(math.log2(abs(n)) for n in (*factors, factors[-1] & -factors[-1])))
+
     @staticmethod
     def refit(factors: Factors, extent: int, innermost_limit: float = math.inf) -> Factors:
         """The factorisation of `extent` nearest to `factors`; the outermost takes the rest."""
@@ -94,6 +96,9 @@ class Choice:
         if stride == 1:
             yield from sorted(set(self.possible) - {index}, key=lambda other: abs(other - index))
 
+    def features(self, index: int) -> Features:
+        return {"index": index}
+
 
 @dataclass(frozen=True)
 class Location:
@@ -104,9 +109,26 @@ class Location:
         if stride == 1:
             yield from (other for other in range(INLINE, location + _REACH) if other != location)
 
+    def features(self, location: int) -> Features:
+        return {location: 1.0, "depth": location / 2}
+
 
 def single_moves(axes: Sequence[Any], values: Values, stride: int) -> Iterator[Values]:
     """Change one axis."""
     for index, axis in enumerate(axes):
         for other in axis.moves(values[index], stride):
             yield (*values[:index], other, *values[index + 1 :])
+
+
+def inner_moves(axes: Sequence[Any], values: Values) -> Iterator[Values]:
+    """The innermost tiles decide most, and single steps from them often lose before they gain."""
+    near: list[tuple[int, Factors]] = []
+    for i, (axis, old) in enumerate(zip(axes, values, strict=True)):
+        if isinstance(axis, Tile) and axis.levels > 1 and min(old) > 0:
+            extent = math.prod(old)
+            leaps = ((*axis.refit(old[:-1], extent // size), size) for size in divisors(extent))
+            yield from ((*values[:i], x, *values[i + 1 :]) for x in leaps if axis.is_valid(x))
+            near += ((i, x) for x in axis.resized(old, axis.levels - 1, 1) if axis.is_valid(x))
+    for (i, grown), (j, shrunk) in itertools.permutations(near, 2):
+        if i != j and grown[-1] > values[i][-1] and shrunk[-1] < values[j][-1]:
+            yield tuple({i: grown, j: shrunk}.get(at, old) for at, old in enumerate(values))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import statistics
 from collections.abc import Sequence
@@ -11,10 +12,10 @@ import tvm_ffi
 from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.schedule import Schedule
 
+from .sketch import REFUSALS
 from .space import Point, Space
 
 Samples = Sequence[float] | None  # `None` for a failure
-
 _FAILED_SECS = 1e9  # MetaSchedule stores a failure as 1e10 seconds
 
 
@@ -32,12 +33,13 @@ class History:
 
     def __init__(self, space: Space, records: Sequence[ms.database.TuningRecord]) -> None:
         self.timings: dict[Point, Samples] = {}
-        self.best: Point | None = None
         self.claimed: set[Point] = set()  # measured, in flight, or known to be invalid
-        self._space = space
-        self._hashes: set[int] = set()
-        self.stored = len(records)
-        self._restore(sorted(records, key=lambda record: mean_secs(samples_of(record.run_secs))))
+        self._space, self._hashes = space, set[int]()
+        for record in sorted(records, key=lambda record: mean_secs(samples_of(record.run_secs))):
+            with contextlib.suppress(*REFUSALS):  # a stale trace, which no longer fits the workload
+                schedule = record.as_measure_candidate().sch
+                if self.claim(point := space.locate(record.trace), schedule):
+                    self.timings.setdefault(point, samples_of(record.run_secs))
 
     def claim(self, point: Point, schedule: Schedule) -> bool:
         """Reserve a schedule for measuring, unless it is unsound or its module has been tried."""
@@ -46,15 +48,3 @@ class History:
         is_new = digest not in self._hashes
         self._hashes.add(digest)
         return is_new and not self._space.hazards.unsound_steps(schedule.trace)
-
-    def add(self, point: Point, samples: Samples) -> None:
-        self.claimed.add(point)
-        self.timings[point] = samples
-        if mean_secs(samples) < (mean_secs(self.timings[self.best]) if self.best else math.inf):
-            self.best = point
-
-    def _restore(self, records: Sequence[ms.database.TuningRecord]) -> None:
-        for record in records:
-            point = self._space.locate(record.trace)
-            if self.claim(point, record.as_measure_candidate().sch) and point not in self.timings:
-                self.add(point, samples_of(record.run_secs))

@@ -1,81 +1,75 @@
 """What one task tries next."""
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
-from .batch import Batch, as_candidate
-from .descent import Descent
+from .batch import Batch
 from .explorer import Explorer
-from .history import History, Samples
+from .history import History, Samples, mean_secs
+from .significance import is_faster
 from .space import Point, Space
+from .surrogate import by_promise
 
-_STEP_TRIALS = 16  # the centre moves once in a batch, so large ones would leave it few steps
+_CENTRES, _MIXED, _MODELLED = 6, 5, 256  # of the fastest points
+_PATIENCE = 2  # batches without a move, after which exploration gets half of each
 
 
 @dataclass(eq=False)
 class Policy:
-    """What one task tries next: it explores, descends, and at a local optimum explores again."""
+    """It explores, and then descends: Droplet search (Canesche et al., ACM TACO 2024)."""
 
     space: Space
     history: History
     explorer: Explorer
-    rng: np.random.Generator
     explore_trials: int  # still to go before the descent
-    descent_trials: int | None  # with a number, the search ends with the descent
+    descent_trials: int | None  # with a number, one descent goes alone, and ends the search
     pvalue: float
-    _descent: Descent[Point] | None = field(default=None, init=False)
+    _centre: Point | None = field(default=None, init=False)
+    _stalls: int = field(default=0, init=False)
 
     def propose(self, size: int) -> Batch:
         """An empty batch ends the search."""
         if self.explore_trials > 0:
-            batch = self._new_batch(self._exploring(size))
-            explored = self._explore(batch)
-            self.explore_trials = self.explore_trials - explored if explored else 0
-            return batch if explored or not self.history.best else self.propose(size)
-        limit = self.descent_trials
-        batch = self._new_batch(size if limit is None else min(size, limit))
-        if self.history.best is None:
-            self._explore(batch)
-        elif batch.room:
-            self._exploit(batch, self.history.best)
-        if limit is not None:
-            self.descent_trials = limit - len(batch.points)
+            batch = Batch(min(size, self.explore_trials), self.space, self.history)
+            self.explorer.fill(batch, batch.room)
+            self.explore_trials -= len(batch.points) or self.explore_trials
+            return batch if batch.points else self.propose(size)
+        limit, timings = self.descent_trials, self.history.timings
+        tried = sorted(timings, key=lambda point: mean_secs(timings[point]))
+        batch = Batch(size if limit is None else min(size, limit), self.space, self.history)
+        if ranked := list(filter(timings.get, tried)):
+            self._move_to(ranked[0])
+            if limit is None and self._stalls >= _PATIENCE:
+                self.explorer.fill(batch, size // 2)
+            self._descend(batch, tried[:_MODELLED], ranked)
+        if limit is None or not ranked:
+            self.explorer.fill(batch, batch.room)
+        self.descent_trials = None if limit is None else limit - len(batch.points)
         return batch
 
     def tell(self, points: Sequence[Point], timings: Sequence[Samples]) -> None:
-        for point, samples in zip(points, timings, strict=True):
-            self.history.add(point, samples)
-        if self._descent:  # it also moves to a faster point that exploration has found
-            self._descent.tell(dict(zip(points, timings, strict=True)))
+        self.history.timings.update(zip(points, timings, strict=True))
 
-    def _exploring(self, size: int) -> int:
-        return min(size, self.explore_trials)
+    def _move_to(self, best: Point) -> None:
+        samples = [self.history.timings[point] or () for point in (best, self._centre or best)]
+        moves = self._centre is None or is_faster(samples[0], samples[1], self.pvalue)
+        self._centre, self._stalls = (best, 0) if moves else (self._centre, self._stalls + 1)
 
-    def _new_batch(self, size: int) -> Batch:
-        return Batch(size, self.space, self.history, self.rng)
+    def _descend(self, batch: Batch, tried: list[Point], ranked: list[Point]) -> None:
+        secs = [mean_secs(self.history.timings[point]) for point in tried]
+        while batch.room and (steps := self._steps(ranked)):
+            known, new = (list(map(self.space.features, points)) for points in (tried, steps))
+            for index in by_promise(known, [secs[0] / each for each in secs], new):
+                if batch.offer(steps[index]) and not batch.room:
+                    break
 
-    def _explore(self, batch: Batch) -> int:
-        return self.explorer.fill(batch, batch.room, batch.offer_candidate)
-
-    def _exploit(self, batch: Batch, best: Point) -> None:
-        if self._descent is None:
-            ranked = functools.partial(_ranked_neighbours, self.space, self.history, self.explorer)
-            self._descent = Descent(best, self.history.timings[best] or (), ranked, self.pvalue)
-        offer = functools.partial(batch.offer, centre=self._descent.centre)
-        steps = self._descent.ask(min(batch.room, _STEP_TRIALS), offer)
-        if not steps and self.descent_trials is None:
-            self._explore(batch)
-
-
-def _ranked_neighbours(
-    space: Space, history: History, explorer: Explorer, centre: Point, stride: int
-) -> list[Point]:
-    """The valid and untried ones, in the order of the cost model's scores."""
-    fresh = [p for p in dict.fromkeys(space.neighbours(centre, stride)) if p not in history.claimed]
-    valid = {point: replayed[1] for point in fresh if (replayed := space.replay(point, 1))}
-    candidates = [as_candidate(schedule) for schedule in valid.values()]
-    scores = explorer.cost_model.predict(explorer.context, candidates) if valid else ()
-    return sorted(valid, key=dict(zip(valid, scores, strict=True)).__getitem__, reverse=True)
+    def _steps(self, ranked: list[Point]) -> list[Point]:
+        """The untried points around the centre, and around the fastest points of other basins."""
+        by_basin: dict[Hashable, list[Point]] = {}
+        for centre in [self._centre or ranked[0], *(ranked if self.descent_trials is None else ())]:
+            if len(by_basin) < _CENTRES and not by_basin.get(basin := self.space.basin(centre)):
+                near = [*self.space.neighbours(centre, 1), *self.space.neighbours(centre, 2)]
+                near += self.space.mixes(centre, ranked[:_MIXED])
+                if fresh := [point for point in near if point not in self.history.claimed]:
+                    by_basin[basin] = fresh
+        return list(dict.fromkeys(point for points in by_basin.values() for point in points))

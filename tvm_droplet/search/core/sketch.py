@@ -55,6 +55,6 @@ class Sketch:
         return tuple(map(int, decision)) if isinstance(decision, Sequence) else int(decision)
 
     def _trace(self, values: Values) -> Trace:
-        pairs = zip(self._positions, values, strict=False)  # a subclass may have added axes
+        pairs = zip(self._positions, values, strict=True)
         decisions = {self._instructions[i]: value for i, value in pairs if value is not None}
         return Trace(self._instructions, decisions)

@@ -6,7 +6,6 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.meta_schedule import _ffi_api
@@ -20,6 +19,8 @@ from .history import History, samples_of
 from .policy import Policy
 from .space import Space
 
+# The descent learns between batches. But LocalBuilder starts its workers anew for each.
+_SMALLEST_BATCH, _LARGEST_BATCH, _FEWEST_BATCHES = 4, 24, 3
 _UNLIMITED = 1 << 30  # the explorer's budget, since the real one is ours to keep
 # A logger that runs no Python code. TVM logs from a destructor, where Ctrl-C would abort.
 _DISCARD = "".format
@@ -32,21 +33,25 @@ class Run:
     context: ms.TuneContext
     max_trials: int
     batch_size: int
+    round_size: int  # the caller's batch size
     design_spaces: list[Schedule]
     database: ms.Database
     cost_model: ms.CostModel | None
     trials: int = 0
-    policy: Policy | None = None
+    policy: Any = None
     batch: Batch | None = None
 
     def records(self) -> list[ms.database.TuningRecord]:
         workload = self.database.commit_workload(self.context.mod)
         return [r for r in self.database.get_all_tuning_records() if r.workload.same_as(workload)]
 
-    def embed(self, strategy: ms.SearchStrategy, batch_size: int, model: ms.CostModel) -> Explorer:
+    def embed(self, strategy: ms.SearchStrategy, batch_size: int, model: Any) -> Explorer:
+        is_evolution = isinstance(strategy, ms.search_strategy.EvolutionarySearch)
+        if is_evolution and (model is None or self.context.space_generator.mutator_probs is None):
+            strategy = ms.search_strategy.ReplayTrace()  # evolution cannot run without those
         strategy._initialize_with_tune_context(self.context)  # noqa: SLF001
         strategy.pre_tuning(_UNLIMITED, batch_size, self.design_spaces, self.database, model)
-        return Explorer(strategy, self.context, model)
+        return Explorer(strategy)
 
 
 @derived_object
@@ -56,20 +61,14 @@ class DropletSearch(PySearchStrategy):
     Parameters
     ----------
     explore_trials : Optional[int]
-        The trials of a task before its descent starts. Stored records count towards them.
-        By default a quarter of the task's budget, and at most 64.
+        The trials before the descent, stored records included. By default one batch.
     descent_trials : Optional[int]
-        If given, the task ends after this many trials of descent, or at a local optimum.
-        By default it explores again at a local optimum, until the budget is spent.
+        If given, the task ends after so many trials of a lone descent, or at its local optimum.
     pvalue : float
         The level of the t-test that a move must pass.
     explorer : Union[None, SearchStrategy, str]
-        The strategy that explores. By default "evolutionary".
+        The strategy that explores. By default an EvolutionarySearch with a small population.
     """
-
-    # A strategy is not told its share of a budget that many tasks draw on, so the default has a
-    # cap that a small share crosses too.
-    _most_explore_trials = 64
 
     def __init__(
         self,
@@ -80,8 +79,7 @@ class DropletSearch(PySearchStrategy):
         explorer: ms.SearchStrategy | str | None = None,
     ) -> None:
         self._explore_trials, self._descent_trials = explore_trials, descent_trials
-        self._pvalue = pvalue
-        is_name = isinstance(explorer, str)
+        self._pvalue, is_name = pvalue, isinstance(explorer, str)
         self._explorer: Any = ms.SearchStrategy.create(explorer) if is_name else explorer
         self._context: ms.TuneContext | None = None
         self._run: Run | None = None
@@ -110,7 +108,9 @@ class DropletSearch(PySearchStrategy):
         database = ms.database.MemoryDatabase() if database is None else database
         hazards = Hazards(self._context.mod)
         sound = [space for space in design_spaces if not hazards.unsound_steps(space.trace)]
-        self._run = Run(self._context, max_trials, num_trials_per_iter, sound, database, cost_model)
+        share = max(math.ceil(max_trials / _FEWEST_BATCHES), _SMALLEST_BATCH)
+        sizes = max_trials, min(num_trials_per_iter, _LARGEST_BATCH, share), num_trials_per_iter
+        self._run = Run(self._context, *sizes, sound, database, cost_model)
 
     def generate_measure_candidates(self) -> list[ms.MeasureCandidate] | None:
         """The next batch, or None once the budget is spent or nothing is left to try."""
@@ -131,12 +131,13 @@ class DropletSearch(PySearchStrategy):
             raise ValueError("the results do not match the last batch of candidates")
         points, run.batch = run.batch.points, None
         run.policy.tell(points, [None if r.error_msg else samples_of(r.run_secs) for r in results])
-        run.policy.explorer.tell(dict(zip(points, results, strict=True)))
+        run.policy.explorer.results.update(zip(points, results, strict=True))
 
     def post_tuning(self) -> None:
         run, self._run = self._running(), None
         if run.policy:
-            run.policy.explorer.close()
+            run.policy.explorer.end_round()
+            run.policy.explorer.strategy.post_tuning()
 
     def clone(self) -> ms.SearchStrategy:
         trials = {"explore_trials": self._explore_trials, "descent_trials": self._descent_trials}
@@ -147,16 +148,14 @@ class DropletSearch(PySearchStrategy):
             raise ValueError("call pre_tuning first")
         return self._run
 
-    def _threshold(self, max_trials: int) -> int:
-        default = min(math.ceil(max_trials / 4), self._most_explore_trials)
-        return default if self._explore_trials is None else int(self._explore_trials)
-
-    def _new_policy(self, run: Run) -> Policy:
+    def _new_policy(self, run: Run) -> Any:
         space = Space(run.context, run.design_spaces)
         history = History(space, run.records())
-        strategy = ms.SearchStrategy.create() if self._explorer is None else self._explorer.clone()
-        model = ms.cost_model.RandomModel() if run.cost_model is None else run.cost_model
-        explorer = run.embed(strategy, run.batch_size, model)
-        rng = np.random.default_rng(int(run.context.rand_state))
-        first = max(self._threshold(run.max_trials) - history.stored, history.best is None)
-        return Policy(space, history, explorer, rng, first, self._descent_trials, self._pvalue)
+        if self._explorer is None:  # the stock one replays 2,500 traces for a round of any size
+            small = ms.search_strategy.EvolutionarySearch(population_size=64, init_min_unmeasured=8)
+            explorer = run.embed(small, run.batch_size, run.cost_model)
+        else:
+            explorer = run.embed(self._explorer.clone(), run.round_size, run.cost_model)
+        k = run.batch_size if self._explore_trials is None else self._explore_trials
+        first = max(k - len(history.timings), not history.timings)
+        return Policy(space, history, explorer, first, self._descent_trials, self._pvalue)

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from tvm_droplet.search.core.descent import Descent
 from tvm_droplet.search.core.significance import is_faster
-from tvm_droplet.search.descent import TrackedDescent
+from tvm_droplet.search.descent import Descent
+from tvm_droplet.search.tracked_descent import TrackedDescent
 
 
 def grid_neighbours(point, stride):
