@@ -187,7 +187,7 @@ def test_the_name_works_in_a_tune_context(target):
     func = make_kernel(SMALL_MATMUL)
     options = {"space_generator": "post-order-apply", "search_strategy": "droplet"}
     context = ms.TuneContext(func, target=target, **options)
-    context.pre_tuning(9)
+    context.pre_tuning(3)
     assert len(context.generate_measure_candidates()) == 3
 
 

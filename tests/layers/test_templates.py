@@ -42,7 +42,7 @@ LAYERS = {
         {"x": [2, 32, 9, 23]},
         {"w": (32, 2, 3, 3)},
     ),
-    "transpose": (
+    "relu_transpose": (
         [node("Transpose", ["x"], ["b"], perm=[0, 2, 1]), node("Relu", ["b"], ["y"])],
         {"x": [2, 53, 70]},
         {},

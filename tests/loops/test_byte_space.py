@@ -12,6 +12,7 @@ from support import run_kernel
 from tvm import te
 from tvm.s_tir import meta_schedule as ms
 
+from tvm_droplet import DropletSearch
 from tvm_droplet.cpu.cpu import Cpu
 from tvm_droplet.loops.byte_space import byte_space
 from tvm_droplet.targets.target import resolve_target
@@ -73,7 +74,8 @@ def test_tvms_unsound_intrinsics_stay_out_of_our_space(cpu):
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="elsewhere it needs signed bytes")
 def test_tune_tir_tries_them_and_a_new_process_reads_the_records(target, tmp_path, warm_workers):
-    parts = {"space": "droplet", "strategy": "droplet", "builder": "warm", "runner": "adaptive"}
-    ms.tune_tir(dense(), target, str(tmp_path), 24, seed=1, **parts)
+    parts = {"space": "droplet", "builder": "warm", "runner": "adaptive", "cost_model": "none"}
+    strategy = DropletSearch(explore_trials=24)
+    ms.tune_tir(dense(), target, str(tmp_path), 24, strategy=strategy, seed=1, **parts)
     assert "droplet_uint8_int8_as_" in (tmp_path / "database_tuning_record.json").read_text()
     subprocess.run([sys.executable, "-m", "tvm_droplet", "report", tmp_path], check=True)

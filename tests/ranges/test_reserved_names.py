@@ -7,7 +7,7 @@ from tvm import relax, te
 
 from tvm_droplet.frontend.onnx.read import read_onnx
 from tvm_droplet.frontend.relax import read_relax
-from tvm_droplet.graph.instances import _CARRIER
+from tvm_droplet.graph.instances import CARRIER
 from tvm_droplet.graph.origins import name_for, origin_of
 from tvm_droplet.shapes.sizes import Variable, vars_of
 
@@ -15,7 +15,7 @@ ROWS = np.arange(12, dtype="float32").reshape(3, 4)
 
 
 def test_an_input_is_not_taken_for_the_carrier_of_sizes(make_model, compile_library):
-    model = make_model([helper.make_node("Neg", [_CARRIER], ["y"])], {_CARRIER: ["n", 4]})
+    model = make_model([helper.make_node("Neg", [CARRIER], ["y"])], {CARRIER: ["n", 4]})
     np.testing.assert_array_equal(compile_library(model, shapes={"n": "1..4"})(ROWS), -ROWS)
 
 
