@@ -15,7 +15,7 @@ from benchmarks.common.tables import header, row
 from benchmarks.landscape.search_run import SearchRun
 from benchmarks.landscape.store import TARGET
 
-EXPLORED, DESCENDED = (1, 8, 24, 100, 300), (25, 50, 100, 200)
+EXPLORED, DESCENDED = (1, 8, 32, 100, 300), (25, 50, 100, 200)
 
 
 def speeds(kernel: str, seed: int, k: int) -> list[float]:

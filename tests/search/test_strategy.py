@@ -77,7 +77,7 @@ def test_with_n_the_task_ends_at_the_optimum(target):
 def test_by_default_it_restarts_and_explores_again_in_full_batches(target):
     strategy, proposals = watched()
     batches = drive(make_context(KERNEL, target, strategy), 384, batch=64)
-    assert [len(batch) for batch in batches] == [24] * 16
+    assert [len(batch) for batch in batches] == [32] * 12
     assert "de" in phases(proposals)
     assert {p.point.sketch for p in proposals if p.phase == "descent"} == {0, 1, 2, 3}
     again = sum(proposal.move == "timed again" for proposal in proposals)

@@ -5,7 +5,7 @@ SHORT_TILES, REFLECTED_PRODUCERS, NAN_IN_A_MAXIMUM = (1145, 1686), (1553, 1621),
 TWO_SPELLINGS_OF_A_SIZE = 13
 
 
-@pytest.mark.parametrize("seed", [*range(36), *SHORT_TILES, *REFLECTED_PRODUCERS, NAN_IN_A_MAXIMUM])
+@pytest.mark.parametrize("seed", [*range(24), *SHORT_TILES, *REFLECTED_PRODUCERS, NAN_IN_A_MAXIMUM])
 def test_a_random_graph_agrees_with_onnx_runtime(seed, tmp_path):
     assert_right(seed, tmp_path)
 

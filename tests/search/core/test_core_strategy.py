@@ -17,8 +17,8 @@ def core(**options):
 
 
 def test_one_batch_explores_and_large_ones_are_split(target):
-    batches = drive(make_context(KERNEL, target, core()), 80, batch=64)
-    assert [len(batch) for batch in batches] == [24, 24, 24, 8]
+    batches = drive(make_context(KERNEL, target, core()), 100, batch=64)
+    assert [len(batch) for batch in batches] == [32, 32, 32, 4]
 
 
 def test_the_surrogate_learns_which_feature_matters():

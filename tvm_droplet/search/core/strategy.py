@@ -20,7 +20,7 @@ from .policy import Policy
 from .space import Space
 
 # The descent learns between batches. But LocalBuilder starts its workers anew for each.
-_SMALLEST_BATCH, _LARGEST_BATCH, _FEWEST_BATCHES = 4, 24, 3
+_SMALLEST_BATCH, _LARGEST_BATCH, _FEWEST_BATCHES = 4, 32, 3
 _UNLIMITED = 1 << 30  # the explorer's budget, since the real one is ours to keep
 # A logger that runs no Python code. TVM logs from a destructor, where Ctrl-C would abort.
 _DISCARD = "".format
