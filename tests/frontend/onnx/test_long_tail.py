@@ -108,6 +108,11 @@ def resize(to, **attributes):
         case("Concat", "none x", IMAGE | {"none": [1, 2, 0, 6]}, axis=2),
         case("ReduceSumSquare", "x axes", {"x": [2, 0, 4]}, {"axes": np.array([1])}),
         case("Relu", "x", {"x": [2, 0]}),
+        case("Clip", "x low high", {"x": [9], "low": [], "high": []}),
+        case("Expand", "x to", {"x": [2, 1, 3]}, {"to": np.array([2, 0, 3])}),
+        case(
+            "AffineGrid", "x to", {"x": [2, 2, 3]}, {"to": np.array([2, 1, 5, 6])}, align_corners=1
+        ),
         case("Det", "x", {"x": [5, 3, 3]}),
         case("DFT", "x", {"x": [2, 600, 2]}, opset=17, axis=1, inverse=1),
         case("Tile", "x times", IMAGE, {"times": np.array([2, 1, 2, 3])}),
@@ -241,3 +246,10 @@ def test_an_evaluator_that_takes_too_long_gives_no_answer(make_model, monkeypatc
     assert precision.ExactRun(model, ordinary)(ordinary.inputs)[0].dtype == "float64"
     monkeypatch.setattr(precision, "_EVALUATOR_SECS", -1)
     assert precision.ExactRun(model, ordinary)(ordinary.inputs) is None
+
+
+def test_places_by_columns_are_of_the_first_maximum_by_rows(make_model, compile_library):
+    pool = node("MaxPool", ["x"], ["y", "at"], kernel_shape=[2, 2], storage_order=1)
+    outputs = {"y": "float32", "at": "int64"}
+    library = compile_library(make_model([pool], {"x": [1, 2, 2, 2]}, outputs=outputs))
+    assert library(np.float32([[[[0, 1], [1, 0]]] * 2]))[1].ravel().tolist() == [2, 6]

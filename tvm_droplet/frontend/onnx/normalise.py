@@ -110,6 +110,8 @@ def _upgrade(model: onnx.ModelProto) -> onnx.ModelProto:
     opset = opset_of(model)
     if model.functions:  # the converter drops them
         return model
+    if opset < 9 and any(node.op_type == "Scan" for node in nodes_in(model.graph)):
+        return model  # it takes the batch off such a node, and leaves it on the tensors
     for wanted in _WANTED_OPSETS:
         if opset >= wanted:
             break

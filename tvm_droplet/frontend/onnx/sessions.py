@@ -107,6 +107,7 @@ def fold_constants(model: onnx.ModelProto) -> onnx.ModelProto:
     # The first puts reshapes between a matmul and its activation, which stops their fusion. The
     # others change how a result is rounded, and only our own passes know where that is safe.
     unwanted = ["MatMulAddFusion", "ConvAddFusion", "ConvMulFusion", "DivMulFusion"]
+    unwanted.append("ExpandElimination")  # it also drops one that expands a size of 1 to 0
     _session(model, options, disabled_optimizers=unwanted)
     folded = onnx.load(path, load_external_data=False)
     set_folder(folded, path.parent)

@@ -46,6 +46,9 @@ def _clip(node: Node) -> relax.Expr:
         bound = node.optional(position)
         if name in node.attributes:
             bound = constant_like(node.inputs[0], node.attributes[name])
+        if bound is not None and constant_of(bound) is None and "float" in str(bound.ty.dtype):
+            none = constant_like(bound, -np.inf if name == "min" else np.inf)
+            bound = node.emit(op.where(op.isnan(bound), none, bound))  # a NaN limits nothing
         if bound is not None:
             result = _limited(node, limit, result, bound)
     return result

@@ -68,6 +68,18 @@ def _deform_conv(node: Node) -> relax.Expr:
     return result if bias is None else op.add(result, node.reshape(bias, along(1, 4)))
 
 
+@converts("AffineGrid")
+def _affine_grid(node: Node) -> relax.Expr:
+    """The places are constants, so that the middle one is exactly 0."""
+    theta, (batch, _, *image) = node.inputs[0], node.extents(1)
+    is_aligned = node.attributes.get("align_corners", 0)
+    lines = [np.linspace(-1, 1, n) * (1 if is_aligned else (n - 1) / n) for n in map(int, image)]
+    grids = np.meshgrid(*lines, indexing="ij")
+    places = np.stack([*reversed(grids), np.ones(image)], -1).reshape(1, -1, len(image) + 1)
+    moved = op.matmul(constant_like(theta, places), op.permute_dims(theta, [0, 2, 1]))
+    return node.reshape(moved, [batch, *image, len(image)])
+
+
 @converts("RoiAlign")
 def _roi_align(node: Node) -> relax.Expr:
     """TVM shifts the boxes by half a pixel before it scales them, and not after."""

@@ -48,8 +48,7 @@ def _max_pool(node: Node) -> relax.Expr:
     maxima = node.builder.emit(_with_pads(node, pads))
     kernel, sizes = node.attributes["kernel_shape"], shape_of(node.inputs[0])[2:]
     dilations, strides = node.attributes.get("dilations", [1] * len(kernel)), _window(node)[1]
-    column_major = node.attributes.get("storage_order")
-    steps = [math.prod(sizes[:i] if column_major else sizes[i + 1 :]) for i in range(len(sizes))]
+    steps = [math.prod(sizes[i + 1 :]) for i in range(len(sizes))]
 
     def indices(x: te.Tensor, best: te.Tensor) -> te.Tensor:
         window = [te.reduce_axis((0, size), name="k") for size in kernel]
@@ -69,7 +68,19 @@ def _max_pool(node: Node) -> relax.Expr:
 
         return te.compute(best.shape, lambda *i: first_match(*i), name="indices")
 
-    return relax.Tuple([maxima, node.builder.emit_te(indices, node.inputs[0], maxima)])
+    def by_columns(found: te.Tensor) -> te.Tensor:
+        """Of equal values, it is still the first by rows that counts."""
+
+        def place(flat: tirx.Expr) -> tirx.Expr:
+            parts = (flat // steps[i] % n * math.prod(sizes[:i]) for i, n in enumerate(sizes))
+            return sum(parts, flat - flat % math.prod(sizes))
+
+        return te.compute(found.shape, lambda *i: place(found(*i)), name="by_columns")
+
+    places = node.builder.emit_te(indices, node.inputs[0], maxima)
+    if node.attributes.get("storage_order"):
+        places = node.builder.emit_te(by_columns, places)
+    return relax.Tuple([maxima, places])
 
 
 @converts("AveragePool", "Conv")
