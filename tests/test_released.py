@@ -64,6 +64,7 @@ def test_a_program_that_names_every_argument(model_file):
         target=tvm_droplet.host_target(threads=1),
         work_dir="run",
         trials=2,
+        trials_per_task=2,
         shapes={"x": (2, 8)},
         inputs={"x": X},
         keep_going=True,
