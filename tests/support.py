@@ -204,3 +204,11 @@ def relax_matmul():
 
 def trials_in(folder):
     return [trial for _, trial in read_trials(folder) if trial.phase != RETIMING]
+
+
+def add_stale_record(database, mod, target):
+    """The fastest of all, with a trace that asks for a block which the kernel lacks."""
+    other = tvm.s_tir.Schedule(make_kernel("relu"))
+    other.get_sblock(other.get(other.get_child_blocks(other.get_sblock("root"))[0]).name_hint)
+    workload = database.commit_workload(mod)
+    database.commit_tuning_record(ms.database.TuningRecord(other.trace, workload, [1e-9], target))

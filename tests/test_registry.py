@@ -7,13 +7,22 @@ import numpy as np
 import psutil
 import pytest
 import tvm
-from support import SMALL_MATMUL, ClockRunner, NoBuilder, random_inputs, relax_matmul, run_kernel
+from support import (
+    SMALL_MATMUL,
+    ClockRunner,
+    NoBuilder,
+    add_stale_record,
+    random_inputs,
+    relax_matmul,
+    run_kernel,
+)
 from tvm import te
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
 import tvm_droplet
 from tvm_droplet import registry
+from tvm_droplet.compiler.build import as_workload
 from tvm_droplet.search.plans.sketch import plan_of
 from tvm_droplet.targets import compatibility
 from tvm_droplet.zoo.kernels import make_kernel
@@ -136,15 +145,18 @@ def test_the_runner_checks_each_task_under_tvms_schedulers(scheduler, target, tm
             sch.unsafe_set_dtype(sch.cache_read(block, 0, "global"), 0, "int8")
 
     mod = tvm.IRModule({f"f{n}": make_kernel(f"matmul:m=8,k=8,n={n}") for n in (8, 16)})
-    database = ms.tune_tir(
+    database = ms.database.MemoryDatabase()
+    add_stale_record(database, as_workload(mod["f8"]), target)
+    ms.tune_tir(
         *(mod, target, str(tmp_path), 2),
+        database=database,
         max_trials_per_task=1,
         space=ms.space_generator.ScheduleFn(schedule, [], [], {}),
         **{"strategy": "replay-trace", "builder": "warm", "runner": "adaptive"},
         **{"task_scheduler": scheduler, "cost_model": "random", "num_trials_per_iter": 1},
     )
-    right, wrong = database.get_all_tuning_records()
-    assert float(right.run_secs[0]) < 1 < float(wrong.run_secs[0])
+    _stale, right, wrong = sorted(float(x.run_secs[0]) for x in database.get_all_tuning_records())
+    assert right < 1 < wrong
     assert "f16 was stored as failed" in caplog.text and "not checked" not in caplog.text
 
 

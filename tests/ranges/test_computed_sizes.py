@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
+import tvm
 from hypothesis import given
 from hypothesis import strategies as st
 from model_fixtures import parsed
+from tvm import relax
 
 from tvm_droplet.shapes.tables import staircase
 
@@ -52,3 +54,13 @@ def test_a_staircase_is_found_again(a, b, c):
 @pytest.mark.parametrize("ys", [[0, 1, 4, 9, 16], [0, 1, 0, 1, 0]])
 def test_no_staircase_is_made_up(ys):
     assert staircase(np.arange(5), np.array(ys)) is None
+
+
+def test_a_relax_module_with_a_second_public_function(compile_library):
+    builder, kind = relax.BlockBuilder(), relax.TensorType((tvm.ir.Var("n", "int64"), 2), "float32")
+    with builder.function("double", [a := relax.Var("a", kind)]):
+        double = builder.emit_func_output(relax.op.add(a, a))
+    with builder.function("main", [x := relax.Var("x", kind)]):
+        builder.emit_func_output(double(relax.op.add(x, x)))
+    library = compile_library(builder.get(), shapes={"n": "1..5"})
+    assert library(np.ones((3, 2), "float32")).tolist() == [[4, 4]] * 3

@@ -1,16 +1,15 @@
 """What MetaSchedule expects of any strategy, for the core and for the package's."""
 
 import pytest
-from support import digests, drive, make_context, matmul
+import support
+from support import add_stale_record, digests, make_context, matmul
 from tvm.ir.utils import derived_object
-from tvm.s_tir import Schedule
 from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.meta_schedule.space_generator import ScheduleFn
 
 import tvm_droplet
 from tvm_droplet.search.core import strategy as core
 from tvm_droplet.search.named_sketch import tiles_of
-from tvm_droplet.zoo.kernels import make_kernel
 
 SQUARE = matmul(32, 32, 32)
 
@@ -26,6 +25,11 @@ def tiling(*levels):
             sch.split(loop, sch.sample_perfect_tile(loop, count))
 
     return schedule
+
+
+def drive(*arguments, **options):
+    """With a cost model, without which the core would not explore by evolution."""
+    return support.drive(*arguments, cost_model=ms.cost_model.RandomModel(seed=1), **options)
 
 
 def sizes(batches):
@@ -59,11 +63,8 @@ def test_a_postprocessor_that_rejects_all_ends_the_search(strategy, target):
 
 def test_a_stale_record_is_skipped(strategy, target):
     context, database = make_context(SQUARE, target, strategy), ms.database.MemoryDatabase()
-    other = Schedule(make_kernel("relu"))
-    other.get_sblock(other.get(other.get_child_blocks(other.get_sblock("root"))[0]).name_hint)
-    workload = database.commit_workload(context.mod)
-    database.commit_tuning_record(ms.database.TuningRecord(other.trace, workload, [1e-9], target))
-    assert sum(sizes(drive(context, 12, database=database))) == 12
+    add_stale_record(database, context.mod, target)
+    assert sum(sizes(drive(context, 64, database=database))) == 64
 
 
 def test_it_descends_on_sixteen_trials_in_default_batches(strategy, target):

@@ -9,6 +9,7 @@ from support import relax_matmul, trials_in
 from tvm import relax
 from tvm.relax.frontend import nn
 
+import tvm_droplet
 from tvm_droplet import InputError
 
 pytestmark = pytest.mark.usefixtures("warm_workers")
@@ -69,3 +70,9 @@ def test_what_is_ambiguous_is_refused(target):
         relax.get_pipeline("droplet_tuning", total_trials=1, trials=1)
     with pytest.raises(InputError, match="it has again, forward"):
         relax.get_pipeline("droplet_tuning", target=target)(exported("forward", "again"))
+
+
+def test_a_run_that_its_limit_for_each_task_ends_has_not_settled(tmp_path):
+    options = {"time_limit": 600, "trials_per_task": 2, "progress": False}
+    result = tvm_droplet.tune(relax_matmul()[0], work_dir=tmp_path, **options)
+    assert result.trials == 2 and not result.settled

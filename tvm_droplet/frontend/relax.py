@@ -119,6 +119,9 @@ def _with_sizes(mod: tvm.IRModule, settled: Settled) -> tvm.IRModule:
     parameters = [relax.Var("sizes", relax.ShapeType(list(shown))), *main.params]
     bound = relax.Function(parameters, main.body, main.ret_ty, main.is_pure, main.attrs)
     bound = bound.bind_symbolic_vars({x: values[x.name] for x in shown if x.name in values})
+    for name, func in list(graphs_of(mod)):
+        if name.name_hint != "main":  # it is then inlined, and so shares the sizes
+            mod[name] = func.without_attr("global_symbol")
     mod["main"] = relax.Function(
         bound.params[1:], bound.body, bound.ret_ty, main.is_pure, main.attrs
     )

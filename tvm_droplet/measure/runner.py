@@ -12,7 +12,7 @@ from typing import cast
 
 import tvm_ffi
 from tvm.ir.utils import derived_object
-from tvm.s_tir.meta_schedule import TaskScheduler, TuneContext
+from tvm.s_tir.meta_schedule import MeasureCandidate, TaskScheduler, TuneContext
 from tvm.s_tir.meta_schedule.database import Database, TuningRecord
 from tvm.s_tir.meta_schedule.runner import PyRunner, RunnerFuture, RunnerInput, RunnerResult
 
@@ -276,7 +276,11 @@ class _AdaptiveRunner(PyRunner):
     def _restore_best(self, task: _TaskState, context: TuneContext) -> None:
         """Rebuild the fastest stored record that is correct, to time candidates against it."""
         for record in ranked_records(self._database, context.mod):
-            kernel, secs = self._rebuild(record, context, task), mean_secs(record)
+            try:
+                candidate = record.as_measure_candidate()
+            except (RuntimeError, ValueError):
+                continue  # a stale trace, which no longer fits the workload
+            kernel, secs = self._rebuild(candidate, context, task), mean_secs(record)
             try:
                 restore = functools.partial(Contest.restore, kernel=kernel, stored_secs=secs)
                 return self._open().perform(task.contest, restore)
@@ -284,8 +288,10 @@ class _AdaptiveRunner(PyRunner):
                 self.wrong_records.append(record)
                 logger.warning("the best stored schedule of %s is unusable: %s", task.name, error)
 
-    def _rebuild(self, record: TuningRecord, context: TuneContext, task: _TaskState) -> Kernel:
-        candidate, worker = record.as_measure_candidate(), self._pool.worker(Compiler)
+    def _rebuild(
+        self, candidate: MeasureCandidate, context: TuneContext, task: _TaskState
+    ) -> Kernel:
+        worker = self._pool.worker(Compiler)
         linker, deadline = find_linker(self._cc, context.target), self.settings.deadline
         job = (
             candidate.sch.mod,

@@ -78,7 +78,8 @@ class ModelRun(Run):
         self._layers.follow(descent.centre, self._tasks)
         while self._cycle(descent, end):
             pass
-        self._is_settled = self._may_stop and time.monotonic() < end - 2 * descent.step_secs
+        may_go_on = self._may_stop and all(self._trials_left_of(line) > 0 for line in self._tasks)
+        self._is_settled = may_go_on and time.monotonic() < end - 2 * descent.step_secs
         if self._trials_left and end == math.inf:  # they go to points that are further away
             self._spend(end, self._tasks)
         self._builder.is_impatient = False

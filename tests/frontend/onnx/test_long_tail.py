@@ -113,6 +113,9 @@ def resize(to, **attributes):
         case(
             "AffineGrid", "x to", {"x": [2, 2, 3]}, {"to": np.array([2, 1, 5, 6])}, align_corners=1
         ),
+        case(
+            "AffineGrid", "x to", {"x": [1, 2, 3]}, {"to": np.int64([1, 1, 1, 4])}, align_corners=1
+        ),
         case("Det", "x", {"x": [5, 3, 3]}),
         case("DFT", "x", {"x": [2, 600, 2]}, opset=17, axis=1, inverse=1),
         case("Tile", "x times", IMAGE, {"times": np.array([2, 1, 2, 3])}),

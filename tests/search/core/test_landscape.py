@@ -31,7 +31,7 @@ def over_the_optimum(strategy):
     for seed in range(1, 9):
         space = ms.space_generator.ScheduleFn(schedule_tiles, [], [], {})
         context = make_context(KERNEL, TARGET, strategy(), seed=seed, space=space)
-        batches = drive(context, TRIALS, batch=12, secs=secs)
+        batches = drive(context, TRIALS, 12, secs, cost_model=ms.cost_model.RandomModel(seed=seed))
         best = min(time[0] for batch in batches for time in map(secs, batch) if time)
         ratios.append(best / min(filter(None, TIMES.values())))
     return gmean(ratios)

@@ -38,7 +38,7 @@ class Policy:
         tried = sorted(timings, key=lambda point: mean_secs(timings[point]))
         batch = Batch(size if limit is None else min(size, limit), self.space, self.history)
         if ranked := list(filter(timings.get, tried)):
-            self._move_to(ranked[0])
+            self._move(ranked)
             if limit is None and self._stalls >= _PATIENCE:
                 self.explorer.fill(batch, size // 2)
             self._descend(batch, tried[:_MODELLED], ranked)
@@ -50,10 +50,12 @@ class Policy:
     def tell(self, points: Sequence[Point], timings: Sequence[Samples]) -> None:
         self.history.timings.update(zip(points, timings, strict=True))
 
-    def _move_to(self, best: Point) -> None:
-        samples = [self.history.timings[point] or () for point in (best, self._centre or best)]
-        moves = self._centre is None or is_faster(samples[0], samples[1], self.pvalue)
-        self._centre, self._stalls = (best, 0) if moves else (self._centre, self._stalls + 1)
+    def _move(self, ranked: list[Point]) -> None:
+        timings, centre = self.history.timings, self._centre
+        held = timings[centre] or () if centre else ()
+        won = (x for x in ranked if not held or is_faster(timings[x] or (), held, self.pvalue))
+        self._centre = next(won, centre)
+        self._stalls = self._stalls + 1 if self._centre == centre else 0
 
     def _descend(self, batch: Batch, tried: list[Point], ranked: list[Point]) -> None:
         secs = [mean_secs(self.history.timings[point]) for point in tried]

@@ -26,7 +26,8 @@ class Closure:
         self._passed = [at for at, x in enumerate(given) if not isinstance(x, is_free)]
         self.arguments: Values = [node.builder.normalize(given[at]) for at in self._passed]
         if node.variables:  # it is never read, and so gets no memory
-            sizes = relax.ShapeExpr([variable.var for variable in node.variables])
+            by_name = sorted(node.variables, key=lambda x: x.var.name)  # as `with_carrier` has them
+            sizes = relax.ShapeExpr([variable.var for variable in by_name])
             self.arguments.append(node.emit(relax.op.builtin.alloc_tensor(sizes, "float32", 0)))
 
     def inside(self, parameters: Values) -> list:

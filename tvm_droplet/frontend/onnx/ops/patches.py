@@ -70,10 +70,12 @@ def _deform_conv(node: Node) -> relax.Expr:
 
 @converts("AffineGrid")
 def _affine_grid(node: Node) -> relax.Expr:
-    """The places are constants, so that the middle one is exactly 0."""
+    """The places are constants, so that the middle one is exactly 0. A lone one is at the end."""
     theta, (batch, _, *image) = node.inputs[0], node.extents(1)
     is_aligned = node.attributes.get("align_corners", 0)
-    lines = [np.linspace(-1, 1, n) * (1 if is_aligned else (n - 1) / n) for n in map(int, image)]
+    lines = [
+        np.linspace(1, -1, n)[::-1] * (1 if is_aligned else (n - 1) / n) for n in map(int, image)
+    ]
     grids = np.meshgrid(*lines, indexing="ij")
     places = np.stack([*reversed(grids), np.ones(image)], -1).reshape(1, -1, len(image) + 1)
     moved = op.matmul(constant_like(theta, places), op.permute_dims(theta, [0, 2, 1]))
