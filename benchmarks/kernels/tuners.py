@@ -19,7 +19,7 @@ import tvm_droplet
 
 TRIALS = 256
 # Evolution has its own setting, which is its quickest. The descent moves once in a batch.
-# The core makes its own steps small.
+# The core makes batches of its own.
 _BATCHES = {"evolutionary": 64, "droplet": 16, "core": 64}
 _POST_TRIALS = 100  # what `post_optimization=True` spends, which is taken out of `TRIALS`
 # A worker's imports alone can outlast TVM's limits, and the trials lost would be the peer's.

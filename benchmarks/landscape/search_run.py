@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import tvm
 from tvm.s_tir import meta_schedule as ms
 
 from benchmarks.common.kept import KeptRun
@@ -69,3 +70,8 @@ class SearchRun(KeptRun):
         """The lowest stored time among its first trials."""
         lines = (self.folder / "database_tuning_record.json").read_text().splitlines()
         return min((json.loads(line)[1][1][0] for line in lines[:trials]), default=math.inf)
+
+    def winner(self) -> tvm.IRModule:
+        database = ms.database.JSONDatabase(work_dir=str(self.folder))
+        workload = database.commit_workload(as_workload(make_kernel(self.kernel)))
+        return database.get_top_k(workload, 1)[0].as_measure_candidate().sch.mod

@@ -40,21 +40,26 @@ class Landscape:
         """In yardsticks, or `None` for a schedule that cannot be built or run in time."""
         key, query = str(tvm_ffi.structural_hash(mod)), "SELECT time, cost FROM t WHERE module = ?"
         if self._table.execute(query, [key]).fetchone() is None:
-            self._table.execute("INSERT OR IGNORE INTO t VALUES (?, ?, ?)", [key, *self._time(mod)])
+            (fastest,) = self._table.execute("SELECT MIN(time) FROM t").fetchone()
+            timing = self._time(mod, fastest or math.inf)
+            self._table.execute("INSERT OR IGNORE INTO t VALUES (?, ?, ?)", [key, *timing])
         time, cost = self._table.execute(query, [key]).fetchone()
         self.cost_secs += cost
         return time
+
+    def time_afresh(self, mod: tvm.IRModule) -> float:
+        """For a winner, whose stored time is the luckiest of many."""
+        return self._time(mod, fastest=math.inf)[0] or math.inf
 
     def close(self) -> None:
         self._pool.close()
         self._table.close()
 
-    def _time(self, mod: tvm.IRModule) -> tuple[float | None, float]:
+    def _time(self, mod: tvm.IRModule, fastest: float) -> tuple[float | None, float]:
         if not self._worker.is_running:
             self._worker.call("open", self._mod, str(TARGET), timeout=math.inf)
-        (fastest,) = self._table.execute("SELECT MIN(time) FROM t").fetchone()
         try:
-            return self._worker.call("time", mod, fastest or math.inf, timeout=math.inf)
+            return self._worker.call("time", mod, fastest, timeout=math.inf)
         except WorkerError:
             return None, LIMIT_SECS
         finally:
