@@ -27,7 +27,7 @@ def speeds(kernel: str, seed: int, k: int) -> list[float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kernels", nargs="+", default=["matmul", "dense", "conv2d"])
+    parser.add_argument("--kernels", nargs="+", default=["matmul", "depthwise"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[1])
     parser.add_argument("--output", type=Path, default=Path("docs/k-and-n.png"))
     options = parser.parse_args()
