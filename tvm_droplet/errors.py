@@ -50,6 +50,12 @@ def require_seconds(name: str, value: float) -> float:
     return float(value)
 
 
+def require_share(name: str, value: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < value < 1:
+        raise InputError(f"{name} must be a number between 0 and 1, such as 2e-3, not {value!r}")
+    return float(value)
+
+
 def require_names(name: str, value: object, content: str) -> None:
     if value is not None and not isinstance(value, Mapping):
         raise InputError(

@@ -150,14 +150,17 @@ def named_axes(inputs: dict[str, torch.Tensor]) -> dict[str, dict[int, str]]:
     }
 
 
-def export(name: str, exporter: str, *, is_dynamic: bool = False) -> None:
-    folder, draft = FOLDER / f"{name},{exporter}{',dynamic' * is_dynamic}", FOLDER / "draft"
+def export(
+    name: str, exporter: str, *, is_dynamic: bool = False, make: Callable[[], Example] | None = None
+) -> None:
+    folder = FOLDER / f"{name},{exporter}{',dynamic' * is_dynamic}"
+    draft = folder.with_name(f"{folder.name},draft")
     if folder.exists():
         return
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
     torch.manual_seed(0)
-    model, inputs = MODELS[name]()
+    model, inputs = (make or MODELS[name])()
     settings = {"input_names": list(inputs), "dynamo": EXPORTERS[exporter], "verbose": False}
     if is_dynamic:
         # PyTorch takes a size of 1 in the example for a constant.

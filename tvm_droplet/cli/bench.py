@@ -6,9 +6,11 @@ from dataclasses import asdict
 
 from ..errors import InputError
 from ..measure.libraries import Comparison, compare
+from ..report.accuracy import accuracy_lines, layer_lines
 from ..report.summary import aligned
 from ..report.units import latency
 from ..runtime.dimensions import format_sizes
+from .inputs import read_inputs
 from .options import by_name, path, sizes
 
 
@@ -23,6 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="DIMENSION=N",
         help="hold one that has a range",
     )
+    parser.add_argument("--inputs", metavar="FILE.npz", help="arrays to time on, by name")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
@@ -32,23 +35,34 @@ def run(args: Namespace) -> None:
             f"here --shape takes a dimension and one size, not a shape for {several[0]!r}"
         )
     fixed = {name: size for name, (size,) in by_name("--shape", args.shape).items()}
-    timed = compare(path(args.library), args.against, fixed=fixed)
+    given = read_inputs([args.inputs])[0] if args.inputs else None
+    timed = compare(path(args.library), args.against, fixed=fixed, given=given)
     if args.json:
         print(json.dumps(asdict(timed)))
         return
-    sides = [(args.library, timed.secs, timed.secs_alone)]
-    if timed.onnxruntime_secs and timed.onnxruntime_secs_alone:
-        sides.append(("ONNX Runtime", timed.onnxruntime_secs, timed.onnxruntime_secs_alone))
-    if timed.openvino_secs and timed.openvino_secs_alone:
-        sides.append(("OpenVINO", timed.openvino_secs, timed.openvino_secs_alone))
+    sides = [
+        (args.library, timed.secs, timed.secs_alone, timed.error),
+        ("ONNX Runtime", timed.onnxruntime_secs, timed.onnxruntime_secs_alone, None),
+        ("OpenVINO", timed.openvino_secs, timed.openvino_secs_alone, timed.openvino_error),
+        (
+            *("OpenVINO as it comes", timed.openvino_default_secs),
+            *(timed.openvino_default_secs_alone, timed.openvino_default_error),
+        ),
+    ]
     at = f", at {format_sizes(timed.sizes)}" if timed.sizes else ""
-    for name, secs, alone in sides:
-        apart = f" ({latency(alone)} alone)" if len(sides) > 1 else ""
-        print(f"{name}: {latency(secs)}{apart} on {timed.threads} thread(s){at}")
+    for name, secs, alone, error in sides:
+        if secs and alone:
+            apart = f" ({latency(alone)} alone)" if timed.ratio else ""
+            off = "" if error is None else f"; error {error:.1e}"
+            print(f"{name}: {latency(secs)}{apart} on {timed.threads} thread(s){at}{off}")
     if timed.ratio:
         print(f"latency over ONNX Runtime's: {timed.ratio:.2f}")
     if timed.openvino_ratio:
-        print(f"latency over OpenVINO's: {timed.openvino_ratio:.2f}")
+        print(f"latency over OpenVINO's: {timed.openvino_ratio:.2f} in float32", end="")
+        print(f", {ratio:.2f} as it comes" if (ratio := timed.openvino_default_ratio) else "")
+    if timed.accuracy:
+        print("as it was tuned:", *accuracy_lines(timed.accuracy), sep="\n")
+        print(*layer_lines(timed.accuracy), sep="\n")
     if timed.by_size:
         print("\n".join(_by_size(timed.by_size)))
 
@@ -58,6 +72,7 @@ def _by_size(points: list[Comparison]) -> list[str]:
     peers = {
         "ONNX Runtime": [x.onnxruntime_secs for x in points],
         "OpenVINO": [x.openvino_secs for x in points],
+        "as it comes": [x.openvino_default_secs for x in points],
     }
     for name, times in peers.items():
         if any(times):

@@ -1,5 +1,6 @@
 """Values as people type them, as argparse types."""
 
+import contextlib
 import os
 import re
 from argparse import ArgumentTypeError
@@ -34,6 +35,13 @@ def count(text: str) -> int:
     if not re.fullmatch(r"\d{1,9}", text.strip(), re.ASCII):
         raise ArgumentTypeError(f"must be a whole number up to 999999999, not {text!r}")
     return int(text)
+
+
+def share(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < (value := float(text)) < 1:
+            return value
+    raise ArgumentTypeError(f"must be a number between 0 and 1, such as 2e-3, not {text!r}")
 
 
 def shape(text: str) -> tuple[str, tuple[int | str, ...]]:

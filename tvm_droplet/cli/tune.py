@@ -1,25 +1,24 @@
 """Tune a kernel or a model; the same command resumes."""
 
 import os
-import zipfile
 from argparse import ArgumentParser, Namespace
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
 from ..compiler.export import check_exportable
-from ..errors import InputError, cause
+from ..errors import InputError
 from ..targets.target import resolve_target
 from ..tuner.api import tune
-from .options import by_name, shape, sizes
+from .inputs import read_inputs
+from .options import by_name, shape, share, sizes
 from .options import path as expanded
 from .running import add_run_arguments, run_and_print
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("workload", help="an .onnx or .pt2 file, file.py:name, or a name from 'list'")
+    workload = add("workload", help="an .onnx or .pt2 file, file.py:name, or a name from 'list'")
+    workload.required = False  # after --inputs, it is taken for one of those
     add_run_arguments(parser)
     add("--keep-going", action="store_true", help="use all of --time, even if it does not help")
     add("--work-dir", metavar="DIR", help="default: tuning_logs/NAME")
@@ -49,21 +48,34 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="DIMENSION=16,64",
         help="the sizes in its range to tune for",
     )
-    add("--inputs", metavar="FILE.npz", help="arrays to check on, by name")
+    add(
+        "--inputs",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="FILE.npz",
+        help="examples to check on, with arrays by name; or a folder of them",
+    )
+    add("--tolerance", type=share, metavar="2e-3", help="the relative error that outputs may have")
     add("--outputs", metavar="NAME,...", help="cut an ONNX model after these values")
     add("--start-at", metavar="NAME,...", help="cut it before these, which become its inputs")
     add("--target", help="a name, a tag, JSON or 'llvm -mcpu=...' (default: this CPU)")
 
 
 def run(args: Namespace) -> None:
+    if args.workload is None:
+        if len(args.inputs) < 2 or args.inputs[-1].lower().endswith(".npz"):
+            raise InputError("the following arguments are required: workload")
+        args.workload = args.inputs.pop()
     shapes, typical = by_name("--shape", args.shape), by_name("--typical", args.typical)
-    inputs = _read_inputs(args.inputs) if args.inputs else None
+    inputs = read_inputs(args.inputs) or None
     output = args.output and _library_path(args.output, args.workload)
     options = {
         "target": args.target,
         "work_dir": args.work_dir,
         "shapes": shapes,
         "typical": typical,
+        "tolerance": args.tolerance,
         "outputs": None if args.outputs is None else args.outputs.split(","),
         "start_at": None if args.start_at is None else args.start_at.split(","),
     }
@@ -95,17 +107,3 @@ def _library_path(text: str, workload: str) -> str:
         path += Path(workload.partition(":")[0]).stem + ".so"
     check_exportable(Path(path))
     return path
-
-
-def _read_inputs(text: str) -> dict[str, np.ndarray]:
-    path = os.path.expanduser(text)
-    try:
-        with open(path, "rb") as file:
-            if not zipfile.is_zipfile(file):
-                raise ValueError(
-                    "it is not an .npz file; write one with numpy.savez(path, x=array)"
-                )
-        with np.load(path) as arrays:
-            return dict(arrays)
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise InputError(f"cannot read --inputs {path}: {cause(error)}") from None

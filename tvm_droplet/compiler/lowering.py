@@ -92,10 +92,11 @@ def signature_of(model: Lowered) -> Signature:
     """Its library's inputs and outputs, with formulas for the sizes that vary."""
     outputs = specs_of(model.reference.output_names, model.reference.outputs)
     if model.ranges is None:
-        return Signature(model.name, "main", model.inputs, outputs)
+        return Signature(model.name, "main", model.inputs, outputs, accuracy=model.accuracy)
     pairs = zip(outputs, _outputs_of(model), strict=True)
     outputs = tuple(replace(spec, shape=own.shape) for spec, own in pairs)
-    return Signature(model.name, "main", model.ranges.inputs, outputs, (), model.dimensions)
+    inputs, dimensions = model.ranges.inputs, model.dimensions
+    return Signature(model.name, "main", inputs, outputs, (), dimensions, model.accuracy)
 
 
 def _outputs_of(model: Lowered) -> Iterator[TensorSpec]:

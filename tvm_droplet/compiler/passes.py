@@ -37,7 +37,7 @@ from ..graph.scans import scans_for_gpus
 from ..graph.tied_weights import share_transposed
 from ..graph.transposed import as_ordinary_convolutions
 from ..layers.catalogue import gathered, is_layer, with_layers
-from ..layers.context import Context, Packings
+from ..layers.context import Context, Packings, Rounding
 from ..layers.transposition import Transposition
 from ..loops.loop_nest import nests_of
 from ..runtime.dimensions import Dimension
@@ -142,6 +142,7 @@ def as_kernels(
     choices: Choices,
     earlier: Packings,
     dimensions: Sequence[Dimension] = (),
+    rounding: Rounding | None = None,
 ) -> tuple[tvm.IRModule, Packings]:
     """Lower a prepared module to fused kernels, whose weights are packed or may be."""
     packings, cpu = Packings(), Cpu.of(target)
@@ -149,7 +150,9 @@ def as_kernels(
         mod = rewritten(mod, scans_for_gpus)
     elif form.templates:
         points = [values_at(dimensions, sizes) for sizes in tuned_sizes(dimensions)]
-        context = Context(mod, cpu, choices, earlier, points, may_transform=form.winograd)
+        context = Context(
+            mod, cpu, choices, earlier, points, may_transform=form.winograd, rounding=rounding
+        )
         mod, packings = with_layers(mod, context), context.packings
     mod = _run(
         mod,

@@ -1,6 +1,6 @@
 """One model, lowered and scheduled under any choices."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -13,14 +13,21 @@ from ..frontend.model import Model
 from ..graph.choices import Choices, Site, SiteKey
 from ..graph.origins import Ancestry
 from ..graph.repeats import has_open_loops
-from ..layers.context import Packings
+from ..layers.context import Packings, Rounding
 from ..program.models import native_program
 from ..program.program import Program
 from ..runtime.dimensions import Dimension
+from ..runtime.metadata import Accuracy
+from ..runtime.tensors import Arrays
+from ..verify.allowed_error import Within
+from ..verify.reference import Reference
 from .build import apply_schedules
 from .passes import Form, as_kernels
 
 _KEPT = 2  # the centre of a descent, and its latest neighbour
+#: Times the tolerance, for inputs that are made up to reach other sizes. They are to show wrong
+#: code, and a model may well bear its roundings worse on them than on its examples.
+_MADE_UP = 10
 
 
 class _Lowering(NamedTuple):
@@ -43,12 +50,20 @@ class Lowerings:
         found = next((x for x in self._kept if choices.agrees_with(x.choices)), None)
         if found is None:
             own = Choices(choices.chosen)
-            earlier = {key: x for lowering in self._kept for key, x in lowering.packings.items()}
             graph = self._prepared, self._target, self._form
-            found = _Lowering(own, *as_kernels(*graph, own, earlier, self._dimensions))
+            found = _Lowering(own, *as_kernels(*graph, own, self.packings, self._dimensions))
         self._kept = [found, *(x for x in self._kept if x is not found)][:_KEPT]
         choices.sites |= found.choices.sites
         return found.mod
+
+    def rounded(self, choices: Choices, rounding: Rounding) -> tvm.IRModule:
+        """With a narrower arithmetic in every layer that can take it. This one is not kept."""
+        graph = self._prepared, self._target, self._form
+        return as_kernels(*graph, choices, self.packings, self._dimensions, rounding)[0]
+
+    @property
+    def packings(self) -> Packings:
+        return {key: x for lowering in self._kept for key, x in lowering.packings.items()}
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -66,6 +81,27 @@ class Lowered(Model):
     experience: Experience | None = None
     #: As in `Imported`, and lowered in the same form.
     switchable: "Lowered | None" = None
+    #: If it was tuned with a tolerance.
+    accuracy: Accuracy | None = None
+    #: If some layers have a narrower arithmetic: the same without, which is held to all probes.
+    exact: "Lowered | None" = None
+    #: And what that gives for the examples that were kept from the search.
+    held_out: Sequence[Reference] = ()
+
+    def references(self) -> Iterator[Reference]:
+        if not (self.exact and self.accuracy):
+            yield from super().references()
+            return
+        yield from self.held_out
+        for reference in self.ranges.references(self.reference) if self.ranges else ():
+            yield Within.of(reference, _MADE_UP * self.accuracy.tolerance, minds_integers=False)
+
+    def reference_for(self, inputs: Arrays) -> Reference:
+        """For more of the user's own inputs."""
+        reference = replace(self.reference, inputs=inputs, outputs=self.run(inputs))
+        if self.exact and self.accuracy:
+            return Within.of(reference, self.accuracy.tolerance)
+        return reference
 
 
 class Scheduled(NamedTuple):
@@ -74,8 +110,8 @@ class Scheduled(NamedTuple):
 
 
 def with_choices(model: Lowered, chosen: Mapping[SiteKey, str]) -> Lowered:
-    """The same model, lowered under other choices."""
-    choices = Choices(chosen)
+    """The same model, lowered under other choices, and with its own arithmetic."""
+    model, choices = model.exact or model, Choices(chosen)
     mod = model.lowerings(choices)
     return replace(model, mod=mod, chosen=choices.chosen, sites=choices.sites)
 

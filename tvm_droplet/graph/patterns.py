@@ -46,6 +46,10 @@ class Graph:
         is_wanted = isinstance(value, relax.Call) and operator_of(value) in operators
         return Found(value.op, value.args, value.attrs, value.ty) if is_wanted else None
 
+    def kernel(self, call: relax.Call) -> tirx.PrimFunc:
+        """That of a ``call_tir`` which the graph has had from the start."""
+        return self._mod[call.args[0]]
+
     def emit(self, value: relax.Expr) -> relax.Expr:
         return self.builder.emit(value)
 

@@ -7,13 +7,14 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
+from typing import ClassVar
 
 import numpy as np
 from tvm import relax, te, tirx, topi
 from tvm.relax import op
 
+from ..cpu.arithmetics import INT16, Arithmetic
 from ..cpu.cpu import Cpu
-from ..cpu.microkernels import FLOAT32
 from ..cpu.tiles import Tile
 from ..graph.algebra import axes_of
 from ..graph.constants import constant
@@ -22,6 +23,8 @@ from ..graph.patterns import Found, Graph, array_of, sizes_of
 from ..graph.relax_graph import OPAQUE, named, operator_of
 from ..loops.code import Code, Kind, Tensor, index, shape_of
 from ..loops.formulas import Evaluation, Formulas, role, written
+from ..loops.lanes import across_lanes
+from ..loops.rounding import LONGEST_RUN
 from ..loops.tiles import LINE_FLOATS, Rows, multiply_in_runs, panels, row_tiles, spaced
 from ..loops.vector_math import decay
 from ..shapes.sizes import Extent, ceil_div, is_at_most, lower_bound, size_of, varies
@@ -65,7 +68,8 @@ class _Operand:
 class Attention(Layer):
     """Each job packs one head's keys and values, and then takes a part of its queries."""
 
-    role, spans = "attention", "nn.softmax"
+    role = "attention"
+    spans: ClassVar[str | None] = "nn.softmax"
 
     @classmethod
     def gather(cls, graph: Graph, call: relax.Call) -> relax.Expr | None:
@@ -87,10 +91,10 @@ class Attention(Layer):
 
         def tile_knob(name: str, columns: int) -> Knob:
             tiles, vectors = (
-                FLOAT32.tiles(self.cpu, queries, columns),
+                self.microkernel.tiles(self.cpu, queries, columns),
                 ceil_div(columns, self.lanes),
             )
-            best = min(tiles, key=lambda tile: FLOAT32.cycles(tile, block, vectors))
+            best = min(tiles, key=lambda tile: self.microkernel.cycles(tile, block, vectors))
             return RankedKnob(name, tiles, best)
 
         def cost(count: int) -> float:
@@ -108,6 +112,10 @@ class Attention(Layer):
     def measure(self) -> Extent:
         return self._queries
 
+    @property
+    def arithmetics(self) -> Sequence[Arithmetic]:
+        return (INT16,) if not self.is_rounded and is_at_most(self._keys, LONGEST_RUN) else ()
+
     def for_any_size(self, settings: Settings) -> Settings:
         is_whole = settings["queries"] >= self._queries  # and so only as low as they were few
         return {**settings, "queries": max(settings["queries"], _BLOCK)} if is_whole else settings
@@ -118,7 +126,7 @@ class Attention(Layer):
         columns = self._padded(self._keys, vectors)
         with code.jobs(math.prod(self._heads), settings["parts"]) as (number, part):
             head = code.place(number, self._heads)
-            keys, values = self._packed(code, head, columns)
+            keys, values = self.packed(code, head, columns)
             for first, rows in self._blocks(code, settings, part):
                 length = columns + LINE_FLOATS if varies([columns]) else spaced(int(columns))
                 scores, factors = code.scratch((rows.most, length)), code.scratch((rows.most,))
@@ -149,8 +157,8 @@ class Attention(Layer):
                 # The last block may overlap the one before, and stores the same values again.
                 yield tirx.min(number * height, index(self._queries - height)), Rows.of(height)
 
-    def _packed(self, code: Code, head: list[tirx.Expr], columns: Extent) -> tuple[Tensor, Tensor]:
-        """Both in strips as wide as a vector. Spare lanes are zeros, which multiply quickly."""
+    def packed(self, code: Code, head: list[tirx.Expr], columns: Extent) -> Sequence[Tensor]:
+        """Keys and values, in strips as wide as a vector. Spare lanes are zeros."""
         lanes, zeros = self.lanes, code.spread(tirx.const(0, "float32"))
         keys = code.scratch((columns // lanes, self._depth, lanes))
         values = code.scratch((self._padded(self._width) // lanes, self._keys, lanes))
@@ -179,8 +187,11 @@ class Attention(Layer):
         scores: Tensor,
     ) -> None:
         tile, is_raw = Tile(*settings["tile of scores"]), varies([self._keys])
-        queries = code.scratch((rows.most, self._depth))
+        queries = code.scratch((rows.most, self._padded(self._depth)))
         with code.loop(rows.height) as row:
+            if self._depth % self.lanes:  # a narrower arithmetic takes whole vectors
+                last = code.vector(self._depth // self.lanes * self.lanes)
+                code.store(queries, (row, last), code.spread(tirx.const(0, "float32")))
             for step in code.in_lanes(self._depth):
                 value = self._value(code, "queries", [*head, first + row, step])
                 code.store(queries, (row, step), value)
@@ -188,7 +199,7 @@ class Attention(Layer):
                 last = code.vector(self._keys // self.lanes * self.lanes)
                 code.store(scores, (row, last), code.spread(tirx.const(-math.inf, "float32")))
         operands = queries, keys, self._keys
-        for row, key, total in self._products(code, settings, tile, rows, *operands):
+        for row, key, total in self.products(code, settings, tile, rows, *operands):
             value = total if is_raw else self._logit([*head, first + row, key], total)
             code.store(scores, (row, key), value)
 
@@ -215,13 +226,13 @@ class Attention(Layer):
                 vector = tirx.min(step * _CHAINS + chain, index(count - 1))
                 code.store(peaks, at, tirx.Max(peaks[at], scores[row, code.vector(vector * lanes)]))
         highest = reduce(tirx.Max, (peaks[chain, code.vector(0)] for chain in range(_CHAINS)))
-        peak, totals = self._across(code, tirx.Max, highest), code.scratch((lanes,))
+        peak, totals = across_lanes(code, tirx.Max, [highest]), code.scratch((lanes,))
         code.store(totals, [code.vector(0)], code.spread(tirx.const(0, "float32")))
         with code.loop(count) as step, code.loop(lanes, Kind.VECTORIZED) as lane:
             weight = code.let(decay(scores[row, step * lanes + lane] - peak))
             code.store(scores, (row, step * lanes + lane), weight)
             code.store(totals, [lane], totals[lane] + weight)
-        total = self._across(code, tirx.Add, totals[code.vector(0)])
+        total = across_lanes(code, tirx.Add, [totals[code.vector(0)]])
         evaluation = Evaluation(self.formulas, {self._tensors["total"]: total})
         anywhere = [0] * (len(self._heads) + 1)
         factor = evaluation.value(self._tensors["factor"], anywhere)
@@ -241,7 +252,7 @@ class Attention(Layer):
         values: Tensor,
     ) -> None:
         tile, tensors = Tile(*settings["tile of results"]), self._tensors
-        for row, column, total in self._products(
+        for row, column, total in self.products(
             code, settings, tile, rows, weights, values, self._width
         ):
             known = {tensors["mixed"]: total, tensors["factor"]: factors[row]}
@@ -249,14 +260,14 @@ class Attention(Layer):
             value = Evaluation(self.formulas, known).value(self.formulas.output, at)
             code.store(self.formulas.output, at, value)
 
-    def _products(
+    def products(
         self,
         code: Code,
         settings: Settings,
         tile: Tile,
         rows: Rows,
         left: Tensor,
-        strips: Tensor,
+        right: Tensor,
         columns: Extent,
     ) -> Iterator[tuple[tirx.Expr, tirx.Expr, tirx.Expr]]:
         """The row, the column and the value of each element of a product, in vectors."""
@@ -264,27 +275,29 @@ class Attention(Layer):
         with code.loop(ceil_div(columns, whole)) as panel:
             for width in [whole] if varies([columns]) else panels(code, panel, int(columns), tile):
                 for _, start, height in row_tiles(code, rows, tile.rows):
-                    sums = multiply_in_runs(
-                        code,
-                        Tile(height, math.ceil(width / self.lanes)),
-                        shape_of(strips)[1],
-                        settings["unroll"],
-                        lambda row, steps, start=start: left[start + row, steps[0]],  # type: ignore[misc]
-                        lambda v, steps: strips[panel * tile.vectors + v, steps[0], code.vector(0)],
-                    )
+                    own, strip = Tile(height, math.ceil(width / self.lanes)), panel * tile.vectors
+                    sums = self.multiply_tile(code, settings, own, left, start, right, strip)
                     with code.loop(height, Kind.UNROLLED) as row:
                         for lane in code.in_tile(width):
                             column = panel * tile.vectors * self.lanes + lane
                             yield start + row, column, sums[row, lane]
 
-    def _across(self, code: Code, combine: type[tirx.Expr], vector: tirx.Expr) -> tirx.Expr:
-        """Combine the lanes of a vector, by halves."""
-        lanes, kept = self.lanes, code.scratch((self.lanes,))
-        code.store(kept, [code.vector(0)], vector)
-        while (lanes := lanes // 2) > 1:
-            low, high = (tirx.Ramp(index(start), index(1), lanes) for start in (0, lanes))
-            code.store(kept, [low], combine(kept[low], kept[high]))
-        return code.let(combine(kept[0], kept[1]))
+    def multiply_tile(
+        self,
+        code: Code,
+        settings: Settings,
+        tile: Tile,
+        left: Tensor,
+        first: tirx.Expr,
+        right: Tensor,
+        strip: tirx.Expr,
+    ) -> Tensor:
+        """Of the rows from the `first` on, and the columns from a `strip` on."""
+        return multiply_in_runs(
+            *(code, tile, shape_of(right)[1], settings["unroll"]),
+            lambda row, steps: left[first + row, steps[0]],
+            lambda vector, steps: right[strip + vector, steps[0], code.vector(0)],
+        )
 
     def _value(self, code: Code, name: str, at: Sequence[tirx.Expr]) -> tirx.Expr:
         return Evaluation(self.formulas).value(self._tensors[name], at)

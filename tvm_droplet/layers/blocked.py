@@ -5,8 +5,9 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 from tvm import tirx
 
 from ..cpu import microkernels
@@ -20,14 +21,17 @@ from ..loops.tiles import Ahead, Rows, fetching, panels, spaced, unrolled
 from ..shapes.sizes import Extent, ceil_div, varies
 from .knob import CountKnob, Knob, RankedKnob, Settings, fixed, nearest, switch
 from .layer import LEAST, MOST, Layer
+from .rounded_weights import MICROKERNEL
 
-_MICROKERNEL = "droplet.microkernel"  # an annotation of the block of the sums
 _REUSE = 64  # rows for each weight, from which on its fetching is hidden
 _LEAST_NEAR_BLOCK, _LEAST_FAR_BLOCK = 24, 96  # rows, for weights in a core's own caches or beyond
 _SPILL_COST = 0.02  # of a tile's time for each vector, where its weights do not stay in the cache
 _EVEN = 0.97  # the share of the cores that blocks must keep busy
 _MOST_REPEATED = 0.025  # the share of the rows that overlapping blocks may compute twice
 _BLOCK_COUNT_STEP = 1.4
+
+#: Prepared rows, in a form that each kind of layer has for itself.
+Operand: TypeAlias = Any
 
 
 class Panel(NamedTuple):
@@ -42,11 +46,11 @@ class Panel(NamedTuple):
 
 def product_role(name: str, microkernel: Microkernel) -> dict[str, object]:
     """The arguments of ``te.compute`` for a formula's block of sums of products."""
-    return role(name) if microkernel.is_implied else role(name, {_MICROKERNEL: microkernel.name})
+    return role(name) if microkernel.is_implied else role(name, {MICROKERNEL: microkernel.name})
 
 
 def microkernel_of(sums: LoopNest) -> Microkernel:
-    if name := sums.block.annotations.get(_MICROKERNEL):
+    if name := sums.block.annotations.get(MICROKERNEL):
         return microkernels.named(str(name))
     return microkernels.implied_by(str(sums.factors[0].dtype))
 
@@ -66,11 +70,25 @@ class Blocked(Layer):
         self.weights: Tensor = sums.factors[1]
         super().__init__(formulas, cpu.with_lanes(self.microkernel.lanes_of(self.weights)))
         self.columns, self.depth = sums.extents[sums.spatial[-1]], sums.terms
+        #: Of the loops of the sum, in the microkernel's steps and with any padding of the weights.
+        self.packed_steps = [sums.extents[axis] for axis in sums.reduced]
+        self.packed_steps[-1] //= self.microkernel.group
 
     @cached_property
     def rows(self) -> Extent:
         *axes, _ = self.sums.spatial[1:] if self.planes > 1 else self.sums.spatial
         return math.prod(self.sums.sizes[axis] for axis in axes)
+
+    @property
+    def packed_depth(self) -> int:
+        return math.prod(self.packed_steps) * self.microkernel.group
+
+    @property
+    def is_float32(self) -> bool:
+        """Whether it multiplies floats by weights that the model itself has as floats."""
+        return (
+            self.microkernel.left == "float32" and self.sums.factors[1] not in self.formulas.nests
+        )
 
     @property
     def measure(self) -> Extent:
@@ -108,7 +126,7 @@ class Blocked(Layer):
         count = math.ceil(self.columns / tile.vectors / self.lanes)
 
         def write_panel(
-            operand: Tensor, offset: tirx.Expr, first: tirx.Expr, rows: Rows, number: tirx.Expr
+            operand: Operand, offset: tirx.Expr, first: tirx.Expr, rows: Rows, number: tirx.Expr
         ) -> None:
             for width in panels(code, number, self.columns, tile):
                 panel = Panel(rows, first, offset, number * tile.vectors * self.lanes, width)
@@ -143,15 +161,19 @@ class Blocked(Layer):
 
     @abstractmethod
     def prepare(
-        self, code: Code, settings: Settings, row: tirx.Expr, operand: Tensor, place: tirx.Expr
+        self, code: Code, settings: Settings, row: tirx.Expr, operand: Operand, place: tirx.Expr
     ) -> None:
         """Make a group of rows, and store it at a place in the operand."""
 
     @abstractmethod
-    def write_panel(self, code: Code, settings: Settings, operand: Tensor, panel: Panel) -> None:
+    def write_panel(self, code: Code, settings: Settings, operand: Operand, panel: Panel) -> None:
         """`operand` is `None` unless it `prepares` one."""
 
-    def new_operand(self, code: Code, rows: Extent) -> Tensor:
+    @abstractmethod
+    def read_input(self, code: Code, sink: Callable[[tirx.Expr, tirx.Expr], None]) -> None:
+        """Give each of the input's values to the `sink`, after the number of its channel."""
+
+    def new_operand(self, code: Code, rows: Extent) -> Operand:
         """Scratch for so many rows, as `prepare` and `write_panel` take it."""
         length = spaced(self.depth)
         # An odd number of rows keeps the planes out of each other's sets in the caches.
@@ -162,12 +184,12 @@ class Blocked(Layer):
         return code.scratch((self.planes, rows, length), self.microkernel.left)
 
     def prefetching(
-        self, code: Code, settings: Settings, panel: Panel, size: int, extents: Sequence[int]
+        self, code: Code, settings: Settings, panel: Panel, size: int
     ) -> Callable[[tirx.Expr, tirx.Expr], Ahead | None]:
-        """As `fetching`, for sums with loops of these `extents`, if the settings want that."""
+        """As `fetching`, if the settings want that."""
         if not settings["prefetch"]:
             return lambda start, tile: None
-        steps = int(math.prod(unrolled(extents, settings["unroll"])[0]))
+        steps = int(math.prod(unrolled(self.packed_steps, settings["unroll"])[0]))
         is_read_once = settings.get("stream", False)  # stored settings may lack it
         tallest = settings["tile"][0]
         return fetching(code, self.weights, size, panel.rows, tallest, steps, is_read_once)
@@ -243,7 +265,7 @@ class Blocked(Layer):
     @property
     def _best_block(self) -> float:
         """The rows whose inputs stay in the nearest cache that the weights do not need."""
-        row_bytes = self.sums.factors[0].dtype.itemsize * self.planes * self.depth
+        row_bytes = np.dtype(self.microkernel.left).itemsize * self.planes * self.depth
         if self._are_near:
             rows = max(self._caches.usable_first / row_bytes, _LEAST_NEAR_BLOCK)
         else:

@@ -25,12 +25,18 @@ from .layer import Layer
 from .narrow_groups import NarrowGroups
 from .pooling import Pooling
 from .regions import match_regions
+from .rounded_attention import RoundedAttention
+from .rounded_dense import RoundedDense
+from .rounded_winograd import RoundedWinograd
 from .transposition import Transposition
 from .unpacking import Unpacking
 from .winograd import Winograd
 
 #: The first that matches a call gets it, and the first that owns a kernel writes its loops.
 LAYERS: tuple[type[Layer], ...] = (
+    RoundedAttention,
+    RoundedDense,
+    RoundedWinograd,
     Attention,
     Unpacking,
     Dense,
@@ -64,6 +70,11 @@ def with_layers(mod: tvm.IRModule, context: Context) -> tvm.IRModule:
 def is_layer(func: tirx.PrimFunc) -> bool:
     roles = {kind.role for kind in LAYERS}
     return any(block.annotations.get(ROLE) in roles for block in nodes_of(func.body, SBlock))
+
+
+def is_rounded(func: tirx.PrimFunc) -> bool:
+    layer = layer_of(func)
+    return layer is not None and layer.is_rounded
 
 
 def layer_of(func: tirx.PrimFunc, cpu: Cpu = ANY_CPU) -> Layer | None:

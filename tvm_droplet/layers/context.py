@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import tvm
 from tvm import relax
 
+from ..cpu.arithmetics import Arithmetic
 from ..cpu.cpu import Cpu
+from ..cpu.microkernels import Microkernel
 from ..graph.choices import Choices
 from ..graph.constants import constant
 from ..graph.observed import observed_calls
@@ -22,6 +25,14 @@ _INTEGER_BYTES = 4  # of a quantised weight in the graph, which has one in the f
 Packings = dict[tuple[relax.Expr, str], relax.Expr]
 
 
+class Rounding(NamedTuple):
+    """The arithmetic that a lowering gives to every layer that can take it."""
+
+    arithmetic: Arithmetic
+    #: By the constant with a layer's weights, the peak that each channel of its input has shown.
+    loudness: Mapping[relax.Expr, np.ndarray]
+
+
 class Context:
     def __init__(
         self,
@@ -32,6 +43,7 @@ class Context:
         points: Sequence[Mapping[str, int]],
         *,
         may_transform: bool,
+        rounding: Rounding | None = None,
     ) -> None:
         """`earlier` has the weights as another lowering of this graph has packed them."""
         self._mod, self._earlier = mod, earlier
@@ -40,6 +52,7 @@ class Context:
         self.points = points
         #: Whether floats may be multiplied in ways that round more than the direct one does.
         self.may_transform = may_transform
+        self.rounding = rounding
         #: By how many bytes transforms may still make the weights grow: all, and quantised ones.
         self.spare_bytes = _MOST_WEIGHT_BYTES - constant_bytes(mod)
         self.spare_integer_bytes = _MOST_INTEGER_GROWTH * constant_bytes(mod) / _INTEGER_BYTES
@@ -47,6 +60,11 @@ class Context:
     @property
     def lanes(self) -> int:
         return self.cpu.lanes()
+
+    @property
+    def microkernel(self) -> Microkernel | None:
+        """That of the `rounding`."""
+        return self.rounding.arithmetic.microkernel_on(self.cpu) if self.rounding else None
 
     @cached_property
     def observed(self) -> set[relax.Call]:

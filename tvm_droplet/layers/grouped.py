@@ -50,9 +50,9 @@ class Grouped(Layer):
 
     def __init__(self, formulas: Formulas, cpu: Cpu) -> None:
         self._sums = formulas.roles[self.role]
-        self._microkernel = microkernel_of(self._sums)
+        self.microkernel = microkernel_of(self._sums)
         self._image, self._weights = self._sums.factors
-        super().__init__(formulas, cpu.with_lanes(self._microkernel.lanes_of(self._weights)))
+        super().__init__(formulas, cpu.with_lanes(self.microkernel.lanes_of(self._weights)))
         self._groups, _, *self._steps, _ = shape_of(self._weights)
         *self._pixels, filters = shape_of(written(self._sums))
         self._filters = int(filters // self._groups)
@@ -62,7 +62,7 @@ class Grouped(Layer):
         return math.prod(self._pixels)
 
     def make_knobs(self) -> list[Knob]:
-        tiles = self._microkernel.tiles(self.cpu, int(self.measure), self._filters)
+        tiles = self.microkernel.tiles(self.cpu, int(self.measure), self._filters)
         unrolls = [n for n in (1, 2, 4) if self._steps[-1] % n == 0]
         return [
             RankedKnob("tile", tiles, tiles[0]),
@@ -104,7 +104,7 @@ class Grouped(Layer):
             return self._weights[(group, strip + vector, *steps, code.vector(0))]
 
         tile = Tile(height, ceil_div(width, self.lanes))
-        sums = multiply(code, self._microkernel, tile, self._steps, settings["unroll"], left, right)
+        sums = multiply(code, self.microkernel, tile, self._steps, settings["unroll"], left, right)
         with code.loop(height, Kind.UNROLLED if self.has_light_epilogue else Kind.SERIAL) as row:
             pixel = code.place(first + row, self._pixels)
             for lane in code.in_tile(width):

@@ -8,7 +8,9 @@ from typing import ClassVar
 
 from tvm import relax, tirx
 
+from ..cpu.arithmetics import Arithmetic
 from ..cpu.cpu import Cpu
+from ..cpu.microkernels import FLOAT32, Microkernel
 from ..graph.patterns import Graph
 from ..loops.code import Code, Tensor
 from ..loops.formulas import Evaluation, Formulas, written
@@ -32,6 +34,10 @@ class Layer(ABC):
     role: ClassVar[str]
     #: An operator in the middle of its pattern, if it is to be found by `gather`.
     spans: ClassVar[str | None] = None
+    #: Whether its loops round floats to fewer bits, and so give its formula's results only nearly.
+    is_rounded: ClassVar[bool] = False
+    #: What it multiplies with.
+    microkernel: Microkernel = FLOAT32
 
     @classmethod
     def match(cls, graph: Graph, call: relax.Call, context: Context) -> relax.Expr | None:
@@ -79,6 +85,11 @@ class Layer(ABC):
         `None` if its loops cannot do that.
         """
         return None
+
+    @property
+    def arithmetics(self) -> Sequence[Arithmetic]:
+        """The narrower ones that are worth timing, on a CPU that has them."""
+        return ()
 
     @property
     def input_sizes(self) -> Mapping[Tensor, float]:

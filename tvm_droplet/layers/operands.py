@@ -6,22 +6,23 @@ has to be done around it: bytes have zero points, which padding and the sums mus
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 from tvm import relax, te
 from tvm.relax import op
 
 from ..cpu import microkernels
-from ..cpu.microkernels import PAIRS, Microkernel
+from ..cpu.microkernels import FLOAT32, PAIRS, Microkernel
 from ..graph.choices import Decision, SiteKey
 from ..graph.constants import constant
 from ..graph.patterns import Graph, array_of, sizes_of, whole_numbers
 from ..graph.relax_graph import named
 from .assembly import padded
 from .context import Context
+from .rounded_weights import balance_of, restored, round_weights
 from .sliding import Sliding
 
 #: A layer's formula: from a microkernel, the number of columns, the input and the packed weights.
@@ -87,6 +88,10 @@ class Floats(Operands):
         planes: int = 0,
     ) -> relax.Expr:
         """For a layer that has arranged both sides itself. `Microkernel.pack` takes `planes`."""
+        if self.may_round and not planes:
+            kernel = partial(formula, FLOAT32, self.columns)
+            flat = partial(weights.reshape, 1, -1, self.columns)
+            return self.rounded(kernel, name, x, weights.shape[:-1], flat, self._balance(weights))
         microkernel, context = self._microkernel(), self.context
         form = f"{microkernel.name} {weights.shape} {weights.strides}"
         pack = partial(microkernel.pack, weights, context.lanes, planes)
@@ -94,6 +99,48 @@ class Floats(Operands):
         return self.graph.call_te(
             partial(formula, microkernel, self.columns), x, packed, **named(name)
         )
+
+    @property
+    def may_round(self) -> bool:
+        """Whether the lowering has a narrower arithmetic, and this layer can take one."""
+        if self.context.microkernel is None or self.graph.original in self.context.observed:
+            return False
+        return bool(np.isfinite(self.weights).all())
+
+    def rounded(
+        self,
+        formula: Callable[[te.Tensor, te.Tensor], te.Tensor],
+        name: str,
+        x: relax.Expr,
+        extents: Sequence[int],
+        weights: Callable[[], np.ndarray],
+        balance: np.ndarray | None = None,
+    ) -> relax.Expr:
+        """A call of a float layer's formula, whose sums have loops of these `extents`.
+
+        The `weights` have the axes (plane, term, column).
+        """
+        context, microkernel = self.context, self.context.microkernel
+        assert context.rounding and microkernel
+        arrays = cache(lambda: round_weights(weights(), microkernel, context.lanes, balance))
+        form = f"{microkernel.name} {name} {extents} {x.ty.shape}"
+        constants = [
+            context.packed(self.source, f"{form} {n}", lambda n=n: arrays()[n])  # type: ignore[misc]
+            for n in range(2 if balance is None else 3)
+        ]
+
+        def kernel(x: te.Tensor, *stored: te.Tensor) -> te.Tensor:
+            return formula(x, restored(microkernel, extents, *stored))
+
+        prefix = context.rounding.arithmetic.name.replace(" ", "_")
+        return self.graph.call_te(kernel, x, *constants, **named(f"{prefix}_{name}"))
+
+    def _balance(self, weights: np.ndarray) -> np.ndarray | None:
+        assert self.context.rounding is not None
+        loudness = self.context.rounding.loudness.get(self.source)
+        if loudness is None or len(loudness) != weights.shape[-2]:
+            return None
+        return balance_of(loudness, weights)
 
     def _microkernel(self) -> Microkernel:
         """The front end widens all weights, so their values tell which types can hold them."""

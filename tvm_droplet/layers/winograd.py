@@ -10,6 +10,7 @@ from tvm import relax, te, tirx
 from tvm.relax import op
 
 from ..cpu import microkernels
+from ..cpu.arithmetics import INT8, INT16, INT16_DIRECT, Arithmetic
 from ..cpu.cpu import Cpu
 from ..cpu.microkernels import FLOAT32, PAIRS, Microkernel
 from ..cpu.tiles import Tile
@@ -18,10 +19,11 @@ from ..graph.patterns import Graph, whole_numbers
 from ..graph.relax_graph import named
 from ..loops.code import Code, Kind, Tensor, index, shape_of, unravelled
 from ..loops.formulas import Evaluation, Formulas, role, written
-from ..loops.tiles import multiply, row_tiles
+from ..loops.tiles import Ahead, multiply, row_tiles
 from ..shapes.sizes import Extent, ceil_div, usual, value_at
+from . import convolution
 from .assembly import padded
-from .blocked import Blocked, Panel, product_role
+from .blocked import Blocked, Operand, Panel, product_role
 from .context import Context
 from .knob import Settings
 from .operands import Floats, Operands, int32
@@ -88,25 +90,45 @@ class Winograd(Blocked):
         shape = shape_of(written(self.anchor))
         self._height, self._width = shape[1:3]
         self._grid = _squares(shape, self._side)
-        self._rounds = self.microkernel.accumulator == "float32"  # in integers it is exact
+        self._minds_outliers = self.is_float32  # in integers it is exact
+
+    @property
+    def arithmetics(self) -> Sequence[Arithmetic]:
+        return (INT16, INT8, INT16_DIRECT) if self.is_float32 else ()
 
     @property
     def input_sizes(self) -> Mapping[Tensor, float]:
         """The rounding of sums far above 1 would show through a ``tanh``."""
         gain = winograd_gain(self.planes) * math.sqrt(self.depth)
-        return {self.weights: gain} if self._rounds else {}
+        return {self.weights: gain} if self._minds_outliers else {}
 
     def prepares(self, settings: Settings) -> bool:
         return True
 
-    def new_operand(self, code: Code, rows: Extent) -> _Operand:
+    def new_operand(self, code: Code, rows: Extent) -> Operand:
         return _Operand(super().new_operand(code, rows), code.scratch((rows,), "int8"))
 
     def prepare(
-        self, code: Code, settings: Settings, row: tirx.Expr, operand: _Operand, place: tirx.Expr
+        self, code: Code, settings: Settings, row: tirx.Expr, operand: Operand, place: tirx.Expr
     ) -> None:
+        def keep(plane: int, channel: tirx.Expr, value: tirx.Expr) -> None:
+            code.store(operand.planes, (plane, place, channel), value)
+
+        contrast = Contrast(code, self._side) if self._minds_outliers else None
+        square = self.transform_square(code, row, keep, contrast)
+        if contrast:
+            is_mild = contrast.is_mild(partial(self._has_output, square))
+            code.store(operand.is_mild, [place], is_mild.astype("int8"))
+
+    def transform_square(
+        self,
+        code: Code,
+        row: tirx.Expr,
+        sink: Callable[[int, tirx.Expr, tirx.Expr], None],
+        contrast: Contrast | None = None,
+    ) -> _Square:
+        """The `sink` takes a plane, a channel and their value."""
         square, span = self._locate(code, row), range(self._span)
-        contrast = Contrast(code, self._side) if self._rounds else None
         transform = image_transform(self._side, code.let)
         for channel in code.in_lanes(self.depth):
             columns = []
@@ -116,19 +138,22 @@ class Winograd(Blocked):
                     contrast.add(x, pixels)
                 columns.append(list(map(code.let, transform(pixels))))
             for plane, value in enumerate(along_rows(transform, columns)):
-                code.store(operand.planes, (plane, place, channel), value)
-        if contrast:
-            is_mild = contrast.is_mild(partial(self._has_output, square))
-            code.store(operand.is_mild, [place], is_mild.astype("int8"))
+                sink(plane, channel, value)
+        return square
 
-    def write_panel(self, code: Code, settings: Settings, operand: _Operand, panel: Panel) -> None:
-        sums = self._multiply_planes(code, settings, operand.planes, panel)
+    def read_input(self, code: Code, sink: Callable[[tirx.Expr, tirx.Expr], None]) -> None:
+        with code.loops(shape_of(self._image)[:-1]) as pixel:
+            for channel in code.in_lanes(self.depth):
+                sink(channel, Evaluation(self.formulas).value(self._image, [*pixel, channel]))
+
+    def write_panel(self, code: Code, settings: Settings, operand: Operand, panel: Panel) -> None:
+        sums = self._multiply_planes(code, settings, operand, panel)
         with code.loop(panel.rows.height) as row:
             square = self._locate(code, panel.first + row)
             for lane in code.in_lanes(panel.width):
                 planes = [sums[row, plane, lane] for plane in range(self.planes)]
                 self._transform_back(code, planes, square, panel.column + lane)
-        if not self._rounds:
+        if not self._minds_outliers:
             return
         with (
             code.loop(panel.rows.height) as row,
@@ -138,32 +163,42 @@ class Winograd(Blocked):
             square = self._locate(code, panel.first + row)
             self._put_directly(code, square, panel.column // self.lanes + vector)
 
+    def multiply_tile(
+        self,
+        code: Code,
+        settings: Settings,
+        operand: Operand,
+        corner: tuple[tirx.Expr, tirx.Expr, tirx.Expr],
+        tile: Tile,
+        ahead: Ahead | None,
+    ) -> Tensor:
+        """Its `corner` is a plane, a row of the operand and a strip."""
+        (plane, first, strip), group = corner, self.microkernel.group
+
+        def left(row: int, steps: list[tirx.Expr]) -> tirx.Expr:
+            return self.group_at(code, operand.planes, (plane, first + row, steps[0] * group))
+
+        def right(vector: int, steps: list[tirx.Expr]) -> tirx.Expr:
+            return self.weights[plane, strip + vector, steps[0], code.vector(0, self.lanes * group)]
+
+        shape = tile, self.packed_steps, settings["unroll"]
+        return multiply(code, self.microkernel, *shape, left, right, ahead)
+
     def _multiply_planes(
-        self, code: Code, settings: Settings, planes: Tensor, panel: Panel
+        self, code: Code, settings: Settings, operand: Operand, panel: Panel
     ) -> Tensor:
         """The sums of a panel, by row, plane and column."""
         block, _, offset, column, width = panel
-        vectors, group = width // self.lanes, self.microkernel.group
-        extents = [self.depth // group]
-        ahead = self.prefetching(code, settings, panel, width * self.depth, extents)
-        kept = code.scratch((block.most, self.planes, width), self.microkernel.accumulator)
+        vectors = width // self.lanes
+        ahead = self.prefetching(code, settings, panel, width * self.packed_depth)
+        kept = code.scratch((block.most, self.planes, width), str(written(self.sums).dtype))
         with code.loop(self.planes) as plane:
             is_last = tirx.EQ(plane, index(self.planes - 1))
             following = column + tirx.Select(is_last, index(width), (plane + 1) * self.columns)
-
-            def right(vector: int, steps: list[tirx.Expr]) -> tirx.Expr:
-                at = plane, column // self.lanes + vector, steps[0]
-                return self.weights[(*at, code.vector(0, self.lanes * group))]
-
             for number, start, rows in row_tiles(code, block, settings["tile"][0]):
-
-                def left(row: int, steps: list[tirx.Expr], start: tirx.Expr = start) -> tirx.Expr:
-                    at = plane, offset + start + row, steps[0] * group
-                    return self.group_at(code, planes, at)
-
-                shape = Tile(rows, vectors), extents, settings["unroll"]
-                coming = ahead(following * self.depth, number)
-                sums = multiply(code, self.microkernel, *shape, left, right, coming)
+                corner = plane, offset + start, column // self.lanes
+                tile, coming = Tile(rows, vectors), ahead(following * self.packed_depth, number)
+                sums = self.multiply_tile(code, settings, operand, corner, tile, coming)
                 with code.loops((rows, vectors), Kind.UNROLLED) as (row, vector):
                     lanes = code.vector(vector * self.lanes)
                     code.store(kept, (start + row, plane, lanes), sums[row, lanes])
@@ -282,11 +317,26 @@ def _of_floats(operands: Floats, sliding: Sliding) -> relax.Expr | None:
     algorithm = context.choices.choose(site, _algorithms(sliding, weights, context), graph.origin)
     if algorithm == DIRECT:
         return None
+    if operands.may_round:
+        return _rounded(operands, sliding, _SIDES[algorithm])
 
     def pack() -> np.ndarray:
         return FLOAT32.pack(transformed_weights(weights, _SIDES[algorithm]), context.lanes, 1)
 
     return _call(operands, operands.x, sliding, algorithm, FLOAT32, pack)
+
+
+def _rounded(operands: Floats, sliding: Sliding, side: int) -> relax.Expr:
+    """It reads the same padded image in any arithmetic, so that one can take another's place."""
+    image, weights = _padded(operands, operands.x, sliding, side), operands.weights
+    assert operands.context.rounding is not None
+    if not operands.context.rounding.arithmetic.may_transform:
+        return operands.call(partial(convolution.formula, sliding, False), "conv2d", image, weights)
+    kernel, planes = (
+        partial(formula, sliding.shape, side, FLOAT32),
+        partial(transformed_weights, weights, side),
+    )
+    return operands.rounded(kernel, "winograd", image, weights.shape[2:3], planes)
 
 
 def _of_bytes(operands: Operands, sliding: Sliding) -> relax.Expr | None:
@@ -323,13 +373,18 @@ def _call(
     pack: Callable[[], np.ndarray],
 ) -> relax.Expr:
     graph, context, side = operands.graph, operands.context, _SIDES[algorithm]
-    start, least = sliding.border()
-    least[1:3] = [count * side + WINDOW - 1 for count in _squares(sliding.shape, side)[1:]]
-    fill, name = (0.0, "winograd") if isinstance(operands, Floats) else (0, "integer_winograd")
-    image = padded(graph, image, start, least, fill, context.cpu)
+    name = "winograd" if isinstance(operands, Floats) else "integer_winograd"
+    image = _padded(operands, image, sliding, side)
     packed = context.packed(operands.source, algorithm, pack)
     kernel = partial(formula, sliding.shape, side, microkernel)
     return graph.call_te(kernel, image, packed, **named(name))
+
+
+def _padded(operands: Operands, image: relax.Expr, sliding: Sliding, side: int) -> relax.Expr:
+    start, least = sliding.border()
+    least[1:3] = [count * side + WINDOW - 1 for count in _squares(sliding.shape, side)[1:]]
+    fill = 0.0 if isinstance(operands, Floats) else 0
+    return padded(operands.graph, image, start, least, fill, operands.context.cpu)
 
 
 def _algorithms(sliding: Sliding, weights: np.ndarray, context: Context) -> list[str]:

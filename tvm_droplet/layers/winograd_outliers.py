@@ -14,6 +14,7 @@ import numpy as np
 from tvm import tirx
 
 from ..loops.code import Code, Tensor
+from ..loops.lanes import across_lanes
 from .winograd_matrices import WINDOW, on_both_sides, weighted_sum, weights_from_planes
 
 #: By a square's side: how many times a window's Euclidean norm that of all its pixels may be. The
@@ -64,12 +65,7 @@ class Contrast:
         return tirx.reinterpret("uint32", total) < tirx.reinterpret("uint32", limit)
 
     def _over_lanes(self, number: int) -> tirx.Expr:
-        total, width = self._code.let(self._sums[number, self._code.vector(0)]), self._code.lanes
-        while width > 1:
-            width //= 2
-            low, high = (tirx.Shuffle([total], list(range(i, i + width))) for i in (0, width))
-            total = self._code.let(low + high)
-        return total
+        return across_lanes(self._code, tirx.Add, [self._sums[number, self._code.vector(0)]])
 
 
 def direct_square(

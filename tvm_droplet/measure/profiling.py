@@ -30,6 +30,10 @@ class Timing(NamedTuple):
     calls: np.ndarray
     kernels: np.ndarray
 
+    @staticmethod
+    def of(turns: Sequence[tuple[float, np.ndarray]]) -> "Timing":
+        return Timing(*map(np.array, zip(*turns, strict=True)))
+
 
 class ModelClock:
     def __init__(self, engine: NativeEngine, inputs: list[np.ndarray]) -> None:
@@ -54,7 +58,7 @@ class ModelClock:
 def in_rounds(clocks: Sequence[ModelClock], least: int, secs: float) -> list[Timing]:
     """The timing of each model, in turns, for at least so many rounds and seconds."""
     readings = take_turns({side: clock.turn for side, clock in enumerate(clocks)}, least, secs)
-    return [Timing(*map(np.array, zip(*own, strict=True))) for own in readings.values()]
+    return list(map(Timing.of, readings.values()))
 
 
 def profile_of(clock: ModelClock, timing: Timing, threads: int) -> Profile:
@@ -102,14 +106,18 @@ def profile_library(path: Path, *, duration: float = 3.0) -> Profile:
     (signature,) = metadata.functions
     clock = ModelClock(engine, list(draw_inputs(signature.at().inputs, {}).values()))
     profile = profile_of(clock, in_rounds([clock], 5, duration)[0], threads)
-    return with_sizes(profile, engine, signature, duration / 10)
+    return with_sizes(
+        replace(profile, accuracy=signature.accuracy), engine, signature, duration / 10
+    )
 
 
 def _total(name: str, launches: list[dict[str, Any]]) -> KernelProfile:
     calls = sum(launch["calls"] for launch in launches)
     nodes = list(dict.fromkeys(node for launch in launches for node in launch["nodes"]))
-    amounts = (
+    flop, weights, others = (
         float(sum(launch[key] * launch["calls"] for launch in launches))
         for key in ("flop", "weight_bytes", "other_bytes")
     )
-    return KernelProfile(name, calls, float(sum(x["secs"] for x in launches)), nodes, *amounts)
+    secs = float(sum(x["secs"] for x in launches))
+    kernel = KernelProfile(name, calls, secs, nodes, flop, weights, others)
+    return replace(kernel, **launches[0].get("narrowed", {}))

@@ -12,7 +12,7 @@ from tvm import tirx
 from tvm.target import Target
 
 from ..errors import TuningError, cause, writing_to
-from ..layers.catalogue import is_layer
+from ..layers.catalogue import is_layer, is_rounded
 from ..loops.loop_nest import nodes_of
 from ..loops.tensor_layouts import with_layout, with_plain_shapes
 from ..runtime.cores import usable_cores
@@ -91,4 +91,7 @@ def _savings(kernel: Kernel, finished: tirx.PrimFunc) -> dict[str, object]:
         "tirx.disable_assert": kernel.is_of_model and not nodes_of(finished.body, tirx.AssertStmt),
         # A layer names its shared values itself, and LLVM finds the rest.
         "tirx.disable_cse_tir": is_layer(kernel.func) and not kernel.variables,
+        # This stops TVM from keeping a tile's sums in a larger scratch that is free by then, from
+        # where LLVM could not lift them into registers.
+        "tirx.merge_static_smem": is_rounded(kernel.func),
     }

@@ -165,7 +165,7 @@ def launches_in(steps: Sequence[Step]) -> list[Launch]:
     return [step for step in walk(steps) if isinstance(step, Launch)]
 
 
-def rewrite_launches(steps: Sequence[Step], rule: Callable[[Launch], list[Launch]]) -> list[Step]:
+def rewrite_launches(steps: Sequence[Step], rule: Callable[[Launch], Sequence[Step]]) -> list[Step]:
     """Put what `rule` makes of each launch in its place. It sees the last launch first."""
     backwards: list[Step] = []
     for step in reversed(steps):

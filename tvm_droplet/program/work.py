@@ -7,6 +7,7 @@ import tvm
 from tvm import tirx
 from tvm.s_tir.analysis import estimate_tir_flops
 
+from ..cpu.arithmetics import ARITHMETICS
 from ..graph.origins import Ancestry, nodes_in_origin
 from ..layers.catalogue import layer_of
 from ..loops.loop_nest import LoopNest, nests_of, nodes_of
@@ -30,6 +31,7 @@ def described(program: Program) -> list[dict[str, object]]:
     taken: set[str] = set()
     entries: list[dict[str, object]] = []
     work_of = functools.cache(_work_of)  # a model launches most of its kernels many times
+    narrowing_of = functools.cache(_narrowing_of)
     for step, calls in zip(program.launches, program.calls(), strict=True):
         nodes = _nodes(step.origin, program.ancestry, taken)
         flop, sizes, looks_up = work_of(step.kernel)
@@ -43,6 +45,7 @@ def described(program: Program) -> list[dict[str, object]]:
         entries.append(
             {"name": step.kernel.name, "nodes": nodes, "flop": flop}
             | {"weight_bytes": weights, "other_bytes": others, "calls": calls}
+            | narrowing_of(step.kernel)
         )
     return entries
 
@@ -53,6 +56,13 @@ def _work_of(kernel: Kernel) -> tuple[float, list[int], bool]:
     sizes = [int(bytes_of(list(map(usual, x.shape)), str(x.dtype))) for x in func.params]
     looks_up = any(nodes_of(x.indices, type(x)) for x in nodes_of(func.body, tvm.ir.TensorLoad))
     return flop_of(func), sizes, looks_up
+
+
+def _narrowing_of(kernel: Kernel) -> dict[str, object]:
+    if (layer := layer_of(kernel.func)) is None or not layer.is_rounded:
+        return {}
+    name = next(x.name for x in ARITHMETICS.values() if layer.microkernel in x.microkernels)
+    return {"narrowed": {"arithmetic": name, "group": layer.microkernel.group}}
 
 
 def _steps(nest: LoopNest) -> int:

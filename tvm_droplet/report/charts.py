@@ -12,11 +12,13 @@ from ..workdir.profile import Profile
 from ..workdir.trial_log import Trial
 from . import units
 from .history import RunHistory
+from .mixtures import Offer
 
 _COLOURS = {EXPLORATION: "#e69f00", DESCENT: "#0072b2"}
 _MOST_BARS = 24
 _OTHER = "#777777"
 _SLOWEST_SHOWN = 5  # times the best
+_LEAST_ERROR = 1e-8  # where a point without any is drawn
 
 
 class _NotebookFigure(Figure):
@@ -90,6 +92,29 @@ def size_figure(profile: Profile) -> Figure:
         axes.yaxis.set_major_formatter(ticker.FuncFormatter(lambda x, _: units.latency(x)))
         axes.minorticks_off()
         axes.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
+def error_figure(offers: list[Offer], exact_secs: float, tolerance: float | None) -> Figure:
+    figure = _NotebookFigure(figsize=(8, 3.6), layout="constrained")
+    axes = figure.add_subplot()
+    for is_best, label in (False, "tried"), (True, "the fastest for some tolerance"):
+        own = [offer for offer in offers if offer.is_best == is_best]
+        colour = _COLOURS[DESCENT] if is_best else _OTHER
+        errors = [max(offer.error, _LEAST_ERROR) for offer in own]
+        axes.scatter(errors, [offer.secs for offer in own], c=colour, s=22, label=label)
+    axes.axhline(exact_secs, color="black", linewidth=1, label="float32")
+    if tolerance:
+        axes.axvline(tolerance, color=_COLOURS[EXPLORATION], linestyle="--", label="the tolerance")
+    axes.set_xscale("log")
+    axes.set_xlabel("the largest relative error on the search's examples")
+    axes.set_ylabel("latency")
+    axes.set_ylim(bottom=0, top=1.1 * exact_secs)
+    axes.yaxis.set_major_formatter(
+        ticker.FuncFormatter(lambda y, _: units.latency(y) if y else "0")
+    )
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=4, frameon=False)
     return figure
 
 

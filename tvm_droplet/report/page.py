@@ -15,8 +15,10 @@ from ..runtime.dimensions import format_sizes
 from ..workdir.json_lines import replace_file
 from ..workdir.profile import KernelProfile
 from . import units
-from .charts import latency_figure, profile_figure, size_figure
+from .accuracy import error_text
+from .charts import error_figure, latency_figure, profile_figure, size_figure
 from .history import RunHistory, TaskHistory
+from .mixtures import offers_in
 from .reading import read_history
 
 _STAGES = {"search": "choosing schedules", "build": "building", "measure": "timing and checking"}
@@ -34,15 +36,24 @@ def write_report(folder: Path) -> Path:
 def _render(history: RunHistory) -> str:
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
     environment.filters.update(latency=units.latency, duration=units.duration, sizes=format_sizes)
+    environment.filters.update(error=error_text)
     profile = history.model and history.model.profile
     errors = [str(trial.error) for trial in history.trials if trial.has_failed]
     examples = {_kind_of(error): error for error in reversed(errors)}
     counts = Counter(map(_kind_of, errors)).most_common()
+    accuracy, mixtures = profile and profile.accuracy, history.model and history.model.mixtures
+    offers, error_plot = offers_in(mixtures) if mixtures else [], None
+    if mixtures and offers:
+        tolerance = accuracy.tolerance if accuracy else None
+        error_plot = _as_text(error_figure(offers, mixtures.secs, tolerance))
     return environment.get_template("page.html").render(
         run=history,
         trials=sum(len(task.log.trials) for task in history.tasks),
         plot=_as_text(latency_figure(history)),
         profile=profile,
+        accuracy=accuracy,
+        offers=[offer for offer in offers if offer.is_best],
+        error_plot=error_plot,
         profile_plot=profile and _as_text(profile_figure(profile)),
         size_plot=profile and profile.by_size and _as_text(size_figure(profile)),
         latency=sum(task.cost for task in history.tasks),

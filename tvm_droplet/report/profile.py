@@ -6,6 +6,7 @@ from itertools import groupby
 from ..runtime.dimensions import format_sizes
 from ..workdir.profile import KernelProfile, Profile
 from . import units
+from .accuracy import accuracy_lines
 from .summary import aligned
 
 _NODES_WIDTH = 60
@@ -14,7 +15,9 @@ _SHOWN = 0.02  # of a call, at any size
 
 def render_profile(profile: Profile) -> str:
     limits = profile.limits
-    rows = [("kernel", "calls", "time", "share", "GFLOP/s", "of the limit", "in")]
+    rows: list[tuple[str, ...]] = [
+        ("kernel", "calls", "time", "share", "GFLOP/s", "of the limit", "in")
+    ]
     for kernel in profile.kernels:
         kind, least = kernel.bound(limits)
         share, speed = kernel.secs / profile.secs, kernel.flop / kernel.secs / 1e9
@@ -25,12 +28,16 @@ def render_profile(profile: Profile) -> str:
             f"{least / kernel.secs:.0%}",
         )
         rows.append((kernel.name, str(kernel.calls), *cells, kind))
+    if profile.accuracy:
+        column = ["multiplies in", *(kernel.arithmetic or "" for kernel in profile.kernels)]
+        rows = [(*row, cell) for row, cell in zip(rows, column, strict=True)]
     at = f" at {format_sizes(profile.sizes)}" if profile.sizes else ""
     nodes = ["nodes", *map(nodes_text, profile.kernels)]
     return "\n".join(
         [
             f"one call{at}: {units.latency(profile.secs)} on {profile.threads} thread(s), "
             f"of which {units.latency(profile.between_secs)} outside the kernels",
+            *(accuracy_lines(profile.accuracy) if profile.accuracy else ()),
             *(f"{line}  {text}".rstrip() for line, text in zip(aligned(rows), nodes, strict=True)),
             f"limits: {limits.flops / 1e9:.0f} GFLOP/s; {limits.weight_bandwidth / 1e9:.0f} GB/s "
             f"for the weights, and {limits.cache_bandwidth / 1e9:.0f} GB/s for other tensors",

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ..runtime.dimensions import format_sizes
+from ..runtime.metadata import Accuracy
 from ..targets.config import TargetConfig
 from ..targets.target import describe_target
 from ..workdir.trial_log import TaskLog
 from . import units
+from .accuracy import accuracy_lines
 
 ADVICE = "interrupted: run the same again to go on, or with 0 trials to export what is stored"
 _SETTLED = "stopped early: more time is not expected to help (--keep-going uses all of it)"
@@ -55,6 +57,7 @@ class Summary:
     gain_over_untuned: float | None
     model: ModelSummary | None
     settled: bool  # it ended early, since more time was not expected to help
+    accuracy: Accuracy | None  # with a tolerance
 
 
 @dataclass
@@ -107,6 +110,7 @@ def render(summary: Summary) -> str:
     tuned = [task for task in summary.tasks if task.secs]
     lines = [f"{summary.workload} on {describe_machine(summary.target)}: {effort}"]
     lines += _whole_model(summary.model) if summary.model else []
+    lines += accuracy_lines(summary.accuracy) if summary.accuracy else []
     if len(summary.tasks) == 1 and tuned:
         lines += _one_kernel(tuned[0])
     elif tuned:

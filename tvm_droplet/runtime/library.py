@@ -8,7 +8,7 @@ import numpy as np
 
 from ..errors import InputError, suggest
 from .dimensions import as_text
-from .metadata import Signature
+from .metadata import Accuracy, Signature
 from .tensors import Arrays, TensorSpec, ordered_inputs, require_all
 
 #: From the checked inputs, and the caller's arrays by the output's position, to all outputs.
@@ -95,6 +95,11 @@ class Library:
 
     def get_outputs(self) -> list[Description]:
         return list(map(_description, self._signature().outputs))
+
+    @property
+    def accuracy(self) -> Accuracy | None:
+        """The measured error and each layer's arithmetic, if it was tuned with a tolerance."""
+        return self._signature().accuracy
 
     def close(self) -> None:
         """Free the code and the weights, once the calls that are under way have ended."""

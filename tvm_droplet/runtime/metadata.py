@@ -6,7 +6,7 @@ import mmap
 import os
 import struct
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -16,9 +16,9 @@ from .dimensions import Dimension, Sizes, from_json, sizes_in
 from .tensors import TensorSpec
 
 # 2 adds inputs that are outputs too, 3 deployments, 4 exported models that have a deployment's
-# runtime, 5 dimensions with ranges, and 6 inputs that hold one. Each only adds to the last, so one
-# reader takes them all.
-FORMAT_VERSION = 6
+# runtime, 5 dimensions with ranges, 6 inputs that hold one, and 7 the accuracy. Each only adds to
+# the last, so one reader takes them all.
+FORMAT_VERSION = 7
 DEPLOYMENT = "deployment"
 _MARKER = b"tvm_droplet metadata: "
 _KEPT_SHAPES = 1024
@@ -32,6 +32,19 @@ class Sized(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Accuracy:
+    """Of a model that was tuned with a tolerance."""
+
+    tolerance: float
+    #: The largest relative error of an output, on the examples that were kept from the search.
+    error: float
+    #: How many those were. 0 stands for random inputs.
+    examples: int
+    #: The arithmetic of each layer that has a choice, by the node that its kernel ends with.
+    layers: dict[str, str] = field(hash=False)
+
+
+@dataclass(frozen=True)
 class Signature:
     """The parameters of one function in a library."""
 
@@ -42,6 +55,7 @@ class Signature:
     #: Where a kernel takes its outputs among its parameters. A model returns them instead.
     output_positions: Sequence[int] = ()
     dimensions: tuple[Dimension, ...] = ()
+    accuracy: Accuracy | None = None
 
     def at(self, sizes: Sizes | None = None) -> "Signature":
         """With numbers for shapes. A dimension that is not given has its usual size."""
@@ -158,4 +172,6 @@ def _signature(fields: dict[str, Any]) -> Signature:
         Dimension(**x | {"typical": tuple(x["typical"])}) for x in fields.get("dimensions", ())
     )
     fields["dimensions"] = tuple(ranges)
+    if fields.get("accuracy"):
+        fields["accuracy"] = Accuracy(**fields["accuracy"])
     return Signature(**fields)

@@ -248,6 +248,11 @@ def lower_bound(extent: Extent) -> int:
     return max(int(_knowing_ranges(expression).const_int_bound(expression).min_value), 0)
 
 
+def upper_bound(extent: Extent) -> int:
+    expression = expression_of(extent)
+    return int(_knowing_ranges(expression).const_int_bound(expression).max_value)
+
+
 def smaller(a: Extent, b: Extent) -> Extent:
     if is_at_most(a, b) or is_at_most(b, a):
         return a if is_at_most(a, b) else b

@@ -8,10 +8,11 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from ..errors import InputError, require_count
+from ..errors import InputError, require_count, require_share
 from ..experience.experience import Experience
 from ..loops.nests.notes import nest_plan_of
 from ..measure.process.fork_client import ForkServer
+from ..program.models import has_native_runtime
 from ..report.progress import Progress
 from ..shapes.settling import Shapes, Typical
 from ..targets.machine import resolve_machine
@@ -43,6 +44,7 @@ def tune(
     shapes: Shapes | None = None,
     typical: Typical | None = None,
     inputs: object = None,
+    tolerance: float | None = None,
     outputs: Sequence[str] | None = None,
     start_at: Sequence[str] | None = None,
     rpc: object = None,
@@ -76,9 +78,12 @@ def tune(
         or text such as ``"1..512"``; one library then takes all sizes in it.
     typical : mapping, optional
         By the name of a dimension with a range, the sizes to tune for.
-    inputs : mapping, optional
+    inputs : mapping or list, optional
         Arrays to check (and, for kernels, to time) on, by name. PyTorch's may also be tensors,
-        and in a tuple by position.
+        and in a tuple by position. A model also takes a list of such examples.
+    tolerance : float, optional
+        The relative error (in the Euclidean norm) that each float output of a model may have on
+        its examples. Layers then get narrower arithmetic, where that is faster.
     outputs : list of str, optional
         Values of an ONNX model to return in place of its outputs. What follows them is cut off.
     start_at : list of str, optional
@@ -101,7 +106,10 @@ def tune(
     """
     budget = Budget.from_now(time_limit, trials, trials_per_task)
     require_count("seed", seed, minimum=0)
+    tolerance = None if tolerance is None else require_share("tolerance", tolerance)
     machine = resolve_machine(target, threads, rpc, cc)
+    if tolerance and (machine.tracker or not has_native_runtime(machine.target)):
+        raise InputError("a tolerance is for this machine's CPU, on Linux; not for a GPU or RPC")
     with _running(progress) as display:
         for_target = partial(
             read_workload,
@@ -116,7 +124,9 @@ def tune(
         is_here = machine.tracker is None
         memory = Remembering(machine.target, display, is_here=is_here, has_trials=trials != 0)
         read = for_target(machine.target, progress=display, recall=memory.so_far)
-        read = replace(read, for_target=for_target)
+        if tolerance and not read.model:
+            raise InputError("a tolerance is for models: a kernel keeps the types that it has")
+        read = replace(read, for_target=for_target, tolerance=tolerance)
         folder = re.sub(r"[^\w=.-]+", "_", read.name).lstrip(".")[:100] or "main"
         path = Path("tuning_logs", folder) if work_dir is None else Path(work_dir).expanduser()
         with open_directory(path, machine.target) as directory, memory.keeping():

@@ -18,7 +18,7 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.meta_schedule.database import TuningRecord
 
 from ..cpu.cpu import Cpu
-from ..layers.catalogue import layer_of
+from ..layers.catalogue import is_rounded, layer_of
 from ..layers.default import default_schedule
 from ..layers.knob import Settings
 from ..layers.layer import Layer
@@ -48,7 +48,7 @@ def carry_over(
     gone = [
         record
         for line, workload in enumerate(recorder.directory.workloads)
-        if workload is not None and line not in lines
+        if workload is not None and line not in lines and not is_rounded(workload.mod["main"])
         for record in ranked_records(database, workload.mod, 1)
     ]
     for context in map(context_of, lines) if gone else ():

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from ..cpu.cpu import Cpu
 from ..deployment.files import Files
 from ..deployment.writing import write_deployment
 from ..errors import InputError
+from ..layers.catalogue import layer_of
 from ..program.linking import Build
 from ..program.models import ARCHITECTURES
 from ..program.program import Program, program_of
@@ -21,8 +23,9 @@ from ..targets.target import architecture_of, cpu_name, features, resolve_target
 from ..workdir.database import best_secs
 from ..workdir.directory import open_directory
 from ..workdir.manifest import read_manifest
-from .export import check_branches, scheduled
+from .export import check_twins, scheduled
 from .interface import interface_of
+from .narrowing import Narrowing
 from .resuming import as_stored
 from .workload import Workload
 
@@ -49,7 +52,13 @@ def deploy(
     own = _program(workload, database, machine.target, signature, files.library)
     programs = [(own, machine.target)]
     for target, folder in others:
-        programs.append((_tuned_in(folder, workload, target, signature) if folder else own, target))
+        if folder:
+            programs.append((_tuned_in(folder, workload, target, signature), target))
+        elif workload.model and not _has_instructions(own.program, machine.target, target):
+            exact = replace(workload, model=workload.model.exact)
+            programs.append((_program(exact, database, machine.target, signature, path), target))
+        else:
+            programs.append((own, target))
     builds = sorted((Build(x.program, target) for x, target in programs), key=_merit, reverse=True)
     paths, dropped = write_deployment(builds, signature, references, machine.cc, files)
     return paths, [*(gap for x, _ in programs for gap in x.unchecked), *dropped]
@@ -84,9 +93,12 @@ def _other_target(own: Target, text: str) -> tuple[Target, Path | None]:
 
 def _tuned_in(folder: Path, workload: Workload, target: Target, signature: Signature) -> _Checked:
     if workload.model and workload.for_target:
-        workload = workload.for_target(target)
+        workload = replace(workload.for_target(target), tolerance=workload.tolerance)
     with open_directory(folder, lambda _: target) as directory:
         workload = as_stored(workload, directory, target)
+        if workload.tolerance:
+            narrowed = Narrowing(workload, directory, target).checked()
+            workload = workload.with_model(narrowed.model, target)
         if not any(best_secs(directory.database, task.mod) for task in workload.tasks):
             raise InputError(f"{folder} has no schedule for {workload.name}")
         return _program(workload, directory.database, target, signature, folder)
@@ -99,9 +111,18 @@ def _program(
     signature: Signature,
     path: Path,
 ) -> _Checked:
-    unchecked = check_branches(workload, database, target, path)
+    unchecked = check_twins(workload, database, target, path)
     mod, program = scheduled(workload, database, target)
     return _Checked(program or program_of(mod, signature, {}), unchecked)
+
+
+def _has_instructions(program: Program, written_for: Target, target: Target) -> bool:
+    """For its narrowed layers, which without them would be right, but slower than in float32."""
+    cpu = Cpu.of(written_for)
+    assert cpu is not None
+    theirs = replace(cpu, features=frozenset(features(target)))
+    layers = filter(None, (layer_of(kernel.func) for kernel in set(program.kernels)))
+    return all(layer.microkernel.runs_on(theirs) for layer in layers if layer.is_rounded)
 
 
 def _merit(build: Build) -> tuple[int, int]:

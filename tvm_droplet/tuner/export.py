@@ -33,23 +33,27 @@ def export(
     """
     check_exportable(path)
     signatures, references = interface_of(workload, given)
-    unchecked = check_branches(workload, database, machine.target, path)
+    unchecked = check_twins(workload, database, machine.target, path)
     mod = scheduled(workload, database, machine.target)
     return unchecked + write_library(mod, signatures, references(), machine, path)
 
 
-def check_branches(
+def check_twins(
     workload: Workload, database: ms.Database | None, target: Target, path: Path
 ) -> list[str]:
-    """Take each branch of a model under its tuned schedules. Returns what had to be left out."""
+    """Check under the tuned schedules what a model's library cannot show.
+
+    That is each branch, and the probes where it is narrowed. Returns what had to be left out.
+    """
     if (model := workload.model) is None:
         return []
-    if model.switchable is None:
+    if not (twins := [twin for twin in (model.switchable, model.exact) if twin]):
         return list(model.unchecked)
     if not runs_here(target) and device_kind(target) != "cpu":
         return [*model.unchecked, "the branches that its inputs do not take, on the GPU"]
     try:
-        dropped = check(model.switchable, database, target if runs_here(target) else host_target())
+        here = target if runs_here(target) else host_target()
+        dropped = [probe for twin in twins for probe in check(twin, database, here)]
     except Unsound as fault:
         raise TuningError(f"{path} was not written, for {fault}") from None
     return [*model.unchecked, *dropped]

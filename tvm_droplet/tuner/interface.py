@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -15,19 +15,22 @@ from ..frontend.kernel import RangedKernel
 from ..frontend.sized_checks import stretched
 from ..runtime.dimensions import Sizes, format_sizes
 from ..runtime.metadata import Signature
-from ..runtime.tensors import Arrays, Specs, TensorSpec, require_known_names, sizes_shown
+from ..runtime.tensors import Arrays, TensorSpec, require_known_names
 from ..shapes.ranges import awkward_sizes, ends
-from ..verify.inputs import Given, check_given, draw_inputs
+from ..verify.inputs import Given, check_given
 from ..verify.parameters import parameters_of
 from ..verify.reference import Reference, References
 from ..verify.unscheduled import UnscheduledKernel
+from .examples import completed, sized_like
 from .workload import Workload
 
 
 def interface_of(workload: Workload, given: Arrays) -> tuple[list[Signature], References]:
     if model := workload.model:
-        check_given(_sized_like(signature_of(model), given), given)
-        return [signature_of(model)], lambda: [_model_references(model, given)]
+        check_given(sized_like(signature_of(model), given), given)
+        # The first example is the ordinary reference, and a narrowed model has its own.
+        feeds = [given] if model.exact else [given, *workload.examples[1:]]
+        return [signature_of(model)], lambda: [_model_references(model, feeds)]
     if ranged := workload.kernels:
         given = {**workload.checked_on, **given}
         require_known_names(given, [name for kernel in ranged.values() for name in kernel.shapes])
@@ -70,19 +73,9 @@ def _ranged_interface(
     return signature, references
 
 
-def _sized_like(signature: Signature, given: Arrays) -> Specs:
-    """Its inputs, at the sizes of the given ones."""
-    if not signature.dimensions:
-        return signature.inputs
-    require_known_names(given, [spec.name for spec in signature.inputs])
-    return signature.at(sizes_shown(signature.inputs, signature.dimensions, given)).inputs
-
-
-def _model_references(model: Lowered, given: Arrays) -> Iterator[Reference]:
-    if given:
-        specs = _sized_like(signature_of(model), given)
-        inputs = draw_inputs(specs, {**stretched(model.reference.inputs, specs), **given})
-        yield replace(model.reference, inputs=inputs, outputs=model.run(inputs))
+def _model_references(model: Lowered, feeds: Sequence[Arrays]) -> Iterator[Reference]:
+    for given in filter(None, feeds):
+        yield model.reference_for(completed(model, given))
     yield from model.references()
 
 

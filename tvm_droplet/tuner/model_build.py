@@ -3,6 +3,7 @@
 import contextlib
 from dataclasses import dataclass, field
 
+import numpy as np
 from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
@@ -14,6 +15,8 @@ from ..measure.profiling import ModelClock
 from ..program.models import in_memory
 from ..program.program import Program
 from ..runtime.dimensions import Sizes, format_sizes
+from ..runtime.tensors import Arrays
+from ..targets.target import host_target, runs_here
 from ..verify.inputs import draw_inputs
 
 
@@ -29,9 +32,18 @@ class Built:
         """`None` for a model that needs TVM's virtual machine."""
         if (program := schedule(model, database, target).program) is None:
             return None
+        return Built.around(model, program, target)
+
+    @staticmethod
+    def around(model: Lowered, program: Program, target: Target) -> "Built":
+        """The code for a CPU that this one cannot stand in for is compiled for this one."""
+        target = target if runs_here(target) else host_target()
         inputs = [spec.checked(model.reference.inputs[spec.name]) for spec in model.inputs]
         engine = in_memory(program, signature_of(model), target)
         return Built(model, program, ModelClock(engine, inputs))
+
+    def run(self, arrays: Arrays) -> list[np.ndarray]:
+        return self.clock.engine([spec.array(arrays[spec.name]) for spec in self.model.inputs], {})
 
     def clock_at(self, sizes: Sizes) -> ModelClock | None:
         """`None` if the model does not take these sizes together."""

@@ -12,7 +12,6 @@ from ..compiler.variants import Lowered, with_choices
 from ..errors import InputError, TuningError
 from ..graph.choices import Decision, SiteKey
 from ..measure.profiling import Timing, in_rounds
-from ..runtime.tensors import Arrays
 from ..search.descent import Descent
 from ..search.whole_model import helpful, without_spikes
 from ..shapes.ranges import tuned_sizes
@@ -64,7 +63,8 @@ class ModelDescent:
 
     @property
     def has_steps_left(self) -> bool:
-        return bool(self._promises())
+        """A narrowed model has taken its steps already, from the choices that it had then."""
+        return self.model.exact is None and bool(self._promises())
 
     def step(self) -> None:
         start, promises = time.monotonic(), self._promises()
@@ -156,9 +156,4 @@ def _at_all_sizes(centre: Built, rival: Built, usual: np.ndarray) -> np.ndarray:
 
 
 def _is_right(built: Built) -> bool:
-    def run(arrays: Arrays) -> list[np.ndarray]:
-        return built.clock.engine(
-            [spec.array(arrays[spec.name]) for spec in built.model.inputs], {}
-        )
-
-    return not any(reference.judge(run).fault for reference in built.model.references())
+    return not any(reference.judge(built.run).fault for reference in built.model.references())

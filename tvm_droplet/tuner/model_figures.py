@@ -5,6 +5,7 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from timeit import timeit
 from typing import NamedTuple
@@ -55,13 +56,13 @@ def figures_of(tuned: Built, untuned: Built, threads: int) -> Figures:
         _FEWEST_ROUNDS,
         is_settled=lambda so_far: time.monotonic() > end or len(so_far["tuned"]) >= _MOST_ROUNDS,
     )
-    timings = {side: Timing(*map(np.array, zip(*x, strict=True))) for side, x in readings.items()}
+    timings = {side: Timing.of(x) for side, x in readings.items()}
     ours = timings["tuned"]
     secs = float(np.median(ours.calls))
     # By the ratios within the rounds, which a drift leaves alone.
     gains = {side: _gain(own.calls, ours.calls) for side, own in timings.items() if own is not ours}
     others = {side: secs * math.exp(belief.gain) for side, belief in gains.items()}
-    profile = profile_of(tuned.clock, ours, threads)
+    profile = replace(profile_of(tuned.clock, ours, threads), accuracy=tuned.model.accuracy)
     return Figures(
         Latencies(secs, others.get("untuned", secs), others.get("peer")),
         _CONFIDENT * max((belief.error for belief in gains.values()), default=0.0),

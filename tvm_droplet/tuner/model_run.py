@@ -13,7 +13,8 @@ from typing import Any
 
 from tvm.s_tir import meta_schedule as ms
 
-from ..compiler.variants import with_choices
+from ..compiler.variants import Lowered, with_choices
+from ..cpu.arithmetics import EXACT
 from ..errors import writing_to
 from ..measure.in_model import Setting
 from ..program.linking import link_for_trials
@@ -23,10 +24,12 @@ from ..targets.linker import find_linker
 from ..targets.target import threads_of
 from ..workdir.database import best_secs
 from ..workdir.models import ModelRecord
+from ..workdir.profile import Profile
 from .model_build import Built
 from .model_descent import ModelDescent
 from .model_figures import figures_of, figures_secs
 from .model_layers import ModelLayers
+from .narrowing import Narrowing
 from .result import Result
 from .run import Run
 from .workload import Task
@@ -35,6 +38,7 @@ _LEAST_SHARE = 0.007  # a kernel with so much of a call may have 1% once the oth
 _LEAST_TASK_SECS = 1.5  # for a kernel that is no layer to get anywhere
 _HEADROOM = 2.0  # such a kernel starts further from its best, and so gets more than its share
 _MOST_FOR_STEPS = 0.3  # of the time
+_FOR_ARITHMETIC = 0.7  # of the time, at most; it gains far more than the schedules do
 _TRIALS_FOR_STEPS = 16  # for each task; a smaller budget of trials is meant to be over quickly
 _CYCLE_SECS = 15.0  # at first; later a cycle is half of the time so far
 _LEAST_GAIN = 0.005  # of a call, for the other kernels to get another turn
@@ -47,6 +51,7 @@ class ModelRun(Run):
 
     def finish(self) -> Result:
         self._descent: ModelDescent | None = None
+        self._narrowing: Narrowing | None = None
         self._is_settled, self._error = False, 0.0
         with writing_to("the temporary folder"):
             scratch = tempfile.TemporaryDirectory()
@@ -55,11 +60,13 @@ class ModelRun(Run):
             return super().finish()
 
     def _prepare(self, *, has_budget: bool) -> None:
-        model, target, directory = self.workload.model, self.machine.target, self.directory
-        if model and has_budget and (built := Built.of(model, directory.database, target)):
+        target, directory = self.machine.target, self.directory
+        built = self._narrowed(has_budget=has_budget) if self.workload.tolerance else None
+        model = self.workload.model
+        if model and has_budget and (built := built or Built.of(model, directory.database, target)):
             self._record = directory.models.setdefault(self.workload.name, ModelRecord())
             self._record.latencies = None  # they would be another library's, if this run is cut off
-            is_untuned = not model.chosen and not self._tuned()
+            is_untuned = not model.chosen and not model.exact and not self._tuned()
             self._untuned = built if is_untuned else None
             self._descent = ModelDescent(built, target, directory, self._record)
             parts = self._recorder, target, model.reference.tolerance, self.experience, self.seed
@@ -67,11 +74,32 @@ class ModelRun(Run):
             self._runner.setting_of = self._setting_of
             self._follow(self._descent)
 
+    def _narrowed(self, *, has_budget: bool) -> Built:
+        """The arithmetic comes first, for it decides which kernels there are to tune."""
+        with self.progress.stage("choosing each layer's arithmetic"):
+            self._narrowing = Narrowing(self.workload, self.directory, self.machine.target)
+            if has_budget:
+                now = time.monotonic()
+                self._narrowing.search(now + _FOR_ARITHMETIC * (self.budget.deadline - now))
+            built = self._narrowing.checked()
+        self._narrowing.advise()
+        self._preparing_secs = time.monotonic() - self.budget.start
+        self._take_up(built.model)
+        return built
+
+    def _take_up(self, model: Lowered) -> None:
+        workload = self.workload.with_model(model, self.machine.target)
+        database = self.directory.database
+        self._adopt(workload.promoting(lambda task: best_secs(database, task.mod) is not None))
+        self._describe()
+
     def _search(self) -> None:
         if (descent := self._descent) is None:
             return super()._search()
         ranges = sum(x.most / x.usual for x in descent.model.dimensions)
         closing = descent.build_secs + figures_secs(descent.secs) + 4 * ranges * descent.secs
+        if descent.model.exact:  # its examples are run again
+            closing += descent.build_secs + len(self.workload.examples) * descent.secs
         self._kept_back_secs = min(closing, self.budget.secs / 4)
         end = self.budget.deadline - self._kept_back_secs
         self._builder.is_impatient = True
@@ -180,6 +208,9 @@ class ModelRun(Run):
         if (descent := self._descent) is None:
             return
         model, target = descent.model, self.machine.target
+        if model.exact and self._narrowing:  # other schedules may have changed its last bits
+            model = self._narrowing.checked().model
+            self._take_up(model)
         tuned = Built.of(model, self.directory.database, target)
         untuned = self._untuned or Built.of(with_choices(model, {}), None, target)
         assert tuned and untuned
@@ -207,6 +238,9 @@ class ModelRun(Run):
         record = self.directory.models.get(self.workload.name)
         if not (record and (timed := record.latencies)) or not (self._descent or self._tuned()):
             return super()._of_the_model()
+        assert self.workload.model is not None
+        if _layers_of(record.profile) != _layers_of(self.workload.model):
+            return super()._of_the_model()  # the stored times are of another mixture
         gain, steps = math.prod(step.gain for step in record.steps), len(record.steps)
         secs = timed.secs, timed.untuned_secs, timed.onnxruntime_secs
         sizes = record.profile.sizes if record.profile else {}
@@ -235,3 +269,9 @@ class ModelRun(Run):
         if not self._runtime.exists():
             link_for_trials(find_linker(), self._runtime)
         return Setting(str(self._runtime), task.weights, self._descent.weight_bytes)
+
+
+def _layers_of(owner: Lowered | Profile | None) -> dict[str, str]:
+    """Those that are narrowed."""
+    layers = owner.accuracy.layers if owner and owner.accuracy else {}
+    return {layer: name for layer, name in layers.items() if name != EXACT}

@@ -22,6 +22,7 @@ from ..report.progress import Progress
 from ..shapes.settling import Shapes, Typical, has_ranges
 from ..zoo.kernels import KERNELS, make_kernel
 from ..zoo.models import MODELS
+from .examples import checked_feeds, feeds_in
 from .workload import Workload, of_kernels, of_model
 
 
@@ -61,13 +62,14 @@ def read_workload(
             name, source = _resolve(os.fspath(source))
         if any(cuts.values()) and not _is_onnx(source):
             raise InputError("outputs and start_at are for ONNX models: no other can be cut")
+        feeds = feeds_in(inputs, is_pytorch=_is_pytorch(source))
         if _is_pytorch(source):
-            from ..frontend.pytorch import read_pytorch
+            from ..frontend.pytorch import arrays_in, read_pytorch
 
-            model = read_pytorch(source, shapes or {}, inputs, seed, typical)
+            model = read_pytorch(source, shapes or {}, next(iter(feeds), None), seed, typical)
+            feeds = [arrays_in(feed, [spec.name for spec in model.inputs]) for feed in feeds]
         else:
-            require_names("inputs", inputs, "arrays")
-            given = dict(inputs or {})
+            given = dict(feeds[0]) if feeds else {}
             if _is_onnx(source):
                 from ..frontend.onnx.cutting import Part  # onnx loads only for those who use it
                 from ..frontend.onnx.read import read_onnx
@@ -76,12 +78,16 @@ def read_workload(
                 model = read_onnx(source, shapes or {}, given, seed, part, typical=typical)
             elif isinstance(source, tvm.IRModule) and has_graph(source):
                 model = read_relax(source, target, given, seed, shapes, typical)
+            elif len(feeds) > 1:
+                raise InputError(f"a kernel takes one set of inputs, not {len(feeds)}")
             else:
                 kernels = of_kernels(*_kernels_in(source, name), given, shapes, typical)
                 return replace(kernels, experience=recall(None))
     experience = recall(model)
     with progress.stage("compiling and checking"):
-        return of_model(name or model.name, lower(model, target, experience), target)
+        lowered = lower(model, target, experience)
+        workload = of_model(name or model.name, lowered, target)
+        return replace(workload, examples=checked_feeds(lowered, feeds))
 
 
 def _kernels_in(source: object, name: str | None) -> tuple[str, dict[str, PrimFunc]]:

@@ -122,7 +122,8 @@ class Run:
                     self._prepare(has_budget=has_budget)
                     self._runner.begin_run(directory.database, self._builder)
                     self._set_deadline(budget.deadline + _GRACE_SECS)
-                    if self.workload.model and was_here:
+                    # A narrowed model's float kernels are not gone, but only set aside.
+                    if (model := self.workload.model) and was_here and not model.exact:
                         carry_over(self._recorder, self._tasks, self._context)
                     if has_budget and self._tasks:
                         with self.progress.bar(budget.deadline, budget.trials):
@@ -295,6 +296,7 @@ class Run:
             tasks=rows,
             gain_over_untuned=gain_over_untuned(rows),
             **self._of_the_model(),
+            accuracy=self.workload.model.accuracy if self.workload.model else None,
             database=directory.database,
             _workload=self.workload,
             _machine=self.machine,

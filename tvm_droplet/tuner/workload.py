@@ -30,7 +30,7 @@ from ..loops.nests.statements import Unanalysable
 from ..loops.plans.stages import stages_of
 from ..program.work import flop_of
 from ..runtime.dimensions import Sizes, evaluate, format_sizes
-from ..runtime.tensors import require_known_names
+from ..runtime.tensors import Arrays, require_known_names
 from ..shapes.ranges import ends, tuned_sizes, values_at
 from ..shapes.settling import Shapes, Typical
 from ..shapes.sizes import vars_of
@@ -112,10 +112,14 @@ class Workload:
     checked_on: Given = field(default_factory=dict)  # their inputs, which fit no one task
     #: As in `Lowered`.
     experience: Experience | None = None
+    #: Of a model: all the user's feeds, and the relative error that its outputs may have.
+    examples: Sequence[Arrays] = ()
+    tolerance: float | None = None
 
     def with_model(self, model: Lowered, target: Target) -> "Workload":
         """The same model under other choices."""
-        return replace(of_model(self.name, model, target), for_target=self.for_target)
+        own = of_model(self.name, model, target)
+        return replace(self, tasks=own.tasks, model=model, minor=own.minor)
 
     def promoting(self, matters: Callable[[Task], bool]) -> "Workload":
         new = [task for task in self.minor if not task.obstacle and matters(task)]

@@ -6,8 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 import tvm
+from tvm.s_tir import Schedule
 
 from ..layers.catalogue import layer_of
+from ..layers.settings import note_settings, written_out
 from ..loops.exact_floats import all_with_exact_floats
 from ..loops.from_zero import all_from_zero
 from ..loops.loop_nest import nests_of, nodes_of, tensor_dtypes
@@ -25,7 +27,7 @@ class UnscheduledKernel:
     def __init__(self, mod: tvm.IRModule, target: str = "llvm") -> None:
         (self.func,) = mod.functions.values()
         self.parameters = parameters_of(self.func)
-        exact = all_with_exact_floats(all_from_zero(guarded(mod)))
+        exact = all_with_exact_floats(all_from_zero(guarded(_with_roundings(mod))))
         self.module = tvm.tirx.build(exact, tvm.target.Target(target))
         self.secs = 0.0  # of its latest call
         self._mod, self._target = mod, target
@@ -95,6 +97,15 @@ class UnscheduledKernel:
             return wide.run({p.name: inputs[p.name].astype(p.dtype) for p in wide.parameters})
         except Exception:  # TVM raises many types
             return None
+
+
+def _with_roundings(mod: tvm.IRModule) -> tvm.IRModule:
+    """A rounded layer's formula leaves its roundings out. All of its settings make the same."""
+    ((name, func),) = mod.functions_items()
+    if (layer := layer_of(func)) is None or not layer.is_rounded:
+        return mod
+    noted = note_settings(Schedule(tvm.IRModule({"main": func})), layer, layer.default).mod
+    return tvm.IRModule({name: written_out(noted["main"])})
 
 
 def _is_narrow(dtype: str) -> bool:

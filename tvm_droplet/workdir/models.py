@@ -6,6 +6,7 @@ from pathlib import Path
 
 import msgspec
 
+from ..experience.mixtures import Mixtures
 from ..graph.choices import Decision, SiteKey
 from .json_lines import replace_file
 from .models_format_1 import by_key
@@ -13,7 +14,7 @@ from .profile import Profile
 from .versions import newer_format
 
 FILE_NAME = "droplet_models.json"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3  # 2 has keys in the place of phrases, and 3 adds the mixtures
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class ModelRecord:
     steps: list[ModelStep] = field(default_factory=list)
     latencies: Latencies | None = None
     profile: Profile | None = None
+    mixtures: Mixtures = field(default_factory=Mixtures)
 
 
 @dataclass(frozen=True)

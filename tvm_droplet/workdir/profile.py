@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from ..runtime.metadata import Accuracy
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -21,12 +23,15 @@ class KernelProfile:
     flop: float
     weight_bytes: float
     other_bytes: float
+    #: If a tolerance has narrowed it: to what, and how many terms a lane then takes at once.
+    arithmetic: str | None = None
+    group: int = 1
 
     def bound(self, limits: Limits) -> tuple[str, float]:
         """What limits it, and the seconds that it would take at that limit."""
         reading = self.weight_bytes / limits.weight_bandwidth
         reading += self.other_bytes / limits.cache_bandwidth
-        computing = self.flop / limits.flops
+        computing = self.flop / self.group / limits.flops
         return ("arithmetic", computing) if computing >= reading else ("bandwidth", reading)
 
 
@@ -48,6 +53,7 @@ class Profile:
     kernels: list[KernelProfile]  # the slowest first
     sizes: dict[str, int] = field(default_factory=dict)  # of the dimensions that have ranges
     by_size: list[SizedCall] = field(default_factory=list)
+    accuracy: Accuracy | None = None
 
     @property
     def between_secs(self) -> float:

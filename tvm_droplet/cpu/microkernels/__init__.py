@@ -2,11 +2,12 @@
 
 from ..cpu import Cpu
 from .float32 import FLOAT32
-from .half_weights import HALF_WEIGHTS
 from .microkernel import Microkernel
+from .narrow_weights import BYTE_WEIGHTS, HALF_WEIGHTS, WORD_WEIGHTS
 from .pairs import PAIRS
 from .sdot import SDOT
 from .vnni import VNNI
+from .words import WORDS
 
 #: Of those that suit a layer and a CPU, the first is the rule's choice.
 MICROKERNELS: tuple[Microkernel, ...] = (
@@ -16,6 +17,8 @@ MICROKERNELS: tuple[Microkernel, ...] = (
     SDOT,
     PAIRS,
 )
+#: These serve only layers whose floats have been rounded: see `cpu.arithmetics`.
+_FOR_ROUNDED = WORDS, WORD_WEIGHTS, BYTE_WEIGHTS
 
 
 def for_floats(cpu: Cpu) -> list[Microkernel]:
@@ -28,7 +31,7 @@ def for_bytes(cpu: Cpu) -> Microkernel:
 
 
 def named(name: str) -> Microkernel:
-    return next(microkernel for microkernel in MICROKERNELS if microkernel.name == name)
+    return next(x for x in (*MICROKERNELS, *_FOR_ROUNDED) if x.name == name)
 
 
 def implied_by(left: str) -> Microkernel:

@@ -10,6 +10,6 @@ except ImportError as missing:
         f"PyTorch models need {missing.name}: install this package with its extra 'torch'"
     ) from None
 
-from .read import read_pytorch
+from .read import arrays_in, read_pytorch
 
-__all__ = ["read_pytorch"]
+__all__ = ["arrays_in", "read_pytorch"]

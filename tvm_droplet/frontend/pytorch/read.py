@@ -69,6 +69,14 @@ def read_pytorch(
     return model
 
 
+def arrays_in(feed: object, names: Sequence[str]) -> Arrays:
+    """One of the user's examples, by the `names` of the model's inputs."""
+    if isinstance(feed, Mapping) and set(feed).issubset(names):
+        return {name: _array(value) for name, value in feed.items()}
+    leaves = (x for x in pytree.tree_leaves(feed) if isinstance(x, torch.Tensor | np.ndarray))
+    return dict(zip(names, map(_array, leaves), strict=False))
+
+
 def _translate(
     program: torch.export.ExportedProgram,
     names: list[str],

@@ -1,0 +1,218 @@
+"""Round floats to small integers in the call, with a scale for each run of them.
+
+A value is ``(its integer - the run's zero) * the run's step``. Only bytes have a zero. The steps of
+16-bit integers follow from Euclidean norms, so by Cauchy and Schwarz no sum of products of two such
+runs can pass 2^31.
+
+Magnitudes are compared by their bits, in which a NaN is above all and so cannot get lost.
+"""
+
+import math
+import struct
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from tvm import tirx
+
+from ..shapes.sizes import Extent, upper_bound
+from .code import Code, Tensor, index
+from .lanes import Combine, across_lanes
+
+#: Of a run of 16-bit integers. The root of 2^31 is 46,341, and rounding may add to a norm.
+MOST_NORM, MOST_WORD = 46_000, 32_767
+LONGEST_RUN = 1 << 18  # of those, so that rounding cannot add too much
+_BYTE_SPAN, _BYTE_SLACK = 254.9, 0.01  # with which neither end of a run can round past a byte
+_MIDDLE_BYTE = 128
+_ROUNDER = 1.5 * 2**23  # adding it leaves a whole number in the lowest bits
+_SMALLEST = 2.0**-100  # a run that is smaller still gets this one's step, whose inverse is finite
+_MODERATE = 2.0**40  # up to this size and down to its inverse, squares can be summed
+_MAGNITUDE, _SIGN = 0x7FFFFFFF, 0x80000000
+
+#: From the number of a run, and a place in it, to the indices of that value in a tensor.
+Place = Callable[[tirx.Expr, tirx.Expr], Sequence[tirx.Expr]]
+
+
+class Scale(NamedTuple):
+    step: tirx.Expr
+    zero: tirx.Expr | None = None
+
+
+class Rounded(NamedTuple):
+    """Scratch for rows of integers, and by row and run their scales."""
+
+    integers: Tensor
+    steps: Tensor
+    zeros: Tensor | None
+
+    @staticmethod
+    def around(code: Code, integers: Tensor, rows: Extent, runs: int) -> "Rounded":
+        width = _batch(code, runs)
+        shape = rows, math.ceil(runs / width) * width
+        has_zeros = integers.dtype.itemsize == 1
+        return Rounded(integers, code.scratch(shape), code.scratch(shape) if has_zeros else None)
+
+    def scale(self, row: tirx.Expr, run: tirx.Expr) -> Scale:
+        return Scale(self.steps[row, run], None if self.zeros is None else self.zeros[row, run])
+
+
+class WordGauge:
+    """What decides the step of 16-bit integers: in each lane, the peak and the sum of squares."""
+
+    combines: Sequence[Combine] = tirx.Max, tirx.Add
+    dtypes = "uint32", "float32"
+
+    def readings(self, values: tirx.Expr) -> list[tirx.Expr]:
+        bits = _as("uint32", values)
+        return [bits & _like(bits, _MAGNITUDE), values * values]
+
+    def scale(self, code: Code, readings: Sequence[tirx.Expr], length: int) -> Scale:
+        bits, squares = readings
+        peak = code.let(_at_least(_as("float32", bits), _SMALLEST))
+        is_moderate = tirx.And(
+            bits > _like(bits, _bits_of(1 / _MODERATE)), bits < _like(bits, _bits_of(_MODERATE))
+        )
+        by_norm = tirx.Select(
+            is_moderate,
+            tirx.sqrt(squares) * _like(peak, 1 / MOST_NORM),
+            peak * _like(peak, math.sqrt(length) / MOST_NORM),
+        )
+        by_peak = peak * _like(peak, 1 / (MOST_WORD - 1))
+        return Scale(
+            code.let(_as("float32", tirx.Max(*(_as("uint32", x) for x in (by_norm, by_peak)))))
+        )
+
+
+class ByteGauge:
+    """The two ends of a run. With a sign its bits show the highest, and without one the lowest."""
+
+    combines: Sequence[Combine] = tirx.Max, tirx.Max
+    dtypes = "int32", "uint32"
+
+    def __init__(self, dtype: str) -> None:
+        self._least = -_MIDDLE_BYTE if dtype == "int8" else 0
+
+    def readings(self, values: tirx.Expr) -> list[tirx.Expr]:
+        return [_as(dtype, values) for dtype in self.dtypes]
+
+    def scale(self, code: Code, readings: Sequence[tirx.Expr], length: int) -> Scale:
+        highest, lowest = readings
+        sign = _like(lowest, _SIGN)
+        above = _as("float32", highest)
+        below = code.let(_as("float32", tirx.Max(lowest, sign) - sign))
+        share = _like(above, 1 / _BYTE_SPAN)
+        step = code.let(_at_least(above * share + below * share, _SMALLEST))
+        is_finite = _as("uint32", step) < _like(lowest, _bits_of(math.inf))
+        zero = tirx.Select(
+            is_finite, below / step + _like(step, _BYTE_SLACK), _like(step, _MIDDLE_BYTE)
+        )
+        whole = _as("int32", zero + _like(zero, _ROUNDER))
+        whole -= _like(whole, _bits_of(_ROUNDER) - self._least)
+        return Scale(step, code.let(whole.astype(str(step.ty))))
+
+
+Gauge = WordGauge | ByteGauge
+
+
+def round_row(
+    code: Code,
+    floats: Callable[[tirx.Expr, tirx.Expr], tirx.Expr],
+    runs: int,
+    vectors: Extent,
+    into: Rounded,
+    row: tirx.Expr,
+    place: Place,
+) -> None:
+    """Round so many `runs`, of so many `vectors`. `floats` loads as `place` stores."""
+    dtype, width = str(into.integers.dtype), _batch(code, runs)
+    gauge = WordGauge() if into.zeros is None else ByteGauge(dtype)
+    kept = [code.scratch((runs, code.lanes), own) for own in gauge.dtypes]
+    with code.loop(runs) as run:
+        readings = gauged(code, gauge, vectors, lambda i: floats(run, code.vector(i * code.lanes)))
+        for tensor, reading in zip(kept, readings, strict=True):
+            code.store(tensor, (run, code.vector(0)), reading)
+    inverses = code.scratch([into.steps.shape[1]])
+    for first in range(0, runs, width):
+        batch = [min(run, runs - 1) for run in range(first, first + width)]
+        totals = [
+            across_lanes(code, combine, [tensor[run, code.vector(0)] for run in batch])
+            for combine, tensor in zip(gauge.combines, kept, strict=True)
+        ]
+        step, zero = gauge.scale(code, totals, upper_bound(vectors) * code.lanes)
+        at = code.vector(first, width) if width > 1 else index(first)
+        code.store(into.steps, (row, at), step)
+        code.store(inverses, [at], _like(step, 1) / step)
+        if into.zeros is not None:
+            code.store(into.zeros, (row, at), zero)
+    with code.loop(runs) as run:
+        step, zero = into.scale(row, run)
+        inverse = code.let(code.spread(inverses[run]))
+        zeros = None if zero is None else code.let(code.spread(zero))
+        with code.loop(vectors) as i:
+            at = code.vector(i * code.lanes)
+            integers = rounded(floats(run, at), inverse, zeros)
+            code.store(into.integers, place(run, at), integers.astype(f"{dtype}x{code.lanes}"))
+        with code.when(is_infinite(step)), code.loop(vectors) as i:
+            at = code.vector(i * code.lanes)
+            integers = rounded(signs_of_infinities(floats(run, at)), _like(inverse, 1), zeros)
+            code.store(into.integers, place(run, at), integers.astype(f"{dtype}x{code.lanes}"))
+
+
+def gauged(
+    code: Code, gauge: Gauge, count: Extent, vector: Callable[[tirx.Expr], tirx.Expr]
+) -> list[tirx.Expr]:
+    """Its readings over so many vectors, in each lane apart."""
+    lanes = code.vector(0)
+    totals = [code.scratch((code.lanes,), dtype) for dtype in gauge.dtypes]
+    for total in totals:
+        code.store(total, [lanes], _like(total[lanes], 0))
+    with code.loop(count) as i:
+        readings = gauge.readings(code.let(vector(i)))
+        for total, combine, reading in zip(totals, gauge.combines, readings, strict=True):
+            code.store(total, [lanes], combine(reading, total[lanes]))
+    return [code.let(total[lanes]) for total in totals]
+
+
+def rounded(values: tirx.Expr, inverse: tirx.Expr, zero: tirx.Expr | None = None) -> tirx.Expr:
+    """Words of 32 bits, whose lower halves are the integers. One multiply-add does all of it."""
+    rounder = _like(values, _ROUNDER)
+    offset = rounder if zero is None else _as("float32", _as("int32", zero + rounder))
+    return _as("int32", values * inverse + offset)
+
+
+def is_infinite(step: tirx.Expr) -> tirx.Expr:
+    bits = _as("uint32", step)
+    return tirx.EQ(bits, _like(bits, _bits_of(math.inf)))
+
+
+def signs_of_infinities(values: tirx.Expr) -> tirx.Expr:
+    """And zero for the others. Times an infinite step, the sums then have the right sign."""
+    bits = _as("uint32", values)
+    one = (bits & _like(bits, _SIGN)) | _like(bits, _bits_of(1.0))
+    is_one = is_infinite(bits & _like(bits, _MAGNITUDE))
+    return _as("float32", tirx.Select(is_one, one, _like(bits, 0)))
+
+
+def _batch(code: Code, runs: int) -> int:
+    """How many runs get their scales at once, in the lanes of a vector."""
+    return min(code.lanes, 1 << (runs - 1).bit_length())
+
+
+def _at_least(magnitude: tirx.Expr, least: float) -> tirx.Expr:
+    bits = _as("uint32", magnitude)
+    return _as("float32", tirx.Max(bits, _like(bits, _bits_of(least))))
+
+
+def _as(dtype: str, value: tirx.Expr) -> tirx.Expr:
+    """The same bits."""
+    lanes = value.ty.dtype.lanes
+    return tirx.reinterpret(f"{dtype}x{lanes}" if lanes > 1 else dtype, value)
+
+
+def _like(other: tirx.Expr, number: float) -> tirx.Expr:
+    dtype, _, lanes = str(other.ty).partition("x")
+    value = tirx.const(float(number) if dtype == "float32" else number, dtype)
+    return tirx.Broadcast(value, int(lanes)) if lanes else value
+
+
+def _bits_of(number: float) -> int:
+    return int(struct.unpack("I", struct.pack("f", number))[0])
