@@ -59,8 +59,9 @@ def fuse_producers(mod: tvm.IRModule, choices: Choices) -> tvm.IRModule:
 
 
 def stem_of(call: relax.Call | Found) -> str:
-    """A kernel's name without TVM's marks and numbers."""
-    return re.sub(r"^(fused_)+|(?<=[a-z])\d+(?=_|$)", "", call.args[0].name_hint)
+    """A kernel's name without TVM's marks and numbers. The bits of an arithmetic stay."""
+    name = re.sub(r"^(fused_)+", "", call.args[0].name_hint)
+    return re.sub(r"(?<=[a-z])(?<!^int)(?<!_int)\d+(?=_|$)", "", name)
 
 
 def _without_growing_epilogues(mod: tvm.IRModule) -> tvm.IRModule:

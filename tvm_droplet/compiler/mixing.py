@@ -10,7 +10,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
 import tvm
 import tvm_ffi
 from tvm import relax, tirx
@@ -22,6 +21,7 @@ from ..graph.origins import bindings_of, graphs_of, origins_in
 from ..graph.patterns import Graph, rewritten
 from ..graph.relax_graph import operator_of
 from ..layers.catalogue import is_rounded, layer_of
+from ..layers.channels import Channels
 from ..layers.context import Rounding
 from .variants import Lowered
 
@@ -54,10 +54,10 @@ class Mixer:
     def has(self, arithmetic: Arithmetic) -> bool:
         return arithmetic.name in self._kernels
 
-    def add(self, arithmetic: Arithmetic, loudness: Mapping[relax.Expr, np.ndarray]) -> None:
+    def add(self, arithmetic: Arithmetic, channels: Mapping[relax.Expr, Channels]) -> None:
         """Lower the model in it."""
         choices = Choices({key: site.value for key, site in self.exact.sites.items()})
-        mod = self.exact.lowerings.rounded(choices, Rounding(arithmetic, loudness))
+        mod = self.exact.lowerings.rounded(choices, Rounding(arithmetic, channels))
         kernels = self._kernels[arithmetic.name] = {}
         for (origin, ours), (its_origin, theirs) in zip(self._calls, _calls_in(mod), strict=False):
             name, arguments = theirs.args[0].name_hint, list(theirs.args[1].fields)

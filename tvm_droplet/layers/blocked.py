@@ -63,7 +63,7 @@ class Blocked(Layer):
     """
 
     planes = 1
-    row_group: Extent = 1  # the rows that are prepared together
+    row_group: Extent = 1  # the rows that can only be prepared together, and so share a block
 
     def __init__(self, formulas: Formulas, cpu: Cpu, sums: LoopNest) -> None:
         self.sums, self.microkernel = sums, microkernel_of(sums)
@@ -78,6 +78,11 @@ class Blocked(Layer):
     def rows(self) -> Extent:
         *axes, _ = self.sums.spatial[1:] if self.planes > 1 else self.sums.spatial
         return math.prod(self.sums.sizes[axis] for axis in axes)
+
+    @property
+    def prepared_rows(self) -> Extent:
+        """Those that `prepare` makes at once."""
+        return self.row_group
 
     @property
     def packed_depth(self) -> int:
@@ -136,8 +141,8 @@ class Blocked(Layer):
             with self._jobs(code, blocks) as (block,):
                 first, rows = rows_of(block)
                 operand = self.new_operand(code, rows.most)
-                with code.loop(rows.height // self.row_group) as group:
-                    row = group * self.row_group
+                with code.loop(ceil_div(rows.height, self.prepared_rows)) as group:
+                    row = group * self.prepared_rows
                     self.prepare(code, settings, first + row, operand, row)
                 with code.loop(count) as number:
                     write_panel(operand, index(0), first, rows, number)
@@ -145,8 +150,8 @@ class Blocked(Layer):
         operand = None
         if self.prepares(settings):
             operand = self.new_operand(code, self.rows)
-            with self._jobs(code, self.rows // self.row_group) as (group,):
-                row = group * self.row_group
+            with self._jobs(code, ceil_div(self.rows, self.prepared_rows)) as (group,):
+                row = group * self.prepared_rows
                 self.prepare(code, settings, row, operand, row)
         parts = min(self.cpu.cores, count) if settings["shared"] == "columns" else 1
         each = math.ceil(count / parts)

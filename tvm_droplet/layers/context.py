@@ -16,6 +16,7 @@ from ..graph.constants import constant
 from ..graph.observed import observed_calls
 from ..graph.relax_graph import WEIGHT_TYPES, constant_bytes
 from ..graph.tied_weights import lookup_shapes
+from .channels import Channels
 
 _MOST_WEIGHT_BYTES = 1 << 30
 _MOST_INTEGER_GROWTH = 0.25  # people also quantise for the size
@@ -29,8 +30,8 @@ class Rounding(NamedTuple):
     """The arithmetic that a lowering gives to every layer that can take it."""
 
     arithmetic: Arithmetic
-    #: By the constant with a layer's weights, the peak that each channel of its input has shown.
-    loudness: Mapping[relax.Expr, np.ndarray]
+    #: By the constant with a layer's weights, what its input has been like on examples.
+    channels: Mapping[relax.Expr, Channels]
 
 
 class Context:

@@ -22,7 +22,7 @@ from ..graph.patterns import Graph, array_of, sizes_of, whole_numbers
 from ..graph.relax_graph import named
 from .assembly import padded
 from .context import Context
-from .rounded_weights import balance_of, restored, round_weights
+from .rounded_weights import restored, round_weights
 from .sliding import Sliding
 
 #: A layer's formula: from a microkernel, the number of columns, the input and the packed weights.
@@ -91,7 +91,7 @@ class Floats(Operands):
         if self.may_round and not planes:
             kernel = partial(formula, FLOAT32, self.columns)
             flat = partial(weights.reshape, 1, -1, self.columns)
-            return self.rounded(kernel, name, x, weights.shape[:-1], flat, self._balance(weights))
+            return self.rounded(kernel, name, x, weights.shape[:-1], flat)
         microkernel, context = self._microkernel(), self.context
         form = f"{microkernel.name} {weights.shape} {weights.strides}"
         pack = partial(microkernel.pack, weights, context.lanes, planes)
@@ -114,7 +114,6 @@ class Floats(Operands):
         x: relax.Expr,
         extents: Sequence[int],
         weights: Callable[[], np.ndarray],
-        balance: np.ndarray | None = None,
     ) -> relax.Expr:
         """A call of a float layer's formula, whose sums have loops of these `extents`.
 
@@ -122,11 +121,14 @@ class Floats(Operands):
         """
         context, microkernel = self.context, self.context.microkernel
         assert context.rounding and microkernel
-        arrays = cache(lambda: round_weights(weights(), microkernel, context.lanes, balance))
+        channels = context.rounding.channels.get(self.source)
+        if channels and len(channels.means) != extents[-1]:  # another layer shares the weights
+            channels = None
+        arrays = cache(lambda: round_weights(weights(), microkernel, context.lanes, channels))
         form = f"{microkernel.name} {name} {extents} {x.ty.shape}"
         constants = [
             context.packed(self.source, f"{form} {n}", lambda n=n: arrays()[n])  # type: ignore[misc]
-            for n in range(2 if balance is None else 3)
+            for n in range(3 if channels else 2)
         ]
 
         def kernel(x: te.Tensor, *stored: te.Tensor) -> te.Tensor:
@@ -134,13 +136,6 @@ class Floats(Operands):
 
         prefix = context.rounding.arithmetic.name.replace(" ", "_")
         return self.graph.call_te(kernel, x, *constants, **named(f"{prefix}_{name}"))
-
-    def _balance(self, weights: np.ndarray) -> np.ndarray | None:
-        assert self.context.rounding is not None
-        loudness = self.context.rounding.loudness.get(self.source)
-        if loudness is None or len(loudness) != weights.shape[-2]:
-            return None
-        return balance_of(loudness, weights)
 
     def _microkernel(self) -> Microkernel:
         """The front end widens all weights, so their values tell which types can hold them."""

@@ -14,8 +14,8 @@ from ..graph.patterns import Graph
 from ..graph.relax_graph import operator_of
 from ..loops.code import Code, Tensor, index, shape_of
 from ..loops.formulas import ROLE, Formulas
-from ..loops.rounding import Rounded, WordGauge, gauged, round_row, rounded
-from ..loops.tiles import LINE_FLOATS, Rows, multiply
+from ..loops.rounding import ROWS_TOGETHER, Rounded, WordGauge, gauged, round_runs, rounded
+from ..loops.tiles import Rows, multiply
 from ..shapes.sizes import Extent, ceil_div, upper_bound, varies
 from .attention import Attention
 from .context import Context
@@ -75,11 +75,18 @@ class RoundedAttention(Attention):
         columns: Extent,
     ) -> Iterator[tuple[tirx.Expr, tirx.Expr, tirx.Expr]]:
         vectors = ceil_div(right.terms, code.lanes)
-        words = code.scratch((rows.most, vectors * code.lanes + 2 * LINE_FLOATS), "int16")
-        operand = Rounded.around(code, words, rows.most, 1)
-        with code.loop(rows.height) as row:
-            floats, place = (lambda _, at: left[row, at]), (lambda _, at: (row, at))
-            round_row(code, floats, 1, vectors, operand, row, place)
+        room = ceil_div(rows.most, ROWS_TOGETHER) * ROWS_TOGETHER
+        words = code.scratch((room, vectors * code.lanes), "int16")
+        operand = Rounded.around(code, words, room)
+        with code.loop(ceil_div(rows.height, ROWS_TOGETHER)) as group:
+            first, last = group * ROWS_TOGETHER, index(rows.height - 1)
+            round_runs(
+                code,
+                lambda row, term: left[tirx.min(first + row, last), code.vector(term)],
+                *(ROWS_TOGETHER, vectors, operand, first),
+                lambda row, term: (first + row, term),
+                keeps_signs=False,  # as the softmax would not
+            )
         yield from super().products(code, settings, tile, rows, operand, right, columns)
 
     def multiply_tile(
@@ -106,7 +113,7 @@ class RoundedAttention(Attention):
             for vector in range(tile.vectors):
                 at = row, code.vector(vector * code.lanes)
                 value = sums[at].astype(f"float32x{code.lanes}")
-                value *= code.spread(left.steps[first + row, 0])
+                value *= code.spread(left.steps[first + row])
                 code.store(totals, at, value * right.steps[strip + vector, code.vector(0)])
         return totals
 

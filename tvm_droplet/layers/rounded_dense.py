@@ -7,15 +7,17 @@ from ..cpu.tiles import Tile
 from ..graph.patterns import Graph
 from ..loops.code import Code, Tensor, index
 from ..loops.formulas import Formulas
-from ..loops.rounding import Rounded
+from ..loops.rounding import ROWS_TOGETHER, Rounded
 from ..loops.tiles import Ahead
-from ..shapes.sizes import Extent
+from ..shapes.sizes import Extent, ceil_div, is_at_most
 from .blocked import Panel
 from .context import Context
 from .dense import Dense
 from .knob import Knob, Settings, fixed
 from .rounded_product import RoundedProduct
 from .rounded_weights import RESTORED
+
+_SHORT_ROW = 1024  # terms; longer ones would together fill the first cache
 
 
 class RoundedDense(Dense):
@@ -39,6 +41,11 @@ class RoundedDense(Dense):
         self.packed_steps = product.steps
         self._rounds_input = self.microkernel.left != "float32"
 
+    @property
+    def prepared_rows(self) -> Extent:
+        is_alone = not self._rounds_input or self.row_group != 1 or self.depth > _SHORT_ROW
+        return self.row_group if is_alone or is_at_most(self.rows, 1) else ROWS_TOGETHER
+
     def make_knobs(self) -> list[Knob]:
         knobs = super().make_knobs()
         return [fixed("copy", False) if knob.name == "copy" else knob for knob in knobs]
@@ -48,7 +55,8 @@ class RoundedDense(Dense):
 
     def new_operand(self, code: Code, rows: Extent) -> Rounded | Tensor:
         if self._rounds_input:
-            return self._product.new_operand(code, rows)
+            together = self.prepared_rows
+            return self._product.new_operand(code, ceil_div(rows, together) * together)
         return super().new_operand(code, rows)
 
     def prepare(
@@ -56,15 +64,16 @@ class RoundedDense(Dense):
     ) -> None:
         if not self._rounds_input:
             return super().prepare(code, settings, row, operand, place)
-        product, count = self._product, int(self.row_group)
-        floats = product.new_floats(code, count)
+        product, together = self._product, int(self.prepared_rows)
+        floats = product.new_floats(code, together)
+        with code.loop(together // self.row_group) as group:
 
-        def keep(member: tirx.Expr, term: tirx.Expr, value: tirx.Expr) -> None:
-            code.store(floats, (member, 0, term), product.balanced(value, term))
+            def keep(member: tirx.Expr, term: tirx.Expr, value: tirx.Expr) -> None:
+                product.keep(code, floats, (group + member, 0, term), value)
 
-        self.read_rows(code, settings, row, keep)
-        with code.loop(count) as member:
-            return product.round(code, floats, member, operand, place + member)
+            # The last rows may be fewer, and the operand has room for the others.
+            self.read_rows(code, settings, tirx.min(row + group, index(self.rows - 1)), keep)
+        return product.round(code, floats, operand, place)
 
     def multiply_tile(
         self,

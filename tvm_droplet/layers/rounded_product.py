@@ -9,10 +9,10 @@ from ..cpu import microkernels
 from ..cpu.tiles import Tile
 from ..loops.code import Code, Tensor
 from ..loops.formulas import Formulas
-from ..loops.rounding import Rounded, round_row
+from ..loops.rounding import Rounded, round_runs
 from ..loops.tiles import Ahead, multiply, spaced, unrolled
 from ..shapes.sizes import Extent
-from .rounded_weights import MICROKERNEL, RESTORED, Runs
+from .rounded_weights import FIRST_SUM, LOST, MICROKERNEL, RESTORED, STEP, Runs
 
 #: From a tile's row and a term of the sum, to the inputs that the microkernel takes at once.
 Inputs = Callable[[int, tirx.Expr], tirx.Expr]
@@ -39,35 +39,37 @@ class RoundedProduct:
     def new_operand(self, code: Code, rows: Extent) -> Rounded:
         shape = rows, spaced(self._planes * self._length)
         integers = code.scratch(shape, self.microkernel.left)
-        return Rounded.around(code, integers, rows, self._planes * self.runs.number)
+        return Rounded.around(code, integers, rows * self._planes * self.runs.number)
 
     def new_floats(self, code: Code, rows: int) -> Tensor:
-        """Scratch for inputs that wait to be rounded, by row, plane and term."""
-        floats = code.scratch((rows, self._planes, self._length))
+        """Scratch for inputs that wait to be rounded, by row and term. `keep` fills it."""
+        floats = code.scratch((rows, self._planes * self._length))
         first = self._depth // code.lanes
         if spare := self._length // code.lanes - first:
             with code.loops((rows, self._planes, spare)) as (row, plane, vector):
-                at = row, plane, code.vector((first + vector) * code.lanes)
+                at = row, code.vector(plane * self._length + (first + vector) * code.lanes)
                 code.store(floats, at, code.spread(tirx.const(0, "float32")))
         return floats
 
-    def balanced(self, value: tirx.Expr, term: tirx.Expr) -> tirx.Expr:
-        return value if self._balance is None else value * self._balance[term]
-
-    def round(
-        self, code: Code, floats: Tensor, row: tirx.Expr, operand: Rounded, place: tirx.Expr
+    def keep(
+        self, code: Code, floats: Tensor, at: tuple[tirx.Expr, int, tirx.Expr], value: tirx.Expr
     ) -> None:
-        """A `row` of the floats, to a `place` in the operand."""
-        length, number = self._vectors * code.lanes, self.runs.number
+        """One input, `at` a row, a plane and a term."""
+        row, plane, term = at
+        value = value if self._balance is None else value * self._balance[term]
+        code.store(floats, (row, plane * self._length + term), value)
 
-        def moved(at: tirx.Expr, by: tirx.Expr) -> tirx.Expr:
-            return code.vector(at.base + by)
+    def round(self, code: Code, floats: Tensor, operand: Rounded, place: tirx.Expr) -> None:
+        """All rows of the floats, to the operand's from a `place` on."""
+        length, each = self._vectors * code.lanes, self._planes * self.runs.number
 
-        round_row(
-            code,
-            lambda run, at: floats[row, run // number, moved(at, run % number * length)],
-            *(self._planes * number, self._vectors, operand, place),
-            lambda run, at: (place, moved(at, run * length)),
+        def load(run: tirx.Expr, term: tirx.Expr) -> tirx.Expr:
+            return floats[run // each, code.vector(run % each * length + term)]
+
+        round_runs(
+            *(code, load, int(floats.shape[0]) * each, self._vectors, operand, place * each),
+            lambda run, term: (place + run // each, run % each * length + term),
+            keeps_signs=self._planes == 1,  # a transform has mixed them already
         )
 
     def multiply(
@@ -108,13 +110,18 @@ class RoundedProduct:
             for (i, j), at in places.items():
                 value = sums[at].astype(str(zeros.ty))
                 if isinstance(operand, Rounded):
-                    step, zero = operand.scale(first + i, plane * runs + run)
+                    step, zero = operand.scale(((first + i) * self._planes + plane) * runs + run)
                     if zero is not None:
-                        value -= code.spread(zero) * self._entry(code, plane, strip + j, 1 + run)
+                        value -= code.spread(zero) * self._entry(
+                            code, plane, strip + j, FIRST_SUM + run
+                        )
                     value *= code.spread(step)
                 code.store(totals, at, value + totals[at] if runs > 1 else value)
         for (_, j), at in places.items():
-            code.store(totals, at, totals[at] * self._entry(code, plane, strip + j, 0))
+            value = totals[at] * self._entry(code, plane, strip + j, STEP)
+            if self._balance is not None:
+                value += self._entry(code, plane, strip + j, LOST)
+            code.store(totals, at, value)
         return totals
 
     def _entry(self, code: Code, plane: tirx.Expr, strip: tirx.Expr, row: tirx.Expr) -> tirx.Expr:

@@ -11,13 +11,16 @@ from ..cpu.microkernels import Microkernel
 from ..cpu.packing import in_strips
 from ..loops.formulas import role
 from ..loops.rounding import MOST_NORM, MOST_WORD
+from .channels import Channels
 
 RESTORED = "restored"  # the role of the block that makes floats of them again
 MICROKERNEL = "droplet.microkernel"  # an annotation of a block, with the name of one
 #: Terms that are summed in integers before they are scaled. Longer runs have coarser steps.
 _LONGEST_RUN = 256
 _WIDEST_VECTOR = 16
-_MOST_BYTE = 127
+_MOST_BYTE, _BYTES_IN_A_LANE = 127, 4
+#: The rows of a layer's table: see `round_weights`.
+STEP, LOST, FIRST_SUM = range(3)
 
 
 class Runs(NamedTuple):
@@ -38,16 +41,18 @@ class Runs(NamedTuple):
 
 
 def round_weights(
-    weights: np.ndarray, microkernel: Microkernel, lanes: int, balance: np.ndarray | None = None
+    weights: np.ndarray, microkernel: Microkernel, lanes: int, channels: Channels | None = None
 ) -> list[np.ndarray]:
     """From the axes (plane, term, column) to the arguments of `restored`.
 
-    These are the packed integers, a table, and any `balance`. For each column, the table has its
-    step, and after that the sum of each run, if the inputs are bytes and so have a zero.
+    These are the packed integers, a table, and with `channels` the balance. For each column, the
+    table has its step. For inputs in bytes it goes on with what the column's rounding is expected
+    to take off its result, and with the sum of each run, for the sake of their zeros.
     """
     planes, depth, columns = weights.shape
     runs = Runs.of(depth, microkernel)
     floats = np.zeros((planes, runs.depth, columns), "float32")
+    balance = channels.balance(weights[0]) if channels else None
     floats[:, :depth] = weights if balance is None else weights / balance[:, None]
     peaks = np.maximum(floats.max(axis=1), -floats.min(axis=1))
     peaks = np.maximum(peaks, np.float32(2.0**-100))[:, None]
@@ -58,29 +63,16 @@ def round_weights(
         squares = np.einsum("prtc,prtc->prc", by_run, by_run).max(axis=1, keepdims=True)
         most = np.minimum(most, MOST_NORM / np.sqrt(np.maximum(squares, 1)))
     np.rint(np.multiply(floats, most, out=floats), out=floats)
-    table = [peaks / most, *([by_run.sum(axis=2)] if "8" in microkernel.left else [])]
+    table = [steps := peaks / most]
+    if microkernel.group == _BYTES_IN_A_LANE:
+        lost = np.zeros_like(steps)
+        if channels and balance is not None:
+            means = np.resize(channels.means, depth)
+            kept = np.einsum("t,ptc->pc", means * balance, floats[:, :depth])[:, None] * steps
+            lost = np.einsum("t,ptc->pc", means, weights)[:, None] - kept
+        table += [lost, by_run.sum(axis=2)]
     arrays = [microkernel.pack(floats, lanes, 1), in_strips(np.hstack(table), lanes, 1)]
     return arrays if balance is None else [*arrays, balance]
-
-
-def balance_of(loudness: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """For each term, a factor for its input, by whose inverse its weights grow.
-
-    One loud channel would make the step of its whole run coarse, so it hands half of its excess to
-    its weights (Xiao et al., SmoothQuant, 2023). The same goes the other way. Nothing is magnified
-    for being quiet, since it need not be so on other inputs. The `weights` have the axes
-    (..., channel, column).
-    """
-
-    def excess(peaks: np.ndarray) -> np.ndarray:
-        heard = peaks[np.isfinite(peaks) & (peaks > 0)]
-        usual = np.median(heard) if heard.size else 1.0
-        return np.asarray(np.clip(np.nan_to_num(peaks / usual, posinf=1), 1, 1e6))
-
-    peaks = np.abs(weights).reshape(-1, *weights.shape[-2:]).max(axis=0)
-    by_column = peaks / np.maximum(peaks.max(axis=0), np.finfo("float32").tiny)
-    factors = np.sqrt(excess(np.linalg.norm(by_column, axis=1)) / excess(loudness))
-    return np.tile(factors, math.prod(weights.shape[:-2])).astype("float32")
 
 
 def restored(
@@ -102,7 +94,7 @@ def restored(
         for step, extent in zip(steps, extents[1:], strict=True):
             term = term * extent + step
         integer = packed(plane, strip, term // group, lane * group + term % group)
-        value = integer.astype("float32") * table(plane, strip, 0, lane)
+        value = integer.astype("float32") * table(plane, strip, STEP, lane)
         return value if balance is None else value * balance(term)
 
     notes: Mapping[str, str] = {MICROKERNEL: microkernel.name}

@@ -44,10 +44,12 @@ class RoundedWinograd(Winograd):
         self, code: Code, settings: Settings, row: tirx.Expr, operand: Rounded, place: tirx.Expr
     ) -> None:
         floats = self._product.new_floats(code, 1)
-        self.transform_square(
-            code, row, lambda plane, channel, value: code.store(floats, (0, plane, channel), value)
-        )
-        self._product.round(code, floats, 0, operand, place)
+
+        def keep(plane: int, channel: tirx.Expr, value: tirx.Expr) -> None:
+            self._product.keep(code, floats, (0, plane, channel), value)
+
+        self.transform_square(code, row, keep)
+        self._product.round(code, floats, operand, place)
 
     def multiply_tile(
         self,

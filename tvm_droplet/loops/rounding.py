@@ -15,12 +15,14 @@ from typing import NamedTuple
 from tvm import tirx
 
 from ..shapes.sizes import Extent, upper_bound
-from .code import Code, Tensor, index
+from .code import Code, Tensor
 from .lanes import Combine, across_lanes
 
 #: Of a run of 16-bit integers. The root of 2^31 is 46,341, and rounding may add to a norm.
 MOST_NORM, MOST_WORD = 46_000, 32_767
 LONGEST_RUN = 1 << 18  # of those, so that rounding cannot add too much
+#: Short rows that are rounded together, since each scale is at the end of a long chain of steps.
+ROWS_TOGETHER = 4
 _BYTE_SPAN, _BYTE_SLACK = 254.9, 0.01  # with which neither end of a run can round past a byte
 _MIDDLE_BYTE = 128
 _ROUNDER = 1.5 * 2**23  # adding it leaves a whole number in the lowest bits
@@ -38,21 +40,19 @@ class Scale(NamedTuple):
 
 
 class Rounded(NamedTuple):
-    """Scratch for rows of integers, and by row and run their scales."""
+    """Scratch for rows of integers, and for the scales of all their runs in turn."""
 
     integers: Tensor
     steps: Tensor
     zeros: Tensor | None
 
     @staticmethod
-    def around(code: Code, integers: Tensor, rows: Extent, runs: int) -> "Rounded":
-        width = _batch(code, runs)
-        shape = rows, math.ceil(runs / width) * width
-        has_zeros = integers.dtype.itemsize == 1
-        return Rounded(integers, code.scratch(shape), code.scratch(shape) if has_zeros else None)
+    def around(code: Code, integers: Tensor, runs: Extent) -> "Rounded":
+        zeros = code.scratch([runs]) if integers.dtype.itemsize == 1 else None
+        return Rounded(integers, code.scratch([runs]), zeros)
 
-    def scale(self, row: tirx.Expr, run: tirx.Expr) -> Scale:
-        return Scale(self.steps[row, run], None if self.zeros is None else self.zeros[row, run])
+    def scale(self, run: tirx.Expr) -> Scale:
+        return Scale(self.steps[run], None if self.zeros is None else self.zeros[run])
 
 
 class WordGauge:
@@ -113,48 +113,60 @@ class ByteGauge:
 Gauge = WordGauge | ByteGauge
 
 
-def round_row(
+def round_runs(
     code: Code,
     floats: Callable[[tirx.Expr, tirx.Expr], tirx.Expr],
     runs: int,
     vectors: Extent,
     into: Rounded,
-    row: tirx.Expr,
+    first: tirx.Expr,
     place: Place,
+    *,
+    keeps_signs: bool = True,
 ) -> None:
-    """Round so many `runs`, of so many `vectors`. `floats` loads as `place` stores."""
-    dtype, width = str(into.integers.dtype), _batch(code, runs)
+    """So many `runs` of so many `vectors`, whose scales go from the `first` on.
+
+    `floats` loads a vector from where `place` stores one. Unless it `keeps_signs`, an infinity
+    comes out as NaN.
+    """
+    dtype = str(into.integers.dtype)
     gauge = WordGauge() if into.zeros is None else ByteGauge(dtype)
     kept = [code.scratch((runs, code.lanes), own) for own in gauge.dtypes]
     with code.loop(runs) as run:
-        readings = gauged(code, gauge, vectors, lambda i: floats(run, code.vector(i * code.lanes)))
+        readings = gauged(code, gauge, vectors, lambda i: floats(run, i * code.lanes))
         for tensor, reading in zip(kept, readings, strict=True):
             code.store(tensor, (run, code.vector(0)), reading)
-    inverses = code.scratch([into.steps.shape[1]])
-    for first in range(0, runs, width):
-        batch = [min(run, runs - 1) for run in range(first, first + width)]
+    inverses, width = code.scratch([runs]), math.gcd(runs, code.lanes)
+
+    def lanes(start: tirx.Expr) -> list[tirx.Expr]:
+        return [code.vector(start, width) if width > 1 else start]
+
+    with code.loop(runs // width) as batch:  # a run in each lane
+        start = batch * width
         totals = [
-            across_lanes(code, combine, [tensor[run, code.vector(0)] for run in batch])
+            across_lanes(code, combine, [tensor[start + n, code.vector(0)] for n in range(width)])
             for combine, tensor in zip(gauge.combines, kept, strict=True)
         ]
         step, zero = gauge.scale(code, totals, upper_bound(vectors) * code.lanes)
-        at = code.vector(first, width) if width > 1 else index(first)
-        code.store(into.steps, (row, at), step)
-        code.store(inverses, [at], _like(step, 1) / step)
+        code.store(into.steps, lanes(first + start), step)
+        code.store(inverses, lanes(start), _like(step, 1) / step)
         if into.zeros is not None:
-            code.store(into.zeros, (row, at), zero)
+            code.store(into.zeros, lanes(first + start), zero)
     with code.loop(runs) as run:
-        step, zero = into.scale(row, run)
-        inverse = code.let(code.spread(inverses[run]))
+        step, zero = into.scale(first + run)
         zeros = None if zero is None else code.let(code.spread(zero))
-        with code.loop(vectors) as i:
-            at = code.vector(i * code.lanes)
-            integers = rounded(floats(run, at), inverse, zeros)
-            code.store(into.integers, place(run, at), integers.astype(f"{dtype}x{code.lanes}"))
-        with code.when(is_infinite(step)), code.loop(vectors) as i:
-            at = code.vector(i * code.lanes)
-            integers = rounded(signs_of_infinities(floats(run, at)), _like(inverse, 1), zeros)
-            code.store(into.integers, place(run, at), integers.astype(f"{dtype}x{code.lanes}"))
+
+        def write(values: Callable[[tirx.Expr], tirx.Expr], inverse: tirx.Expr) -> None:
+            with code.loop(vectors) as i:
+                *row, term = place(run, i * code.lanes)
+                words = rounded(values(floats(run, i * code.lanes)), inverse, zeros)
+                integers = words.astype(f"{dtype}x{code.lanes}")
+                code.store(into.integers, [*row, code.vector(term)], integers)
+
+        write(lambda values: values, inverse := code.let(code.spread(inverses[run])))
+        if keeps_signs:
+            with code.when(_is_infinite(step)):
+                write(_signs_of_infinities, _like(inverse, 1))
 
 
 def gauged(
@@ -179,22 +191,17 @@ def rounded(values: tirx.Expr, inverse: tirx.Expr, zero: tirx.Expr | None = None
     return _as("int32", values * inverse + offset)
 
 
-def is_infinite(step: tirx.Expr) -> tirx.Expr:
+def _is_infinite(step: tirx.Expr) -> tirx.Expr:
     bits = _as("uint32", step)
     return tirx.EQ(bits, _like(bits, _bits_of(math.inf)))
 
 
-def signs_of_infinities(values: tirx.Expr) -> tirx.Expr:
+def _signs_of_infinities(values: tirx.Expr) -> tirx.Expr:
     """And zero for the others. Times an infinite step, the sums then have the right sign."""
     bits = _as("uint32", values)
     one = (bits & _like(bits, _SIGN)) | _like(bits, _bits_of(1.0))
-    is_one = is_infinite(bits & _like(bits, _MAGNITUDE))
+    is_one = _is_infinite(bits & _like(bits, _MAGNITUDE))
     return _as("float32", tirx.Select(is_one, one, _like(bits, 0)))
-
-
-def _batch(code: Code, runs: int) -> int:
-    """How many runs get their scales at once, in the lanes of a vector."""
-    return min(code.lanes, 1 << (runs - 1).bit_length())
 
 
 def _at_least(magnitude: tirx.Expr, least: float) -> tirx.Expr:

@@ -1,4 +1,4 @@
-"""A program that also notes how loud each channel of its layers' inputs gets."""
+"""A program that also notes the moments of each channel of its layers' inputs."""
 
 import functools
 from dataclasses import replace
@@ -20,17 +20,18 @@ from .steps import Launch, Step, Value, Weight, rewrite_launches
 
 
 class _Listener(NamedTuple):
-    kernel: Kernel  # it takes the layer's tensors, and then the peaks
-    channels: int
+    kernel: Kernel  # it takes the layer's tensors, and then the moments
+    shape: tuple[int, int]  # of those
     weights: int  # their position
 
 
 def listening(program: Program) -> tuple[Program, dict[int, Tensor]]:
-    """With the peaks that its calls raise, by the address of each layer's weights.
+    """With what its calls add to, by the address of each layer's weights.
 
-    They are weights themselves, so it is for this process alone.
+    For each channel, these tensors have the count of its values, their sum, and that of their
+    squares. They are weights themselves, so the program is for this process alone.
     """
-    peaks: dict[int, Tensor] = {}
+    moments: dict[int, Tensor] = {}
     listener_of = functools.cache(_listener_of)
 
     def heard(launch: Launch) -> list[Step]:
@@ -38,12 +39,12 @@ def listening(program: Program) -> tuple[Program, dict[int, Tensor]]:
             return [launch]
         weights = launch.values[listener.weights].buffer.storage
         assert isinstance(weights, Weight)
-        silence = tvm.runtime.tensor(np.zeros(listener.channels, "float32"))
-        own = peaks.setdefault(weights.tensor.data_ptr(), silence)
-        values = [*launch.values, Value.new((listener.channels,), "float32", Weight(own))]
+        silence = tvm.runtime.tensor(np.zeros(listener.shape, "float32"))
+        own = moments.setdefault(weights.tensor.data_ptr(), silence)
+        values = [*launch.values, Value.new(listener.shape, "float32", Weight(own))]
         return [Launch(listener.kernel, values), launch]
 
-    return replace(program, steps=rewrite_launches(program.steps, heard)), peaks
+    return replace(program, steps=rewrite_launches(program.steps, heard)), moments
 
 
 def _listener_of(kernel: Kernel) -> _Listener | None:
@@ -51,13 +52,14 @@ def _listener_of(kernel: Kernel) -> _Listener | None:
     layer = layer_of(kernel.func)
     if not isinstance(layer, Blocked) or INT8 not in layer.arithmetics:
         return None
-    channels, code = layer.sums.extents[-1], Code(layer.lanes)
-    peaks = declared([channels], "float32", "peaks")
+    shape, code = (3, layer.sums.extents[-1]), Code(layer.lanes)
+    moments = declared(shape, "float32", "moments")
 
     def note(channel: tirx.Expr, value: tirx.Expr) -> None:
-        code.store(peaks, [channel], tirx.Max(tirx.abs(value), peaks[channel]))
+        for power, term in enumerate([tirx.const(1, "float32"), value, value * value]):
+            code.store(moments, [power, channel], moments[power, channel] + term)
 
     layer.read_input(code, note)
-    listener = Kernel.of("listener", as_kernel(code, [*kernel.func.params, peaks]))
+    listener = Kernel.of("listener", as_kernel(code, [*kernel.func.params, moments]))
     position = next(n for n, x in enumerate(kernel.func.params) if x.same_as(layer.weights))
-    return _Listener(replace(listener, places=kernel.places), channels, position)
+    return _Listener(replace(listener, places=kernel.places), shape, position)

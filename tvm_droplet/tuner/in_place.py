@@ -24,6 +24,7 @@ from ..program.objects import objects_of
 from ..search.core.axes import Values
 from ..search.joint import LayerDescent, Rival
 from ..verify.agreement import Tolerance, mismatch
+from ..verify.allowed_error import relative_error
 from .workload import Task
 
 
@@ -59,7 +60,9 @@ _Entrant = tuple[PlacedLayer, Values]
 
 
 class InPlace:
-    def __init__(self, target: Target, tolerance: Tolerance, seed: int) -> None:
+    def __init__(self, target: Target, tolerance: Tolerance, seed: int, noise: float = 0.0) -> None:
+        """In a narrowed model, other last bits draw the roundings anew: that is its `noise`."""
+        self._noise = noise
         self._target, self._tolerance, self._rng = target, tolerance, np.random.default_rng(seed)
         self._expected: dict[ModelClock, list[np.ndarray]] = {}
         #: Of the latest heat.
@@ -152,7 +155,8 @@ class InPlace:
         finally:
             clock.engine.poison(False)
         for ours, expected in zip(outputs, self._expected[clock], strict=True):
-            if fault := mismatch(ours, expected, self._tolerance):
+            fault = mismatch(ours, expected, self._tolerance)
+            if fault and not relative_error(ours, expected) < self._noise:
                 return f"wrong output: {fault}"
         return None
 

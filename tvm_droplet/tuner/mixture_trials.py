@@ -13,6 +13,7 @@ from ..compiler.mixing import Mixer, Mixture
 from ..compiler.variants import schedule
 from ..cpu.arithmetics import ARITHMETICS, INT8, Arithmetic
 from ..cpu.cpu import Cpu
+from ..layers.channels import Channels
 from ..measure.profiling import ModelClock, Timing
 from ..measure.turns import take_turns
 from ..program.listening import listening
@@ -134,17 +135,18 @@ class MixtureTrials:
 
     def _lower(self, arithmetic: Arithmetic) -> None:
         if not self.mixer.has(arithmetic):
-            self.mixer.add(arithmetic, self._loudness() if arithmetic is INT8 else {})
+            self.mixer.add(arithmetic, self._channels() if arithmetic is INT8 else {})
 
-    def _loudness(self) -> dict[relax.Expr, np.ndarray]:
-        model, (program, peaks) = self.exact.model, listening(self.exact.program)
+    def _channels(self) -> dict[relax.Expr, Channels]:
+        """By the constant with each layer's weights."""
+        model, (program, moments) = self.exact.model, listening(self.exact.program)
         built = Built.around(model, program, self._target)
-        for own in peaks.values():  # its first call was not on an example
+        for own in moments.values():  # its first call was not on an example
             own.copyfrom(np.zeros(own.shape, "float32"))
         for feed in self._examples.for_the_search[:_LISTENED_TO]:
             built.run(feed)
         return {
-            source: peaks[packed.value.data_ptr()].numpy()
+            source: Channels.of(*moments[packed.value.data_ptr()].numpy())
             for (source, _), packed in model.lowerings.packings.items()
-            if packed.value.data_ptr() in peaks
+            if packed.value.data_ptr() in moments
         }

@@ -49,10 +49,11 @@ class ModelLayers:
         experience: Experience,
         seed: int,
         trials_left_of: Callable[[int], float],
+        noise: float = 0.0,
     ) -> None:
         self._trials_left_of = trials_left_of
         self._recorder, self._target, self._experience = recorder, target, experience
-        self._in_place, self._plateau = InPlace(target, tolerance, seed), Plateau()
+        self._in_place, self._plateau = InPlace(target, tolerance, seed, noise), Plateau()
         self._build_secs = _BUILD_SECS / usable_cores()
         self._stored: dict[PlacedLayer, set[Values]] = {}
         self.layers: dict[int, PlacedLayer] = {}  # by their workloads' lines
