@@ -28,7 +28,9 @@ def examples(page):
     return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
 
 
-EXAMPLES = examples("python.md") + examples("ranges.md") + examples("kernels.md")
+EXAMPLES = [
+    x for page in ("python", "ranges", "kernels", "tolerance") for x in examples(f"{page}.md")
+]
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=range(len(EXAMPLES)))

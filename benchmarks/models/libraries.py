@@ -27,10 +27,12 @@ _SHAPES = {"minilm": ("input_ids=1x128",)}
 
 
 def model_file(model: str) -> Path:
-    """A name such as `resnet50,qdq` is of a quantised form, or of one whose sizes may vary."""
+    """A name such as `resnet50,qdq` is of another form: quantised, trained, or with ranges."""
     name, _, form = model.partition(",")
     if form == "any length":
         return _exported(name, "dynamo,dynamic", " --dynamic")
+    if form == "trained":
+        return EXPORTS / f"{model},dynamo" / "model.onnx"
     if form:
         if not (path := FOLDER / model / f"{name}.onnx").exists():
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -26,6 +26,7 @@ from tvm_droplet.frontend.onnx.sessions import open_session
 from tvm_droplet.measure.openvino import openvino_call
 from tvm_droplet.measure.turns import block, in_turns, take_turns
 from tvm_droplet.runtime.metadata import read_metadata
+from tvm_droplet.verify.allowed_error import error_of
 from tvm_droplet.verify.inputs import draw_inputs
 from tvm_droplet.workdir.trial_log import read_trials
 
@@ -34,6 +35,7 @@ MODELS = (
     *("efficientnet", "convnext", "minilm", "vit_base", "whisper_encoder"),
 )
 OURS, ORT, OPENVINO = "ours", "ONNX Runtime", "OpenVINO"
+AS_IT_COMES = "OpenVINO as it comes"
 _FEWEST_ROUNDS, _MOST_ROUNDS, _INTERVAL = 6, 40, 0.03
 _BLOCK_SECS, _ALONE_SECS = 0.1, 1.5
 _WITHOUT_STEPS = "benchmarks.models.without_steps"
@@ -53,9 +55,10 @@ def side(name: str, file: Path, library: Path, *, is_alone: bool = False) -> Cal
     inputs = draw_inputs(read_metadata(library).functions[0].inputs, {})
     if name == ORT:
         return partial(open_session(file, THREADS).run, None, inputs)
-    if name != OPENVINO:
+    if name == OURS:
         return partial(tvm_droplet.load(library).run, inputs)
-    if (call := openvino_call(file, inputs, THREADS, pins=is_alone)) is None:
+    call = openvino_call(file, inputs, THREADS, pins=is_alone, may_round=name == AS_IT_COMES)
+    if call is None:
         raise SystemExit("this needs OpenVINO: pip install --no-deps openvino")
     return call
 
@@ -96,8 +99,12 @@ def timings(model: str) -> dict:
     run, file = after_a_minute(model), model_file(model)
 
     def measure() -> dict:
-        turns = in_rounds({name: side(name, file, run.library) for name in (OURS, ORT, OPENVINO)})
-        return {"turns": turns, "alone": {name: alone(name, file, run.library) for name in turns}}
+        calls = {name: side(name, file, run.library) for name in (OURS, ORT, OPENVINO, AS_IT_COMES)}
+        return {
+            "turns": in_rounds(calls),
+            "alone": {name: alone(name, file, run.library) for name in (OURS, ORT, OPENVINO)},
+            "error": error_of(calls[AS_IT_COMES](), calls[ORT]()),
+        }
 
     return kept(run, "peers", measure)
 
@@ -105,7 +112,7 @@ def timings(model: str) -> dict:
 def latency(models: list[str]) -> None:
     header(
         *("ms (alone)", "tuned for", "first trial", OURS, ORT, OPENVINO),
-        *(f"over {ORT}", "as its summary says", "over the faster"),
+        *(f"over {ORT}", "as its summary says", "over the faster", f"{AS_IT_COMES} (error)"),
     )
     ratios = []
     for model in models:
@@ -118,13 +125,14 @@ def latency(models: list[str]) -> None:
         row(
             *(model, f"{run.summary['wall_secs']:.0f} s", f"{first_trial:.0f} s"),
             *(f"{1e3 * statistics.median(turns[n]):.3g} ({1e3 * apart[n]:.3g})" for n in apart),
-            _with_error(*peers[0]),
-            _with_error(told["secs"] / told["onnxruntime_secs"], told["error"]),
-            _with_error(*max(peers)),
+            with_error(*peers[0]),
+            with_error(told["secs"] / told["onnxruntime_secs"], told["error"]),
+            with_error(*max(peers)),
+            f"{1e3 * statistics.median(turns[AS_IT_COMES]):.3g} ({timed['error']:.0e})",
         )
     first, faster, *apart = stats.gmean(ratios)
     means = f"{first:.2f} ({apart[0]:.2f})", "", f"{faster:.2f} ({apart[1]:.2f})"
-    row("geometric mean", *[""] * 5, *means)
+    row("geometric mean", *[""] * 5, *means, "")
 
 
 def budgets(models: list[str]) -> None:
@@ -145,7 +153,7 @@ def budgets(models: list[str]) -> None:
         own = [ratio(secs, longest) for secs in others]
         ratios.append([value for value, _ in own])
         secs = sum(run.summary["wall_secs"] for run in runs[-2:])
-        row(model, f"{secs:.0f} s", *(_with_error(*pair) for pair in own))
+        row(model, f"{secs:.0f} s", *(with_error(*pair) for pair in own))
     row("geometric mean", "", *(f"{value:.2f}" for value in stats.gmean(ratios)))
 
 
@@ -153,7 +161,7 @@ def _in_turns(model: str, runs: list[Tuned]) -> dict[str, list[float]]:
     return in_rounds({run.label: side(OURS, model_file(model), run.library) for run in runs})
 
 
-def _with_error(value: float, error: float) -> str:
+def with_error(value: float, error: float) -> str:
     return f"{value:.2f} ± {value * error:.2f}"
 
 
@@ -169,7 +177,7 @@ def descent(models: list[str]) -> None:
             *kept(plain, "descent", partial(_in_turns, model, [plain, ours])).values()
         )
         gains.append(gain)
-        row(model, ours.summary["model"]["steps"], _with_error(gain, error))
+        row(model, ours.summary["model"]["steps"], with_error(gain, error))
     row("geometric mean", "", f"{stats.gmean(gains):.2f}")
 
 
