@@ -300,3 +300,11 @@ def test_a_program_is_checked_at_the_size_that_its_exporter_passed_over(target):
     program = torch.export.export(Function(torch.neg), (torch.ones(5),), dynamic_shapes=varying)
     model = read_workload(program, target, shapes={"x": "0..900"}).model
     assert (1,) in [reference.inputs["x"].shape for reference in model.references()]
+
+
+@pytest.mark.parametrize("form", [lambda x: (x,), lambda x: {"input": x}], ids=["tuple", "dict"])
+def test_a_list_of_examples(form, target):
+    images = list(torch.randn(3, 1, 3, 6, 6))
+    workload = read_workload(classifier(), target, inputs=list(map(form, images)))
+    for feed, image in zip(workload.examples, images, strict=True):
+        assert_same(feed["input"], image)

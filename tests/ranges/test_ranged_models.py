@@ -159,7 +159,7 @@ def test_a_deployment_measures_and_refuses_sizes_in_c(tuned):
 def test_bench_profile_and_report_show_latency_against_size(tuned, capsys, monkeypatch):
     from tvm_droplet.measure import libraries, profiling
 
-    monkeypatch.setattr(libraries, "openvino_call", lambda *_: None)
+    monkeypatch.setattr(libraries, "openvino_call", lambda *_, **__: None)
     monkeypatch.setitem(libraries.compare.__kwdefaults__, "duration", 0.05)
     monkeypatch.setitem(profiling.profile_library.__kwdefaults__, "duration", 0.05)
     path, model = (str(tuned[0] / name) for name in ("model.so", "decoder.onnx"))

@@ -157,8 +157,8 @@ def test_a_damaged_file_is_set_aside_and_a_newer_one_refused(target, tmp_path):
     (tmp_path / FILE_NAME).write_text('{"format_version": 1, "mod')
     with open_directory(tmp_path, target) as directory:
         assert directory.models == {} and '"mod' in (tmp_path / SET_ASIDE).read_text()
-    (tmp_path / FILE_NAME).write_text('{"format_version": 3}')
-    with pytest.raises(tvm_droplet.InputError, match="format version 3"):
+    (tmp_path / FILE_NAME).write_text('{"format_version": 4}')
+    with pytest.raises(tvm_droplet.InputError, match="format version 4"):
         tune("matmul:m=4,n=4,k=4", tmp_path)
 
 
