@@ -88,7 +88,7 @@ def compared(model: str, ours: Tuned, others: Mapping[str, Callable[[], Run]]) -
         feed, _ = references(model, "fresh")[0]
         return {"errors": errors, "secs": in_rounds({k: partial(x, feed) for k, x in runs.items()})}
 
-    return kept(ours, "compared", measure)
+    return kept(ours, f"compared,{ours.label}", measure)  # a run that goes on copies the folder
 
 
 def library(run: Tuned) -> Callable[[], Run]:

@@ -1,5 +1,6 @@
 """From a tolerance and examples to a library that keeps it."""
 
+import copy
 import json
 import shutil
 from unittest import mock
@@ -87,10 +88,10 @@ def resume(tuned, tmp_path):
 def test_the_library_keeps_the_tolerance_and_states_its_error(tuned):
     library = tvm_droplet.load(tuned / "small.so")
     accuracy = library.accuracy
-    assert (accuracy.tolerance, accuracy.examples, len(accuracy.layers)) == (3e-2, 2, 3)
+    assert (accuracy.tolerance, accuracy.examples, len(accuracy.layers)) == (3e-2, 8, 3)
     assert "float32" not in accuracy.layers.values()
     assert ("int8" in accuracy.layers.values()) == bool(INT8.microkernel_on(CPU))
-    assert worst_error(library, feeds(8)[1::4]) == pytest.approx(accuracy.error, rel=0.05)
+    assert worst_error(library, feeds(8)) == pytest.approx(accuracy.error, rel=0.05)
     assert 1e-5 < worst_error(library, feeds(16, seed=1)) < 3e-2
 
 
@@ -104,7 +105,7 @@ def test_bench_profile_and_the_report_show_it(tuned, brief_timings, capsys):
     for command in "bench", "profile":
         assert main([command, library]) == 0
         text = capsys.readouterr().out
-        assert f"at most {accuracy.error:.1e} on 2 example(s)" in text
+        assert f"at most {accuracy.error:.1e} on 8 example(s)" in text
         assert all(f" {name} " in text for name in accuracy.layers.values())
     assert main(["report", str(tuned / "run")]) == 0
     page = (tuned / "run" / "report.html").read_text()
@@ -134,6 +135,21 @@ def test_the_same_directory_gives_float32_again(tolerance, resume, tmp_path, cap
     library = tvm_droplet.load(tmp_path / "exact.so")
     assert worst_error(library, feeds(2)) < 1e-5 and result.model is None
     assert (library.accuracy is None) == (tolerance is None) and "seeded" not in caplog.text
+    assert ("every layer keeps float32: the most exact" in caplog.text) == bool(tolerance)
+
+
+@pytest.mark.parametrize("change", ["weights", "names"])
+def test_what_is_stored_is_not_taken_for_another_models(change, tuned, tmp_path):
+    model, folder = copy.deepcopy(MODEL), shutil.copytree(tuned / "run", tmp_path / "run")
+    if change == "weights":
+        weights = 3 * onnx.numpy_helper.to_array(model.graph.initializer[1])
+        model.graph.initializer[1].CopyFrom(onnx.numpy_helper.from_array(weights, "v"))
+    for number, node in enumerate(model.graph.node if change == "names" else ()):
+        node.name = f"renamed {number}"
+    result = tvm_droplet.tune(model, tolerance=3e-2, inputs=feeds(8), work_dir=folder, **QUICK)
+    before, after = (read_models(x)["small"].mixtures for x in (tuned / "run", folder))
+    assert not any(point in before.points for point in after.points)
+    assert "float32" not in result.accuracy.layers.values()
 
 
 def test_without_examples_there_are_no_bytes(resume, caplog):
@@ -234,3 +250,8 @@ def test_bad_options(workload, options, message, tmp_path):
 )
 def test_the_relative_error(actual, expected, error):
     assert relative_error(np.array(actual), np.array(expected)) == pytest.approx(error)
+
+
+def test_a_lone_number_near_zero_is_judged_by_the_size_of_its_kind():
+    error = relative_error(np.array([0.11]), np.array([0.01]), np.array([2.0, -2.0]))
+    assert error == pytest.approx(0.05)

@@ -35,7 +35,9 @@ def run(args: Namespace) -> None:
             f"here --shape takes a dimension and one size, not a shape for {several[0]!r}"
         )
     fixed = {name: size for name, (size,) in by_name("--shape", args.shape).items()}
-    given = read_inputs([args.inputs])[0] if args.inputs else None
+    given, *others = read_inputs([args.inputs]) if args.inputs else [None]
+    if others:
+        raise InputError(f"here --inputs takes one file, and {args.inputs} has {1 + len(others)}")
     timed = compare(path(args.library), args.against, fixed=fixed, given=given)
     if args.json:
         print(json.dumps(asdict(timed)))

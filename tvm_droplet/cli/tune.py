@@ -64,9 +64,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     if args.workload is None:
-        if len(args.inputs) < 2 or args.inputs[-1].lower().endswith(".npz"):
+        others = [x for x in args.inputs[1:] if not x.lower().endswith(".npz")]
+        if not (others := [x for x in others if not expanded(x).is_dir()]):
             raise InputError("the following arguments are required: workload")
-        args.workload = args.inputs.pop()
+        args.workload = others[-1]
+        args.inputs.remove(args.workload)
     shapes, typical = by_name("--shape", args.shape), by_name("--typical", args.typical)
     inputs = read_inputs(args.inputs) or None
     output = args.output and _library_path(args.output, args.workload)

@@ -94,7 +94,7 @@ class Lowered(Model):
             return
         yield from self.held_out
         for reference in self.ranges.references(self.reference) if self.ranges else ():
-            yield Within.of(reference, _MADE_UP * self.accuracy.tolerance, minds_integers=False)
+            yield Within.of(reference, _MADE_UP * self.accuracy.tolerance, self.reference.outputs)
 
     def reference_for(self, inputs: Arrays) -> Reference:
         """For more of the user's own inputs."""

@@ -16,11 +16,13 @@ class Point:
 class Mixtures:
     """Nothing here depends on a tolerance. The tables go by arithmetic, and then by layer."""
 
+    #: A digest of what the timings are of: the layers, their sizes, and the threads.
+    layers: str = ""
     #: Of one call in float32.
     secs: float = 0.0
     #: What each layer takes off that, if it is faster at all.
     savings: dict[str, dict[str, float]] = field(default_factory=dict)
-    #: A digest of the examples that the errors are of.
+    #: A digest of what the errors are of: the examples, and the weights.
     examples: str = ""
     #: The model's error, where only that layer is narrowed.
     errors_alone: dict[str, dict[str, float]] = field(default_factory=dict)

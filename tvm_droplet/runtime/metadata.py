@@ -36,9 +36,9 @@ class Accuracy:
     """Of a model that was tuned with a tolerance."""
 
     tolerance: float
-    #: The largest relative error of an output, on the examples that were kept from the search.
+    #: The largest relative error of an output, on any of the examples.
     error: float
-    #: How many those were. 0 stands for random inputs.
+    #: How many there were. 0 stands for random inputs.
     examples: int
     #: The arithmetic of each layer that has a choice, by the node that its kernel ends with.
     layers: dict[str, str] = field(hash=False)

@@ -1,5 +1,6 @@
 """From a workload and its records, for one CPU or several, to a deployment."""
 
+import logging
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -28,6 +29,8 @@ from .interface import interface_of
 from .narrowing import Narrowing
 from .resuming import as_stored
 from .workload import Workload
+
+logger = logging.getLogger(__name__)
 
 AlsoFor = Sequence[str | os.PathLike[str]]
 
@@ -96,11 +99,14 @@ def _tuned_in(folder: Path, workload: Workload, target: Target, signature: Signa
         workload = replace(workload.for_target(target), tolerance=workload.tolerance)
     with open_directory(folder, lambda _: target) as directory:
         workload = as_stored(workload, directory, target)
+        record = directory.models.get(workload.name)
         if workload.tolerance:
             narrowed = Narrowing(workload, directory, target).checked()
             workload = workload.with_model(narrowed.model, target)
         if not any(best_secs(directory.database, task.mod) for task in workload.tasks):
-            raise InputError(f"{folder} has no schedule for {workload.name}")
+            if not (record and record.mixtures.points):
+                raise InputError(f"{folder} has no schedule for {workload.name}")
+            logger.warning("%s was tuned for another tolerance: its code is untuned", folder)
         return _program(workload, directory.database, target, signature, folder)
 
 

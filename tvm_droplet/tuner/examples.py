@@ -33,10 +33,6 @@ class Examples(NamedTuple):
     #: How many different ones the user has given. Without any, they are seeded.
     given: int
 
-    @property
-    def digest(self) -> str:
-        return _digest(array for feed in self.for_the_search for array in feed.values())
-
 
 def feeds_in(inputs: Any, *, is_pytorch: bool) -> list[Any]:
     """`inputs=` may be one feed or several. PyTorch's may also be tuples."""
@@ -93,7 +89,7 @@ def examples_for(model: Lowered, feeds: Sequence[Arrays]) -> Examples:
     needed = {spec.name for spec in model.inputs if spec.holds is None}
     whole = [completed(model, feed) for feed in feeds if needed.issubset(feed)]
     # A twin of one of the search's examples would not be kept from it.
-    examples = list({_digest(feed.values()): feed for feed in whole}.values())
+    examples = list({digest_of(feed.values()): feed for feed in whole}.values())
     given = len(examples)
     if given == 1:
         return Examples(examples, examples, given)
@@ -107,7 +103,7 @@ def examples_for(model: Lowered, feeds: Sequence[Arrays]) -> Examples:
     return Examples([examples[at] for at in chosen], others, given)
 
 
-def _digest(arrays: Iterable[np.ndarray]) -> str:
+def digest_of(arrays: Iterable[np.ndarray]) -> str:
     digest = hashlib.sha256()
     for array in arrays:
         digest.update(f"{array.shape}".encode() + array.tobytes())

@@ -22,12 +22,14 @@ from ..program.program import Program
 from ..program.switchboard import Switchboard
 from ..search.whole_model import gains
 from ..shapes.ranges import tuned_sizes
+from ..targets.target import threads_of
 from ..verify.allowed_error import error_of
-from .examples import Examples
+from .examples import Examples, digest_of
 from .model_build import Built
 
 _ROUNDS, _SECS = 6, 1.0
 _LEAST_GAIN, _PVALUE = 0.02, 0.05  # of a layer, for its step to be taken
+_SAMPLE = 256
 _LISTENED_TO = 8  # examples
 _ROUGH_SECS, _MOST_ROUGH_EXAMPLES = 0.05, 4  # for the error of one layer alone
 
@@ -46,6 +48,23 @@ class MixtureTrials:
     def expected(self) -> list[list[np.ndarray]]:
         """What float32 gives for the search's examples."""
         return [self.exact.run(feed) for feed in self._examples.for_the_search]
+
+    @cached_property
+    def digest_for_timings(self) -> str:
+        launches = [x for x in self.exact.program.launches if x.origin in self.mixer.offers]
+        layers = [(x.origin, [str(value.shape) for value in x.values]) for x in launches]
+        setting = threads_of(self._target), tuned_sizes(self.exact.model.dimensions)
+        return digest_of([np.array(repr((layers, setting)))])
+
+    @cached_property
+    def digest_for_errors(self) -> str:
+        """A few values of each of the layers' weights are enough to tell a model trained anew."""
+        packings = self.exact.model.lowerings.packings
+        weights = (np.from_dlpack(x.value).reshape(-1) for x in {x: 0 for x, _ in packings})
+        samples = sorted((x[:: x.size // _SAMPLE + 1] for x in weights), key=np.ndarray.tobytes)
+        return digest_of(
+            [*samples, *(x for y in self._examples.for_the_search for x in y.values())]
+        )
 
     def share_of(self, arithmetic: Arithmetic) -> float:
         """Of a call, in the layers that can take it."""

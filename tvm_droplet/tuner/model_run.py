@@ -83,7 +83,7 @@ class ModelRun(Run):
                 now = time.monotonic()
                 self._narrowing.search(now + _FOR_ARITHMETIC * (self.budget.deadline - now))
             built = self._narrowing.checked()
-        self._narrowing.advise()
+        self._narrowing.advise(built.model)
         self._preparing_secs = time.monotonic() - self.budget.start
         self._take_up(built.model)
         return built

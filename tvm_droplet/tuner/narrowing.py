@@ -64,8 +64,11 @@ class Narrowing:
         def is_before(share: float) -> bool:
             return time.monotonic() - start < share * (deadline - start)
 
-        if record.examples != self._examples.digest:
-            record.examples, record.errors_alone, record.points = self._examples.digest, {}, []
+        # Where nothing was faster, the timings get another chance.
+        if record.layers != trials.digest_for_timings or not any(record.savings.values()):
+            record.layers, record.savings, record.examples = trials.digest_for_timings, {}, ""
+        if record.examples != trials.digest_for_errors:
+            record.examples, record.errors_alone, record.points = trials.digest_for_errors, {}, []
         descent = MixtureDescent(
             *(record, self._allowed, self._tolerance),
             *(self._compiled(trials.errors_of), self._compiled(trials.rough_error_of)),
@@ -84,34 +87,52 @@ class Narrowing:
 
     def checked(self) -> Built:
         """The fastest stored mixture that keeps the tolerance on all examples, as now tuned."""
-        while point := fastest(self._record, self._limit, self._allowed):
+        record, offers = self._record, self._trials.mixer.offers
+        record = replace(
+            record, points=[x for x in record.points if x.mixture.keys() <= offers.keys()]
+        )
+        while point := fastest(record, self._limit, self._allowed):
             built = self._trials.built(point.mixture)
             held_out = max(error_of(built.run(x.inputs), x.outputs) for x in self._held_out)
             pairs = zip(self._examples.for_the_search, self._trials.expected, strict=True)
-            worst = max(held_out, *(error_of(built.run(feed), x) for feed, x in pairs))
-            if worst <= self._tolerance:
+            errors = [error_of(built.run(feed), expected) for feed, expected in pairs]
+            worst = needed = max(held_out, *errors)
+            if record.examples != self._trials.digest_for_errors:  # nor is its margin of these
+                needed = max(worst, needed_tolerance(errors))
+            if needed <= self._tolerance:
                 model = replace(built.model, exact=self._model, held_out=self._held_out)
-                return replace(built, model=self._described(model, point.mixture, held_out))
+                return replace(built, model=self._described(model, point.mixture, worst))
             logger.warning(
-                "the fastest mixture of arithmetics is off by %.2g on an example: "
+                "the fastest mixture of arithmetics needs a tolerance of %.2g on these examples: "
                 "a more exact one takes its place",
-                worst,
+                needed,
             )
-            retreat = max(_LEAST_RETREAT * self._tolerance / worst, _MOST_RETREAT)
+            retreat = max(_LEAST_RETREAT * self._tolerance / needed, _MOST_RETREAT)
             self._limit = retreat * needed_tolerance(point.errors)
         exact = self._trials.built({})
         return replace(exact, model=self._described(self._model, {}, 0.0))
 
-    def advise(self) -> None:
+    def advise(self, model: Lowered) -> None:
         """Say what holds the result back."""
         if not self._allowed:
             logger.warning(
                 "the model has no layer that a narrower arithmetic could make faster here"
             )
-        elif not self._record.savings:
-            logger.warning("no arithmetic has been timed yet: that needs --time or --trials")
+        elif model.exact is None:
+            logger.warning("every layer keeps float32: %s", self._why_exact())
         elif not self._examples.given or self._is_held_back:
             logger.warning("%s", self._advice())
+
+    def _why_exact(self) -> str:
+        record = self._record
+        if not record.savings or record.layers != self._trials.digest_for_timings:
+            return "no other arithmetic has been timed in these layers, so tune for longer"
+        if not any(record.savings.values()):
+            return "none was faster in a narrower arithmetic"
+        least = min((needed_tolerance(point.errors) for point in record.points), default=0.0)
+        if self._tolerance < least < 1:
+            return f"the most exact mixture that was tried needs a tolerance of {least:.2g}"
+        return "no mixture that was tried keeps the tolerance, and every integer output"
 
     def _advice(self) -> str:
         given, gain = self._examples.given, "measure it on inputs like yours"
@@ -159,8 +180,8 @@ class Narrowing:
 
     def _described(self, model: Lowered, mixture: Mixture, error: float) -> Lowered:
         layers = {
-            ", ".join(nodes_in_origin(layer)): mixture.get(layer, EXACT)
+            ", ".join(nodes_in_origin(layer)) or "unnamed": mixture.get(layer, EXACT)
             for layer in self._trials.mixer.offers
         }
-        examples = len(self._examples.held_out) if self._examples.given else 0
-        return replace(model, accuracy=Accuracy(self._tolerance, error, examples, layers))
+        accuracy = Accuracy(self._tolerance, error, self._examples.given, layers)
+        return replace(model, accuracy=accuracy)

@@ -71,7 +71,7 @@ def read_pytorch(
 
 def arrays_in(feed: object, names: Sequence[str]) -> Arrays:
     """One of the user's examples, by the `names` of the model's inputs."""
-    if isinstance(feed, Mapping) and set(feed).issubset(names):
+    if isinstance(feed, Mapping):
         return {name: _array(value) for name, value in feed.items()}
     leaves = (x for x in pytree.tree_leaves(feed) if isinstance(x, torch.Tensor | np.ndarray))
     return dict(zip(names, map(_array, leaves), strict=False))
