@@ -81,4 +81,4 @@ def test_without_time_it_still_has_the_first_arithmetic():
 @pytest.mark.parametrize("spread", [0.05, 0.2, 0.4])
 def test_fresh_inputs_seldom_pass_the_needed_tolerance(spread):
     errors = np.random.default_rng(0).lognormal(-7, spread, (1000, 13))
-    assert np.mean([fresh > needed_tolerance(seen) for fresh, *seen in errors]) < 0.03
+    assert np.mean([fresh > needed_tolerance(seen) for fresh, *seen in errors]) < 0.01

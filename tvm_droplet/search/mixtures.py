@@ -15,7 +15,9 @@ from ..experience.mixtures import Mixtures, Point
 
 Mixture = Mapping[str, str]
 
-_DEVIATIONS = 3.0  # by which the error on another input may be above the usual one
+#: By which the error on another input may be above the usual one. Three are too few: the spread is
+#: known only roughly, and the search favours the mixtures in which it happens to look small.
+_DEVIATIONS = 4.0
 #: Of the errors' logarithms: the spread that is expected, and for how many examples that counts.
 _USUAL_SPREAD, _WEIGHT_OF_THAT = 0.2, 2
 _REDRAWN = 1.05  # other schedules change last bits, and so which way some values are rounded
