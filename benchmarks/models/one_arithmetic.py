@@ -3,17 +3,17 @@
 A layer that is not faster in it still keeps float32.
 """
 
+import sys
+from unittest.mock import patch
+
 from tvm_droplet.cli import main
-from tvm_droplet.experience.mixtures import Mixtures
 from tvm_droplet.search.mixtures import MixtureDescent
 
 
 def only_uniform(descent: MixtureDescent) -> None:
-    record: Mixtures = descent.record
-    uniform = [dict.fromkeys(layers, name) for name, layers in record.savings.items()]
-    record.points[:] = [point for point in record.points if point.mixture in uniform]
+    descent.record.points.clear()
+    descent.try_uniform()
 
 
-if __name__ == "__main__":
-    MixtureDescent.run = MixtureDescent.survey = only_uniform
-    raise SystemExit(main())
+with patch.multiple(MixtureDescent, run=only_uniform, survey=lambda _: None):
+    sys.exit(main())

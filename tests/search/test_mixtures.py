@@ -20,7 +20,7 @@ class World:
             x: dict(zip(LAYERS, secs * n, strict=True))
             for x, n in zip(NAMES, (0.5, 0.75), strict=True)
         }
-        self.record = Mixtures(secs.sum(), savings)
+        self.record = Mixtures(secs=secs.sum(), savings=savings)
         self.alone = {
             x: dict(zip(LAYERS, harm * n, strict=True))
             for x, n in zip(NAMES, (1e-4, 1e-2), strict=True)
@@ -33,12 +33,12 @@ class World:
         self.measured.append(mixture)
         return [self.error(mixture)] * 12
 
-    def descend(self, tolerance, allowed=NAMES, has_time=lambda: True):
+    def descend(self, tolerance, allowed=NAMES, progress=lambda: 0):
         def rough(mixture):
             self.probed.append(list(mixture.items()))
             return self.error(mixture)
 
-        descent = MixtureDescent(self.record, allowed, tolerance, self.errors, rough, has_time)
+        descent = MixtureDescent(self.record, allowed, tolerance, self.errors, rough, progress)
         descent.run()
         descent.survey()
         return fastest(self.record, tolerance, allowed)
@@ -72,10 +72,10 @@ def test_a_step_that_is_not_faster_or_not_allowed_is_not_taken():
     assert world.descend(0.9, ["int16"]).mixture == dict.fromkeys("abdef", "int16")
 
 
-def test_without_time_it_still_has_the_first_arithmetic():
+def test_without_time_it_still_tries_each_arithmetic_alone():
     world = World(0)
-    assert world.descend(0.9, has_time=lambda: False).mixture == dict.fromkeys(LAYERS, "int16")
-    assert len(world.measured) == 1
+    assert world.descend(1e-2, progress=lambda: 1).mixture == dict.fromkeys(LAYERS, "int16")
+    assert len(world.measured) == len(NAMES)
 
 
 @pytest.mark.parametrize("spread", [0.05, 0.2, 0.4])

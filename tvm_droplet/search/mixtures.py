@@ -23,6 +23,7 @@ _USUAL_SPREAD, _WEIGHT_OF_THAT = 0.2, 2
 _REDRAWN = 1.05  # other schedules change last bits, and so which way some values are rounded
 _NEGLIGIBLE = 0.25  # of the tolerance: an arithmetic with less error is not looked into by layer
 _SHARES_OF_THE_ROOM = 1.0, 0.5, 0.25
+_FOR_EXTRAS = 0.7  # of the time, up to which it measures what a result can do without
 _TINY = 1e-12
 
 
@@ -57,19 +58,23 @@ class MixtureDescent:
     #: A mixture's error on each example; and on a few of them together, which is quicker.
     errors_of: Callable[[Mixture], list[float]]
     rough_error_of: Callable[[Mixture], float]
-    has_time: Callable[[], bool]
+    #: The share of its time that is gone.
+    progress: Callable[[], float]
 
     def run(self) -> None:
-        """The first point is measured even without time, or all before would have been in vain."""
+        self.try_uniform()
+        if (path := self._path()) and self.has_time() and not self._fits(path[-1]):
+            self._look_into_layers()
+            self._bisect(self._path())
+            self._fill()
+
+    def try_uniform(self) -> None:
+        """Each arithmetic alone. Even without time, or it would have been compiled in vain."""
         for name in self._arithmetics:
-            if self.has_time() or not self.record.points:
-                self._point(self._uniform(name))
-        if path := self._path():
-            self._point(path[-1]) if self.has_time() else None
-            if not self._is_known_to_fit(path[-1]):
-                self._look_into_layers()
-                self._bisect(self._path())
-                self._fill()
+            self._point(self._uniform(name))
+
+    def has_time(self, share: float = 1.0) -> bool:
+        return self.progress() < share
 
     def survey(self) -> None:
         """Measure along the whole path, at each doubling of the error, for other tolerances."""
@@ -77,7 +82,7 @@ class MixtureDescent:
         for mixture in (path := self._path()):
             variance = self._variance(mixture)
             is_due = variance > 4 * last or mixture is path[-1]
-            if is_due and variance > (self.tolerance / 100) ** 2 and self.has_time():
+            if is_due and variance > (self.tolerance / 100) ** 2 and self.has_time(_FOR_EXTRAS):
                 self._point(mixture)
                 last = variance
 
@@ -99,9 +104,6 @@ class MixtureDescent:
     def _fits(self, mixture: Mixture) -> bool:
         return needed_tolerance(self._point(mixture).errors) <= self.tolerance
 
-    def _is_known_to_fit(self, mixture: Mixture) -> bool:
-        return self._known(mixture) is not None and self._fits(mixture)
-
     def _look_into_layers(self) -> None:
         """Measure each step alone: first those of the arithmetic that errs most."""
         uniform = {x: self._known(self._uniform(x)) for x in self._arithmetics}
@@ -114,7 +116,7 @@ class MixtureDescent:
                 self.record.savings[name],
             )
             for layer in sorted(savings.keys() - alone.keys(), key=lambda x: (-savings[x], x)):
-                if self.has_time():
+                if self.has_time(_FOR_EXTRAS):
                     alone[layer] = self.rough_error_of({layer: name})
 
     def _bisect(self, path: list[Mixture]) -> None:

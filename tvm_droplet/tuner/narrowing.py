@@ -32,7 +32,8 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 FEWEST_EXAMPLES = 4  # for an arithmetic whose error depends on the input
 _LEAST_SHARE = 0.03  # of a call, in the layers that can take an arithmetic, for it to be compiled
-_FOR_COMPILING, _FOR_THE_SURVEY = 0.6, 0.6  # of the time, up to which each may go on
+_FOR_COMPILING, _LEAST_FOR_THE_DESCENT = 0.8, 0.2  # of the time
+_MOMENT = 0.1  # seconds
 _MOST_RETREAT, _LEAST_RETREAT = 0.5, 0.9
 
 
@@ -60,28 +61,25 @@ class Narrowing:
     def search(self, deadline: float) -> None:
         """It stores all that it measures, and goes on from what is stored."""
         start, record, trials = time.monotonic(), self._record, self._trials
-
-        def is_before(share: float) -> bool:
-            return time.monotonic() - start < share * (deadline - start)
-
         # Where nothing was faster, the timings get another chance.
         if record.layers != trials.digest_for_timings or not any(record.savings.values()):
             record.layers, record.savings, record.examples = trials.digest_for_timings, {}, ""
         if record.examples != trials.digest_for_errors:
             record.examples, record.errors_alone, record.points = trials.digest_for_errors, {}, []
-        descent = MixtureDescent(
-            *(record, self._allowed, self._tolerance),
-            *(self._compiled(trials.errors_of), self._compiled(trials.rough_error_of)),
-            has_time=lambda: is_before(1.0),
-        )
         try:
             self._time_layers(start + _FOR_COMPILING * (deadline - start))
-            known = list(record.points)
+            now, known = time.monotonic(), list(record.points)
+            secs = max(deadline - now, _LEAST_FOR_THE_DESCENT * (deadline - start), _MOMENT)
+            descent = MixtureDescent(
+                *(record, self._allowed, self._tolerance),
+                *(self._compiled(trials.errors_of), self._compiled(trials.rough_error_of)),
+                progress=lambda: (time.monotonic() - now) / secs,
+            )
             descent.run()
             best = fastest(record, self._tolerance, self._allowed)
             if best and best not in known and not trials.is_faster(best.mixture):
                 record.savings = {name: {} for name in record.savings}
-            replace(descent, has_time=lambda: is_before(_FOR_THE_SURVEY)).survey()
+            descent.survey()
         finally:
             self._directory.store_models()
 

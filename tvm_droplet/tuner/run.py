@@ -111,10 +111,10 @@ class Run:
         was_here = tuned > 0 or (former is not None and former.workload == self.workload.name)
         self._describe()
         if records := len(directory.database):
-            logger.info(
-                "resuming in %s: %d records, with schedules for %d of %d task(s)",
-                *(directory.path, records, tuned, len(self._tasks)),
-            )
+            # With a tolerance, the tasks are not yet known.
+            tasks = f", with schedules for {tuned} of {len(self._tasks)} task(s)"
+            tasks = "" if self.workload.tolerance else tasks
+            logger.info("resuming in %s: %d records%s", directory.path, records, tasks)
         try:
             with self._builder, self._runner, tvm_log_in(directory.path), target:  # noqa: SIM117
                 with pass_context(target):
