@@ -8,6 +8,7 @@ import onnx
 import onnx.parser
 import pytest
 import tvm.relax
+from fixtures.make_narrowed_model import EXAMPLES, WEIGHTS
 
 import tvm_droplet
 from tvm_droplet.cli import main
@@ -194,6 +195,19 @@ def test_a_model_of_library_format_5_takes_its_ranges():
     assert library(x, x).tolist() == [[1, 0], [1, -1], [1, 2], [-2, -2]]
     with pytest.raises(tvm_droplet.InputError, match=r"'past' is 1 .* in steps of 2"):
         library(x[:1], x)
+
+
+@on_x86
+def test_a_model_of_library_format_7_states_its_error_and_keeps_it():
+    library = tvm_droplet.load(LIBRARIES_1.with_name("libraries-7") / "model.so")
+    accuracy, x = library.accuracy, EXAMPLES[2]["x"]
+    assert (accuracy.tolerance, accuracy.examples, accuracy.layers) == (
+        1e-2,
+        4,
+        {"product": "int16"},
+    )
+    error = np.linalg.norm(library(x) - x @ WEIGHTS) / np.linalg.norm(x @ WEIGHTS)
+    assert 1e-5 < error < 1.05 * accuracy.error
 
 
 @on_x86

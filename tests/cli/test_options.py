@@ -2,6 +2,8 @@
 
 import contextlib
 import math
+import subprocess
+import sys
 
 import pytest
 from hypothesis import given, settings
@@ -83,3 +85,10 @@ def test_bad_tracker_addresses(address, key, capsys):
     flags = [f"--{flag}={text}" for flag, text in (("rpc", address), ("rpc-key", key)) if text]
     assert main(["tune", "matmul", *flags]) == 2
     assert "--rpc" in capsys.readouterr().err
+
+
+def test_a_reader_that_stops_early_causes_no_traceback():
+    command = [sys.executable, "-m", "tvm_droplet", "list"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 1)

@@ -1,6 +1,7 @@
 """The ``tvm-droplet`` command: its parser, and its exit status."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from importlib import metadata
@@ -41,6 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with prompt_exit(notice):
             arguments = parse(argv)
             arguments.run(arguments)
+            sys.stdout.flush()
     except (InputError, TuningError) as error:
         print(f"error: {error}", file=sys.stderr)
         return BAD_INPUT if isinstance(error, InputError) else FAILED
@@ -48,6 +50,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         if not isinstance(interrupt, Interrupted):  # that one has shown its summary
             print(notice, file=sys.stderr)
         return EXIT_STATUS
+    except BrokenPipeError:  # its reader has seen enough, as ``head`` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python flushes at exit
+        return FAILED
     return DONE
 
 
