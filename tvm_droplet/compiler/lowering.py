@@ -24,7 +24,7 @@ from ..runtime.on_tvm import model_of
 from ..runtime.tensors import TensorSpec, specs_of
 from ..shapes.ranges import formula_of
 from ..shapes.sizes import size_of
-from ..targets.target import device_kind, host_target, runs_here, threads_of
+from ..targets.target import device_kind, runnable_here, threads_of
 from ..verify.agreement import model_tolerance
 from ..verify.on_trial import OnTrial
 from ..verify.reference import Kind, Reference
@@ -200,7 +200,7 @@ def _checked(
     )
     if model.by_layer:
         _checked(model.by_layer, target, form, experience)
-    dropped = check(lowered, None, target if runs_here(target) else host_target())
+    dropped = check(lowered, None, runnable_here(target))
     if model.switchable:
         branches = _checked(model.switchable, target, form, experience)
         lowered, dropped = replace(lowered, switchable=branches.model), dropped + branches.dropped

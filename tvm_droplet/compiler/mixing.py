@@ -16,6 +16,7 @@ from tvm import relax, tirx
 
 from ..cpu.arithmetics import Arithmetic
 from ..cpu.cpu import Cpu
+from ..experience.mixtures import Mixture
 from ..graph.choices import Choices
 from ..graph.origins import bindings_of, graphs_of, origins_in
 from ..graph.patterns import Graph, rewritten
@@ -24,9 +25,6 @@ from ..layers.catalogue import is_rounded, layer_of
 from ..layers.channels import Channels
 from ..layers.context import Rounding
 from .variants import Lowered
-
-#: The name of each layer's arithmetic, by the layer's. One that is not listed keeps float32.
-Mixture = Mapping[str, str]
 
 
 class _Kernel(NamedTuple):

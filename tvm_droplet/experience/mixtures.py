@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+#: The name of each layer's arithmetic, by the layer's. One that is not listed keeps float32.
+Mixture = Mapping[str, str]
+
 
 @dataclass(frozen=True)
 class Point:
-    #: By layer, its arithmetic. One that is not listed keeps float32.
     mixture: dict[str, str]
     #: On each of the search's examples.
     errors: list[float]
@@ -28,7 +30,7 @@ class Mixtures:
     errors_alone: dict[str, dict[str, float]] = field(default_factory=dict)
     points: list[Point] = field(default_factory=list)
 
-    def secs_of(self, mixture: Mapping[str, str]) -> float:
+    def secs_of(self, mixture: Mixture) -> float:
         """Of one call, by the timings of its layers."""
         return self.secs - sum(self.saving(*step) for step in mixture.items())
 

@@ -1,44 +1,27 @@
 """A matmul or a direct convolution in a narrower arithmetic. It still takes and gives floats."""
 
-from tvm import relax, tirx
+from tvm import tirx
 
 from ..cpu.cpu import Cpu
 from ..cpu.tiles import Tile
-from ..graph.patterns import Graph
 from ..loops.code import Code, Tensor, index
 from ..loops.formulas import Formulas
 from ..loops.rounding import ROWS_TOGETHER, Rounded
 from ..loops.tiles import Ahead
 from ..shapes.sizes import Extent, ceil_div, is_at_most
 from .blocked import Panel
-from .context import Context
 from .dense import Dense
 from .knob import Knob, Settings, fixed
-from .rounded_product import RoundedProduct
-from .rounded_weights import RESTORED
+from .rounded_product import WithRoundedWeights
 
 _SHORT_ROW = 1024  # terms; longer ones would together fill the first cache
 
 
-class RoundedDense(Dense):
+class RoundedDense(WithRoundedWeights, Dense):
     """It rounds as it copies a block's rows. A convolution's row is the window of one result."""
-
-    is_rounded = True
-
-    @classmethod
-    def match(cls, graph: Graph, call: relax.Call, context: Context) -> relax.Expr | None:
-        """The float layers find it: see `Floats.call`."""
-        return None
-
-    @classmethod
-    def owns(cls, formulas: Formulas) -> bool:
-        return cls.role in formulas.roles and RESTORED in formulas.roles
 
     def __init__(self, formulas: Formulas, cpu: Cpu) -> None:
         super().__init__(formulas, cpu)
-        self._product = product = RoundedProduct(formulas, 1, self.depth)
-        self.microkernel, self.weights = product.microkernel, product.packed
-        self.packed_steps = product.steps
         self._rounds_input = self.microkernel.left != "float32"
 
     @property

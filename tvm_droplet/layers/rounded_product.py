@@ -3,15 +3,19 @@
 import math
 from collections.abc import Callable
 
-from tvm import tirx
+from tvm import relax, tirx
 
 from ..cpu import microkernels
+from ..cpu.cpu import Cpu
 from ..cpu.tiles import Tile
+from ..graph.patterns import Graph
 from ..loops.code import Code, Tensor
 from ..loops.formulas import Formulas
 from ..loops.rounding import Rounded, round_runs
 from ..loops.tiles import Ahead, multiply, spaced, unrolled
 from ..shapes.sizes import Extent
+from .context import Context
+from .layer import Layer
 from .rounded_weights import FIRST_SUM, LOST, MICROKERNEL, RESTORED, STEP, Runs
 
 #: From a tile's row and a term of the sum, to the inputs that the microkernel takes at once.
@@ -126,3 +130,26 @@ class RoundedProduct:
 
     def _entry(self, code: Code, plane: tirx.Expr, strip: tirx.Expr, row: tirx.Expr) -> tirx.Expr:
         return self._table[plane, strip, row, code.vector(0)]
+
+
+class WithRoundedWeights(Layer):
+    """Put before a `Blocked` kind of layer, it gives that a `RoundedProduct`."""
+
+    is_rounded = True
+    planes: int
+    depth: int
+
+    @classmethod
+    def match(cls, graph: Graph, call: relax.Call, context: Context) -> relax.Expr | None:
+        """The float layer finds it: see `Floats.rounded`."""
+        return None
+
+    @classmethod
+    def owns(cls, formulas: Formulas) -> bool:
+        return cls.role in formulas.roles and RESTORED in formulas.roles
+
+    def __init__(self, formulas: Formulas, cpu: Cpu) -> None:
+        super().__init__(formulas, cpu)
+        self._product = product = RoundedProduct(formulas, self.planes, self.depth)
+        self.microkernel, self.weights = product.microkernel, product.packed
+        self.packed_steps = product.steps

@@ -1,41 +1,19 @@
 """Winograd's convolution with its products in 16-bit integers. The transforms stay in floats."""
 
-from tvm import relax, tirx
+from tvm import tirx
 
-from ..cpu.cpu import Cpu
 from ..cpu.tiles import Tile
-from ..graph.patterns import Graph
 from ..loops.code import Code, Tensor
-from ..loops.formulas import Formulas
 from ..loops.rounding import Rounded
 from ..loops.tiles import Ahead
 from ..shapes.sizes import Extent
-from .context import Context
 from .knob import Settings
-from .rounded_product import RoundedProduct
-from .rounded_weights import RESTORED
+from .rounded_product import WithRoundedWeights
 from .winograd import Winograd
 
 
-class RoundedWinograd(Winograd):
+class RoundedWinograd(WithRoundedWeights, Winograd):
     """Its error follows the norm of a whole square of pixels, so it looks for no outliers."""
-
-    is_rounded = True
-
-    @classmethod
-    def match(cls, graph: Graph, call: relax.Call, context: Context) -> relax.Expr | None:
-        """The float layer finds it."""
-        return None
-
-    @classmethod
-    def owns(cls, formulas: Formulas) -> bool:
-        return cls.role in formulas.roles and RESTORED in formulas.roles
-
-    def __init__(self, formulas: Formulas, cpu: Cpu) -> None:
-        super().__init__(formulas, cpu)
-        self._product = product = RoundedProduct(formulas, self.planes, self.depth)
-        self.microkernel, self.weights = product.microkernel, product.packed
-        self.packed_steps = product.steps
 
     def new_operand(self, code: Code, rows: Extent) -> Rounded:
         return self._product.new_operand(code, rows)

@@ -1,4 +1,4 @@
-"""Combine the lanes of vectors."""
+"""Combine the lanes of vectors, and fill them with a number."""
 
 from collections.abc import Callable, Sequence
 
@@ -28,3 +28,10 @@ def across_lanes(code: Code, combine: Combine, vectors: Sequence[tirx.Expr]) -> 
     result = code.scratch((1,), str(parts[0].ty))
     code.store(result, [0], parts[0])
     return code.let(result[0])
+
+
+def like(other: tirx.Expr, number: float) -> tirx.Expr:
+    """The number in the other's type, and in each of its lanes."""
+    dtype, _, lanes = str(other.ty).partition("x")
+    value = tirx.const(number if "int" in dtype else float(number), dtype)
+    return tirx.Broadcast(value, int(lanes)) if lanes else value

@@ -15,6 +15,7 @@ import tvm_ffi
 from tvm import tirx
 from tvm.tirx import Expr
 
+from .lanes import like
 from .vector_math import let
 
 _PI = Fraction("3.14159265358979323846264338327950288419716939937510")
@@ -39,8 +40,8 @@ def with_late_math(func: tirx.PrimFunc) -> tirx.PrimFunc:
 def _exp(x: Expr) -> Expr:
     def of(x: Expr) -> Expr:
         # Underflow takes some CPUs a hundred cycles. With the limit first, a NaN passes.
-        vanishes, zero = x < _like(x, -746), _like(x, 0)
-        limited = tirx.Select(vanishes, zero, tirx.Min(_like(x, 710), x))
+        vanishes, zero = x < like(x, -746), like(x, 0)
+        limited = tirx.Select(vanishes, zero, tirx.Min(like(x, 710), x))
         return tirx.Select(vanishes, zero, let(limited, lambda y: _exp_in_range(y, None, 13)))
 
     return let(x, of)
@@ -50,14 +51,14 @@ def _exp_in_range(x: Expr, rest: Expr | None, degree: int) -> Expr:
     """Of x plus a small `rest`: 2^n e^r, with the power in two factors, as 2^n may be too large."""
 
     def scaled(rounded: Expr) -> Expr:
-        power = _bits(rounded) - _bits(_like(x, _ROUNDER))
+        power = _bits(rounded) - _bits(like(x, _ROUNDER))
         r = _less_multiple(x, _unrounded(rounded), _parts(_LN2, 2))
         terms = [1 / math.factorial(n) for n in range(degree + 1)]
         near_one = let(r if rest is None else r + rest, lambda r: _polynomial(terms, r))
-        half = power >> _like(power, 1)
+        half = power >> like(power, 1)
         return near_one * _power_of_two(half) * _power_of_two(power - half)
 
-    return let(x * _like(x, 1 / math.log(2)) + _like(x, _ROUNDER), scaled)
+    return let(x * like(x, 1 / math.log(2)) + like(x, _ROUNDER), scaled)
 
 
 def _log(x: Expr) -> Expr:
@@ -72,12 +73,12 @@ def _log_parts(x: Expr, terms: int, use: Callable[[Expr, Expr, Expr], Expr]) -> 
 
     With x = 2^n (1 + f) and s = f / (2 + f), log(1 + f) is 2 atanh(s).
     """
-    (high, low), root = _parts(_LN2, 2), _bits(_like(x, math.sqrt(0.5)))
+    (high, low), root = _parts(_LN2, 2), _bits(like(x, math.sqrt(0.5)))
 
     def split(shifted: Expr) -> Expr:
-        rounder = _like(x, _ROUNDER)
-        n = _from_bits((shifted >> _like(shifted, _MANTISSA)) + _bits(rounder)) - rounder
-        f = _from_bits((shifted & _like(shifted, (1 << _MANTISSA) - 1)) + root) - _like(x, 1)
+        rounder = like(x, _ROUNDER)
+        n = _from_bits((shifted >> like(shifted, _MANTISSA)) + _bits(rounder)) - rounder
+        f = _from_bits((shifted & like(shifted, (1 << _MANTISSA) - 1)) + root) - like(x, 1)
         return let(n, lambda n: let(f, lambda f: summed(n, f)))
 
     def summed(n: Expr, f: Expr) -> Expr:
@@ -85,10 +86,10 @@ def _log_parts(x: Expr, terms: int, use: Callable[[Expr, Expr, Expr], Expr]) -> 
             series = let(
                 s * s, lambda z: z * _polynomial([2 / (2 * k + 3) for k in range(terms)], z)
             )
-            return let(_like(x, 0.5) * f * f, lambda half: s * (half + series) - half)
+            return let(like(x, 0.5) * f * f, lambda half: s * (half + series) - half)
 
-        small = let(f / (_like(x, 2) + f), beyond_f) + n * _like(x, low)
-        return let(n * _like(x, high), lambda whole: let(small, lambda own: use(whole, f, own)))
+        small = let(f / (like(x, 2) + f), beyond_f) + n * like(x, low)
+        return let(n * like(x, high), lambda whole: let(small, lambda own: use(whole, f, own)))
 
     return let(_bits(x) - root, split)
 
@@ -106,11 +107,11 @@ def _single_pow(x: Expr, y: Expr) -> Expr:
 
     def quick(wide: Expr) -> Expr:
         power = _log_parts(wide, 6, lambda whole, f, small: whole + (f + small)) * _widened(y)
-        limited = tirx.Max(tirx.Min(power, _like(wide, 200)), _like(wide, -200))
+        limited = tirx.Max(tirx.Min(power, like(wide, 200)), like(wide, -200))
         return let(limited, lambda own: _exp_in_range(own, None, 9)).astype(str(x.ty))
 
-    is_finite = (tirx.abs(value) < _like(x, math.inf) for value in (x, y))
-    is_ordinary = functools.reduce(tirx.And, is_finite, x > _like(x, 0))
+    is_finite = (tirx.abs(value) < like(x, math.inf) for value in (x, y))
+    is_ordinary = functools.reduce(tirx.And, is_finite, x > like(x, 0))
     return _or_library(is_ordinary, let(_widened(x), quick), tirx.power(x, y))
 
 
@@ -130,9 +131,9 @@ def _double_pow(x: Expr, y: Expr) -> Expr:
         def of_power(power: Expr) -> Expr:
             is_ordinary = [
                 _is_positive(x),
-                tirx.abs(y) <= _like(y, _LARGEST_EXPONENT),
+                tirx.abs(y) <= like(y, _LARGEST_EXPONENT),
                 tirx.floor(y) < y,
-                tirx.abs(power) < _like(y, 700),
+                tirx.abs(power) < like(y, 700),
             ]
             quick = _exp_in_range(power, (y - _upper_half(y)) * high + y * low, 13)
             return _or_library(functools.reduce(tirx.And, is_ordinary), quick, tirx.power(x, y))
@@ -154,28 +155,28 @@ def _turning(library: Callable[[Expr], Expr], quarters: int, x: Expr) -> Expr:
         parts = _parts(_PI / 2, 3 if _is_double(x) else 2)
         r = _less_multiple(size, _unrounded(rounded), parts).astype(str(x.ty))
         turns = _bits(rounded).astype(str(_bits(x).ty))
-        return let(r, lambda r: let(turns + _like(turns, quarters), lambda n: within(x, r, n)))
+        return let(r, lambda r: let(turns + like(turns, quarters), lambda n: within(x, r, n)))
 
     def within(x: Expr, r: Expr, n: Expr) -> Expr:
         def either(z: Expr) -> Expr:
             sine, cosine = (
                 z * _polynomial(sines, z) * r + r,
-                z * _polynomial(cosines, z) + _like(z, 1),
+                z * _polynomial(cosines, z) + like(z, 1),
             )
-            return tirx.Select((n & _like(n, 1)) > _like(n, 0), cosine, sine)
+            return tirx.Select((n & like(n, 1)) > like(n, 0), cosine, sine)
 
         width = 64 if _is_double(x) else 32
-        sign = (n >> _like(n, 1)) << _like(n, width - 1)
+        sign = (n >> like(n, 1)) << like(n, width - 1)
         if not quarters:  # the sine is odd
             sign = sign ^ (_bits(x) ^ _bits(tirx.abs(x)))
         return _from_bits(_bits(let(r * r, either)) ^ sign)
 
     def of(x: Expr) -> Expr:
         def quick(size: Expr) -> Expr:
-            rounded = size * _like(size, 2 / math.pi) + _like(size, _ROUNDER)
+            rounded = size * like(size, 2 / math.pi) + like(size, _ROUNDER)
             return let(rounded, lambda rounded: reduced(x, size, rounded))
 
-        is_ordinary = tirx.abs(x) < _like(x, _LARGEST_ANGLE)
+        is_ordinary = tirx.abs(x) < like(x, _LARGEST_ANGLE)
         return _or_library(is_ordinary, let(_widened(tirx.abs(x)), quick), library(x))
 
     return let(x, of)
@@ -184,7 +185,7 @@ def _turning(library: Callable[[Expr], Expr], quarters: int, x: Expr) -> Expr:
 _FORMS: dict[tuple[str, str], Callable[..., Expr]] = {
     ("tirx.exp", "float64"): _exp,
     ("tirx.log", "float64"): _log,
-    ("tirx.sigmoid", "float64"): lambda x: _like(x, 1) / (_like(x, 1) + _exp(_like(x, 0) - x)),
+    ("tirx.sigmoid", "float64"): lambda x: like(x, 1) / (like(x, 1) + _exp(like(x, 0) - x)),
 }
 for _dtype in "float32", "float64":
     _FORMS["tirx.pow", _dtype] = _pow
@@ -214,35 +215,30 @@ def _parts(number: Fraction, count: int) -> tuple[float, ...]:
 
 
 def _less_multiple(x: Expr, n: Expr, parts: Sequence[float]) -> Expr:
-    return let(n, lambda n: functools.reduce(lambda rest, p: n * _like(x, -p) + rest, parts, x))
+    return let(n, lambda n: functools.reduce(lambda rest, p: n * like(x, -p) + rest, parts, x))
 
 
 def _polynomial(terms: Sequence[float], x: Expr) -> Expr:
-    values = (_like(x, term) for term in reversed(terms))
+    values = (like(x, term) for term in reversed(terms))
     return functools.reduce(lambda total, term: total * x + term, values)
 
 
 def _is_positive(x: Expr) -> Expr:
     """And a normal number."""
-    return tirx.And(x >= _like(x, _SMALLEST_NORMAL), x < _like(x, math.inf))
+    return tirx.And(x >= like(x, _SMALLEST_NORMAL), x < like(x, math.inf))
 
 
 def _unrounded(rounded: Expr) -> Expr:
-    return rounded - _like(rounded, _ROUNDER)
+    return rounded - like(rounded, _ROUNDER)
 
 
 def _upper_half(x: Expr) -> Expr:
     bits = _bits(x)
-    return _from_bits(bits & _like(bits, -1 << 27))
+    return _from_bits(bits & like(bits, -1 << 27))
 
 
 def _power_of_two(n: Expr) -> Expr:
-    return _from_bits((n + _like(n, _BIAS)) << _like(n, _MANTISSA))
-
-
-def _like(vector: Expr, value: float) -> Expr:
-    dtype, _, lanes = str(vector.ty).partition("x")
-    return tirx.Broadcast(tirx.const(value if "int" in dtype else float(value), dtype), int(lanes))
+    return _from_bits((n + like(n, _BIAS)) << like(n, _MANTISSA))
 
 
 def _is_double(x: Expr) -> bool:

@@ -8,7 +8,6 @@ Magnitudes are compared by their bits, in which a NaN is above all and so cannot
 """
 
 import math
-import struct
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -16,7 +15,8 @@ from tvm import tirx
 
 from ..shapes.sizes import Extent, upper_bound
 from .code import Code, Tensor
-from .lanes import Combine, across_lanes
+from .lanes import Combine, across_lanes, like
+from .vector_math import MAGNITUDE, ROUNDER, bits_of
 
 #: Of a run of 16-bit integers. The root of 2^31 is 46,341, and rounding may add to a norm.
 MOST_NORM, MOST_WORD = 46_000, 32_767
@@ -25,10 +25,9 @@ LONGEST_RUN = 1 << 18  # of those, so that rounding cannot add too much
 ROWS_TOGETHER = 4
 _BYTE_SPAN, _BYTE_SLACK = 254.9, 0.01  # with which neither end of a run can round past a byte
 _MIDDLE_BYTE = 128
-_ROUNDER = 1.5 * 2**23  # adding it leaves a whole number in the lowest bits
 _SMALLEST = 2.0**-100  # a run that is smaller still gets this one's step, whose inverse is finite
 _MODERATE = 2.0**40  # up to this size and down to its inverse, squares can be summed
-_MAGNITUDE, _SIGN = 0x7FFFFFFF, 0x80000000
+_SIGN = 0x80000000
 
 #: From the number of a run, and a place in it, to the indices of that value in a tensor.
 Place = Callable[[tirx.Expr, tirx.Expr], Sequence[tirx.Expr]]
@@ -63,20 +62,20 @@ class WordGauge:
 
     def readings(self, values: tirx.Expr) -> list[tirx.Expr]:
         bits = _as("uint32", values)
-        return [bits & _like(bits, _MAGNITUDE), values * values]
+        return [bits & like(bits, MAGNITUDE), values * values]
 
     def scale(self, code: Code, readings: Sequence[tirx.Expr], length: int) -> Scale:
         bits, squares = readings
         peak = code.let(_at_least(_as("float32", bits), _SMALLEST))
         is_moderate = tirx.And(
-            bits > _like(bits, _bits_of(1 / _MODERATE)), bits < _like(bits, _bits_of(_MODERATE))
+            bits > like(bits, bits_of(1 / _MODERATE)), bits < like(bits, bits_of(_MODERATE))
         )
         by_norm = tirx.Select(
             is_moderate,
-            tirx.sqrt(squares) * _like(peak, 1 / MOST_NORM),
-            peak * _like(peak, math.sqrt(length) / MOST_NORM),
+            tirx.sqrt(squares) * like(peak, 1 / MOST_NORM),
+            peak * like(peak, math.sqrt(length) / MOST_NORM),
         )
-        by_peak = peak * _like(peak, 1 / (MOST_WORD - 1))
+        by_peak = peak * like(peak, 1 / (MOST_WORD - 1))
         return Scale(
             code.let(_as("float32", tirx.Max(*(_as("uint32", x) for x in (by_norm, by_peak)))))
         )
@@ -96,17 +95,17 @@ class ByteGauge:
 
     def scale(self, code: Code, readings: Sequence[tirx.Expr], length: int) -> Scale:
         highest, lowest = readings
-        sign = _like(lowest, _SIGN)
+        sign = like(lowest, _SIGN)
         above = _as("float32", highest)
         below = code.let(_as("float32", tirx.Max(lowest, sign) - sign))
-        share = _like(above, 1 / _BYTE_SPAN)
+        share = like(above, 1 / _BYTE_SPAN)
         step = code.let(_at_least(above * share + below * share, _SMALLEST))
-        is_finite = _as("uint32", step) < _like(lowest, _bits_of(math.inf))
+        is_finite = _as("uint32", step) < like(lowest, bits_of(math.inf))
         zero = tirx.Select(
-            is_finite, below / step + _like(step, _BYTE_SLACK), _like(step, _MIDDLE_BYTE)
+            is_finite, below / step + like(step, _BYTE_SLACK), like(step, _MIDDLE_BYTE)
         )
-        whole = _as("int32", zero + _like(zero, _ROUNDER))
-        whole -= _like(whole, _bits_of(_ROUNDER) - self._least)
+        whole = _as("int32", zero + like(zero, ROUNDER))
+        whole -= like(whole, bits_of(ROUNDER) - self._least)
         return Scale(step, code.let(whole.astype(str(step.ty))))
 
 
@@ -149,7 +148,7 @@ def round_runs(
         ]
         step, zero = gauge.scale(code, totals, upper_bound(vectors) * code.lanes)
         code.store(into.steps, lanes(first + start), step)
-        code.store(inverses, lanes(start), _like(step, 1) / step)
+        code.store(inverses, lanes(start), like(step, 1) / step)
         if into.zeros is not None:
             code.store(into.zeros, lanes(first + start), zero)
     with code.loop(runs) as run:
@@ -166,7 +165,7 @@ def round_runs(
         write(lambda values: values, inverse := code.let(code.spread(inverses[run])))
         if keeps_signs:
             with code.when(_is_infinite(step)):
-                write(_signs_of_infinities, _like(inverse, 1))
+                write(_signs_of_infinities, like(inverse, 1))
 
 
 def gauged(
@@ -176,7 +175,7 @@ def gauged(
     lanes = code.vector(0)
     totals = [code.scratch((code.lanes,), dtype) for dtype in gauge.dtypes]
     for total in totals:
-        code.store(total, [lanes], _like(total[lanes], 0))
+        code.store(total, [lanes], like(total[lanes], 0))
     with code.loop(count) as i:
         readings = gauge.readings(code.let(vector(i)))
         for total, combine, reading in zip(totals, gauge.combines, readings, strict=True):
@@ -186,40 +185,30 @@ def gauged(
 
 def rounded(values: tirx.Expr, inverse: tirx.Expr, zero: tirx.Expr | None = None) -> tirx.Expr:
     """Words of 32 bits, whose lower halves are the integers. One multiply-add does all of it."""
-    rounder = _like(values, _ROUNDER)
+    rounder = like(values, ROUNDER)
     offset = rounder if zero is None else _as("float32", _as("int32", zero + rounder))
     return _as("int32", values * inverse + offset)
 
 
 def _is_infinite(step: tirx.Expr) -> tirx.Expr:
     bits = _as("uint32", step)
-    return tirx.EQ(bits, _like(bits, _bits_of(math.inf)))
+    return tirx.EQ(bits, like(bits, bits_of(math.inf)))
 
 
 def _signs_of_infinities(values: tirx.Expr) -> tirx.Expr:
     """And zero for the others. Times an infinite step, the sums then have the right sign."""
     bits = _as("uint32", values)
-    one = (bits & _like(bits, _SIGN)) | _like(bits, _bits_of(1.0))
-    is_one = _is_infinite(bits & _like(bits, _MAGNITUDE))
-    return _as("float32", tirx.Select(is_one, one, _like(bits, 0)))
+    one = (bits & like(bits, _SIGN)) | like(bits, bits_of(1.0))
+    is_one = _is_infinite(bits & like(bits, MAGNITUDE))
+    return _as("float32", tirx.Select(is_one, one, like(bits, 0)))
 
 
 def _at_least(magnitude: tirx.Expr, least: float) -> tirx.Expr:
     bits = _as("uint32", magnitude)
-    return _as("float32", tirx.Max(bits, _like(bits, _bits_of(least))))
+    return _as("float32", tirx.Max(bits, like(bits, bits_of(least))))
 
 
 def _as(dtype: str, value: tirx.Expr) -> tirx.Expr:
     """The same bits."""
     lanes = value.ty.dtype.lanes
     return tirx.reinterpret(f"{dtype}x{lanes}" if lanes > 1 else dtype, value)
-
-
-def _like(other: tirx.Expr, number: float) -> tirx.Expr:
-    dtype, _, lanes = str(other.ty).partition("x")
-    value = tirx.const(float(number) if dtype == "float32" else number, dtype)
-    return tirx.Broadcast(value, int(lanes)) if lanes else value
-
-
-def _bits_of(number: float) -> int:
-    return int(struct.unpack("I", struct.pack("f", number))[0])

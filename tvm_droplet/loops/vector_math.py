@@ -17,9 +17,9 @@ from tvm.tirx import Expr
 # ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
 _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
-_ROUNDER = 1.5 * 2**23  # adding it leaves a whole number in the lowest bits
+ROUNDER = 1.5 * 2**23  # adding it leaves a whole number in the lowest bits
 _MANTISSA, _BIAS = 23, 127
-_INFINITY, _MAGNITUDE = 0x7F800000, 0x7FFFFFFF
+_INFINITY, MAGNITUDE = 0x7F800000, 0x7FFFFFFF
 _ERF_IS_ONE = 4  # from here on, in float32
 # TVM's formulas for these cancel near zero, so in float64 they go to the C library.
 _INEXACT_IN_TVM = ("tirx.tanh", "tirx.atanh")
@@ -33,7 +33,7 @@ def with_vector_math(func: tirx.PrimFunc) -> tirx.PrimFunc:
         if name == "tirx.rsqrt":  # TVM makes the same of it, but only for one lane at a time
             return tirx.const(1, str(call.ty).partition("x")[0]) / tirx.sqrt(call.args[0])
         if name == "tirx.isnan" and str(call.args[0].ty) == "float32":  # TVM's is no vector
-            return (_bits(call.args[0]) & _MAGNITUDE) > _INFINITY
+            return (_bits(call.args[0]) & MAGNITUDE) > _INFINITY
         form = _FORMS.get(name)
         return let(call.args[0], form) if form and str(call.ty) == "float32" else call
 
@@ -51,26 +51,26 @@ def _exp_in_range(x: Expr) -> Expr:
     """2^n e^r, with the power in two factors, since 2^n alone may not be a normal number."""
 
     def scaled(rounded: Expr) -> Expr:
-        n, power = rounded - _float(_ROUNDER), _bits(rounded) - _bits_of(_ROUNDER)
+        n, power = rounded - _float(ROUNDER), _bits(rounded) - bits_of(ROUNDER)
         rest = let(n * _float(-_LN2_LOW) + (n * _float(-_LN2_HIGH) + x), near_one)
         return rest * _power_of_two(power >> 1) * _power_of_two(power - (power >> 1))
 
     def near_one(r: Expr) -> Expr:
         return (_polynomial(_exp_terms(), r) * r + _float(1)) * r + _float(1)
 
-    return let(x * _float(1 / math.log(2)) + _float(_ROUNDER), scaled)
+    return let(x * _float(1 / math.log(2)) + _float(ROUNDER), scaled)
 
 
 def _log(x: Expr) -> Expr:
     """n ln 2 + log(1 + f), with 1 + f between the roots of a half and of two."""
     is_tiny = _bits(x) < (1 << _MANTISSA)
-    normal = _bits(tirx.Select(is_tiny, x * _float(2**_MANTISSA), x)) - _bits_of(math.sqrt(0.5))
+    normal = _bits(tirx.Select(is_tiny, x * _float(2**_MANTISSA), x)) - bits_of(math.sqrt(0.5))
 
     def from_parts(shifted: Expr) -> Expr:
         n = ((shifted >> _MANTISSA) - tirx.Select(is_tiny, _int(_MANTISSA), _int(0))).astype(
             "float32"
         )
-        fraction = _from_bits((shifted & ((1 << _MANTISSA) - 1)) + _bits_of(math.sqrt(0.5)))
+        fraction = _from_bits((shifted & ((1 << _MANTISSA) - 1)) + bits_of(math.sqrt(0.5)))
 
         def total(f: Expr) -> Expr:
             small = (_polynomial(_log_terms(), f) * f + _float(-0.5)) * (f * f)
@@ -79,9 +79,7 @@ def _log(x: Expr) -> Expr:
         return let(fraction - _float(1), total)
 
     # By their bits, since TVM lets LLVM assume that no comparison meets a NaN.
-    undefined = tirx.Select(
-        (_bits(x) & _MAGNITUDE) > 0, _int(_MAGNITUDE), _int(_bits_of(-math.inf))
-    )
+    undefined = tirx.Select((_bits(x) & MAGNITUDE) > 0, _int(MAGNITUDE), _int(bits_of(-math.inf)))
     special = tirx.Select(_bits(x) >= _INFINITY, x, _from_bits(undefined))
     is_ordinary = tirx.all(_bits(x) > 0, _bits(x) < _INFINITY)
     return tirx.Select(is_ordinary, let(normal, from_parts), special)
@@ -117,14 +115,14 @@ def _one_minus_exp(y: Expr) -> Expr:
     """For y from -87 to 0. As (1 - 2^n) - 2^n (e^r - 1), it keeps a small result where n is 0."""
 
     def scaled(rounded: Expr) -> Expr:
-        rest = let((rounded - _float(_ROUNDER)) * _float(-math.log(2)) + y, beyond_one)
+        rest = let((rounded - _float(ROUNDER)) * _float(-math.log(2)) + y, beyond_one)
         power = _from_bits((_bits(rounded) << _MANTISSA) + (_BIAS << _MANTISSA))
         return let(power, lambda p: let(_float(1) - p, lambda whole: whole - p * rest))
 
     def beyond_one(r: Expr) -> Expr:
         return _polynomial(_exp_terms(), r) * (r * r) + r
 
-    return let(y * _float(1 / math.log(2)) + _float(_ROUNDER), scaled)
+    return let(y * _float(1 / math.log(2)) + _float(ROUNDER), scaled)
 
 
 def _atan(x: Expr) -> Expr:
@@ -179,11 +177,11 @@ def _series(function: Callable[[float], float], end: float, degree: int) -> Call
 
 
 def _size_of(x: Expr) -> Expr:
-    return _from_bits(_bits(x) & _MAGNITUDE)
+    return _from_bits(_bits(x) & MAGNITUDE)
 
 
 def _with_sign_of(x: Expr, size: Expr) -> Expr:
-    return _from_bits(_bits(size) | (_bits(x) & ~_MAGNITUDE))
+    return _from_bits(_bits(size) | (_bits(x) & ~MAGNITUDE))
 
 
 def _sigmoid(x: Expr) -> Expr:
@@ -194,11 +192,11 @@ def decay(x: Expr) -> Expr:
     """A cheaper ``exp`` for sums, right to 4e-6: 0 from -88 down, and infinite from 88.4 to 89."""
 
     def scaled(x: Expr, rounded: Expr) -> Expr:
-        rest = let((rounded - _float(_ROUNDER)) * _float(-math.log(2)) + x, _exp_near_zero)
+        rest = let((rounded - _float(ROUNDER)) * _float(-math.log(2)) + x, _exp_near_zero)
         return rest * _from_bits((_bits(rounded) << _MANTISSA) + (_BIAS << _MANTISSA))
 
     def of_limited(x: Expr) -> Expr:
-        return let(x * _float(1 / math.log(2)) + _float(_ROUNDER), lambda n: scaled(x, n))
+        return let(x * _float(1 / math.log(2)) + _float(ROUNDER), lambda n: scaled(x, n))
 
     return let(tirx.Max(_float(-88), x), of_limited)
 
@@ -311,5 +309,5 @@ def _from_bits(bits: Expr) -> Expr:
     return tirx.reinterpret("float32", bits)
 
 
-def _bits_of(value: float) -> int:
+def bits_of(value: float) -> int:
     return int(np.float32(value).view(np.int32))

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from ..runtime.metadata import Accuracy
+from .units import printable
 
 
 def error_text(accuracy: Accuracy) -> str:
@@ -20,9 +21,9 @@ def accuracy_lines(accuracy: Accuracy) -> list[str]:
 
 
 def layer_lines(accuracy: Accuracy) -> list[str]:
-    """Each layer with its arithmetic. A name may hold anything, and must not steer a terminal."""
+    """Each layer with its arithmetic."""
     width = max(map(len, accuracy.layers.values()), default=0)
     return [
-        f"    {arithmetic.ljust(width)}  {layer if layer.isprintable() else ascii(layer)}"
+        f"    {arithmetic.ljust(width)}  {printable(layer)}"
         for layer, arithmetic in accuracy.layers.items()
     ]

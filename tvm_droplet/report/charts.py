@@ -53,9 +53,7 @@ def latency_figure(history: RunHistory) -> Figure:
         top = 1.1 * min(max(secs), _SLOWEST_SHOWN * latencies[-1])
     axes.set_xlim(left=0)
     axes.set_ylim(0, top)
-    axes.yaxis.set_major_formatter(
-        ticker.FuncFormatter(lambda y, _: units.latency(y) if y else "0")
-    )
+    axes.yaxis.set_major_formatter(_latency_ticks())
     figure.legend(loc="outside upper center", ncols=3, frameon=False)
     return figure
 
@@ -70,9 +68,7 @@ def profile_figure(profile: Profile) -> Figure:
         least = [secs if own == kind else 0.0 for own, secs in bounds]
         axes.barh(rows, least, 0.45, color=colour, label=f"at the limit of {kind}")
     axes.set_yticks(rows, [kernel.name[-48:] for kernel in kernels], fontsize=8, parse_math=False)
-    axes.xaxis.set_major_formatter(
-        ticker.FuncFormatter(lambda x, _: units.latency(x) if x else "0")
-    )
+    axes.xaxis.set_major_formatter(_latency_ticks())
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper center", ncols=3, frameon=False)
     return figure
@@ -110,12 +106,14 @@ def error_figure(offers: list[Offer], exact_secs: float, tolerance: float | None
     axes.set_xlabel("the largest relative error on the search's examples")
     axes.set_ylabel("latency")
     axes.set_ylim(bottom=0, top=1.1 * exact_secs)
-    axes.yaxis.set_major_formatter(
-        ticker.FuncFormatter(lambda y, _: units.latency(y) if y else "0")
-    )
+    axes.yaxis.set_major_formatter(_latency_ticks())
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper center", ncols=4, frameon=False)
     return figure
+
+
+def _latency_ticks() -> ticker.Formatter:
+    return ticker.FuncFormatter(lambda secs, _: units.latency(secs) if secs else "0")
 
 
 def _mark_phases(axes: Axes, trials: list[Trial]) -> None:

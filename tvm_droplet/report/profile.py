@@ -62,8 +62,8 @@ def _by_size(profile: Profile) -> Iterator[str]:
 
 
 def nodes_text(kernel: KernelProfile) -> str:
-    """As many as fit a line. A name may hold anything, and must not steer a terminal."""
-    names = [name if name.isprintable() else ascii(name) for name in kernel.nodes]
+    """As many as fit a line."""
+    names = list(map(units.printable, kernel.nodes))
     count = sum(len(", ".join(names[: n + 1])) <= _NODES_WIDTH for n in range(1, len(names))) + 1
     shown = ", ".join(names[:count])
     return f"{shown} and {len(names) - count} more" if len(names) > count else shown

@@ -14,3 +14,8 @@ def duration(secs: float) -> str:
     if hours:
         return f"{hours}h{minutes:02}m"
     return f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"
+
+
+def printable(name: str) -> str:
+    """A name may hold anything, and must not steer a terminal."""
+    return name if name.isprintable() else ascii(name)

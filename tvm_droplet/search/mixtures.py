@@ -6,14 +6,12 @@ whether a mixture keeps the tolerance is measured.
 """
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from ..experience.mixtures import Mixtures, Point
-
-Mixture = Mapping[str, str]
+from ..experience.mixtures import Mixture, Mixtures, Point
 
 #: By which the error on another input may be above the usual one. Three are too few: the spread is
 #: known only roughly, and the search favours the mixtures in which it happens to look small.
@@ -93,11 +91,9 @@ class MixtureDescent:
     def _uniform(self, name: str) -> Mixture:
         return dict.fromkeys(self.record.savings[name], name)
 
-    def _known(self, mixture: Mixture) -> Point | None:
-        return next((point for point in self.record.points if point.mixture == mixture), None)
-
     def _point(self, mixture: Mixture) -> Point:
-        if (point := self._known(mixture)) is None:
+        point = next((point for point in self.record.points if point.mixture == mixture), None)
+        if point is None:
             self.record.points.append(point := Point(dict(mixture), self.errors_of(mixture)))
         return point
 
@@ -105,9 +101,9 @@ class MixtureDescent:
         return needed_tolerance(self._point(mixture).errors) <= self.tolerance
 
     def _look_into_layers(self) -> None:
-        """Measure each step alone: first those of the arithmetic that errs most."""
-        uniform = {x: self._known(self._uniform(x)) for x in self._arithmetics}
-        needs = {name: needed_tolerance(point.errors) for name, point in uniform.items() if point}
+        """Measure each step alone."""
+        uniform = {x: self._point(self._uniform(x)) for x in self._arithmetics}
+        needs = {name: needed_tolerance(point.errors) for name, point in uniform.items()}
         # One that cannot even be had in all layers comes before any that is further off still.
         order = sorted(needs, key=lambda x: (needs[x] <= self.tolerance, needs[x]))
         for name in (x for x in order if needs[x] > _NEGLIGIBLE * self.tolerance):
@@ -160,8 +156,8 @@ class MixtureDescent:
     def _variances(self) -> Iterator[tuple[tuple[str, str], float]]:
         """Of each step. One that was not measured alone has an even share of its arithmetic's."""
         for name in self._arithmetics:
-            if uniform := self._known(self._uniform(name)):
-                share = float(np.mean(np.square(uniform.errors))) / len(uniform.mixture)
-                alone = self.record.errors_alone.get(name, {})
-                for layer in uniform.mixture:
-                    yield (layer, name), alone[layer] ** 2 if layer in alone else share
+            uniform = self._point(self._uniform(name))
+            share = float(np.mean(np.square(uniform.errors))) / len(uniform.mixture)
+            alone = self.record.errors_alone.get(name, {})
+            for layer in uniform.mixture:
+                yield (layer, name), alone[layer] ** 2 if layer in alone else share

@@ -100,6 +100,11 @@ def runs_here(target: Target) -> bool:
     return _obstacle(target) is None
 
 
+def runnable_here(target: Target) -> Target:
+    """Code for a machine that this one cannot stand in for is compiled for this CPU instead."""
+    return target if runs_here(target) else host_target()
+
+
 def reference_target(target: Target) -> Target:
     """For computing what a schedule should give: a CPU on this machine."""
     return target if target.kind.name == "llvm" and runs_here(target) else host_target()

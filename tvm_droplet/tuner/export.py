@@ -15,7 +15,7 @@ from ..compiler.variants import Scheduled, schedule
 from ..errors import TuningError
 from ..runtime.tensors import Arrays
 from ..targets.machine import TargetMachine
-from ..targets.target import device_kind, host_target, runs_here
+from ..targets.target import device_kind, runnable_here, runs_here
 from .interface import interface_of, symbols_of
 from .workload import Workload
 
@@ -52,7 +52,7 @@ def check_twins(
     if not runs_here(target) and device_kind(target) != "cpu":
         return [*model.unchecked, "the branches that its inputs do not take, on the GPU"]
     try:
-        here = target if runs_here(target) else host_target()
+        here = runnable_here(target)
         dropped = [probe for twin in twins for probe in check(twin, database, here)]
     except Unsound as fault:
         raise TuningError(f"{path} was not written, for {fault}") from None

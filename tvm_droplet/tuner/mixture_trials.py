@@ -9,10 +9,11 @@ from tvm import relax
 from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
-from ..compiler.mixing import Mixer, Mixture
+from ..compiler.mixing import Mixer
 from ..compiler.variants import schedule
 from ..cpu.arithmetics import ARITHMETICS, INT8, Arithmetic
 from ..cpu.cpu import Cpu
+from ..experience.mixtures import Mixture
 from ..layers.channels import Channels
 from ..measure.profiling import ModelClock, Timing
 from ..measure.turns import take_turns

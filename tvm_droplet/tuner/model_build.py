@@ -16,7 +16,7 @@ from ..program.models import in_memory
 from ..program.program import Program
 from ..runtime.dimensions import Sizes, format_sizes
 from ..runtime.tensors import Arrays
-from ..targets.target import host_target, runs_here
+from ..targets.target import runnable_here
 from ..verify.inputs import draw_inputs
 
 
@@ -36,10 +36,8 @@ class Built:
 
     @staticmethod
     def around(model: Lowered, program: Program, target: Target) -> "Built":
-        """The code for a CPU that this one cannot stand in for is compiled for this one."""
-        target = target if runs_here(target) else host_target()
         inputs = [spec.checked(model.reference.inputs[spec.name]) for spec in model.inputs]
-        engine = in_memory(program, signature_of(model), target)
+        engine = in_memory(program, signature_of(model), runnable_here(target))
         return Built(model, program, ModelClock(engine, inputs))
 
     def run(self, arrays: Arrays) -> list[np.ndarray]:

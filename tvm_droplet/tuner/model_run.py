@@ -31,6 +31,7 @@ from .model_figures import figures_of, figures_secs
 from .model_layers import ModelLayers
 from .narrowing import Narrowing
 from .result import Result
+from .resuming import with_recorded_tasks
 from .run import Run
 from .workload import Task
 
@@ -90,8 +91,7 @@ class ModelRun(Run):
 
     def _take_up(self, model: Lowered) -> None:
         workload = self.workload.with_model(model, self.machine.target)
-        database = self.directory.database
-        self._adopt(workload.promoting(lambda task: best_secs(database, task.mod) is not None))
+        self._adopt(with_recorded_tasks(workload, self.directory))
         self._describe()
 
     def _search(self) -> None:
@@ -209,10 +209,12 @@ class ModelRun(Run):
         if (descent := self._descent) is None:
             return
         model, target = descent.model, self.machine.target
+        tuned: Built | None
         if model.exact and self._narrowing:  # other schedules may have changed its last bits
-            model = self._narrowing.checked().model
-            self._take_up(model)
-        tuned = Built.of(model, self.directory.database, target)
+            tuned = self._narrowing.checked()
+            self._take_up(tuned.model)
+        else:
+            tuned = Built.of(model, self.directory.database, target)
         untuned = self._untuned or Built.of(with_choices(model, {}), None, target)
         assert tuned and untuned
         figures = figures_of(tuned, untuned, threads_of(target))

@@ -9,10 +9,10 @@ from typing import TypeVar
 
 from tvm.target import Target
 
-from ..compiler.mixing import Mixture
 from ..compiler.variants import Lowered
 from ..cpu.arithmetics import ARITHMETICS, EXACT
 from ..errors import InputError
+from ..experience.mixtures import Mixture
 from ..graph.origins import nodes_in_origin
 from ..runtime.metadata import Accuracy
 from ..search.mixtures import MixtureDescent, fastest, needed_tolerance
@@ -154,15 +154,19 @@ class Narrowing:
                 trials.compile(name)
                 secs, new = time.monotonic() - start, [*new, name]
         if new:
-            record.secs, savings = self._compiled(lambda _: trials.savings())({})
+            self._compile_stored()
+            record.secs, savings = trials.savings()
             record.savings |= savings
+
+    def _compile_stored(self) -> None:
+        for name in filter(self._record.savings.get, self._allowed):
+            self._trials.compile(name)
 
     def _compiled(self, measure: Callable[[Mixture], T]) -> Callable[[Mixture], T]:
         """A resumed run compiles the stored arithmetics only if it has something to measure."""
 
         def measured(mixture: Mixture) -> T:
-            for name in filter(self._record.savings.get, self._allowed):
-                self._trials.compile(name)
+            self._compile_stored()
             return measure(mixture)
 
         return measured
