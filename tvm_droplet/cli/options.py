@@ -63,6 +63,13 @@ def sizes(text: str) -> tuple[str, tuple[int, ...]]:
     return name, tuple(map(int, words))
 
 
+def pair(text: str) -> tuple[str, str]:
+    first, _, second = text.partition("=")
+    if not (first and second):
+        raise ArgumentTypeError(f"must be like hidden=next_hidden, not {text!r}")
+    return first, second
+
+
 def by_name(flag: str, entries: Sequence[tuple[str, T]]) -> dict[str, T]:
     """The values of a flag that may be repeated."""
     names = [name for name, _ in entries]

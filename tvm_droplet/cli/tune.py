@@ -10,7 +10,7 @@ from ..errors import InputError
 from ..targets.target import resolve_target
 from ..tuner.api import tune
 from .inputs import read_inputs
-from .options import by_name, shape, share, sizes
+from .options import by_name, pair, shape, share, sizes
 from .options import path as expanded
 from .running import add_run_arguments, run_and_print
 
@@ -59,6 +59,14 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--tolerance", type=share, metavar="2e-3", help="the relative error that outputs may have")
     add("--outputs", metavar="NAME,...", help="cut an ONNX model after these values")
     add("--start-at", metavar="NAME,...", help="cut it before these, which become its inputs")
+    add(
+        "--state",
+        type=pair,
+        action="append",
+        default=[],
+        metavar="INPUT=OUTPUT",
+        help="a state is to pass this output back as that input",
+    )
     add("--target", help="a name, a tag, JSON or 'llvm -mcpu=...' (default: this CPU)")
 
 
@@ -80,6 +88,7 @@ def run(args: Namespace) -> None:
         "tolerance": args.tolerance,
         "outputs": None if args.outputs is None else args.outputs.split(","),
         "start_at": None if args.start_at is None else args.start_at.split(","),
+        "state": by_name("--state", args.state),
     }
     if args.also_for and not args.deploy:
         raise InputError("--also-for goes with --deploy")

@@ -149,7 +149,7 @@ def examine(
     dropped: list[str] = []
     for signature, its_references in zip(signatures, references, strict=True):
         for reference in trial.rounds(its_references):
-            verdict = reference.judge(partial(_run, trial, signature))
+            verdict = trial.judge(reference, partial(_run, trial, signature))
             if verdict.fault:
                 return f"{signature.name} is wrong: {verdict.fault}", dropped
             if verdict.dropped:

@@ -12,18 +12,16 @@ from tvm.target import Target
 
 from ..errors import InputError, cause
 from ..experience.experience import Experience
-from ..frontend.model import Imported
+from ..frontend.model import Imported, outputs_of
 from ..graph.choices import Choices, Decision
 from ..graph.origins import ancestry_of
 from ..graph.relax_graph import kernels
 from ..graph.repeats import has_open_loops
 from ..layers.winograd import DIRECT
-from ..program.models import has_native_runtime, in_memory, tensors_in
+from ..program.models import has_native_runtime, in_memory
 from ..runtime.metadata import Signature
 from ..runtime.on_tvm import model_of
-from ..runtime.tensors import TensorSpec, specs_of
-from ..shapes.ranges import formula_of
-from ..shapes.sizes import size_of
+from ..runtime.tensors import specs_of
 from ..targets.target import device_kind, runnable_here, threads_of
 from ..verify.agreement import model_tolerance
 from ..verify.on_trial import OnTrial
@@ -67,7 +65,7 @@ def check(model: Lowered, database: ms.Database | None, target: Target) -> list[
     dropped = []
     for reference in trial.rounds(model.references()):
         with _blaming(reference):
-            verdict = reference.judge(trial.library.run)
+            verdict = trial.judge(reference, trial.library.run)
         if verdict.fault:
             raise Unsound(verdict.fault, reference)
         if verdict.dropped:
@@ -92,18 +90,20 @@ def signature_of(model: Lowered) -> Signature:
     """Its library's inputs and outputs, with formulas for the sizes that vary."""
     outputs = specs_of(model.reference.output_names, model.reference.outputs)
     if model.ranges is None:
-        return Signature(model.name, "main", model.inputs, outputs, accuracy=model.accuracy)
-    pairs = zip(outputs, _outputs_of(model), strict=True)
+        return Signature(
+            model.name,
+            "main",
+            model.inputs,
+            outputs,
+            accuracy=model.accuracy,
+            carried=model.carried,
+        )
+    pairs = zip(outputs, outputs_of(model.mod, model.dimensions), strict=True)
     outputs = tuple(replace(spec, shape=own.shape) for spec, own in pairs)
     inputs, dimensions = model.ranges.inputs, model.dimensions
-    return Signature(model.name, "main", inputs, outputs, (), dimensions, model.accuracy)
-
-
-def _outputs_of(model: Lowered) -> Iterator[TensorSpec]:
-    """As the graph has them."""
-    for number, kind in enumerate(tensors_in(model.mod["main"].body.body.ty)):
-        shape = tuple(formula_of(size_of(size), model.dimensions) for size in kind.shape)
-        yield TensorSpec(str(number), shape, str(kind.dtype))
+    return Signature(
+        model.name, "main", inputs, outputs, (), dimensions, model.accuracy, model.carried
+    )
 
 
 @contextlib.contextmanager
@@ -130,7 +130,7 @@ def _on_trial(model: Lowered, database: ms.Database | None, target: Target) -> O
     (mod, program), signature = schedule(model, database, target), signature_of(model)
     if program:
         # So that the check can tell if they are not the reference's.
-        signature = replace(signature, outputs=tuple(_outputs_of(model)))
+        signature = replace(signature, outputs=tuple(outputs_of(model.mod, model.dimensions)))
         return OnTrial.native(signature, in_memory(program, signature, target))
     device = tvm.device(device_kind(target))
     return OnTrial(model_of(compile_module(mod, target), signature, device, threads_of(target)))
@@ -193,6 +193,8 @@ def _checked(
         ranges=model.ranges,
         unchecked=model.unchecked,
         open_peer=model.open_peer,
+        carrying=model.carrying if has_native_runtime(target) else None,
+        noise=model.noise,
         lowerings=lowerings,
         sites=choices.sites,
         ancestry=ancestry_of(model.mod),

@@ -27,6 +27,7 @@ from ..graph.convolutions import (
 )
 from ..graph.instances import Restated, in_the_models_terms, with_carrier, without_carrier
 from ..graph.legalize import vectorisable_rules
+from ..graph.marks import TAKES_BYTES, has_mark
 from ..graph.observed import observed_calls
 from ..graph.padding import pad_before_moving
 from ..graph.patterns import Graph, rewritten
@@ -66,12 +67,15 @@ class Form(NamedTuple):
     templates: bool = False
     winograd: bool = False
     fallback: str = ""  # what a model keeps if this form fails its check
+    in_bytes: bool = False  # the activations of products that the file has marked so
 
 
 def forms_for(mod: tvm.IRModule, target: Target) -> list[Form]:
     """The fastest first. Each later one leaves out something that may have failed the check."""
     has_images = bool(_image_ranks(mod))
     on_cpu, forms = target.kind.name == "llvm", []
+    if on_cpu and has_mark(mod, TAKES_BYTES):
+        forms.append(Form(has_images, True, False, "its activations in floats; with bytes", True))
     if on_cpu and has_images:
         forms.append(Form(True, True, True, "its slower convolutions; with Winograd's"))
     if on_cpu:
@@ -151,7 +155,14 @@ def as_kernels(
     elif form.templates:
         points = [values_at(dimensions, sizes) for sizes in tuned_sizes(dimensions)]
         context = Context(
-            mod, cpu, choices, earlier, points, may_transform=form.winograd, rounding=rounding
+            mod,
+            cpu,
+            choices,
+            earlier,
+            points,
+            may_transform=form.winograd,
+            may_take_bytes=form.in_bytes,
+            rounding=rounding,
         )
         mod, packings = with_layers(mod, context), context.packings
     mod = _run(

@@ -17,7 +17,7 @@ from ..layers.context import Packings, Rounding
 from ..program.models import native_program
 from ..program.program import Program
 from ..runtime.dimensions import Dimension
-from ..runtime.metadata import Accuracy
+from ..runtime.metadata import Accuracy, Signature
 from ..runtime.tensors import Arrays
 from ..verify.allowed_error import Within
 from ..verify.reference import Reference
@@ -120,4 +120,7 @@ def schedule(model: Lowered, database: ms.Database | None, target: Target) -> Sc
     """Each kernel with its best record in `database`, or else as it starts."""
     mod, _ = apply_schedules(model.mod, database, target, model.experience, model.dimensions)
     is_needed = bool(model.ranges) or has_open_loops(mod)
-    return Scheduled(mod, native_program(mod, target, model.ancestry, is_needed=is_needed))
+    signature = Signature("main", "main", (), dimensions=model.dimensions, carried=model.carried)
+    return Scheduled(
+        mod, native_program(mod, target, model.ancestry, signature, is_needed=is_needed)
+    )

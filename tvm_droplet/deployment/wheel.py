@@ -16,13 +16,16 @@ from .names import WHEEL_MARK, as_in_a_wheel
 _PACKAGE = Path(__file__).parents[1]
 _RUNTIME = (
     "__init__",
+    "carried",
     "conversion",
     "cores",
     "deployed",
     "dimensions",
     "library",
     "metadata",
+    "partial_calls",
     "snapshot",
+    "state",
     "tensors",
 )
 _MODULES = ["errors.py", *(f"runtime/{name}.py" for name in _RUNTIME)]

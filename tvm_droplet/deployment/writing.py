@@ -68,7 +68,13 @@ def write_deployment(
 def _link(builds: Sequence[Build], signature: Signature, linker: list[str], files: Files) -> None:
     last, threads = builds[-1], max(threads_of(build.target) for build in builds)
     machine = architecture_of(last.target), last.cpu, required_features(last.target)
-    metadata = Metadata(DEPLOYMENT, [replace(signature, symbol=files.name)], threads, *machine)
+    metadata = Metadata(
+        DEPLOYMENT,
+        [replace(signature, symbol=files.name)],
+        threads,
+        *machine,
+        optional_outputs=True,
+    )
     link(builds, metadata, linker, files.library)
     files.header.write_text(rendered("public.h", metadata, glibc=glibc_of(files.library)))
 

@@ -1,13 +1,17 @@
 """A model as the front end hands it to the compiler: a graph, and the means to check it."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple
 
 import tvm
 
+from ..graph.relax_graph import tensors_in
+from ..runtime.carried import Carried
 from ..runtime.dimensions import Dimension
 from ..runtime.tensors import TensorSpec
+from ..shapes.ranges import formula_of
+from ..shapes.sizes import size_of
 from ..verify.reference import Reference, Run
 
 
@@ -16,6 +20,12 @@ class Ranges(NamedTuple):
     inputs: tuple[TensorSpec, ...]  # with formulas for their shapes
     #: From the ordinary reference, those at other sizes.
     references: Callable[[Reference], Iterable[Reference]]
+
+
+class Carrying(NamedTuple):
+    carried: Carried
+    #: From the ordinary reference, one of several calls that go on from each other.
+    conversation: Callable[[Reference], Reference]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -37,6 +47,13 @@ class Model:
     unchecked: tuple[str, ...] = ()
     #: ONNX Runtime at its fastest, on a number of threads.
     open_peer: Callable[[int], Run] | None = None
+    carrying: Carrying | None = None
+    #: If it rounds its activations: the relative error by which two right builds may differ.
+    noise: float = 0.0
+
+    @property
+    def carried(self) -> Carried | None:
+        return self.carrying.carried if self.carrying else None
 
     @property
     def dimensions(self) -> tuple[Dimension, ...]:
@@ -47,6 +64,8 @@ class Model:
         yield self.reference
         if self.ranges:
             yield from self.ranges.references(self.reference)
+        if self.carrying:
+            yield self.carrying.conversation(self.reference)
         yield from self.probes(self.reference)
 
 
@@ -60,3 +79,10 @@ class Imported(Model):
     switchable: "Imported | None" = None
     #: If it is quantised: the model cut into its layers, which can be held to a tight tolerance.
     by_layer: "Imported | None" = None
+
+
+def outputs_of(mod: tvm.IRModule, dimensions: Sequence[Dimension]) -> Iterator[TensorSpec]:
+    """As the graph has them, with numbers for names."""
+    for number, kind in enumerate(tensors_in(mod["main"].body.body.ty)):
+        shape = tuple(formula_of(size_of(size), dimensions) for size in kind.shape)
+        yield TensorSpec(str(number), shape, str(kind.dtype))

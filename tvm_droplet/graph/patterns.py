@@ -50,6 +50,11 @@ class Graph:
         """That of a ``call_tir`` which the graph has had from the start."""
         return self._mod[call.args[0]]
 
+    def is_marked(self, call: relax.Call | Found, mark: str) -> bool:
+        """Whether it is such a call, and its kernel has one of the `graph.marks`."""
+        is_known = operator_of(call) == "call_tir" and call.args[0].name_hint in self._mod
+        return is_known and mark in self.kernel(call).attrs
+
     def emit(self, value: relax.Expr) -> relax.Expr:
         return self.builder.emit(value)
 

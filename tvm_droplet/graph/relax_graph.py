@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 from typing import TypeVar
 
 import tvm
@@ -23,6 +24,13 @@ def named(name: str, pattern: int = FUSES_EPILOGUE) -> dict[str, object]:
 
 def kernels(mod: tvm.IRModule) -> dict[tvm.ir.GlobalVar, tirx.PrimFunc]:
     return {name: func for name, func in mod.functions_items() if isinstance(func, tirx.PrimFunc)}
+
+
+def tensors_in(kind: tvm.ir.Type) -> Iterator[relax.TensorType]:
+    for item in kind.fields if isinstance(kind, relax.TupleType) else ():
+        yield from tensors_in(item)
+    if isinstance(kind, relax.TensorType):
+        yield kind
 
 
 def has_graph(mod: tvm.IRModule) -> bool:

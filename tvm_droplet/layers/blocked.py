@@ -150,7 +150,9 @@ class Blocked(Layer):
         operand = None
         if self.prepares(settings):
             operand = self.new_operand(code, self.rows)
-            with self._jobs(code, ceil_div(self.rows, self.prepared_rows)) as (group,):
+            groups = ceil_div(self.rows, self.prepared_rows)
+            is_one_row = settings.get(MOST) == 1  # as for a decoder's token
+            with code.loops([groups]) if is_one_row else self._jobs(code, groups) as (group,):
                 row = group * self.prepared_rows
                 self.prepare(code, settings, row, operand, row)
         parts = min(self.cpu.cores, count) if settings["shared"] == "columns" else 1

@@ -15,10 +15,12 @@ from ..loops.loop_nest import nodes_of
 from .assembly import match_concatenation
 from .attention import Attention
 from .borders import match_borders
+from .byte_unpacking import ByteUnpacking
 from .context import Context
 from .convolution import Convolution
 from .dense import Dense
 from .depthwise import Depthwise
+from .few_bits import match_lookup
 from .grouped import Grouped
 from .in_order import match_running_sum, match_scatter
 from .layer import Layer
@@ -38,6 +40,7 @@ LAYERS: tuple[type[Layer], ...] = (
     RoundedDense,
     RoundedWinograd,
     Attention,
+    ByteUnpacking,
     Unpacking,
     Dense,
     Winograd,
@@ -49,7 +52,14 @@ LAYERS: tuple[type[Layer], ...] = (
     Transposition,
 )
 
-_HANDWRITTEN = match_borders, match_concatenation, match_regions, match_running_sum, match_scatter
+_HANDWRITTEN = (
+    match_borders,
+    match_concatenation,
+    match_lookup,
+    match_regions,
+    match_running_sum,
+    match_scatter,
+)
 
 
 def gathered(mod: tvm.IRModule) -> tvm.IRModule:

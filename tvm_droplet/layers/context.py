@@ -44,6 +44,7 @@ class Context:
         points: Sequence[Mapping[str, int]],
         *,
         may_transform: bool,
+        may_take_bytes: bool = False,
         rounding: Rounding | None = None,
     ) -> None:
         """`earlier` has the weights as another lowering of this graph has packed them."""
@@ -53,6 +54,8 @@ class Context:
         self.points = points
         #: Whether floats may be multiplied in ways that round more than the direct one does.
         self.may_transform = may_transform
+        #: Whether activations may be rounded to bytes, where the file asks for that.
+        self.may_take_bytes = may_take_bytes
         self.rounding = rounding
         #: By how many bytes transforms may still make the weights grow: all, and quantised ones.
         self.spare_bytes = _MOST_WEIGHT_BYTES - constant_bytes(mod)

@@ -60,12 +60,12 @@ class Dense(Blocked):
     def __init__(self, formulas: Formulas, cpu: Cpu) -> None:
         super().__init__(formulas, cpu, formulas.roles[self.role])
         self._source = self.sums.factors[0]
-        self._row_shape = shape_of(written(self.sums))[:-1]
+        self.row_shape = shape_of(written(self.sums))[:-1]
         #: Of the loops of the sum, in the microkernel's steps.
         self.steps = list(self.packed_steps)
         self._window = Window(formulas, self.cpu) if Window.owns(formulas) else None
         if self._window:
-            self.row_group = self._row_shape[-1]
+            self.row_group = self.row_shape[-1]
 
     @property
     def operand(self) -> Tensor | None:
@@ -88,7 +88,7 @@ class Dense(Blocked):
 
     def make_knobs(self) -> list[Knob]:
         is_matrix = len(self.steps) == 1 and shape_of(self._source) == [
-            *self._row_shape,
+            *self.row_shape,
             self.depth,
         ]
         may_copy = is_matrix and not self._makes_input
@@ -113,7 +113,7 @@ class Dense(Blocked):
     def read_rows(self, code: Code, settings: Settings, row: tirx.Expr, sink: RowSink) -> None:
         """The inputs of the group of rows that starts with this one."""
         if (window := self._window) is None:
-            at = code.place(row, self._row_shape)
+            at = code.place(row, self.row_shape)
             *outer, last = (self.sums.extents[axis] for axis in self.sums.reduced)
             with code.loops(outer) as steps:
                 first = sum(x * math.prod(outer[n + 1 :]) * last for n, x in enumerate(steps))
@@ -151,7 +151,7 @@ class Dense(Blocked):
             with code.loop(
                 rows, Kind.UNROLLED if settings["unroll stores"] else Kind.SERIAL
             ) as row:
-                at = code.place(panel.first + start + row, self._row_shape)
+                at = code.place(panel.first + start + row, self.row_shape)
                 for lane in code.in_tile(panel.width):
                     self.put(code, [*at, panel.column + lane], sums[row, lane])
 
@@ -177,7 +177,7 @@ class Dense(Blocked):
     def inputs_of(
         self, code: Code, operand: Tensor, panel: Panel, start: tirx.Expr, rows: int
     ) -> Load:
-        places = [code.place(panel.first + start + row, self._row_shape) for row in range(rows)]
+        places = [code.place(panel.first + start + row, self.row_shape) for row in range(rows)]
 
         def left(row: int, steps: list[tirx.Expr]) -> tirx.Expr:
             steps = [*steps[:-1], steps[-1] * self.microkernel.group]

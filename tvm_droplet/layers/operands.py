@@ -140,7 +140,7 @@ class Floats(Operands):
     def _microkernel(self) -> Microkernel:
         """The front end widens all weights, so their values tell which types can hold them."""
         context = self.context
-        exact = [x for x in microkernels.for_floats(context.cpu) if _fit(self.weights, x.right)]
+        exact = [x for x in microkernels.for_floats(context.cpu) if x.holds(self.weights)]
         # The rule stores them as the file does. Any other type has to prove faster.
         exact.sort(key=lambda microkernel: microkernel.right not in context.float_types)
         options = {microkernel.name: microkernel for microkernel in exact}
@@ -220,14 +220,6 @@ class Bytes(Operands):
 
 def int32(values: np.ndarray | int) -> relax.Expr:
     return constant(np.asarray(values, "int32"))
-
-
-def _fit(weights: np.ndarray, dtype: str) -> bool:
-    """Whether they lose nothing in this type. Most that do show it in their first few values."""
-    if weights.dtype == dtype:
-        return True
-    with np.errstate(over="ignore"):
-        return all(np.array_equal(x.astype(dtype), x) for x in (weights.flat[:64], weights))
 
 
 def _span_a_byte(weights: np.ndarray) -> bool:

@@ -90,7 +90,11 @@ class Code:
 
     def prefetch(self, tensor: Tensor, offset: tirx.Expr, *, is_read_once: bool) -> None:
         """Into the second cache, or past it. An offset beyond the tensor does no harm."""
-        address = tirx.address_of(tensor[(*[0] * (len(tensor.shape) - 1), offset)])
+        element = tensor[(*[0] * (len(tensor.shape) - 1), offset)]
+        self.prefetch_element(element, is_read_once=is_read_once)
+
+    def prefetch_element(self, element: tirx.Expr, *, is_read_once: bool) -> None:
+        address = tirx.address_of(element)
         call = tirx.call_intrin("void", "tirx.prefetch", address, 0, 0 if is_read_once else 2, 1)
         self._scopes[-1].append(tirx.Evaluate(call))
 
@@ -149,9 +153,9 @@ class Code:
     def in_lanes(self, extent: Extent) -> Iterator[tirx.Expr]:
         """Each element of a row, for code that is written twice if the last vector is short."""
         whole, rest = extent // self.lanes, extent % self.lanes
-        tail = (rest, 1) if isinstance(rest, Size) else (1, rest)
+        tail = (1, rest) if isinstance(rest, int) else (rest, 1)
         for first, count, width in (0, whole, self.lanes), (whole, *tail):
-            if count and width:
+            if not any(isinstance(n, int) and n == 0 for n in (count, width)):
                 with self.loop(count) as step:
                     self._around_lanes = self._scopes[-1]
                     with self.loop(width, Kind.VECTORIZED) as self.lane:

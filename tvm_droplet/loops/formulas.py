@@ -28,7 +28,7 @@ class Formulas:
         self.roles = {
             str(n.block.annotations[ROLE]): n for n in nests if ROLE in n.block.annotations
         }
-        self.output = func.params[-1]
+        self.params, self.output = list(func.params), func.params[-1]
 
     def upstream(self, tensor: Tensor, until: Tensor | None = None) -> list[LoopNest]:
         """The blocks that make a tensor, back to the parameters or to the tensor `until`."""

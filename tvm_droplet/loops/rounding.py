@@ -1,6 +1,6 @@
 """Round floats to small integers in the call, with a scale for each run of them.
 
-A value is ``(its integer - the run's zero) * the run's step``. Only bytes have a zero. The steps of
+A value is ``(its integer - the run's zero) * the run's step``. Only bytes may have a zero. The steps of
 16-bit integers follow from Euclidean norms, so by Cauchy and Schwarz no sum of products of two such
 runs can pass 2^31.
 
@@ -109,7 +109,22 @@ class ByteGauge:
         return Scale(step, code.let(whole.astype(str(step.ty))))
 
 
-Gauge = WordGauge | ByteGauge
+class SymmetricByteGauge:
+    """For signed bytes without a zero: the peak of a run."""
+
+    combines: Sequence[Combine] = (tirx.Max,)
+    dtypes = ("uint32",)
+
+    def readings(self, values: tirx.Expr) -> list[tirx.Expr]:
+        bits = _as("uint32", values)
+        return [bits & like(bits, MAGNITUDE)]
+
+    def scale(self, code: Code, readings: Sequence[tirx.Expr], length: int) -> Scale:
+        peak = _at_least(_as("float32", readings[0]), _SMALLEST)
+        return Scale(code.let(peak * like(peak, 1 / (_MIDDLE_BYTE - 1))))
+
+
+Gauge = WordGauge | ByteGauge | SymmetricByteGauge
 
 
 def round_runs(
@@ -129,7 +144,8 @@ def round_runs(
     comes out as NaN.
     """
     dtype = str(into.integers.dtype)
-    gauge = WordGauge() if into.zeros is None else ByteGauge(dtype)
+    gauge: Gauge = WordGauge() if dtype == "int16" else SymmetricByteGauge()
+    gauge = gauge if into.zeros is None else ByteGauge(dtype)
     kept = [code.scratch((runs, code.lanes), own) for own in gauge.dtypes]
     with code.loop(runs) as run:
         readings = gauged(code, gauge, vectors, lambda i: floats(run, i * code.lanes))

@@ -121,18 +121,20 @@ def multiply(
     left: Load,
     right: Load,
     ahead: Ahead | None = None,
+    start: Callable[[int], tirx.Expr] | None = None,
 ) -> Tensor:
     """The sums of `left`, an input for each row, times `right`, a vector of weights for each strip.
 
     Both are given the steps of loops with these `extents`, which count the microkernel's groups.
-    The result has the axes (row, column), and stays in registers.
+    The result has the axes (row, column), and stays in registers. A row's sums `start` from 0
+    by default.
     """
     dtype = microkernel.accumulator
     sums = code.scratch((tile.rows, tile.vectors * code.lanes), dtype)
     lanes = [code.vector(vector * code.lanes) for vector in range(tile.vectors)]
     for row in range(tile.rows):
         for at in lanes:
-            code.store(sums, (row, at), code.spread(tirx.const(0, dtype)))
+            code.store(sums, (row, at), code.spread(start(row) if start else tirx.const(0, dtype)))
     outer, inner = unrolled(extents, unroll)
     with code.loops(outer) as starts:
         if ahead:
@@ -158,7 +160,7 @@ def multiply_in_runs(
     right: Load,
 ) -> Tensor:
     """As `multiply`, for terms that may all be alike, whose rounding errors then do not cancel."""
-    if is_at_most(terms, 2 * _RUN):
+    if isinstance(terms, Extent) and is_at_most(terms, 2 * _RUN):
         return multiply(code, FLOAT32, tile, [terms], unroll, left, right)
     sizes = () if varies([terms]) else range(_RUN, _RUN // 2, -1)
     run = next((size for size in sizes if terms % size == 0), _RUN)

@@ -21,10 +21,12 @@ from .object_cache import cached
 from .objects import objects_of, side_by_side
 from .program import Program
 from .source import Variant, graph_source, render
+from .state_tables import constants_of, tables_of
 from .weights import StoredWeights, Weights
 
 RUNTIME = Path(__file__).parent / "c"
-_PARTICULAR = "model.c"  # the one that depends on the model's interface
+#: These depend on the model's interface, and only a model with a state has the others too.
+_PARTICULAR, _FOR_STATES = ["model.c"], ["state.c", "step.c"]
 _TRIAL = "trial.c"
 _COMPILING = "-fPIC -O1 -std=gnu11 -D_GNU_SOURCE -pthread"
 _LINKING = "-shared -s -Wl,-z,defs -Wl,-z,noexecstack -Wl,--version-script=exports.map"
@@ -64,11 +66,14 @@ def link(
         objects |= objects_of(build.program.kernels, build.target)
     if any(b"TVMBackendParallelBarrier" in code for code in objects.values()):
         raise InputError("cannot deploy it: a barrier in a parallel loop needs TVM's runtime")
+    (signature,) = metadata.functions
     variants = [Variant(b.cpu, b.features, b.program, b.target) for b in builds]
-    source, tensors = graph_source(variants, metadata.threads, metadata.functions[0].dimensions)
+    source, tensors = graph_source(variants, metadata.threads, signature)
     objects["graph"] = _object_of(source, tuple(linker))
     texts = {x: rendered(x, metadata, for_tvm=bool(for_tvm)) for x in ("public.h", "interface.h")}
-    objects["model"] = _object_of((RUNTIME / _PARTICULAR).read_text(), tuple(linker), texts)
+    texts["state.h"] = (RUNTIME / "state.h").read_text()
+    for name in _PARTICULAR + (_FOR_STATES if signature.carried else []):
+        objects[Path(name).stem] = _object_of((RUNTIME / name).read_text(), tuple(linker), texts)
     for name, code in objects.items():
         (folder / f"{name}.o").write_bytes(code)
     with (folder / "weights.bin").open("wb") as file:
@@ -114,6 +119,7 @@ def rendered(template: str, metadata: Metadata, **values: object) -> str:
     values |= {"inputs": signature.inputs, "outputs": signature.outputs}
     places = {x.name: f"sizes[{number}]" for number, x in enumerate(signature.dimensions)}
     values |= {"dimensions": signature.dimensions, "places": places}
+    values |= {"constants": constants_of(signature), "tables": tables_of(signature)}
     known = {"name": metadata.prefix, "architecture": metadata.architecture, "glibc": None}
     return render(template, **known | values)
 
@@ -128,7 +134,9 @@ def glibc_of(library: Path) -> str:
 @functools.cache
 def _runtime(linker: tuple[str, ...]) -> dict[str, bytes]:
     """The object files that are the same for every model, by name."""
-    sources = [x for x in sorted(RUNTIME.glob("*.c")) if x.name not in (_PARTICULAR, _TRIAL)]
+    sources = [
+        x for x in sorted(RUNTIME.glob("*.c")) if x.name not in (*_PARTICULAR, *_FOR_STATES, _TRIAL)
+    ]
     return dict(side_by_side(lambda x: (x.stem, _object_of(x.read_text(), linker)), sources))
 
 
@@ -145,7 +153,9 @@ def _object_of(
             _run(linker, ["-c", "-xc", "source.c", "-o", "source.o"], Path(folder))
             return Path(folder, "source.o").read_bytes()
 
-    return cached([*files.values(), _macros(linker), *linker], compiled)
+    return cached(
+        [*files.values(), (RUNTIME / "runtime.h").read_text(), _macros(linker), *linker], compiled
+    )
 
 
 @functools.cache

@@ -2,7 +2,7 @@
 
 import platform
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import tvm
@@ -26,6 +26,7 @@ from .weights import HeldWeights
 
 ARCHITECTURES = ("x86_64", "aarch64")
 _PREFIX = "tvm_droplet"
+_PLAIN = Signature("main", "main", ())  # of a model that carries nothing
 
 
 def has_native_runtime(target: Target) -> bool:
@@ -36,13 +37,18 @@ def has_native_runtime(target: Target) -> bool:
 
 
 def native_program(
-    mod: tvm.IRModule, target: Target, ancestry: Ancestry, *, is_needed: bool = False
+    mod: tvm.IRModule,
+    target: Target,
+    ancestry: Ancestry,
+    signature: Signature = _PLAIN,
+    *,
+    is_needed: bool = False,
 ) -> Program | None:
     """`None` for a model that needs TVM's virtual machine."""
     if not has_native_runtime(target):
         return None
     try:
-        program = program_of(mod, Signature("main", "main", ()), ancestry)
+        program = program_of(mod, signature, ancestry)
     except InputError:
         if is_needed:
             raise
@@ -61,7 +67,9 @@ def native_program(
 
 def metadata_for(signature: Signature, target: Target) -> Metadata:
     machine = architecture_of(target), cpu_name(target), required_features(target)
-    return Metadata("model", [signature], threads_of(target), *machine, c_prefix=_PREFIX)
+    return Metadata(
+        "model", [signature], threads_of(target), *machine, c_prefix=_PREFIX, optional_outputs=True
+    )
 
 
 def in_memory(program: Program, signature: Signature, target: Target) -> NativeEngine:
@@ -87,10 +95,3 @@ def _calls_tvm(kernel: Kernel) -> bool:
     packed = [call for call in calls if "packed" in getattr(call.op, "name", "packed")]
     is_sort = all("tvm.contrib.sort." in str(call.args[:1]) for call in packed)
     return not is_sort or any("barrier" in key for loop in loops for key in loop.annotations)
-
-
-def tensors_in(kind: tvm.ir.Type) -> Iterator[relax.TensorType]:
-    for item in kind.fields if isinstance(kind, relax.TupleType) else ():
-        yield from tensors_in(item)
-    if isinstance(kind, relax.TensorType):
-        yield kind

@@ -13,9 +13,11 @@ from ..errors import InputError
 from ..graph.origins import Ancestry, origins_in
 from ..graph.relax_graph import operator_of
 from ..graph.repeats import CONDITION, Repeats, repeats_of, step_of
+from ..runtime.carried import Carried
 from ..runtime.metadata import Signature
 from ..shapes.ranges import extents_of
 from ..shapes.sizes import Varies, size_of, usual
+from .carrying import copied_outputs, with_carrying
 from .kernels import Kernel
 from .memory import Layout, layout_of
 from .steps import (
@@ -74,8 +76,10 @@ def program_of(mod: tvm.IRModule, signature: Signature, ancestry: Ancestry) -> P
         kernel = Kernel.of(signature.symbol, entry, is_of_model=False)
         return Program(ancestry, _around_kernel(signature, kernel))
     translator = _Translator(mod)
-    steps = with_lasting_borders(placed(translator.steps_of(signature.symbol)))
-    return Program(ancestry, steps, translator.functions)
+    inputs, steps = translator.steps_of(signature.symbol, signature.carried)
+    if signature.carried:
+        steps = with_carrying(steps, inputs, signature.carried, signature.dimensions)
+    return Program(ancestry, with_lasting_borders(placed(steps)), translator.functions)
 
 
 def _around_kernel(signature: Signature, kernel: Kernel) -> list[Step]:
@@ -93,7 +97,7 @@ def _around_kernel(signature: Signature, kernel: Kernel) -> list[Step]:
         else:
             steps.append(Clear(value))  # on other inputs it may write only a part
         arguments.insert(position, value)
-    return [*steps, Launch(kernel, arguments)]
+    return [*steps, Launch(kernel, arguments, results=len(arguments))]
 
 
 class _Translator:
@@ -109,20 +113,23 @@ class _Translator:
         # A model launches most of its kernels many times.
         self._kernel_named = functools.cache(lambda name: Kernel.of(name, mod[name]))
 
-    def steps_of(self, name: str) -> list[Step]:
-        """Of the function that the library's users call."""
+    def steps_of(self, name: str, carried: Carried | None) -> tuple[list[Value], list[Step]]:
+        """The inputs and the steps of the function that the library's users call."""
         arguments = [_fresh(parameter.ty) for parameter in self._mod[name].params]
         inputs = list(_leaves(arguments))
         for at, value in enumerate(inputs):
             value.buffer.storage = Argument(at)
-        for at, result in enumerate(_leaves(self._inlined(name, arguments)), len(inputs)):
-            if isinstance(result.buffer.storage, Arena):
+        results = list(enumerate(_leaves(self._inlined(name, arguments)), len(inputs)))
+        positions = copied_outputs(carried, len(inputs))
+        copied = {result.buffer for at, result in results if at in positions}
+        for at, result in results:
+            if isinstance(result.buffer.storage, Arena) and result.buffer not in copied:
                 result.buffer.storage = Argument(at)  # its kernel writes straight to the caller's
             else:
                 self._steps.append(
                     Copy(result, Value.new(result.shape, result.dtype, Argument(at)))
                 )
-        return self._steps
+        return inputs, self._steps
 
     def _inlined(self, name: str, arguments: Sequence[Nested]) -> Nested:
         if name in self._callers:
@@ -178,7 +185,7 @@ class _Translator:
             results = _fresh(call.ty)
             values = list(_leaves([self._visit(call.args[1]), results]))
             kernel = self._kernel_named(call.args[0].name_hint)
-            self._steps.append(Launch(kernel, values, self._origin))
+            self._steps.append(Launch(kernel, values, self._origin, len(list(_leaves(results)))))
             return results
         if isinstance(call.op, tvm.ir.GlobalVar):
             return self._call_of_graph(call)

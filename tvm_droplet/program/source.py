@@ -1,7 +1,9 @@
 """Programs as C text. Users' names enter it only as escaped strings."""
 
 import functools
+import itertools
 import json
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -10,9 +12,11 @@ import tvm
 from tvm.runtime import Tensor
 from tvm.target import Target
 
-from ..runtime.dimensions import Dimension, Formula, evaluate
+from ..runtime.dimensions import Formula, evaluate
+from ..runtime.metadata import Signature
 from ..shapes.sizes import Extent, Size, Variable
 from .memory import Offsets
+from .needs import needs_of
 from .program import Program
 from .steps import (
     Argument,
@@ -21,6 +25,7 @@ from .steps import (
     If,
     Launch,
     Loop,
+    Move,
     Once,
     Stack,
     Step,
@@ -28,7 +33,7 @@ from .steps import (
     Weight,
     bytes_of,
 )
-from .work import described
+from .work import described, values_that_tell_work
 
 
 class Variant(NamedTuple):
@@ -38,6 +43,7 @@ class Variant(NamedTuple):
     target: Target
 
 
+_WORTH_THREADS = 1 << 16  # the bytes of all tensors of a kernel that is no layer
 _ENDS_EARLY = "with these inputs a Loop ends before it has collected all of its outputs"
 _IN_C = {symbol: f"({{}} {symbol} {{}})".format for symbol in "+-*"} | {
     symbol: f"size_{name}({{}}, {{}})".format
@@ -50,13 +56,13 @@ def render(template: str, **values: object) -> str:
 
 
 def graph_source(
-    variants: Sequence[Variant], threads: int, dimensions: Sequence[Dimension]
+    variants: Sequence[Variant], threads: int, signature: Signature
 ) -> tuple[str, list[Tensor]]:
     """The routine of each variant, and the tensors that they expect in the table `weights`."""
     routines, entries, kernels = {}, [], dict[str, None]()
     weights: list[Tensor] = []
     for number, variant in enumerate(variants):
-        writer, symbol = _Writer(variant, weights, dimensions), f"routine_{number}"
+        writer, symbol = _Writer(variant, weights, signature), f"routine_{number}"
         routines[symbol] = writer.routine()
         kernels |= dict.fromkeys(writer.kernels)
         entries.append((variant, symbol, json.dumps(described(variant.program))))
@@ -77,29 +83,39 @@ class _Written(NamedTuple):
     statements: list[str]
     slots: list[_Size]
     fixed_bytes: int
+    needs: dict[str, int]  # the number of each set of outputs, which has a digit for each
 
 
 class _Writer:
     """Writes the routine of one variant, and adds the weights that it reads to `weights`."""
 
-    def __init__(
-        self, variant: Variant, weights: list[Tensor], dimensions: Sequence[Dimension]
-    ) -> None:
-        self._target, self._weights, self._dimensions = variant.target, weights, dimensions
+    def __init__(self, variant: Variant, weights: list[Tensor], signature: Signature) -> None:
+        self._target, self._weights = variant.target, weights
+        self._dimensions, self._outputs = signature.dimensions, len(signature.outputs)
         self._steps, self._layout = variant.program.steps, variant.program.layout
+        self._needs = needs_of(self._steps, len(signature.inputs), self._outputs)
+        self._sets: dict[str, int] = {}
         self._types: dict[_Type, int] = {}
         self.kernels: list[str] = []  # the symbol of each launch so far
 
     def routine(self) -> _Written:
         statements, layout = list(self._block(self._steps)), self._layout
         if isinstance(layout, Offsets):
-            return _Written(self._types, statements, [], layout.size)
+            return _Written(self._types, statements, [], layout.size, self._sets)
         slots = [functools.reduce(_IN_C["max"], map(self._size, x)) for x in layout.sizes]
-        return _Written(self._types, statements, slots, 0)
+        return _Written(self._types, statements, slots, 0, self._sets)
 
     def _block(self, steps: Sequence[Step]) -> Iterator[str]:
-        for step in steps:
-            yield from self._statements(step)
+        everything = (1 << self._outputs) - 1
+        for outputs, run in itertools.groupby(steps, lambda x: self._needs.get(x, everything)):
+            statements = (statement for step in run for statement in self._statements(step))
+            if outputs == everything:
+                yield from statements
+            else:
+                digits = f"{outputs:0{self._outputs}b}"[::-1]
+                yield f"if (needs_{self._sets.setdefault(digits, len(self._sets))}) {{"
+                yield from statements
+                yield "}"
 
     def _statements(self, step: Step) -> Iterator[str]:
         at = self._address
@@ -113,6 +129,8 @@ class _Writer:
                 yield from self._loop(step)
             case Copy(source, destination):
                 yield f"memcpy({at(destination)}, {at(source)}, {self._bytes(source)});"
+            case Move():
+                yield self._move(step)
             case Clear(tensor):
                 yield f"memset({at(tensor)}, 0, {self._bytes(tensor)});"
             case Once(mark, body):
@@ -135,6 +153,29 @@ class _Writer:
         yield from self._block(loop.body)
         yield "}"
 
+    def _move(self, move: Move) -> str:
+        shape, axis = move.source.shape, move.axis
+        runs, row = math.prod(shape[:axis]), bytes_of(shape[axis + 1 :], move.source.dtype)
+
+        def place(value: Value, start: Extent) -> str:
+            offset, pitch = (
+                f"(int64_t){self._size(row)} * {self._size(n)}" for n in (start, value.shape[axis])
+            )
+            return f"(Runs){{{self._address(value)} + {offset}, {pitch}}}"
+
+        sides = f"{place(move.destination, 0 if move.starts else move.to)}, {place(move.source, move.first)}"
+        if move.starts is None:
+            return f"move({sides}, {self._size(runs)}, {self._size(move.count * row)});"
+        starts, each = f"(int64_t *)({self._address(move.starts)})", math.prod(shape[1:axis])
+        arguments = [
+            self._size(runs),
+            self._size(row),
+            starts,
+            self._size(each),
+            self._size(move.to),
+        ]
+        return f"move_to_starts({sides}, {', '.join(map(str, arguments))});"
+
     def _holds(self, condition: Value) -> str:
         size = self._bytes(condition)
         return f"memcmp({self._address(condition)}, (char[{size}]){{0}}, {size})"
@@ -143,12 +184,22 @@ class _Writer:
         kinds = ((tuple(map(self._size, v.shape)), v.dtype) for v in step.values)
         types = [f"&type_{self._types.setdefault(kind, len(self._types))}" for kind in kinds]
         addresses = list(map(self._address, step.values))
-        scalars = [self._variable(variable) for variable in step.kernel.variables]
+        scalars = [
+            self._size(step.sizes[x]) if x in step.sizes else self._variable(x)
+            for x in step.kernel.variables
+        ]
         number, symbol = len(self.kernels), f"__tvm_ffi_{step.kernel.symbol(self._target)}"
         self.kernels.append(symbol)
-        arguments = [number, symbol, len(scalars), _array("int64_t ", scalars) if scalars else 0]
+        arguments = [number, symbol, self._is_small(step)]
+        arguments += [len(scalars), _array("int64_t ", scalars) if scalars else 0]
         arguments += [len(types), _array("const DLTensor *", types), _array("char *", addresses)]
         return f"if (launch({', '.join(map(str, arguments))})) return -1;"
+
+    def _is_small(self, step: Launch) -> int | str:
+        """Where sizes vary, a schedule cannot know if its work is worth the other threads."""
+        if not step.kernel.variables or (counted := values_that_tell_work(step)) is None:
+            return 0
+        return f"{' + '.join(str(self._bytes(value)) for value in counted)} < {_WORTH_THREADS}"
 
     def _bytes(self, value: Value) -> _Size:
         return self._size(value.buffer.size)
@@ -159,7 +210,9 @@ class _Writer:
         return str(_in_c(size.formula, {x.name: self._variable(x) for x in size.variables}))
 
     def _variable(self, variable: Variable) -> str:
-        return f"(sizes[{variable.number}] / {self._dimensions[variable.number].step})"
+        is_dimension = variable.number < len(self._dimensions)
+        step = self._dimensions[variable.number].step if is_dimension else 1
+        return f"(sizes[{variable.number}] / {step})"
 
     def _address(self, value: Value) -> str:
         storage = value.buffer.storage

@@ -1,14 +1,15 @@
 """What a program is made of: buffers that know their storage, and the steps that work on them."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 from tvm.runtime import Tensor
 
-from ..shapes.sizes import Extent
+from ..shapes.sizes import Extent, Variable
 from .kernels import Kernel
 
 
@@ -69,6 +70,9 @@ class Launch:
     kernel: Kernel
     values: Sequence[Value]
     origin: str = ""  # the model's node that the kernel ends with
+    results: int = 1  # so many of the last values are written
+    #: What the kernel takes for some of its variables, in place of the call's own sizes.
+    sizes: Mapping[Variable, Extent] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +83,24 @@ class Copy:
     @property
     def values(self) -> Sequence[Value]:
         return self.source, self.destination
+
+
+@dataclass(frozen=True, eq=False)
+class Move:
+    """Copy `count` positions along an axis, from the `first` of one tensor `to` one of another."""
+
+    source: Value
+    destination: Value
+    axis: int
+    count: Extent
+    first: Extent = 0
+    to: Extent = 0
+    #: For each sequence of the batch, a position up to `to` that takes its place. Zeros fill up.
+    starts: Value | None = None
+
+    @property
+    def values(self) -> Sequence[Value]:
+        return self.source, *([] if self.starts is None else [self.starts]), self.destination
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,7 +170,7 @@ class Once:
 
 
 #: The `values` of a step are those that it uses itself, without those of the steps inside it.
-Step = Launch | Copy | Clear | Stack | Loop | If | Once
+Step = Launch | Copy | Move | Clear | Stack | Loop | If | Once
 
 
 def walk(steps: Sequence[Step]) -> Iterator[Step]:
@@ -165,17 +187,28 @@ def launches_in(steps: Sequence[Step]) -> list[Launch]:
     return [step for step in walk(steps) if isinstance(step, Launch)]
 
 
-def rewrite_launches(steps: Sequence[Step], rule: Callable[[Launch], Sequence[Step]]) -> list[Step]:
-    """Put what `rule` makes of each launch in its place. It sees the last launch first."""
+def uses_in(steps: Sequence[Step]) -> defaultdict[Buffer, list[tuple[Step, Value]]]:
+    """Of each buffer, in their order."""
+    uses = defaultdict[Buffer, list[tuple[Step, Value]]](list)
+    for step in walk(steps):
+        for value in step.values:
+            uses[value.buffer].append((step, value))
+    return uses
+
+
+def rewrite(steps: Sequence[Step], rule: Callable[[Step], Sequence[Step]]) -> list[Step]:
+    """Put what `rule` makes of each step that holds no others in its place, the last one first."""
     backwards: list[Step] = []
     for step in reversed(steps):
-        if isinstance(step, Launch):
-            backwards += reversed(rule(step))
-        elif isinstance(step, If):
-            otherwise = rewrite_launches(step.otherwise, rule)
-            backwards.append(If(step.condition, rewrite_launches(step.then, rule), otherwise))
+        if isinstance(step, If):
+            otherwise = rewrite(step.otherwise, rule)
+            backwards.append(If(step.condition, rewrite(step.then, rule), otherwise))
         elif isinstance(step, Once | Loop):
-            backwards.append(replace(step, body=rewrite_launches(step.body, rule)))
+            backwards.append(replace(step, body=rewrite(step.body, rule)))
         else:
-            backwards.append(step)
+            backwards += reversed(rule(step))
     return backwards[::-1]
+
+
+def rewrite_launches(steps: Sequence[Step], rule: Callable[[Launch], Sequence[Step]]) -> list[Step]:
+    return rewrite(steps, lambda step: rule(step) if isinstance(step, Launch) else [step])

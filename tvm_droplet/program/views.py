@@ -1,8 +1,8 @@
 """Where tensors lie: inside the concatenation or padding that needs them."""
 
 import functools
+import itertools
 import operator
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -20,6 +20,7 @@ from .steps import (
     Value,
     launches_in,
     rewrite_launches,
+    uses_in,
     walk,
 )
 
@@ -77,10 +78,7 @@ def _fills(steps: Sequence[Step]) -> dict[Buffer, Launch]:
 
 class _Views:
     def __init__(self, steps: Sequence[Step]) -> None:
-        self._uses: defaultdict[Buffer, list[tuple[Step, Value]]] = defaultdict(list)
-        for step in walk(steps):
-            for value in step.values:
-                self._uses[value.buffer].append((step, value))
+        self._uses = uses_in(steps)
         self._inside: dict[Buffer, tuple[Value, tuple[int, ...]]] = {}
         self._is_flexible = functools.cache(_is_flexible)
 
@@ -107,11 +105,11 @@ class _Views:
 
     def applied(self, step: Launch) -> Launch:
         values, places = [], []
-        for value in step.values:
+        for value, before in itertools.zip_longest(step.values, step.kernel.places):
             root, start = self._where(value)
             is_moved = root.buffer is not value.buffer
             values.append(root if is_moved else value)
-            places.append(Place(root.shape, start) if is_moved else None)
+            places.append(Place(root.shape, start) if is_moved else before)
         if not any(places):
             return step
         return replace(step, values=values, kernel=replace(step.kernel, places=tuple(places)))

@@ -7,14 +7,14 @@ import tvm
 from tvm import tirx
 from tvm.s_tir.analysis import estimate_tir_flops
 
-from ..cpu.arithmetics import ARITHMETICS
+from ..cpu.arithmetics import ARITHMETICS, INT8
 from ..graph.origins import Ancestry, nodes_in_origin
-from ..layers.catalogue import layer_of
+from ..layers.catalogue import is_layer, layer_of
 from ..loops.loop_nest import LoopNest, nests_of, nodes_of
 from ..shapes.sizes import usual, vars_of
 from .kernels import Kernel
 from .program import Program
-from .steps import Weight, bytes_of
+from .steps import Launch, Value, Weight, bytes_of
 
 
 def flop_of(func: tirx.PrimFunc) -> float:
@@ -50,18 +50,32 @@ def described(program: Program) -> list[dict[str, object]]:
     return entries
 
 
+def values_that_tell_work(step: Launch) -> list[Value] | None:
+    """Those whose bytes its time follows. A layer has none, for it reuses what it reads."""
+    if (looks_up := _looks_up(step.kernel)) is None:
+        return None
+    return [x for x in step.values if not (looks_up and isinstance(x.buffer.storage, Weight))]
+
+
+@functools.lru_cache(256)
+def _looks_up(kernel: Kernel) -> bool | None:
+    """Whether it takes rows from a table, unless it is a layer."""
+    loads = nodes_of(kernel.func.body, tvm.ir.TensorLoad)
+    return None if is_layer(kernel.func) else any(nodes_of(x.indices, type(x)) for x in loads)
+
+
 def _work_of(kernel: Kernel) -> tuple[float, list[int], bool]:
     """Its arithmetic, the bytes of each parameter, and whether it looks rows up in a table."""
     func = kernel.func
     sizes = [int(bytes_of(list(map(usual, x.shape)), str(x.dtype))) for x in func.params]
-    looks_up = any(nodes_of(x.indices, type(x)) for x in nodes_of(func.body, tvm.ir.TensorLoad))
-    return flop_of(func), sizes, looks_up
+    return flop_of(func), sizes, bool(_looks_up(kernel))
 
 
 def _narrowing_of(kernel: Kernel) -> dict[str, object]:
     if (layer := layer_of(kernel.func)) is None or not layer.is_rounded:
         return {}
-    name = next(x.name for x in ARITHMETICS.values() if layer.microkernel in x.microkernels)
+    # A file of few bits may itself ask for bytes, whose microkernel no tolerance offers.
+    name = next((x for x in ARITHMETICS.values() if layer.microkernel in x.microkernels), INT8).name
     return {"narrowed": {"arithmetic": name, "group": layer.microkernel.group}}
 
 

@@ -2,7 +2,6 @@
 
 import ctypes
 import json
-import math
 import os
 import platform
 import struct
@@ -15,13 +14,14 @@ import numpy as np
 
 from ..errors import InputError, require_count
 from .cores import thread_count
+from .dimensions import Sizes
 from .library import Library, Origin
 from .metadata import DEPLOYMENT
 from .snapshot import Snapshot, close_code, snapshot_of
-from .tensors import aligned_empty
+from .state import Placed, State
+from .tensors import empty_output
 
 _BAD_INPUT = 2  # the status for that in the C interface
-_WORTH_ALIGNING = 1 << 16  # bytes
 _Kind = tuple[tuple[int, ...], np.dtype]  # an array's shape and type
 _view: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
 _address, _pack = ctypes.addressof, struct.Struct("P").pack
@@ -49,6 +49,8 @@ class NativeEngine:
             code[f"{prefix}_{name}"] for name in ("create_for", "destroy", run, "last_error")
         )
         self.code, self._prefix, self._needs = code, prefix, needs
+        self._has_optional_outputs = file.metadata.optional_outputs
+        self._step = self.function("step") if signature.carried else None
         create.restype, self._last_error.restype = ctypes.c_void_p, ctypes.c_char_p
         self._model = model = ctypes.c_void_p(
             create(min(threads or 0, 1 << 30), cpu and cpu.encode())
@@ -66,10 +68,44 @@ class NativeEngine:
 
     def __call__(self, inputs: list[np.ndarray], out: Mapping[int, np.ndarray]) -> list[np.ndarray]:
         kinds, sizes = self._sized(inputs) if self._signature.dimensions else (self._outputs, ())
-        outputs = [out[at] if at in out else _empty(*kind) for at, kind in enumerate(kinds)]
+        outputs = [out[at] if at in out else empty_output(*kind) for at, kind in enumerate(kinds)]
         if status := self._run(self._model, _pointers(inputs), _pointers(outputs), *sizes):
-            raise self._error(status)
+            raise self.error(status)
         return outputs
+
+    def step(
+        self, inputs: Placed, outputs: Placed, sizes: Sizes, state: int | None, last_only: bool
+    ) -> None:
+        """With only some of the tensors. `state` is an address."""
+        signature = self._signature
+        if not self._has_optional_outputs:  # an earlier release's library writes them all
+            specs = enumerate(signature.at(sizes).outputs)
+            outputs = {at: empty_output(x.fixed_shape, x.numpy_dtype) for at, x in specs} | dict(
+                outputs
+            )
+        numbers = [sizes[x.name] for x in signature.dimensions]
+        tensors = _table(inputs, len(signature.inputs)), _table(outputs, len(signature.outputs))
+        packed = struct.pack(f"{len(numbers)}q", *numbers)
+        if self._step:
+            status = self._step(
+                self._model, ctypes.c_void_p(state), *tensors, packed, int(last_only)
+            )
+        else:
+            status = self._run(self._model, *tensors, *([packed] if numbers else []))
+        if status:
+            raise self.error(status)
+
+    def new_state(self) -> State:
+        carried = self._signature.carried
+        assert carried is not None
+        address = self.function("new_state", ctypes.c_void_p)()
+        return State(self, address, carried.context(self._signature.dimensions))
+
+    def function(self, name: str, result: Any = ctypes.c_int) -> Any:
+        """One of its C interface, with the type of its result."""
+        function = self.code[f"{self._prefix}_{name}"]
+        function.restype = result
+        return function
 
     def poison(self, is_on: bool) -> None:
         """While it is on, a call first fills its outputs and its scratch memory with NaN."""
@@ -85,10 +121,10 @@ class NativeEngine:
     def profile(self, inputs: list[np.ndarray], secs: np.ndarray) -> None:
         """Call it, and add each kernel's time to its entry."""
         kinds, sizes = self._sized(inputs) if self._signature.dimensions else (self._outputs, ())
-        outputs = [_empty(*kind) for kind in kinds]
+        outputs = [empty_output(*kind) for kind in kinds]
         arguments = _pointers(inputs), _pointers(outputs), ctypes.c_void_p(secs.ctypes.data)
         if status := getattr(self.code, f"{self._prefix}_profile")(self._model, *arguments, *sizes):
-            raise self._error(status)
+            raise self.error(status)
 
     def _sized(self, inputs: list[np.ndarray]) -> tuple[list[_Kind], tuple[bytes, ...]]:
         """The outputs' shapes and types, and the one more argument that the C functions take."""
@@ -96,15 +132,9 @@ class NativeEngine:
         kinds = [(spec.fixed_shape, spec.numpy_dtype) for spec in signature.outputs]
         return kinds, (struct.pack(f"{len(sizes)}q", *sizes),)
 
-    def _error(self, status: int) -> Exception:
+    def error(self, status: int) -> Exception:
         message = self._last_error().decode(errors="replace")
         return (InputError if status == _BAD_INPUT else RuntimeError)(message)
-
-
-def _empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """The library writes an output that is not aligned elsewhere, and then copies it."""
-    is_large = math.prod(shape) * dtype.itemsize >= _WORTH_ALIGNING
-    return aligned_empty(shape, dtype) if is_large else np.empty(shape, dtype)
 
 
 def _pointers(arrays: list[np.ndarray]) -> bytes:
@@ -115,6 +145,14 @@ def _pointers(arrays: list[np.ndarray]) -> bytes:
         except (TypeError, ValueError):  # the quick way takes no read-only or empty array
             pointers += _pack(array.ctypes.data)
     return pointers
+
+
+def _table(arrays: Placed, count: int) -> bytes:
+    """With null pointers for the others."""
+    pointers = [_pack(0)] * count
+    for position, array in arrays.items():
+        pointers[position] = _pointers([array])
+    return b"".join(pointers)
 
 
 def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Library:

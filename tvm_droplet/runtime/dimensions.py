@@ -56,6 +56,12 @@ def as_text(formula: Formula, *, is_part: bool = False) -> str:
     return f"({a} {formula[0]} {b})" if is_part else f"{a} {formula[0]} {b}"
 
 
+def mentions(formula: Formula, name: str) -> bool:
+    if isinstance(formula, tuple):
+        return any(mentions(part, name) for part in formula[1:])
+    return formula == name
+
+
 def from_json(content: int | str | list) -> Formula:
     if not isinstance(content, list):
         return content

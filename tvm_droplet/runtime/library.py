@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from ..errors import InputError, suggest
 from .dimensions import as_text
 from .metadata import Accuracy, Signature
+from .partial_calls import NO_STATE, Wish, run_with_state, run_without_state
+from .state import Native, State
 from .tensors import Arrays, TensorSpec, ordered_inputs, require_all
 
 #: From the checked inputs, and the caller's arrays by the output's position, to all outputs.
@@ -46,6 +48,7 @@ class Library:
     ) -> None:
         self._signatures, self._engines, self._origin = signatures, engines, origin
         self._why_closed = why_closed
+        self._is_native = all(isinstance(engine, Native) for engine in engines.values())
         several = signatures if len(signatures) > 1 else ()
         self._parts = {s.name: Library([s], engines, origin, why_closed) for s in several}
 
@@ -57,23 +60,32 @@ class Library:
         *,
         output_names: Sequence[str] | None = None,
         out: Mapping[str, object] | None = None,
+        state: State | None = None,
+        last_only: bool = False,
     ) -> list[np.ndarray]:
         """Compute the outputs from a dict of inputs: ``run(feeds)`` or ``run(names, feeds)``.
 
         Outputs come in the order of the names, by default all in the model's order. Those that
-        `out` has an array for are written into it.
+        `out` has an array for are written into it. With a `state`, the call goes on from the last
+        one, and by default leaves out what the state holds. `last_only` gives a decoder's outputs
+        for the last position alone.
         """
         if input_feed is not None:
             output_names, inputs = inputs or output_names, input_feed
         if run_options is not None:
             raise InputError("run_options are ONNX Runtime's, and must be None here")
         signature = self._signature()
-        if (engine := self._engines.get(signature.name)) is None:
-            raise InputError(self._why_closed)
+        engine = self._engine(signature)
+        wanted = self._positions(output_names) if output_names else None
+        is_partial = wanted is not None and len(set(wanted)) < len(signature.outputs)
+        if state is not None or last_only or (is_partial and self._is_native):
+            wish = Wish(wanted, self._by_position(out), last_only)
+            if state is None and self._is_native:
+                return run_without_state(cast(Native, engine), signature, inputs, wish)
+            return run_with_state(self._with_states(), signature, inputs, wish, state)
         if signature.dimensions:
             inputs, signature = _at_their_sizes(signature, inputs)
         arrays = ordered_inputs(signature.inputs, inputs)
-        wanted = self._positions(output_names) if output_names else None
         outputs = engine(arrays, {} if out is None else self._destinations(signature, out))
         return outputs if wanted is None else [outputs[position] for position in wanted]
 
@@ -89,6 +101,10 @@ class Library:
             raise InputError(f"the input {twice[0]!r} is given by position and by name")
         outputs = self.run(dict(zip(names, inputs, strict=False), **named))
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def new_state(self) -> State:
+        """An empty one, to hold a decoder's caches or a stream's hidden values between calls."""
+        return self._with_states().new_state()
 
     def get_inputs(self) -> list[Description]:
         return list(map(_description, self._signature().inputs))
@@ -143,6 +159,17 @@ class Library:
             )
         return self._signatures[0]
 
+    def _engine(self, signature: Signature) -> Engine:
+        if (engine := self._engines.get(signature.name)) is None:
+            raise InputError(self._why_closed)
+        return engine
+
+    def _with_states(self) -> Native:
+        engine = self._engine(self._signature())
+        if not (self._is_native and self._signature().carried):
+            raise InputError(NO_STATE)
+        return cast(Native, engine)
+
     def _positions(self, wanted: Sequence[str]) -> list[int]:
         if isinstance(wanted, str):
             raise InputError(f"the outputs' names must be a list, as in [{wanted!r}]")
@@ -155,10 +182,15 @@ class Library:
     def _destinations(
         self, signature: Signature, out: Mapping[str, object]
     ) -> dict[int, np.ndarray]:
+        given = self._by_position(out).items()
+        return {at: signature.outputs[at].destination(value) for at, value in given}
+
+    def _by_position(self, out: Mapping[str, object] | None) -> dict[int, object]:
+        if out is None:
+            return {}
         if not isinstance(out, Mapping):
             raise InputError("out must be a dict of arrays, by the outputs' names")
-        given = zip(self._positions(list(out)), out.values(), strict=True)
-        return {at: signature.outputs[at].destination(value) for at, value in given}
+        return dict(zip(self._positions(list(out)), out.values(), strict=True))
 
 
 def _description(spec: TensorSpec) -> Description:

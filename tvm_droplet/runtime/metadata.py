@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from ..errors import InputError
+from .carried import Carried, carried_from
 from .dimensions import Dimension, Sizes, from_json, sizes_in
 from .tensors import TensorSpec
 
 # 2 adds inputs that are outputs too, 3 deployments, 4 exported models that have a deployment's
-# runtime, 5 dimensions with ranges, 6 inputs that hold one, and 7 the accuracy. Each only adds to
-# the last, so one reader takes them all.
-FORMAT_VERSION = 7
+# runtime, 5 dimensions with ranges, 6 inputs that hold one, 7 the accuracy, and 8 states and
+# optional outputs. Each only adds to the last, so one reader takes them all.
+FORMAT_VERSION = 8
 DEPLOYMENT = "deployment"
 _MARKER = b"tvm_droplet metadata: "
 _KEPT_SHAPES = 1024
@@ -56,6 +57,7 @@ class Signature:
     output_positions: Sequence[int] = ()
     dimensions: tuple[Dimension, ...] = ()
     accuracy: Accuracy | None = None
+    carried: Carried | None = None
 
     def at(self, sizes: Sizes | None = None) -> "Signature":
         """With numbers for shapes. A dimension that is not given has its usual size."""
@@ -97,6 +99,7 @@ class Metadata:
     cpu_features: Sequence[str]
     gpu: str | None = None  # a CUDA architecture
     c_prefix: str | None = None  # of an exported model's C functions
+    optional_outputs: bool = False  # whether those take a null pointer for one that is not wanted
 
     @property
     def prefix(self) -> str | None:
@@ -174,4 +177,6 @@ def _signature(fields: dict[str, Any]) -> Signature:
     fields["dimensions"] = tuple(ranges)
     if fields.get("accuracy"):
         fields["accuracy"] = Accuracy(**fields["accuracy"])
+    if fields.get("carried"):
+        fields["carried"] = carried_from(fields["carried"])
     return Signature(**fields)

@@ -1,7 +1,7 @@
 """Descriptions of a function's inputs and outputs, and whether arrays fit them."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, cast
@@ -14,6 +14,7 @@ from .dimensions import Dimension, Formula, Sizes, evaluate, sizes_in
 
 Arrays = Mapping[str, np.ndarray]
 ALIGNMENT = 64  # of bytes, as kernels expect of every tensor
+_WORTH_ALIGNING = 1 << 16  # bytes
 _UNTYPED = (list, tuple, bool, int, float)
 _UNREADABLE = (AttributeError, BufferError, OverflowError, RuntimeError, TypeError, ValueError)
 
@@ -122,6 +123,12 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return np.ndarray(shape, dtype, room, -room.ctypes.data % ALIGNMENT)
 
 
+def empty_output(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """A library writes one that is not aligned elsewhere, and then copies it."""
+    is_large = math.prod(shape) * dtype.itemsize >= _WORTH_ALIGNING
+    return aligned_empty(shape, dtype) if is_large else np.empty(shape, dtype)
+
+
 def format_shape(shape: Sequence[object]) -> str:
     return "x".join(map(str, shape)) or "scalar"
 
@@ -152,12 +159,13 @@ def ordered_inputs(specs: Sequence[TensorSpec], arrays: Arrays) -> list[np.ndarr
         raise
 
 
-def require_all(specs: Sequence[TensorSpec], arrays: Arrays) -> None:
+def require_all(specs: Sequence[TensorSpec], arrays: Arrays, optional: Container[int] = ()) -> None:
+    """But for those at some positions."""
     names = [spec.name for spec in specs]
     if not isinstance(arrays, Mapping):
         raise InputError(f"the inputs must be a dict of arrays with the keys {_quoted(names)}")
     require_known_names(arrays, names)
-    if missing := [name for name in names if name not in arrays]:
+    if missing := [x for at, x in enumerate(names) if x not in arrays and at not in optional]:
         raise InputError(f"no array was given for the input {_quoted(missing)}")
 
 

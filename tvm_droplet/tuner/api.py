@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -47,6 +47,7 @@ def tune(
     tolerance: float | None = None,
     outputs: Sequence[str] | None = None,
     start_at: Sequence[str] | None = None,
+    state: Mapping[str, str] | None = None,
     rpc: object = None,
     cc: str | None = None,
     keep_going: bool = False,
@@ -88,6 +89,9 @@ def tune(
         Values of an ONNX model to return in place of its outputs. What follows them is cut off.
     start_at : list of str, optional
         Values of an ONNX model that become its inputs. What computes them is cut off.
+    state : mapping, optional
+        By an input of an ONNX model, the output that a state is to pass back in its place. Caches
+        and the values of recurrent layers are found without this.
     rpc : (host, port, key) or RPCConfig, optional
         Measure on all free servers with that key at an RPC tracker. It needs a `target`.
     cc : str, optional
@@ -119,6 +123,7 @@ def tune(
             inputs=inputs,
             outputs=outputs,
             start_at=start_at,
+            state=state,
             seed=seed,
         )
         is_here = machine.tracker is None

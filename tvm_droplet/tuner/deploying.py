@@ -57,7 +57,11 @@ def deploy(
     for target, folder in others:
         if folder:
             programs.append((_tuned_in(folder, workload, target, signature), target))
-        elif workload.model and not _has_instructions(own.program, machine.target, target):
+        elif (
+            workload.model
+            and workload.model.exact
+            and not _has_instructions(own.program, machine.target, target)
+        ):
             exact = replace(workload, model=workload.model.exact)
             programs.append((_program(exact, database, machine.target, signature, path), target))
         else:

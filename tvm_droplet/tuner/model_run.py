@@ -71,6 +71,7 @@ class ModelRun(Run):
             self._untuned = built if is_untuned else None
             self._descent = ModelDescent(built, target, directory, self._record)
             noise = model.accuracy.tolerance if model.exact and model.accuracy else 0.0
+            noise = max(noise, model.noise)
             parts = self._recorder, target, model.reference.tolerance, self.experience, self.seed
             self._layers = ModelLayers(*parts, self._trials_left_of, noise)
             self._runner.setting_of = self._setting_of

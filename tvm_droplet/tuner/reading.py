@@ -3,7 +3,7 @@
 import os
 import runpy
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -35,6 +35,7 @@ def read_workload(
     inputs: Any = None,
     outputs: Sequence[str] | None = None,
     start_at: Sequence[str] | None = None,
+    state: Mapping[str, str] | None = None,
     seed: int = 0,
     progress: Progress | None = None,
     recall: Callable[[Imported | None], Experience | None] = lambda _: None,
@@ -45,6 +46,7 @@ def read_workload(
     """
     require_names("shapes", shapes, "shapes")
     require_names("typical", typical, "sizes")
+    require_names("state", state, "outputs' names")
     cuts = {"outputs": outputs, "start_at": start_at}
     for option, names in cuts.items():
         if names is not None and not (
@@ -62,6 +64,8 @@ def read_workload(
             name, source = _resolve(os.fspath(source))
         if any(cuts.values()) and not _is_onnx(source):
             raise InputError("outputs and start_at are for ONNX models: no other can be cut")
+        if state and not _is_onnx(source):
+            raise InputError("state is for ONNX models")
         feeds = feeds_in(inputs, is_pytorch=_is_pytorch(source))
         if _is_pytorch(source):
             from ..frontend.pytorch import arrays_in, read_pytorch
@@ -75,7 +79,9 @@ def read_workload(
                 from ..frontend.onnx.read import read_onnx
 
                 part = Part(outputs or (), start_at or ())
-                model = read_onnx(source, shapes or {}, given, seed, part, typical=typical)
+                model = read_onnx(
+                    source, shapes or {}, given, seed, part, typical=typical, state=state
+                )
             elif isinstance(source, tvm.IRModule) and has_graph(source):
                 model = read_relax(source, target, given, seed, shapes, typical)
             elif len(feeds) > 1:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from ..runtime.deployed import NativeEngine
 from ..runtime.library import Library
 from ..runtime.metadata import Signature
-from .reference import Reference
+from .conversation import Conversation
+from .reference import Reference, Run, Verdict
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,12 @@ class OnTrial:
     @staticmethod
     def native(signature: Signature, engine: NativeEngine) -> "OnTrial":
         return OnTrial(Library([signature], {signature.name: engine}), engine.poison)
+
+    def judge(self, reference: Reference, run: Run) -> Verdict:
+        """`run` makes one call. Only our own runtime has states, and so holds a conversation."""
+        if not isinstance(reference, Conversation):
+            return reference.judge(run)
+        return reference.judge(reference.through(self.library)) if self.poison else Verdict()
 
     def rounds(self, references: Iterable[Reference]) -> Iterator[Reference]:
         """The references to run it on, each once the memory is ready for that.

@@ -26,6 +26,10 @@ class IntegerDot(Microkernel):
         right = right.astype(f"int{32 // self.group}x{length}")
         if self.feature(lanes, features):
             return self.instruction(sums, left, right)
+        return self.plain_dot(sums, left, right)
+
+    def plain_dot(self, sums: tirx.Expr, left: tirx.Expr, right: tirx.Expr) -> tirx.Expr:
+        length = sums.ty.dtype.lanes * self.group
         products = left.astype(f"int32x{length}") * right.astype(f"int32x{length}")
         places = (range(first, length, self.group) for first in range(self.group))
         return reduce(tirx.Add, (tirx.Shuffle([products], list(at)) for at in places), sums)

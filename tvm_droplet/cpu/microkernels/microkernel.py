@@ -50,6 +50,15 @@ class Microkernel:
         """For one step of the sums of so many rows and vectors."""
         return cycles(tile, rows, vectors)
 
+    def holds(self, weights: np.ndarray) -> bool:
+        """Whether its type loses nothing of these. Most that it does show that in a few values."""
+        if weights.dtype == self.right:
+            return True
+        with np.errstate(over="ignore"):
+            return all(
+                np.array_equal(x.astype(self.right), x) for x in (weights.flat[:64], weights)
+            )
+
     def pack(
         self, weights: np.ndarray, lanes: int, planes: int = 0, dtype: str | None = None
     ) -> np.ndarray:

@@ -4,6 +4,7 @@ That shrinks the library and the memory that a layer reads, for one or two more 
 vector.
 """
 
+import numpy as np
 from tvm import tirx
 
 from ..cpu import Cpu
@@ -18,6 +19,23 @@ class NarrowWeights(Microkernel):
 class HalfWeights(NarrowWeights):
     def runs_on(self, cpu: Cpu) -> bool:
         return not cpu.features.isdisjoint({"f16c", "neon"})
+
+
+def has_empty_lower_half(floats: np.ndarray) -> bool:
+    """Whether they are all bfloat16, as the weights of most language models were."""
+    return not any(x.view("uint32").astype("uint16").any() for x in (floats.flat[:64], floats))
+
+
+def upper_half(floats: np.ndarray) -> np.ndarray:
+    return (floats.view("uint32") >> 16).astype("uint16")
+
+
+def from_upper_half(bits: tirx.Expr) -> tirx.Expr:
+    """One float or a vector of them."""
+    lanes = bits.ty.dtype.lanes
+    suffix, shift = f"x{lanes}" if lanes > 1 else "", tirx.const(16, "uint32")
+    words = bits.astype(f"uint32{suffix}") << (tirx.Broadcast(shift, lanes) if suffix else shift)
+    return tirx.reinterpret(f"float32{suffix}", words)
 
 
 HALF_WEIGHTS = HalfWeights("half weights", left="float32", right="float16", accumulator="float32")

@@ -3,7 +3,7 @@
 import contextlib
 import io
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -44,6 +44,7 @@ def import_model(
     inputs: Specs,
     dimensions: Sequence[Dimension] = (),
     given: Arrays | None = None,
+    caches: Collection[str] = (),
 ) -> Import:
     """Where an input chooses between branches of different shapes, it becomes a dimension.
 
@@ -51,7 +52,7 @@ def import_model(
     """
     inputs = tuple(replace(spec, holds=None) for spec in inputs)
     try:
-        return _imported(model, inputs, tuple(dimensions))
+        return _imported(model, inputs, tuple(dimensions), caches)
     except Refusal as refusal:
         deciding = {node.input[0] for node in nodes_in(model.graph) if node.op_type == "If"}
         deciding |= {
@@ -64,16 +65,21 @@ def import_model(
             raise
     switches = (Dimension(x, 0, 1, 1, int(np.any((given or {}).get(x, True)))) for x in names)
     holding = tuple(replace(x, holds=x.name) if x.name in names else x for x in inputs)
-    return _imported(model, holding, (*dimensions, *switches))
+    return _imported(model, holding, (*dimensions, *switches), caches)
 
 
 def _is_one_truth_value(spec: TensorSpec) -> bool:
     return spec.dtype == "bool" and set(spec.shape) <= {1}
 
 
-def _imported(model: onnx.ModelProto, inputs: Specs, dimensions: tuple[Dimension, ...]) -> Import:
+def _imported(
+    model: onnx.ModelProto,
+    inputs: Specs,
+    dimensions: tuple[Dimension, ...],
+    caches: Collection[str],
+) -> Import:
     builder = relax.BlockBuilder()
-    walker = Walker(builder, model, dimensions)
+    walker = Walker(builder, model, dimensions, caches)
     # TVM's converters print their errors, and warn about their own choices.
     with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
         warnings.simplefilter("ignore")

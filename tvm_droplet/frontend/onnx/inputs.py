@@ -12,12 +12,16 @@ from ...shapes.settling import Shapes, Typical, settle, unnamed
 def inputs_of(
     graph: onnx.GraphProto, shapes: Shapes, arrays: Arrays, typical: Typical | None = None
 ) -> tuple[Specs, tuple[Dimension, ...]]:
-    weights = {tensor.name for tensor in graph.initializer}
-    values = [value for value in graph.input if value.name not in weights]
-    declared = {value.name: _declared_shape(value) for value in values}
+    declared = declared_shapes(graph)
+    values = [value for value in graph.input if value.name in declared]
     settled = settle(declared, shapes, {x: np.shape(a) for x, a in arrays.items()}, typical)
     specs = (TensorSpec(x.name, settled.shapes[x.name], dtype_of(x)) for x in values)
     return tuple(specs), settled.dimensions
+
+
+def declared_shapes(graph: onnx.GraphProto) -> dict[str, list[int | str] | None]:
+    weights = {tensor.name for tensor in graph.initializer}
+    return {x.name: _declared_shape(x) for x in graph.input if x.name not in weights}
 
 
 def value_info(spec: TensorSpec) -> onnx.ValueInfoProto:

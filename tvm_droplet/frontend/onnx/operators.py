@@ -49,7 +49,7 @@ WITH_STATISTICS = {
 WIDENED = {
     # Sums of many float16 values stall.
     *("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul", "MatMulNBits", "DFT", "STFT", "Resize"),
-    *("Attention", "GroupQueryAttention", "MultiHeadAttention", "GRU", "LSTM", "RNN"),
+    *("Attention", "MultiHeadAttention", "GRU", "LSTM", "RNN"),
     *("AveragePool", "GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool", "LogSoftmax", "Softmax"),
     *("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceMax", "ReduceMean"),
     *("ReduceMin", "ReduceProd", "ReduceSum", "ReduceSumSquare"),

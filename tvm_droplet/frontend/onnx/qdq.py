@@ -12,6 +12,8 @@ from .weights import array_of
 #: Our own operator. It has the attributes of the product and of the weights' dequantising, and
 #: the product's operator in ``product``.
 DEQUANTISED_PRODUCT = "DequantisedProduct"
+#: Our own attribute, of a lookup whose table of four bits has been widened to bytes.
+IS_UNPACKED = "is_unpacked"
 _BYTES = TensorProto.INT8, TensorProto.UINT8
 _NIBBLES: dict[int, type] = {TensorProto.INT4: np.int8, TensorProto.UINT4: np.uint8}
 _PLAIN_GEMM = {"transA": 0, "alpha": 1, "beta": 1}
@@ -19,7 +21,7 @@ _PLAIN_GEMM = {"transA": 0, "alpha": 1, "beta": 1}
 
 def with_quantised_products(graph: onnx.GraphProto, folder: str) -> onnx.GraphProto:
     """The graph itself, if it dequantises nothing. The new nodes are for our converter alone."""
-    if all(node.op_type != "DequantizeLinear" for node in graph.node):
+    if all(node.op_type not in ("DequantizeLinear", "GatherBlockQuantized") for node in graph.node):
         return graph
     graph = copy.deepcopy(graph)
     stored = {tensor.name: tensor for tensor in graph.initializer}
@@ -48,6 +50,10 @@ def with_quantised_products(graph: onnx.GraphProto, folder: str) -> onnx.GraphPr
         node.attribute.extend([*w.attribute, helper.make_attribute("product", node.op_type)])
         node.op_type = DEQUANTISED_PRODUCT
     _look_up_bytes(graph, stored, makers)
+    for node in (node for node in graph.node if node.op_type == "GatherBlockQuantized"):
+        if node.input[0] in stored and stored[node.input[0]].data_type in _NIBBLES:
+            node.input[:] = [_in_bytes(graph, stored, name, folder) for name in node.input]
+            node.attribute.append(helper.make_attribute(IS_UNPACKED, 1))
     return graph
 
 
@@ -74,7 +80,7 @@ def _in_bytes(
     graph: onnx.GraphProto, stored: dict[str, TensorProto], name: str, folder: str
 ) -> str:
     """TVM has no tensors of four bits."""
-    if not name or stored[name].data_type not in _NIBBLES:
+    if name not in stored or stored[name].data_type not in _NIBBLES:
         return name
     if (wide := f"{name} in bytes") not in stored:
         array: np.ndarray = array_of(stored[name], folder).astype(_NIBBLES[stored[name].data_type])

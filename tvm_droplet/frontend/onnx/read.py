@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,6 +13,7 @@ from onnx import helper
 
 from ...errors import InputError
 from ...graph.relax_graph import WEIGHT_TYPES
+from ...runtime.metadata import Signature
 from ...runtime.tensors import Arrays, Specs
 from ...shapes.ranges import sizes_that_turn
 from ...shapes.settling import Shapes, Typical
@@ -20,13 +21,16 @@ from ...verify.agreement import QUANTISED, Tolerance
 from ...verify.inputs import draw_inputs
 from ...verify.probing import Probing
 from ...verify.reference import Reference, Run, compute_reference
-from ..model import Imported, Ranges
+from ..model import Imported, Ranges, outputs_of
 from ..sized_checks import SizedChecks, at_usual_sizes
 from .advice import with_advice
 from .blame import single_nodes
 from .branches import switchable
 from .by_layer import by_layer
+from .carrying import carrying_of, require_carried
 from .cutting import WHOLE, Part, cut
+from .decoder import roles_in
+from .decoder_sizes import decoder_sizes
 from .file import load_onnx
 from .graphs import operators_in
 from .importer import import_model
@@ -37,6 +41,7 @@ from .operators import QUANTISING
 from .precision import ExactRun
 from .probes import probes_for
 from .refusal import Refusal
+from .rounding_products import UnroundedRun, rounds_activations
 from .saturation import with_unsigned_weights
 from .sessions import (
     Source,
@@ -60,20 +65,30 @@ def read_onnx(
     part: Part = WHOLE,
     judge: Run | None = None,
     typical: Typical | None = None,
+    state: Mapping[str, str] | None = None,
 ) -> Imported:
-    """`judge` gives the right outputs in place of ONNX Runtime."""
+    """`judge` gives the right outputs in place of ONNX Runtime. `state` has pairs to carry."""
     part = part._replace(fed=(*shapes, *given))
     proto, original, ignored = _open(source, part)
     name = source.stem if isinstance(source, Path) else proto.graph.name or "model"
     shapes = {key: shape for key, shape in shapes.items() if key not in ignored}
     given = {key: array for key, array in given.items() if key not in ignored}
+    operators, roles = operators_in(proto), roles_in(proto.graph, state or {})
+    packs, rounds = "MatMulNBits" in operators, rounds_activations(proto)
+
+    def open_run() -> Run:
+        return judge or open_reference(original, packs=packs)
+
+    path = source if isinstance(source, Path) else None
+    shapes, typical = decoder_sizes(
+        proto.graph, roles, shapes, given, typical or {}, path, open_run
+    )
     declared, dimensions = inputs_of(proto.graph, shapes, given, typical)
     names = _output_names(proto.graph)
     computed = {name for node in proto.graph.node for name in node.output}
-    operators = operators_in(proto)
     is_quantised = bool(operators & QUANTISING)
     kinds = probes_for(proto.graph)
-    run = judge or partial(reference_outputs, original)
+    run = judge or partial(reference_outputs, original, packs=packs)
     tolerance = QUANTISED if is_quantised else Tolerance()
     stored = {tensor.data_type for tensor in proto.graph.initializer}
     weight_types = sorted(helper.tensor_dtype_to_np_dtype(kind).name for kind in stored)
@@ -81,14 +96,17 @@ def read_onnx(
     del proto  # a copy of the weights
     with folding as folded:
         try:
-            mod, general, dimensions, conditions = import_model(folded, declared, dimensions, given)
+            mod, general, dimensions, conditions = import_model(
+                folded, declared, dimensions, given, roles.caches
+            )
         except Refusal as refusal:
             raise with_advice(refusal, folded.graph, computed) from None
         specs, given = at_usual_sizes(general, dimensions, given)
         reference = compute_reference(run, specs, given, names, tolerance, seed=seed)
+        unrounded = UnroundedRun(lambda: _open(original)[0]) if rounds else None
         reference = replace(
             reference,
-            run_exactly=ExactRun(original, reference),
+            run_exactly=unrounded or ExactRun(original, reference),
             run_nudged=partial(_nudged, original, specs),
         )
         with contextlib.ExitStack() as stack:
@@ -99,9 +117,12 @@ def read_onnx(
             )
             layers = by_layer(folded, specs, reference) if is_quantised else None
 
-    def open_run() -> Run:
-        return judge or open_reference(original)
-
+    outputs = (
+        replace(x, name=name) for x, name in zip(outputs_of(mod, dimensions), names, strict=True)
+    )
+    signature = Signature(name, "main", general, tuple(outputs), dimensions=dimensions)
+    carrying = carrying_of(signature, roles, reference, open_run, unrounded, given, seed)
+    require_carried(state or {}, signature, carrying)
     probing = Probing(open_run, specs, kinds, seed)
     turning = filter(None, (sizes_that_turn(x, dimensions) for x in conditions))
     other_branches = list({str(sizes): sizes for sizes in turning}.values())
@@ -137,6 +158,8 @@ def read_onnx(
         ranges=ranges,
         unchecked=unchecked,
         open_peer=open_peer,
+        carrying=carrying,
+        noise=unrounded.noise_at(reference) if unrounded else 0.0,
         nodes=nodes,
         switchable=branches,
         by_layer=layers,

@@ -64,15 +64,18 @@ def run_session(session: onnxruntime.InferenceSession, inputs: Arrays) -> list[n
     return list(outputs)
 
 
-def reference_outputs(source: Source, inputs: Arrays) -> list[np.ndarray]:
+def reference_outputs(source: Source, inputs: Arrays, *, packs: bool = False) -> list[np.ndarray]:
     """The outputs of the graph as it stands, node by node."""
-    return open_reference(source)(inputs)
+    return open_reference(source, packs=packs)(inputs)
 
 
-def open_reference(source: Source) -> Run:
-    """The same for several inputs. It holds the weights while it lives."""
-    options = _options(_Level.ORT_DISABLE_ALL)
-    if isinstance(source, Path):  # a whole model, which is worth the threads
+def open_reference(source: Source, *, packs: bool = False) -> Run:
+    """The same for several inputs. It holds the weights while it lives.
+
+    Unless it `packs` weights of few bits, each call makes floats of them all, and rounds nothing.
+    """
+    options = _options(_Level.ORT_DISABLE_ALL, packs=packs)
+    if isinstance(source, Path) or packs:  # a whole model, which is worth the threads
         options.intra_op_num_threads = usable_cores()
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     return functools.partial(run_session, _session(source, options))
@@ -136,14 +139,16 @@ def _newest_versions() -> tuple[int, int]:
     )
 
 
-def _options(level: onnxruntime.GraphOptimizationLevel) -> onnxruntime.SessionOptions:
+def _options(
+    level: onnxruntime.GraphOptimizationLevel, *, packs: bool = False
+) -> onnxruntime.SessionOptions:
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = level
     options.log_severity_level = _FATAL_ONLY
     if level != _Level.ORT_ENABLE_ALL:  # such a session runs a few times at most
         options.enable_cpu_mem_arena = False
         options.intra_op_num_threads = 1
-        options.add_session_config_entry("session.disable_prepacking", "1")
+        options.add_session_config_entry("session.disable_prepacking", str(int(not packs)))
     return options
 
 

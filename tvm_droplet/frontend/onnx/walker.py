@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -26,6 +26,7 @@ from .graphs import describe, needed_for, nodes_in, read_by, subgraphs_of
 from .operators import RANDOM
 from .ops.branching import UnequalBranches
 from .ops.node import DependsOnData, Mismatch, Node, Operand, Result, shape_of
+from .pairs import operator_for
 from .qdq import with_quantised_products
 from .refusal import Fault, Refusal
 from .sessions import opset_of
@@ -52,6 +53,8 @@ class Walker:
     builder: relax.BlockBuilder
     model: onnx.ModelProto
     dimensions: Sequence[Dimension] = ()
+    #: The inputs that grow from call to call.
+    caches: Collection[str] = ()
     #: For each value that indexes tables, the length of the shortest.
     limits: dict[relax.Expr, int] = field(default_factory=dict)
     #: The name of the node that gives each value.
@@ -185,7 +188,7 @@ class Walker:
 
         operands = [operand(scope[name]) if name else None for name in node.input]
         return Node(
-            node.op_type,
+            operator_for(node, self.caches),
             node.domain,
             self.builder,
             self._with_one_formula(operands) if self.dimensions else operands,

@@ -12,8 +12,8 @@ double now(void) {
   return time.tv_sec + 1e-9 * time.tv_nsec;
 }
 
-int launch(int number, TVMFFISafeCallType kernel, int scalars, const int64_t *values, int count,
-           const DLTensor *const *types, char *const *addresses) {
+int launch(int number, TVMFFISafeCallType kernel, int is_small, int scalars, const int64_t *values,
+           int count, const DLTensor *const *types, char *const *addresses) {
   DLTensor tensors[count];
   TVMFFIAny arguments[scalars + count], result = {0};
   for (int i = 0; i < scalars; i++)
@@ -25,7 +25,9 @@ int launch(int number, TVMFFISafeCallType kernel, int scalars, const int64_t *va
   }
   if (stand_ins && stand_ins[number]) kernel = stand_ins[number];
   double *secs = launch_secs, start = secs ? now() : 0;
+  is_alone = is_small;
   int status = kernel(NULL, arguments, scalars + count, &result);
+  is_alone = 0;
   if (secs) secs[number] += now() - start;
   return status;
 }

@@ -8,16 +8,13 @@
 
 #include "interface.h"
 
-enum { TENSORS = INPUTS + OUTPUTS };
-
 /* All that one call changes. It is kept for the next. */
 typedef struct Call {
   struct Call *next;
   Team *team;
   char *arena, *io[TENSORS], *stand_ins[TENSORS];
   size_t arena_room, room[TENSORS]; /* the bytes that the arena and the stand-ins have */
-  size_t bytes[TENSORS];
-  int64_t sizes[DIMENSIONS + 1]; /* for which the arena is laid out */
+  int64_t sizes[SIZES]; /* for which the arena is laid out */
 } Call;
 
 struct PUBLIC(model) {
@@ -74,38 +71,42 @@ static int make_room(char **memory, size_t *room, size_t bytes) {
 }
 
 static int fit_arena(Call *call, const Variant *variant, const int64_t *sizes) {
-  if (call->arena && !memcmp(call->sizes, sizes, DIMENSIONS * sizeof *sizes)) return 1;
+  if (call->arena && !memcmp(call->sizes, sizes, sizeof call->sizes)) return 1;
   if (!make_room(&call->arena, &call->arena_room, variant->arena_bytes(sizes))) return 0;
-  memcpy(call->sizes, sizes, DIMENSIONS * sizeof *sizes);
+  memcpy(call->sizes, sizes, sizeof call->sizes);
   *call->arena = 0; /* the borders of padded tensors must be filled */
   return 1;
 }
 
-static void poison_call(Call *call) {
-  for (int i = INPUTS; i < TENSORS; i++) poison(call->io[i], call->bytes[i]);
+static void poison_call(Call *call, const Request *request) {
+  for (int i = INPUTS; i < TENSORS; i++)
+    if (!request->is_held[i]) poison(call->io[i], request->bytes[i]);
   poison(call->arena, call->arena_room);
   *call->arena = 0; /* the borders are gone too */
 }
 
-static int run_call(Call *call, const Variant *variant, char *const *given, const int64_t *sizes) {
-  const size_t *bytes = call->bytes;
+static int run_call(Call *call, const Variant *variant, const Request *request) {
+  char *const *given = request->given, wanted[OUTPUTS];
+  const size_t *bytes = request->bytes;
+  const int64_t *sizes = request->sizes;
   for (int i = 0; i < TENSORS; i++) {
-    call->bytes[i] = measure(i, sizes, NULL), call->io[i] = given[i];
-    if (!given[i] && bytes[i]) return fail(BAD_INPUT, "the buffer for '%s' is null", tensors[i].name);
-    if (is_usable(given, bytes, i)) continue;
+    call->io[i] = given[i];
+    if (i >= INPUTS) wanted[i - INPUTS] = given[i] != NULL;
+    else if (!given[i] && bytes[i]) return fail(BAD_INPUT, "the buffer for '%s' is null", tensors[i].name);
+    if (request->is_held[i] || is_usable(given, bytes, i)) continue;
     if (!make_room(&call->stand_ins[i], &call->room[i], bytes[i])) return FAILED;
     call->io[i] = call->stand_ins[i];
     if (i < INPUTS && given[i]) memcpy(call->io[i], given[i], bytes[i]);
   }
   if (!fit_arena(call, variant, sizes)) return FAILED;
-  if (is_poisoning) poison_call(call);
-  int status = run_team(call->team, variant, call->io, call->arena, sizes);
+  if (is_poisoning) poison_call(call, request);
+  int status = run_team(call->team, variant, call->io, wanted, call->arena, sizes);
   for (int i = INPUTS; i < TENSORS && !status; i++)
     if (given[i] && call->io[i] != given[i]) memcpy(given[i], call->io[i], bytes[i]);
   return status;
 }
 
-static int check_sizes(const int64_t *sizes) {
+int check_sizes(const int64_t *sizes) {
   if (!sizes) return fail(BAD_INPUT, "an argument is null");
 #if DIMENSIONS
   for (int i = 0; i < DIMENSIONS; i++) {
@@ -118,19 +119,32 @@ static int check_sizes(const int64_t *sizes) {
   return 0;
 }
 
-static int run(PUBLIC(model) *model, const void *const *inputs, void *const *outputs,
-               const int64_t *sizes) {
-  if (!model || (INPUTS && !inputs) || !outputs) return fail(BAD_INPUT, "an argument is null");
+int describe(Request *request, const void *const *inputs, void *const *outputs,
+             const int64_t *sizes) {
   if (check_sizes(sizes)) return BAD_INPUT;
-  char *given[TENSORS];
-  for (int i = 0; i < TENSORS; i++) given[i] = i < INPUTS ? (char *)inputs[i] : outputs[i - INPUTS];
-  const char *name = disagreeing(given, sizes);
+  *request = (Request){0};
+  memcpy(request->sizes, sizes, DIMENSIONS * sizeof *sizes);
+  for (int i = 0; i < TENSORS; i++) request->bytes[i] = measure(i, sizes, NULL);
+  if (inputs) memcpy(request->given, inputs, INPUTS * sizeof *inputs);
+  if (outputs) memcpy(request->given + INPUTS, outputs, OUTPUTS * sizeof *outputs);
+  return 0;
+}
+
+int serve(PUBLIC(model) *model, const Request *request) {
+  const char *name = disagreeing(request->given, request->sizes);
   if (name) return fail(BAD_INPUT, "input '%s' is not the size given for its dimension", name);
   Call *call = begin_call(model);
   if (!call) return FAILED;
-  int status = run_call(call, model->variant, given, sizes);
+  int status = run_call(call, model->variant, request);
   end_call(model, call);
   return status;
+}
+
+static int run(PUBLIC(model) *model, const void *const *inputs, void *const *outputs,
+               const int64_t *sizes) {
+  if (!model || (INPUTS && !inputs) || !outputs) return fail(BAD_INPUT, "an argument is null");
+  Request request;
+  return describe(&request, inputs, outputs, sizes) ? BAD_INPUT : serve(model, &request);
 }
 
 #if DIMENSIONS

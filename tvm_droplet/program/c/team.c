@@ -38,6 +38,7 @@ struct Team {
 
 static unsigned generation; /* counts the forks that led to this process */
 static _Thread_local Team *own_team;
+_Thread_local int is_alone;
 
 static void note_fork(void) { generation++; }
 __attribute__((constructor)) static void watch_forks(void) { pthread_atfork(0, 0, note_fork); }
@@ -106,7 +107,7 @@ static void start(Team *team) {
 
 int run_in_parallel(Task task, void *closure, int tasks) {
   Team *team = own_team;
-  if (!team || tasks) { /* a loop inside another, or one that fixes its count */
+  if (!team || tasks || is_alone) { /* a loop inside another, or one that fixes its count */
     Group group = {NULL, tasks ? tasks : 1};
     for (int number = 0; number < group.tasks; number++)
       if (task(number, &group, closure)) return -1;
@@ -142,10 +143,11 @@ void lead_team(Team *team) {
   own_team = team, own_blocks = &team->seats[0].blocks, team->has_failed = 0;
 }
 
-int run_team(Team *team, const Variant *variant, char *const *io, char *arena, const int64_t *sizes) {
+int run_team(Team *team, const Variant *variant, char *const *io, const char *wanted, char *arena,
+             const int64_t *sizes) {
   lead_team(team);
-  int status = variant->run(io, arena, sizes);
-  own_blocks = NULL;
+  int status = variant->run(io, wanted, arena, sizes);
+  own_team = NULL, own_blocks = NULL;
   if (!status) return 0;
   /* A kernel that fails does not give its blocks back. */
   for (int i = 0; i < team->size; i++) blocks_free(&team->seats[i].blocks);

@@ -1,6 +1,6 @@
 #include <string.h>
 
-#include "interface.h"
+#include "{{ 'state' if constants else 'interface' }}.h"
 
 const PUBLIC(tensor) tensors[] = {
 {% for spec in inputs + outputs %}
@@ -14,6 +14,18 @@ const PUBLIC(range) ranges[] = {
   { {{- x.name | literal }}, {{ x.least }}, {{ x.most }}, {{ x.step }}},
 {% endfor %}
 };
+{% endif %}
+
+{% if constants %}
+const Link links[] = {
+{% for link in tables.links %}
+  { {{- link | join(", ") -}} },
+{% endfor %}
+};
+const int along[] = { {{- tables.along | join(", ") -}} };
+const int item_bytes[] = { {%- for spec in inputs + outputs %}{{ bytes_of((), spec.dtype) }}, {% endfor %}};
+const char is_position[] = { {{- tables.is_position | join(", ") -}} };
+const char is_lasting[] = { {{- tables.is_lasting | join(", ") -}} };
 {% endif %}
 
 const char *disagreeing(char *const *inputs, const int64_t *sizes) {

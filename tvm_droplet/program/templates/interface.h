@@ -6,10 +6,27 @@
 #define FOR_TVM
 {% endif %}
 #define PUBLIC(word) {{ name }}_##word
-enum { INPUTS = {{ inputs | length }}, OUTPUTS = {{ outputs | length }} };
+enum { INPUTS = {{ inputs | length }}, OUTPUTS = {{ outputs | length }}, TENSORS = INPUTS + OUTPUTS };
 #define DIMENSIONS {{ dimensions | length }}
 
+enum { ROOM = DIMENSIONS, SKIPPED, SIZES }; /* the sizes after those of the dimensions */
+{% for word, number in constants.items() %}
+enum { {{ word }} = {{ number }} };
+{% endfor %}
+
+/* All that one run of the graph takes. An output that is not wanted is null. */
+typedef struct {
+  char *given[TENSORS];
+  char is_held[TENSORS]; /* by a state, whose memory is used as it is */
+  size_t bytes[TENSORS];
+  int64_t sizes[SIZES];
+} Request;
+
 #pragma GCC visibility push(hidden)
+int check_sizes(const int64_t *sizes);
+int describe(Request *request, const void *const *inputs, void *const *outputs, const int64_t *sizes);
+int serve(PUBLIC(model) *model, const Request *request);
+
 extern const PUBLIC(tensor) tensors[INPUTS + OUTPUTS];
 {% if dimensions %}
 extern const PUBLIC(range) ranges[DIMENSIONS];

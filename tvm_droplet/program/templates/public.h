@@ -45,8 +45,8 @@ int64_t {{ name }}_measure(const {{ name }}_tensor *tensor, const int64_t *sizes
  * if TVM_NUM_THREADS says so. It never gets more than the process has cores. Null on failure. */
 {{ name }}_model *{{ name }}_create(int threads);
 
-/* Takes one buffer for each input and output. Those aligned to 64 bytes are not copied. Any
- * threads may call it at once, and so may a forked child.
+/* Takes one buffer for each input and output. Those aligned to 64 bytes are not copied, and
+ * a null output is not computed. Any threads may call it at once, and so may a forked child.
  * Returns 0; or 2 for a bad input, such as an index outside its table; or 1 for other failures. */
 {% if dimensions %}
 int {{ name }}_run_sized({{ name }}_model *model, const void *const *inputs, void *const *outputs,
@@ -55,6 +55,28 @@ int {{ name }}_run_sized({{ name }}_model *model, const void *const *inputs, voi
 int {{ name }}_run({{ name }}_model *model, const void *const *inputs, void *const *outputs);
 {% endif %}
 
+{% if constants %}
+/* A state holds what each call hands on to the next{% if constants.CONTEXT %}, for up to {{ constants.CONTEXT }} positions{% endif %}.
+ * Any number of them share a model, but each takes one call at a time. Null on failure. */
+typedef struct {{ name }}_state {{ name }}_state;
+{{ name }}_state *{{ name }}_new_state(void);
+{{ name }}_state *{{ name }}_copy_state(const {{ name }}_state *state);
+void {{ name }}_reset_state({{ name }}_state *state);
+void {{ name }}_destroy_state({{ name }}_state *state);
+
+/* The positions in its caches, and a way to forget those from `length` on, which returns 0 or 2. */
+int64_t {{ name }}_state_length(const {{ name }}_state *state);
+int {{ name }}_truncate_state({{ name }}_state *state, int64_t length);
+
+/* A call that goes on from the state. Leave null the inputs that it holds, and any mask and
+ * positions that it is to supply. The length of the past among the `sizes` counts only if you give
+ * caches. {% if constants.TAKES_CHUNKS %}The new positions may be more than their range has. {% endif %}With `last_only`, the outputs
+ * have only the last of those. If it fails, as on a full state, the state stays as it was.
+ * With a null state it is a call without one. `sizes` may be null if there are no ranges. */
+int {{ name }}_step({{ name }}_model *model, {{ name }}_state *state, const void *const *inputs,
+                    void *const *outputs, const int64_t *sizes, int last_only);
+
+{% endif %}
 /* The CPU whose code was picked for this machine. */
 const char *{{ name }}_cpu(const {{ name }}_model *model);
 

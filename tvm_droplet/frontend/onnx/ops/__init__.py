@@ -10,6 +10,7 @@ from . import (  # noqa: F401 (they register)
     einsum,
     elementwise,
     extremes,
+    group_attention,
     indexing,
     loops,
     norms,

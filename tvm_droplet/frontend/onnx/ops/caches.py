@@ -3,7 +3,10 @@
 import numpy as np
 from tvm import relax, te, tirx
 
-from ....shapes.sizes import Extent
+from ....graph.marks import APPENDS
+from ....graph.relax_graph import OPAQUE
+from ....shapes.sizes import Extent, expression_of, varies
+from ..pairs import APPEND
 from .lengths import checked, not_negative
 from .node import Node, constant, converts, shape_of
 
@@ -48,6 +51,33 @@ def _reverse_sequence(node: Node) -> relax.Expr:
     return node.builder.emit_te(reverse, x, lengths)
 
 
+@converts(APPEND)
+def _append(node: Node) -> relax.Expr:
+    past, new = node.inputs
+    return appended(node, past, new, node.attributes["axis"] % past.ty.ndim)
+
+
+def appended(node: Node, past: relax.Expr, new: relax.Expr, axis: int) -> relax.Expr:
+    """A concatenation. Where the past has a range, a program may do it in place."""
+    past, new = map(node.builder.normalize, (past, new))
+    old_shape, shape = shape_of(past), shape_of(new)
+    held, count = old_shape.pop(axis), shape.pop(axis)
+    if not varies([held]) or count == 0 or old_shape != shape:
+        return node.apply("Concat", past, new, axis=axis)
+
+    def cache(old: te.Tensor, added: te.Tensor) -> te.Tensor:
+        def element(*i: tirx.Var) -> tirx.Expr:
+            place = i[axis] - old.shape[axis]
+            return tirx.if_then_else(place < 0, old(*i), added(*i[:axis], place, *i[axis + 1 :]))
+
+        whole = list(old.shape)
+        whole[axis] += added.shape[axis]
+        return te.compute(whole, element, name="cache")
+
+    notes = {"op_pattern": OPAQUE, APPENDS: axis}
+    return node.builder.emit_te(cache, past, new, primfunc_attrs=notes)
+
+
 def written_into(
     node: Node, past: relax.Expr | None, new: relax.Expr, starts: relax.Expr, length: Extent
 ) -> relax.Expr:
@@ -55,15 +85,20 @@ def written_into(
 
     The past must reach each start, and what is new must fit.
     """
-    batch, heads, count, depth = shape_of(new)
+    count = shape_of(new)[2]
     held = 0 if past is None else shape_of(past)[2]
 
-    def cache(old: te.Tensor, added: te.Tensor, first: te.Tensor) -> te.Tensor:
+    def cache(old: te.Tensor, added: te.Tensor, first: te.Tensor, size: tirx.Expr) -> te.Tensor:
+        batch, heads, count, depth = added.shape
+
         def element(b: tirx.Var, h: tirx.Var, t: tirx.Var, d: tirx.Var) -> tirx.Expr:
             place, zero = t - first[b], tirx.const(0, added.dtype)
             later = tirx.if_then_else(place < count, added[b, h, place, d], zero)
             return tirx.if_then_else(place < 0, old[b, h, t, d], later) if held else later
 
-        return te.compute((batch, heads, length, depth), element, name="cache")
+        return te.compute((batch, heads, size, depth), element, name="cache")
 
-    return node.builder.emit_te(cache, past if held else new, new, starts)
+    grows = varies([held]) and length == held + count
+    notes = {"op_pattern": OPAQUE, APPENDS: 2} if grows else {}
+    operands = past if held else new, new, starts, expression_of(length)
+    return node.builder.emit_te(cache, *operands, primfunc_attrs=notes)

@@ -2,14 +2,18 @@
 
 import numpy as np
 from onnx import TensorProto
-from tvm import relax
+from tvm import relax, te
 from tvm.relax import op
 
-from ..qdq import DEQUANTISED_PRODUCT
+from ....graph.marks import LOOKS_UP_COLUMNS, TAKES_BYTES
+from ..qdq import DEQUANTISED_PRODUCT, IS_UNPACKED
+from ..rounding_products import IN_BYTES
+from .indexing import from_start, gather
 from .node import Node, along, constant, constant_of, converts, shape_of
 from .quantised import centred
 
 _OF_DEQUANTISING = "axis", "block_size", "output_dtype"  # no product has such attributes
+_GATHER_AXES = "gather_axis", "quantize_axis"  # by default 0 and 1
 _BYTES = "int8", "uint8"
 _WORD = 8  # the most weights that are unpacked from one word
 
@@ -52,7 +56,8 @@ def _dequantised_product(node: Node) -> relax.Expr:
         unsigned, size = (steps.astype("int16") + shift).astype("uint8"), block or len(steps)
         size += 0 if block else -size % _WORD
         wide = node.apply("Cast", x, to=TensorProto.FLOAT) if scales.dtype != np.float32 else x
-        result = blocked_matmul(wide, unsigned, scales, zeros.astype("int16") + shift, size)
+        weights = _weights(unsigned, scales, zeros.astype("int16") + shift, size)
+        result = op.matmul(_padded(wide, size), weights)
         result = result if wide is x else op.astype(result, str(x.ty.dtype))
         return result if bias is None else op.add(result, bias)
     w = node.apply("DequantizeLinear", w, w_scale, w_zero, **own)
@@ -72,9 +77,7 @@ def _matmul_of_few_bits(node: Node) -> relax.Expr:
         raise ValueError("its weights must be constants, in their own order")
 
     def unpacked(array: np.ndarray, count: int) -> np.ndarray:
-        shifts = np.arange(0, 8, bits, dtype="uint8")
-        values = (array.reshape(columns, -1, 1) >> shifts) & (2**bits - 1)
-        return values.reshape(columns, -1)[:, :count].T
+        return _unpacked(array.reshape(columns, -1), bits)[:, :count].T
 
     if given_zeros is None:
         zeros = np.full((blocks, columns), 2 ** (bits - 1))
@@ -82,16 +85,67 @@ def _matmul_of_few_bits(node: Node) -> relax.Expr:
         zeros = unpacked(given_zeros, blocks)
     else:
         zeros = given_zeros.reshape(columns, -1).T
-    result = blocked_matmul(x, unpacked(steps, depth), scales.reshape(columns, -1).T, zeros, size)
+    weights = _weights(unpacked(steps, depth), scales.reshape(columns, -1).T, zeros, size)
+    if node.attributes.get("accuracy_level") == IN_BYTES:
+        weights = node.builder.emit_te(
+            lambda w: te.compute(w.shape, lambda *i: w(*i), name="marked"),
+            node.emit(weights),
+            primfunc_attrs={TAKES_BYTES: True},
+        )
+    result = op.matmul(_padded(x, size), weights)
     return result if bias is None else op.add(result, bias)
 
 
-def blocked_matmul(
-    x: relax.Expr, steps: np.ndarray, scales: np.ndarray, zeros: np.ndarray, size: int
-) -> relax.Expr:
-    """The weights are rows of unsigned bytes, with scales and zero points for blocks of rows."""
+@converts("GatherBlockQuantized")
+def _gather_of_few_bits(node: Node) -> relax.Expr:
+    table, indices, *others = node.padded_inputs(4)
+    steps, scales, zeros = map(constant_of, (table, *others))
+    if steps is None or scales is None or (zeros is None and others[1] is not None):
+        raise ValueError("its table must be a constant")
+    settings, shift = node.attributes, 0
+    size, bits = settings.get("block_size", 128), settings.get("bits", 4)
+    looked_up, axis = (settings.get(key, n) % steps.ndim for n, key in enumerate(_GATHER_AXES))
+    if not settings.get(IS_UNPACKED):
+        steps, middle = _unpacked(steps, bits), np.full(scales.shape, 2 ** (bits - 1))
+        zeros = middle if zeros is None else _unpacked(zeros, bits)[..., : scales.shape[-1]]
+    elif steps.dtype == np.int8:
+        shift = 2 ** (bits - 1)
+        steps = (steps + shift).astype("uint8")
+    zeros = (np.zeros(scales.shape) if zeros is None else zeros) + shift
+    if (steps.ndim, looked_up, axis) != (2, 0, 1):
+        block_of = np.arange(steps.shape[axis]) // size
+        floats = (steps - zeros.take(block_of, axis)) * scales.take(block_of, axis)
+        return gather(node, constant(floats, scales.dtype.name), indices, looked_up)
+
+    # As a matmul has them, for that may share the table.
+    def rows(weights: te.Tensor, at: te.Tensor) -> te.Tensor:
+        shape = [*at.shape, steps.shape[1]]
+        return te.compute(shape, lambda *i: weights(i[-1], at(*i[:-1])), name="take")
+
+    weights = node.emit(_weights(steps.T, scales.T, zeros.T, size))
+    places = from_start(node, indices, np.array(len(steps)))
+    result = node.builder.emit_te(rows, weights, places, primfunc_attrs={LOOKS_UP_COLUMNS: True})
+    return result if scales.dtype == np.float32 else op.astype(result, scales.dtype.name)
+
+
+def _unpacked(packed: np.ndarray, bits: int) -> np.ndarray:
+    """Along the last axis, the lowest bits first."""
+    values = np.empty((*packed.shape, 8 // bits), "uint8")
+    for place in range(8 // bits):
+        values[..., place] = (packed >> (bits * place)) & (2**bits - 1)
+    return values.reshape(*packed.shape[:-1], -1)
+
+
+def _padded(x: relax.Expr, size: int) -> relax.Expr:
+    """To whole blocks."""
+    if spare := -int(shape_of(x)[-1]) % size:
+        return op.concat([x, op.zeros([*shape_of(x)[:-1], spare], str(x.ty.dtype))], -1)
+    return x
+
+
+def _weights(steps: np.ndarray, scales: np.ndarray, zeros: np.ndarray, size: int) -> relax.Expr:
+    """From rows of unsigned bytes, with scales and zero points for blocks of rows."""
     if spare := -len(steps) % size:
-        x = op.concat([x, constant(np.zeros([*shape_of(x)[:-1], spare]), str(x.ty.dtype))], -1)
         steps = np.pad(steps, [(0, spare), (0, 0)])
     blocks, columns = len(steps) // size, steps.shape[1]
     zeros, scales = (
@@ -100,4 +154,4 @@ def blocked_matmul(
     )
     widened = op.astype(constant(steps.reshape(blocks, size, columns), "uint8"), "float32")
     weights = op.multiply(op.subtract(widened, zeros), scales)
-    return op.matmul(x, op.reshape(weights, list(steps.shape)))
+    return op.reshape(weights, list(steps.shape))

@@ -31,7 +31,7 @@ def _indexed(node: Node) -> relax.Expr:
     if not updates and constant_of(indices) is None and 0 not in shape_of(table):
         _note_limit(node, indices, lengths)
         return _gather_by_element(node, table, indices)
-    indices = _checked(node, _from_start(node, indices, lengths), lengths)
+    indices = _checked(node, from_start(node, indices, lengths), lengths)
     return node.stock([table, indices, *updates], node.attributes)
 
 
@@ -101,7 +101,7 @@ def gather(
     node: Node, table: relax.Expr, indices: relax.Expr, axis: int = 0, *, wraps: bool = True
 ) -> relax.Expr:
     if not varies([length := shape_of(table)[axis]]):
-        return _take(node, table, _from_start(node, indices, np.array(length), wraps), axis)
+        return _take(node, table, from_start(node, indices, np.array(length), wraps), axis)
     known = constant_of(indices)
     if (
         known is not None
@@ -115,7 +115,7 @@ def gather(
     return _take(node, table, places, axis)
 
 
-def _from_start(
+def from_start(
     node: Node, indices: relax.Expr, lengths: np.ndarray, wraps: bool = True
 ) -> relax.Expr:
     """ONNX counts a negative index from the end of its axis. These have the `lengths`."""

@@ -1,0 +1,127 @@
+"""Calls that leave something out: outputs, all but the last position, or what a state holds."""
+
+# ruff: noqa: SLF001 (these calls are the other half of `State`)
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ..errors import InputError
+from .carried import GROWS, Carried
+from .dimensions import Dimension, Sizes, sizes_in
+from .metadata import Signature
+from .state import Native, Placed, State
+from .tensors import Arrays, TensorSpec, empty_output, ordered_inputs, require_all
+
+NO_STATE = (
+    "this library has no state. That takes a model for a CPU whose outputs come back as inputs, "
+    "and for a cache also a range of lengths from 0"
+)
+
+
+class Wish(NamedTuple):
+    """What a caller wants of the outputs, which go by their positions."""
+
+    returned: Sequence[int] | None  # by default all that no state holds
+    destinations: Mapping[int, object]
+    last_only: bool
+
+
+def run_without_state(
+    engine: Native, signature: Signature, feeds: Arrays, wish: Wish
+) -> list[np.ndarray]:
+    require_all(signature.inputs, feeds)
+    arrays = {spec.name: spec.array(feeds[spec.name]) for spec in signature.inputs}
+    numbers, sized = signature.sized(arrays.values()) if signature.dimensions else ((), signature)
+    sizes = {x.name: size for x, size in zip(signature.dimensions, numbers, strict=True)}
+    inputs = dict(enumerate(ordered_inputs(sized.inputs, arrays)))
+    returned = wish.returned or range(len(signature.outputs))
+    outputs = _outputs(signature, sizes, returned, wish)
+    engine.step(inputs, outputs, sizes, None, wish.last_only)
+    return [outputs[at] for at in returned]
+
+
+def run_with_state(
+    engine: Native, signature: Signature, feeds: Arrays, wish: Wish, state: State | None
+) -> list[np.ndarray]:
+    if not isinstance(state, State) or state._engine is not engine:
+        raise InputError("the state must come from this library's new_state()")
+    carried = signature.carried
+    assert carried is not None
+    given = _given(signature, carried, feeds)
+    held = carried.held_outputs
+    returned = wish.returned or [at for at in range(len(signature.outputs)) if at not in held]
+    with state._turn:
+        sizes = _sizes(signature, carried, given, state)
+        inputs = {at: signature.inputs[at].at(sizes).checked(x) for at, x in given.items()}
+        outputs = _outputs(signature, sizes, returned, wish)
+        engine.step(inputs, outputs, sizes, state._handle.value, wish.last_only)
+        state._sizes = sizes
+    return [outputs[at] for at in returned]
+
+
+def _given(signature: Signature, carried: Carried, feeds: Arrays) -> Placed:
+    supplied = carried.supplied
+    require_all(signature.inputs, feeds, supplied)
+    specs = enumerate(signature.inputs)
+    return {at: spec.array(feeds[spec.name]) for at, spec in specs if spec.name in feeds}
+
+
+def _sizes(signature: Signature, carried: Carried, given: Placed, state: State) -> Sizes:
+    """Those of the whole call, which may be longer than one chunk."""
+    specs = {at: signature.inputs[at] for at in given}
+    declared = {spec.name: spec.shown for spec in specs.values()}
+    shown = {spec.name: spec.shown_by(given[at]) for at, spec in specs.items()}
+    found = sizes_in(_widened(signature, carried, state), declared, shown)
+    sizes = {**state._sizes, **found}
+    if carried.past:
+        if not any(link.input in given for link in carried.links if link.kind == GROWS):
+            sizes[carried.past] = state.length
+        _require_room(sizes[carried.past], sizes.get(carried.new or "", carried.count), state)
+        if carried.switch is not None:
+            sizes[signature.inputs[carried.switch].name] = int(sizes[carried.past] > 0)
+    if missing := [x.name for x in signature.dimensions if x.name not in sizes]:
+        owner = next(spec.name for spec in signature.inputs if missing[0] in spec.shown)
+        raise InputError(
+            f"the state does not hold the input {owner!r} yet, so the call must give it"
+        )
+    return sizes
+
+
+def _widened(signature: Signature, carried: Carried, state: State) -> list[Dimension]:
+    """In chunks, a call may fill the whole context."""
+    is_free = carried.takes_chunks and state.context
+    return [
+        replace(x, most=state.context) if is_free and x.name == carried.new else x  # type: ignore[arg-type]
+        for x in signature.dimensions
+    ]
+
+
+def _require_room(length: int, count: int, state: State) -> None:
+    if state.context is not None and length + count > state.context:
+        raise InputError(
+            f"the state is full: it has {length} of {state.context} positions, "
+            f"and the call brings {count}"
+        )
+
+
+def _outputs(
+    signature: Signature, sizes: Sizes, returned: Sequence[int], wish: Wish
+) -> dict[int, np.ndarray]:
+    carried = signature.carried
+    if wish.last_only and not (carried and carried.past):
+        raise InputError("last_only is for a decoder whose caches have a range of lengths from 0")
+
+    def spec_of(at: int) -> TensorSpec:
+        is_cut = (
+            wish.last_only and carried and carried.along[len(signature.inputs) + at] is not None
+        )
+        return signature.outputs[at].at({**sizes, carried.new: 1} if is_cut else sizes)  # type: ignore[union-attr,dict-item]
+
+    outputs = {at: spec_of(at).destination(value) for at, value in wish.destinations.items()}
+    for at in (at for at in returned if at not in outputs):
+        spec = spec_of(at)
+        outputs[at] = empty_output(spec.fixed_shape, spec.numpy_dtype)
+    return outputs
