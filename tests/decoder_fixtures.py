@@ -74,7 +74,10 @@ def genai_decoder(bits=0, dtype="float32", layers=1, level=4, **attention):
     total = g.Cast(g.Gather(g.Shape("attention_mask"), 1), to=TensorProto.INT32)
     angles = np.outer(np.arange(CONTEXT), 0.5 ** np.arange(size // 2))
     tables = [g.constant(f(angles).astype(dtype)) for f in (np.cos, np.sin)]
-    inputs = {"input_ids": (["batch", NEW], "int64"), "attention_mask": (["batch", "total"], "int64")}
+    inputs = {
+        "input_ids": (["batch", NEW], "int64"),
+        "attention_mask": (["batch", "total"], "int64"),
+    }
     outputs = ["logits"]
     for layer in range(layers):
         pasts = [f"past_key_values.{layer}.{part}" for part in ("key", "value")]
@@ -85,7 +88,9 @@ def genai_decoder(bits=0, dtype="float32", layers=1, level=4, **attention):
         packed = product(normal, width, (heads + 2 * shared) * size)
         settings = {"num_heads": heads, "kv_num_heads": shared, "do_rotary": 1, **attention}
         out = [f"mixed{layer}", *presents]
-        g.GroupQueryAttention(packed, "", "", *pasts, last, total, *tables, out=out, **settings, **contrib)
+        g.GroupQueryAttention(
+            packed, "", "", *pasts, last, total, *tables, out=out, **settings, **contrib
+        )
         x = g.Add(x, product(out[0], width, width))
     g.Identity(product(x, width, VOCABULARY, table), out=["logits"])
     return g.model(inputs, outputs)
@@ -143,7 +148,10 @@ def speech_decoder(form):
     names = [f"0.{side}.{part}" for side in ("decoder", "encoder") for part in ("key", "value")]
 
     def write(g, has_past):
-        pasts, presents = ([f"{stem}.{name}" for name in names] for stem in ("past_key_values", g.prefix + "present"))
+        pasts, presents = (
+            [f"{stem}.{name}" for name in names]
+            for stem in ("past_key_values", g.prefix + "present")
+        )
         steps, is_seen = _causal(g, g.Gather(g.Shape(pasts[0]), 2) if has_past else g.constant(0))
         x = g.Add(g.Gather(table, "input_ids"), g.Gather(places, steps))
         for at in range(2):
@@ -163,14 +171,18 @@ def speech_decoder(form):
         inputs["encoder_hidden_states"] = ["batch", length, width]
     if form == "first":
         return outer.model(inputs, write(outer, False))
-    inputs |= {f"past_key_values.{x}": ["batch", 2, PAST if "dec" in x else length, 16] for x in names}
+    inputs |= {
+        f"past_key_values.{x}": ["batch", 2, PAST if "dec" in x else length, 16] for x in names
+    }
     if form == "with past":
         return outer.model(inputs, write(outer, True)[:3])
     sides = {}
     for side, has_past in ("then_branch", True), ("else_branch", False):
         g = Builder(prefix=side)
         sides[side] = g.graph({}, write(g, has_past))
-    outputs = outer.If("use_cache_branch", out=["logits", *(f"present.{x}" for x in names)], **sides)
+    outputs = outer.If(
+        "use_cache_branch", out=["logits", *(f"present.{x}" for x in names)], **sides
+    )
     return outer.model(inputs | {"use_cache_branch": ([1], "bool")}, outputs)
 
 

@@ -15,8 +15,9 @@ from ..experience.experience import Experience
 from ..frontend.model import Imported, outputs_of
 from ..graph.choices import Choices, Decision
 from ..graph.origins import ancestry_of
-from ..graph.relax_graph import kernels
+from ..graph.relax_graph import constant_positions, kernels
 from ..graph.repeats import has_open_loops
+from ..layers.catalogue import is_layer
 from ..layers.winograd import DIRECT
 from ..program.models import has_native_runtime, in_memory
 from ..runtime.metadata import Signature
@@ -172,6 +173,16 @@ def _has_other_algorithms(model: Lowered) -> bool:
     )
 
 
+def _tensors_passed(mod: tvm.IRModule) -> Iterator[tvm.tirx.Var]:
+    """To kernels, but for a layer's weights: those are only as narrow as holds them exactly."""
+    constants = constant_positions(mod)
+    for name, func in kernels(mod).items():
+        weights = constants.get(name.name_hint, ()) if is_layer(func) else ()
+        for position, parameter in enumerate(func.params):
+            if tvm.tirx.is_buffer_var(parameter) and position not in weights:
+                yield parameter
+
+
 def _checked(
     model: Imported, target: Target, form: Form, experience: Experience | None
 ) -> _Checked:
@@ -181,7 +192,7 @@ def _checked(
         graph = prepared(model.mod, form, is_quantised=reference.tolerance.is_quantised)
         lowerings = Lowerings(graph, target, form, model.dimensions)
         mod = lowerings(choices := Choices())
-    passed = [p for func in kernels(mod).values() for p in func.params if tvm.tirx.is_buffer_var(p)]
+    passed = list(_tensors_passed(mod))
     tolerance = model_tolerance(str(tensor.dtype) for tensor in (*passed, *reference.outputs))
     lowered = Lowered(
         model.name,

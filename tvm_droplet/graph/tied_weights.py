@@ -9,9 +9,10 @@ import numpy as np
 import tvm
 from tvm import relax, tirx
 
+from ..cpu.microkernels import for_stored_floats
 from ..cpu.packing import in_strips
 from ..loops.loop_nest import nodes_of
-from ..loops.tensor_layouts import with_layout
+from ..loops.tensor_layouts import with_tensor
 from .patterns import Graph, rewritten
 from .relax_graph import calls_of, operator_of
 
@@ -102,11 +103,15 @@ def _are_transposes(a: tvm.ir.GenericConst, b: tvm.ir.GenericConst) -> bool:
 def _are_strips_of(table: tvm.ir.GenericConst, strips: tvm.ir.GenericConst) -> bool:
     """Whether a template has packed the table's transpose as these."""
     (rows, columns), (count, depth, lanes) = table.value.shape, strips.value.shape
-    if (count, depth) != (-(-rows // lanes), columns) or table.value.dtype != strips.value.dtype:
+    if (count, depth) != (-(-rows // lanes), columns):
         return False
-    return np.array_equal(
-        in_strips(np.from_dlpack(table.value).T, lanes), np.from_dlpack(strips.value)
-    )
+    values = np.from_dlpack(table.value)
+    if table.value.dtype != strips.value.dtype:
+        microkernel = for_stored_floats(str(strips.value.dtype))
+        if values.dtype != np.float32 or not (microkernel and microkernel.holds(values)):
+            return False
+        values = microkernel.stored(values)
+    return np.array_equal(in_strips(values.T, lanes), np.from_dlpack(strips.value))
 
 
 def _in_strips(lanes: int) -> tirx.IndexMap:
@@ -135,7 +140,11 @@ def _reading(
         ]
         return layout.map_indices([place.astype("int64") for place in places])
 
-    changed = with_layout(func, position, list(table.ty.shape), place)
+    new = tirx.decl_buffer(list(table.ty.shape), str(table.ty.dtype), old.name)
+    microkernel = for_stored_floats(str(new.dtype)) if new.dtype != old.dtype else None
+    changed = with_tensor(
+        func, position, new, place, microkernel.restored if microkernel else lambda x: x
+    )
     arguments = [table if i == position else x for i, x in enumerate(call.args[1].fields)]
     kernel = builder.add_func(changed, call.args[0].name_hint)
     return relax.Call(call.op, [kernel, relax.Tuple(arguments)], call.attrs, call.ty_args)

@@ -29,6 +29,8 @@ _SPILL_COST = 0.02  # of a tile's time for each vector, where its weights do not
 _EVEN = 0.97  # the share of the cores that blocks must keep busy
 _MOST_REPEATED = 0.025  # the share of the rows that overlapping blocks may compute twice
 _BLOCK_COUNT_STEP = 1.4
+_LEAST_STREAMED = 1 << 17  # weights
+_STREAMING = Tile(1, 1)  # memory is fastest for a core that reads it in one stream
 
 #: Prepared rows, in a form that each kind of layer has for itself.
 Operand: TypeAlias = Any
@@ -103,14 +105,26 @@ class Blocked(Layer):
         shared, blocks = self._default_blocks()
         tiles = self.microkernel.tiles(self.cpu, int(self.rows), self.columns)
         unrolls = [n for n in (1, 2, 4) if self.sums.extents[-1] % n == 0]
-        habits, is_far = self.cpu.habits, not self._are_near and self.rows > 1
+        tile = min(tiles, key=lambda x: self._cycles(x, shared, blocks))
+        if self._is_streamed:
+            tile, tiles = _STREAMING, list(dict.fromkeys([_STREAMING, Tile(1, 2), *tiles]))
         return [
-            RankedKnob("tile", tiles, min(tiles, key=lambda x: self._cycles(x, shared, blocks))),
+            RankedKnob("tile", tiles, tile),
             CountKnob("blocks", self._block_counts, blocks),
             Knob("shared", ["rows", "columns"], shared),
-            Knob("unroll", unrolls, nearest(unrolls, habits.unroll)),
-            switch("prefetch", habits.prefetches) if is_far else switch("prefetch", False),
-            switch("stream", habits.streams, "prefetch") if is_far else fixed("stream", False),
+            Knob("unroll", unrolls, nearest(unrolls, self.cpu.habits.unroll)),
+            *self.fetching_knobs(
+                is_far=self._is_streamed or (not self._are_near and self.rows > 1)
+            ),
+        ]
+
+    def fetching_knobs(self, *, is_far: bool) -> list[Knob]:
+        if not is_far:
+            return [switch("prefetch", False), fixed("stream", False)]
+        habits = self.cpu.habits
+        return [
+            switch("prefetch", habits.prefetches or self._is_streamed),
+            switch("stream", habits.streams, "prefetch"),
         ]
 
     def for_any_size(self, settings: Settings) -> Settings:
@@ -258,6 +272,11 @@ class Blocked(Layer):
         if panel_bytes > self._caches.usable_second:
             cycles *= 1 + _SPILL_COST * tile.vectors
         return cycles
+
+    @property
+    def _is_streamed(self) -> bool:
+        """Whether it waits for its weights, since one row reads each of very many once."""
+        return self.rows == 1 and self.depth * self.columns >= _LEAST_STREAMED and self.planes == 1
 
     @property
     def _caches(self) -> Caches:

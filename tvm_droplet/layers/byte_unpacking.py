@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from tvm import relax, tirx
 
-from ..cpu.cpu import Cpu
-from ..cpu.microkernels.levels import BY_BITS, LONGEST_RUN
+from ..cpu.cpu import LINE_BYTES, Cpu
+from ..cpu.microkernels.levels import BY_BITS, LONGEST_RUN, Levels
 from ..cpu.tiles import Tile
 from ..graph.patterns import Graph
 from ..graph.relax_graph import named
@@ -19,13 +19,13 @@ from ..loops.code import Code, Tensor
 from ..loops.formulas import Evaluation, Formulas
 from ..loops.lanes import across_lanes, like
 from ..loops.rounding import Rounded, round_runs
-from ..loops.tiles import Ahead, multiply
+from ..loops.tiles import STREAM_AHEAD_BYTES, Ahead, multiply
 from ..shapes.sizes import Extent
 from .blocked import Panel
 from .context import Context
 from .dense import Dense
 from .few_bits import WORD_BYTES, as_float
-from .knob import Knob, Settings, fixed, switch
+from .knob import Knob, Settings, fixed
 from .unpacking import few_bits_in, formula
 
 _ZERO = "droplet.bytes_with_zero"  # an annotation of its sums, with the weights' shared zero point
@@ -40,6 +40,7 @@ class _Bytes(NamedTuple):
 
 class ByteUnpacking(Dense):
     is_rounded = True
+    microkernel: Levels
 
     @classmethod
     def match(cls, graph: Graph, call: relax.Call, context: Context) -> relax.Expr | None:
@@ -68,16 +69,16 @@ class ByteUnpacking(Dense):
         self.microkernel = BY_BITS[8 * WORD_BYTES // places]
         self._run = math.gcd(words * places, LONGEST_RUN)  # its terms
         self._runs, self._places = self.depth // self._run, places
+        self._runs_in_block = words * places // self._run
 
     @property
     def packed_depth(self) -> int:
         return self.depth // self._places
 
     def make_knobs(self) -> list[Knob]:
-        own = [fixed("copy", False), fixed("unroll", 1), switch("prefetch", True)]
-        own.append(switch("stream", False, "prefetch"))
-        by_name = {knob.name: knob for knob in own}
-        return [by_name.get(knob.name, knob) for knob in super().make_knobs()]
+        own = {knob.name: knob for knob in (fixed("copy", False), fixed("unroll", 1))}
+        own |= {knob.name: knob for knob in self.fetching_knobs(is_far=True)}
+        return [own.get(knob.name, knob) for knob in super().make_knobs()]
 
     def prepares(self, settings: Settings) -> bool:
         return True
@@ -121,9 +122,6 @@ class ByteUnpacking(Dense):
             else:
                 code.store(operand.offsets, [at], sums.astype(str(steps[at].ty)) * steps[at])
 
-    def prefetching(self, code, settings, panel, size):  # type: ignore[no-untyped-def]
-        return lambda start, tile: None
-
     def multiply_tile(
         self,
         code: Code,
@@ -141,49 +139,54 @@ class ByteUnpacking(Dense):
         first_row, strip = panel.offset + start, panel.column // lanes
         with code.loop(self._runs) as run:
             if settings["prefetch"]:
-                self._fetch(code, settings, strip, tile.vectors, run)
+                self._fetch(code, strip, tile.vectors, run, is_read_once=settings["stream"])
             sums = self._sums_of_run(code, operand, first_row, strip, tile, run)
             for vector in range(tile.vectors):
-                block = strip + vector, run // (self._runs // self.steps[0]), code.vector(0)
+                block = strip + vector, run // self._runs_in_block, code.vector(0)
                 scale = code.let(as_float(self._scales[block]))
                 for row in range(tile.rows):
-                    at, own = (
-                        (row, code.vector(vector * lanes)),
-                        (first_row + row) * self._runs + run,
+                    at = row, code.vector(vector * lanes)
+                    value = self._as_floats(
+                        code, sums[at], operand, (first_row + row) * self._runs + run, block
                     )
-                    offset, step = (
-                        code.spread(x[own]) for x in (operand.offsets, operand.rounded.steps)
-                    )
-                    whole = self.microkernel.finish(sums[at], code.features)
-                    if self._zeros is None and not self.microkernel.sums_in_words(
-                        lanes, code.features
-                    ):
-                        whole += offset
-                    value = whole.astype(f"float32x{lanes}") * step
-                    if self._zeros is not None:
-                        value -= self._zeros[block].astype(f"float32x{lanes}") * offset
                     code.store(totals, at, value * scale + totals[at])
         return totals
 
-    def _fetch(
-        self, code: Code, settings: Settings, strip: tirx.Expr, vectors: int, run: tirx.Expr
-    ) -> None:
-        import os
+    def _as_floats(
+        self,
+        code: Code,
+        sums: tirx.Expr,
+        operand: _Bytes,
+        run: tirx.Expr,
+        block: tuple[tirx.Expr, ...],
+    ) -> tirx.Expr:
+        """A run's sums, with all but the weights' scale."""
+        offset, step = (code.spread(x[run]) for x in (operand.offsets, operand.rounded.steps))
+        whole, floats = self.microkernel.finish(sums, code.features), f"float32x{code.lanes}"
+        if self._zeros is not None:
+            return whole.astype(floats) * step - self._zeros[block].astype(floats) * offset
+        return (whole if self._starts_from_offsets(code) else whole + offset).astype(floats) * step
 
-        words = self._run // self._places * code.lanes * vectors  # that a tile takes in a run
-        mode = os.environ.get("PF", "panel")
-        once = settings["stream"]
-        if mode == "panel":
-            first = (strip + vectors) * self.packed_depth * code.lanes + run * words
-            for line in range(0, words, 16):
-                code.prefetch(self.weights, first + line, is_read_once=once)
-            per = self.steps[0] * code.lanes
-            for line in range(0, vectors * code.lanes, 64 // self._scales.dtype.itemsize):
-                code.prefetch(
-                    self._scales,
-                    (strip + vectors) * per + run * (vectors * per // self._runs) + line,
-                    is_read_once=once,
-                )
+    def _starts_from_offsets(self, code: Code) -> bool:
+        """That takes a shared zero point off at no cost."""
+        return self._zeros is None and self.microkernel.sums_in_words(code.lanes, code.features)
+
+    def _fetch(
+        self, code: Code, strip: tirx.Expr, vectors: int, run: tirx.Expr, *, is_read_once: bool
+    ) -> None:
+        """A run's share of the weights and the scales that follow the tile's own."""
+        for tensor in self.weights, self._scales:
+            in_strip, line = (
+                math.prod(map(int, tensor.shape[1:])),
+                LINE_BYTES // tensor.dtype.itemsize,
+            )
+            share = vectors * in_strip // self._runs
+            ahead = vectors * in_strip
+            if vectors == 1 and tensor is self.weights:  # it reads them in their order
+                ahead = STREAM_AHEAD_BYTES // tensor.dtype.itemsize
+            for offset in range(0, share, line):
+                place = strip * in_strip + ahead + run * share + offset
+                code.prefetch(tensor, place, is_read_once=is_read_once)
 
     def _sums_of_run(
         self,
@@ -195,7 +198,7 @@ class ByteUnpacking(Dense):
         run: tirx.Expr,
     ) -> Tensor:
         words, halves = self._run // self._places, self._places // WORD_BYTES
-        in_block = self._runs // self.steps[0]
+        in_block = self._runs_in_block
 
         def inputs(row: int, steps: list[tirx.Expr]) -> tirx.Expr:
             term = run * self._run + (steps[0] * halves + steps[1]) * WORD_BYTES
@@ -209,8 +212,6 @@ class ByteUnpacking(Dense):
         def offset(row: int) -> tirx.Expr:
             return operand.offsets[(first_row + row) * self._runs + run]
 
-        is_free = self._zeros is None and self.microkernel.sums_in_words(code.lanes, code.features)
+        start = offset if self._starts_from_offsets(code) else None
         shape = tile, [words, halves], words * halves
-        return multiply(
-            code, self.microkernel, *shape, inputs, levels, start=offset if is_free else None
-        )
+        return multiply(code, self.microkernel, *shape, inputs, levels, start=start)

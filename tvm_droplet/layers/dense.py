@@ -15,7 +15,7 @@ from ..graph.patterns import Graph
 from ..graph.relax_graph import operator_of
 from ..loops.code import Code, Kind, Tensor, index, shape_of
 from ..loops.formulas import Evaluation, Formulas, input_place, written
-from ..loops.tiles import Ahead, Load, multiply, row_tiles
+from ..loops.tiles import STREAM_AHEAD_BYTES, Ahead, Load, multiply, row_tiles
 from ..shapes.sizes import usual, varies
 from .blocked import Blocked, Panel, product_role
 from .context import Context
@@ -142,11 +142,11 @@ class Dense(Blocked):
         tallest, vectors = settings["tile"][0], math.ceil(panel.width / self.lanes)
         size = vectors * self.lanes * self.packed_depth  # of the panel's weights
         ahead = self.prefetching(code, settings, panel, size)
+        is_one_stream = tuple(settings["tile"]) == (1, 1)
+        distance = STREAM_AHEAD_BYTES // self.weights.dtype.itemsize if is_one_stream else size
         for number, start, rows in row_tiles(code, panel.rows, tallest):
-            tile, coming = (
-                Tile(rows, vectors),
-                ahead(panel.column * self.packed_depth + size, number),
-            )
+            tile = Tile(rows, vectors)
+            coming = ahead(panel.column * self.packed_depth + distance, number)
             sums = self.multiply_tile(code, settings, operand, panel, start, tile, coming)
             with code.loop(
                 rows, Kind.UNROLLED if settings["unroll stores"] else Kind.SERIAL

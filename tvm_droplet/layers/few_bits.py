@@ -11,8 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from tvm import relax, te, tirx
 
-from ..cpu.microkernels import HALF_WEIGHTS
-from ..cpu.microkernels.narrow_weights import from_upper_half, has_empty_lower_half, upper_half
+from ..cpu import microkernels
 from ..cpu.packing import in_strips
 from ..graph.marks import LOOKS_UP_COLUMNS, TAKES_BYTES
 from ..graph.patterns import Graph, array_of, whole_numbers
@@ -103,10 +102,9 @@ class FewBits(NamedTuple):
 
 def as_float(scale: tirx.Expr) -> tirx.Expr:
     """One scale or a vector of them, from its type in the packing."""
-    if str(scale.ty).startswith("uint16"):
-        return from_upper_half(scale)
-    lanes = scale.ty.dtype.lanes
-    return scale.astype(f"float32x{lanes}" if lanes > 1 else "float32")
+    microkernel = microkernels.for_stored_floats(str(scale.ty).partition("x")[0])
+    assert microkernel is not None
+    return microkernel.restored(scale)
 
 
 def match_lookup(graph: Graph, call: relax.Call, context: Context) -> relax.Expr | None:
@@ -132,7 +130,5 @@ def match_lookup(graph: Graph, call: relax.Call, context: Context) -> relax.Expr
 
 def _narrowest(scales: np.ndarray, context: Context) -> np.ndarray:
     """In 16 bits, if they lose nothing by that. In 32 they are a fifth of all that is read."""
-    if has_empty_lower_half(scales):
-        return upper_half(scales)
-    is_offered = "float16" in context.float_types and HALF_WEIGHTS.runs_on(context.cpu)
-    return scales.astype("float16") if is_offered and HALF_WEIGHTS.holds(scales) else scales
+    exact = (x for x in microkernels.for_floats(context.cpu) if x.holds(scales))
+    return min(exact, key=lambda x: np.dtype(x.right).itemsize).stored(scales)

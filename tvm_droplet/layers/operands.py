@@ -20,6 +20,7 @@ from ..graph.choices import Decision, SiteKey
 from ..graph.constants import constant
 from ..graph.patterns import Graph, array_of, sizes_of, whole_numbers
 from ..graph.relax_graph import named
+from ..shapes.sizes import lower_bound
 from .assembly import padded
 from .context import Context
 from .rounded_weights import restored, round_weights
@@ -29,6 +30,7 @@ from .sliding import Sliding
 ProductFormula = Callable[[Microkernel, int, te.Tensor, te.Tensor], te.Tensor]
 
 _BYTES = "int8", "uint8"
+_LEAST_WAITED_FOR = 1 << 16  # weights
 _SIGN_SHIFT = 128  # between signed bytes and unsigned ones
 
 
@@ -141,8 +143,12 @@ class Floats(Operands):
         """The front end widens all weights, so their values tell which types can hold them."""
         context = self.context
         exact = [x for x in microkernels.for_floats(context.cpu) if x.holds(self.weights)]
-        # The rule stores them as the file does. Any other type has to prove faster.
+        # The rule stores them as the file does. Any other type has to prove faster, unless
+        # a single row waits for them.
         exact.sort(key=lambda microkernel: microkernel.right not in context.float_types)
+        rows = math.prod(whole_numbers(self.x.ty.shape)[:-1])
+        if lower_bound(rows) == 1 and self.weights.size >= _LEAST_WAITED_FOR:  # as in a decoder
+            exact.sort(key=lambda microkernel: np.dtype(microkernel.right).itemsize)
         options = {microkernel.name: microkernel for microkernel in exact}
         site = SiteKey.of(Decision.MICROKERNEL, whole_numbers(self.x.ty.shape), self.weights.shape)
         return options[context.choices.choose(site, list(options), self.graph.origin)]

@@ -62,7 +62,7 @@ class LoopNest:
         total = self.block.body.value
         if not isinstance(total, tirx.Add) or not isinstance(product := _uncast(total.b), tirx.Mul):
             return []
-        loads = [_uncast(product.a), _uncast(product.b)]
+        loads = [_uncast(product.a), _uncast(_from_upper_half(product.b))]
         is_plain = all(isinstance(load, tvm.ir.TensorLoad) for load in loads)
         return [load.source for load in loads] if is_plain else []
 
@@ -255,6 +255,12 @@ def nodes_of(root: tvm.ir.Node, kind: type | tuple[type, ...]) -> list[tvm.ir.No
 
 def _is_one(extent: tirx.Expr) -> bool:
     return getattr(extent, "value", None) == 1
+
+
+def _from_upper_half(value: tirx.Expr) -> tirx.Expr:
+    """The bits that were shifted up to make a float, if it was made so."""
+    is_bits = isinstance(value, tvm.ir.Call) and getattr(value.op, "name", "") == "tirx.reinterpret"
+    return value.args[0].a if is_bits and isinstance(value.args[0], tvm.ir.prim.LShift) else value
 
 
 def _uncast(value: tirx.Expr) -> tirx.Expr:

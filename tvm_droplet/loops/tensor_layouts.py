@@ -23,12 +23,17 @@ def with_layout(
 
 
 def with_tensor(
-    func: tirx.PrimFunc, position: int, new: tirx.Var, place: Placement
+    func: tirx.PrimFunc,
+    position: int,
+    new: tirx.Var,
+    place: Placement,
+    widen: Callable[[tirx.Expr], tirx.Expr] = lambda x: x,
 ) -> tirx.PrimFunc:
+    """What is read from the `new` one passes through `widen`."""
     old = func.params[position]
 
-    def load(node: tvm.ir.TensorLoad) -> tvm.ir.TensorLoad:
-        return new[tuple(place(node.indices))] if node.source.same_as(old) else node
+    def load(node: tvm.ir.TensorLoad) -> tvm.ir.Expr:
+        return widen(new[tuple(place(node.indices))]) if node.source.same_as(old) else node
 
     def store(node: tirx.BufferStore) -> tirx.BufferStore:
         is_ours = node.buffer.same_as(old)

@@ -13,6 +13,8 @@ from .code import Code, Kind, Tensor, index
 from .plans.plan import inner_steps
 
 LINE_FLOATS = LINE_BYTES // 4
+#: How far ahead a single stream of weights is fetched, to cover the latency of memory.
+STREAM_AHEAD_BYTES = 8192
 _SET_FLOATS = 256  # rows that are a multiple of this apart compete for a few sets of a cache
 _RUN = 256  # terms that are summed apart, where one long sum would lose digits
 _SHORT = 12  # a loop of up to so many steps is written out

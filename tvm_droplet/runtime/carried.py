@@ -5,6 +5,7 @@ Tensors go by their positions among the inputs or the outputs, and dimensions by
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from .dimensions import Dimension
@@ -42,13 +43,13 @@ class Carried:
     #: Whether a long call may be made as several short ones.
     takes_chunks: bool = False
 
-    @property
+    @cached_property
     def supplied(self) -> frozenset[int]:
         """The inputs that a call with a state may leave out."""
         others = (x for x in (self.mask, self.switch) if x is not None)
         return frozenset({*(link.input for link in self.links), *self.positions, *others})
 
-    @property
+    @cached_property
     def held_outputs(self) -> frozenset[int]:
         return frozenset(link.output for link in self.links if link.output is not None)
 

@@ -74,9 +74,14 @@ class NativeEngine:
         return outputs
 
     def step(
-        self, inputs: Placed, outputs: Placed, sizes: Sizes, state: int | None, last_only: bool
+        self,
+        inputs: Placed,
+        outputs: Placed,
+        sizes: Sizes,
+        state: ctypes.c_void_p | None,
+        last_only: bool,
     ) -> None:
-        """With only some of the tensors. `state` is an address."""
+        """With only some of the tensors."""
         signature = self._signature
         if not self._has_optional_outputs:  # an earlier release's library writes them all
             specs = enumerate(signature.at(sizes).outputs)
@@ -87,9 +92,7 @@ class NativeEngine:
         tensors = _table(inputs, len(signature.inputs)), _table(outputs, len(signature.outputs))
         packed = struct.pack(f"{len(numbers)}q", *numbers)
         if self._step:
-            status = self._step(
-                self._model, ctypes.c_void_p(state), *tensors, packed, int(last_only)
-            )
+            status = self._step(self._model, state, *tensors, packed, int(last_only))
         else:
             status = self._run(self._model, *tensors, *([packed] if numbers else []))
         if status:

@@ -173,11 +173,11 @@ class Library:
     def _positions(self, wanted: Sequence[str]) -> list[int]:
         if isinstance(wanted, str):
             raise InputError(f"the outputs' names must be a list, as in [{wanted!r}]")
-        names = [spec.name for spec in self._signature().outputs]
+        places = self._signature().output_places
         for name in wanted:
-            if name not in names:
-                raise InputError(f"there is no output {name!r}{suggest(str(name), names)}")
-        return [names.index(name) for name in wanted]
+            if not isinstance(name, str) or name not in places:
+                raise InputError(f"there is no output {name!r}{suggest(str(name), places)}")
+        return [places[name] for name in wanted]
 
     def _destinations(
         self, signature: Signature, out: Mapping[str, object]

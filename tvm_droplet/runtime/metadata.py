@@ -83,6 +83,15 @@ class Signature:
         return {}
 
     @cached_property
+    def input_places(self) -> dict[str, int]:
+        return {spec.name: at for at, spec in enumerate(self.inputs)}
+
+    @cached_property
+    def output_places(self) -> dict[str, int]:
+        """Of the first that has each name."""
+        return {spec.name: at for at, spec in reversed(list(enumerate(self.outputs)))}
+
+    @cached_property
     def updated(self) -> frozenset[str]:
         """The parameters that a kernel updates in place. They are among both lists."""
         outputs = {spec.name for spec in self.outputs if self.output_positions}

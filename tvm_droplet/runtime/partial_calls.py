@@ -2,7 +2,7 @@
 
 # ruff: noqa: SLF001 (these calls are the other half of `State`)
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,9 +10,9 @@ import numpy as np
 
 from ..errors import InputError
 from .carried import GROWS, Carried
-from .dimensions import Dimension, Sizes, sizes_in
+from .dimensions import Dimension, Sizes, mentions, sizes_in
 from .metadata import Signature
-from .state import Native, Placed, State
+from .state import Native, Placed, Plan, State
 from .tensors import Arrays, TensorSpec, empty_output, ordered_inputs, require_all
 
 NO_STATE = (
@@ -38,7 +38,7 @@ def run_without_state(
     sizes = {x.name: size for x, size in zip(signature.dimensions, numbers, strict=True)}
     inputs = dict(enumerate(ordered_inputs(sized.inputs, arrays)))
     returned = wish.returned or range(len(signature.outputs))
-    outputs = _outputs(signature, sizes, returned, wish)
+    outputs = _arrays(_outputs(signature, sizes, returned, wish), wish)
     engine.step(inputs, outputs, sizes, None, wish.last_only)
     return [outputs[at] for at in returned]
 
@@ -48,25 +48,38 @@ def run_with_state(
 ) -> list[np.ndarray]:
     if not isinstance(state, State) or state._engine is not engine:
         raise InputError("the state must come from this library's new_state()")
+    places = signature.input_places
+    if not isinstance(feeds, Mapping) or not feeds.keys() <= places.keys():
+        require_all(signature.inputs, feeds)
+    given = {places[name]: signature.inputs[places[name]].array(x) for name, x in feeds.items()}
+    shapes = [(at, array.shape) for at, array in given.items()]
+    key = tuple(shapes), tuple(wish.returned or ()), tuple(wish.destinations), wish.last_only
+    with state._turn:
+        plan = state._latest
+        if plan is None or plan.key != key:
+            plan = _plan(signature, feeds, given, wish, state, key)
+        inputs = {at: spec.checked(given[at]) for at, spec in plan.inputs.items()}
+        outputs = _arrays(plan.outputs, wish)
+        engine.step(inputs, outputs, plan.sizes, state._handle, wish.last_only)
+        state._latest = plan
+    return [outputs[at] for at in plan.returned]
+
+
+def _plan(
+    signature: Signature, feeds: Arrays, given: Placed, wish: Wish, state: State, key: Hashable
+) -> Plan:
     carried = signature.carried
     assert carried is not None
-    given = _given(signature, carried, feeds)
-    held = carried.held_outputs
-    returned = wish.returned or [at for at in range(len(signature.outputs)) if at not in held]
-    with state._turn:
-        sizes = _sizes(signature, carried, given, state)
-        inputs = {at: signature.inputs[at].at(sizes).checked(x) for at, x in given.items()}
-        outputs = _outputs(signature, sizes, returned, wish)
-        engine.step(inputs, outputs, sizes, state._handle.value, wish.last_only)
-        state._sizes = sizes
-    return [outputs[at] for at in returned]
-
-
-def _given(signature: Signature, carried: Carried, feeds: Arrays) -> Placed:
-    supplied = carried.supplied
-    require_all(signature.inputs, feeds, supplied)
-    specs = enumerate(signature.inputs)
-    return {at: spec.array(feeds[spec.name]) for at, spec in specs if spec.name in feeds}
+    require_all(signature.inputs, feeds, carried.supplied)
+    free = [at for at in range(len(signature.outputs)) if at not in carried.held_outputs]
+    returned, sizes = wish.returned or free, _sizes(signature, carried, given, state)
+    inputs = {at: signature.inputs[at].at(sizes) for at in given}
+    outputs = _outputs(signature, sizes, returned, wish)
+    # The library finds the length of the past itself, but cannot make such tensors fit.
+    changing = [carried.past, carried.switch is not None and signature.inputs[carried.switch].name]
+    specs = [*(signature.inputs[at] for at in inputs), *(signature.outputs[at] for at in outputs)]
+    is_once = any(mentions(size, x) for spec in specs for size in spec.shown for x in changing if x)
+    return Plan(None if is_once else key, sizes, inputs, outputs, returned)
 
 
 def _sizes(signature: Signature, carried: Carried, given: Placed, state: State) -> Sizes:
@@ -75,7 +88,7 @@ def _sizes(signature: Signature, carried: Carried, given: Placed, state: State) 
     declared = {spec.name: spec.shown for spec in specs.values()}
     shown = {spec.name: spec.shown_by(given[at]) for at, spec in specs.items()}
     found = sizes_in(_widened(signature, carried, state), declared, shown)
-    sizes = {**state._sizes, **found}
+    sizes = {**(state._latest.sizes if state._latest else {}), **found}
     if carried.past:
         if not any(link.input in given for link in carried.links if link.kind == GROWS):
             sizes[carried.past] = state.length
@@ -109,19 +122,23 @@ def _require_room(length: int, count: int, state: State) -> None:
 
 def _outputs(
     signature: Signature, sizes: Sizes, returned: Sequence[int], wish: Wish
-) -> dict[int, np.ndarray]:
-    carried = signature.carried
-    if wish.last_only and not (carried and carried.past):
+) -> dict[int, TensorSpec]:
+    specs = {at: signature.outputs[at].at(sizes) for at in (*returned, *wish.destinations)}
+    if not wish.last_only:
+        return specs
+    if not ((carried := signature.carried) and carried.past):
         raise InputError("last_only is for a decoder whose caches have a range of lengths from 0")
+    for at in specs:
+        if carried.along[len(signature.inputs) + at] is not None:
+            specs[at] = signature.outputs[at].at({**sizes, str(carried.new): 1})
+    return specs
 
-    def spec_of(at: int) -> TensorSpec:
-        is_cut = (
-            wish.last_only and carried and carried.along[len(signature.inputs) + at] is not None
-        )
-        return signature.outputs[at].at({**sizes, carried.new: 1} if is_cut else sizes)  # type: ignore[union-attr,dict-item]
 
-    outputs = {at: spec_of(at).destination(value) for at, value in wish.destinations.items()}
-    for at in (at for at in returned if at not in outputs):
-        spec = spec_of(at)
-        outputs[at] = empty_output(spec.fixed_shape, spec.numpy_dtype)
-    return outputs
+def _arrays(specs: Mapping[int, TensorSpec], wish: Wish) -> Placed:
+    given = wish.destinations
+    return {
+        at: spec.destination(given[at])
+        if at in given
+        else empty_output(spec.fixed_shape, spec.numpy_dtype)
+        for at, spec in specs.items()
+    }

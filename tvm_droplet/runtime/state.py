@@ -4,16 +4,27 @@ import ctypes
 import operator
 import threading
 import weakref
-from collections.abc import Mapping
-from typing import Any, NoReturn, Protocol, runtime_checkable
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn, Protocol, runtime_checkable
 
 import numpy as np
 
 from ..errors import InputError
 from .dimensions import Sizes
+from .tensors import TensorSpec
 
 #: Arrays by their positions among a model's inputs, or among its outputs.
 Placed = Mapping[int, np.ndarray]
+
+
+class Plan(NamedTuple):
+    """The tensors of a call with a state, at its sizes. Most steps are like the one before."""
+
+    key: Hashable | None  # equal for calls that it serves too
+    sizes: Sizes
+    inputs: Mapping[int, TensorSpec]
+    outputs: Mapping[int, TensorSpec]
+    returned: Sequence[int]
 
 
 @runtime_checkable
@@ -27,7 +38,12 @@ class Native(Protocol):
     def new_state(self) -> "State": ...
 
     def step(
-        self, inputs: Placed, outputs: Placed, sizes: Sizes, state: int | None, last_only: bool
+        self,
+        inputs: Placed,
+        outputs: Placed,
+        sizes: Sizes,
+        state: ctypes.c_void_p | None,
+        last_only: bool,
     ) -> None: ...
 
 
@@ -40,7 +56,7 @@ class State:
         self._engine, self._context = engine, context
         self._handle, self._turn = ctypes.c_void_p(address), threading.RLock()
         self._length = engine.function("state_length", ctypes.c_int64)
-        self._sizes: Sizes = {}  # of its latest call
+        self._latest: Plan | None = None
         # The engine is among the arguments, so that its code stays loaded until then.
         weakref.finalize(self, _destroy, engine, self._handle).atexit = False
 
@@ -59,7 +75,7 @@ class State:
         """Forget everything. It keeps its memory."""
         with self._turn:
             self._engine.function("reset_state", None)(self._handle)
-            self._sizes = {}
+            self._latest = None
 
     def truncate(self, length: int) -> None:
         """Forget the positions from `length` on."""
@@ -76,7 +92,7 @@ class State:
         with self._turn:
             address = self._engine.function("copy_state", ctypes.c_void_p)(self._handle)
             twin = State(self._engine, address, self._context)
-            twin._sizes = self._sizes
+            twin._latest = self._latest
         return twin
 
     def __copy__(self) -> "State":

@@ -3,7 +3,7 @@
 from ..cpu import Cpu
 from .float32 import FLOAT32
 from .microkernel import Microkernel
-from .narrow_weights import BYTE_WEIGHTS, HALF_WEIGHTS, WORD_WEIGHTS
+from .narrow_weights import BRAIN_WEIGHTS, BYTE_WEIGHTS, HALF_WEIGHTS, WORD_WEIGHTS
 from .pairs import PAIRS
 from .sdot import SDOT
 from .vnni import VNNI
@@ -13,6 +13,7 @@ from .words import WORDS
 MICROKERNELS: tuple[Microkernel, ...] = (
     HALF_WEIGHTS,
     FLOAT32,
+    BRAIN_WEIGHTS,
     VNNI,
     SDOT,
     PAIRS,
@@ -23,6 +24,11 @@ _FOR_ROUNDED = WORDS, WORD_WEIGHTS, BYTE_WEIGHTS
 
 def for_floats(cpu: Cpu) -> list[Microkernel]:
     return [x for x in MICROKERNELS if x.left == "float32" and x.runs_on(cpu)]
+
+
+def for_stored_floats(dtype: str) -> Microkernel | None:
+    """That which keeps floats in this type."""
+    return next((x for x in MICROKERNELS if x.left == "float32" and x.right == dtype), None)
 
 
 def for_bytes(cpu: Cpu) -> Microkernel:

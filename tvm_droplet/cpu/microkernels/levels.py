@@ -5,11 +5,12 @@ That is the other way round than in a quantised model. Levels of 4 bits are also
 """
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tvm import tirx
 
 from ..cpu import Cpu
+from ..tiles import Tile
 from .integer_dot import IntegerDot
 from .pairs import PAIRS
 from .sdot import SDOT
@@ -22,6 +23,7 @@ _IN_HALVES = {
     8: ("avx2", "avx2.pmadd.ub.sw"),
     16: ("avx512bw", "avx512.pmaddubs.w.512"),
 }
+_MOST_REGISTERS = 18
 _LOWER_HALVES = 0x0F0F0F0F
 
 
@@ -33,6 +35,11 @@ class Levels(IntegerDot):
         if self.bits == 8:
             return VNNI.runs_on(cpu)
         return VNNI.runs_on(cpu) or SDOT.runs_on(cpu) or _has_halves(cpu.lanes(), cpu.features)
+
+    def tiles(self, cpu: Cpu, rows: int, columns: int) -> list[Tile]:
+        """Where there are registers enough, half of them are for the totals of all runs."""
+        few = replace(cpu, registers=min(cpu.registers, _MOST_REGISTERS))
+        return super().tiles(few, rows, columns)
 
     def unpack(self, words: tirx.Expr, half: tirx.Expr) -> tirx.Expr:
         """The lower or the upper halves of their bytes."""

@@ -59,6 +59,15 @@ class Microkernel:
                 np.array_equal(x.astype(self.right), x) for x in (weights.flat[:64], weights)
             )
 
+    def stored(self, weights: np.ndarray) -> np.ndarray:
+        """In its type."""
+        return weights.astype(self.right, copy=False)
+
+    def restored(self, weights: tirx.Expr) -> tirx.Expr:
+        """One of those or a vector of them, in the type of the sums."""
+        lanes = weights.ty.dtype.lanes
+        return weights.astype(f"{self.accumulator}x{lanes}" if lanes > 1 else self.accumulator)
+
     def pack(
         self, weights: np.ndarray, lanes: int, planes: int = 0, dtype: str | None = None
     ) -> np.ndarray:
@@ -66,7 +75,7 @@ class Microkernel:
 
         Each lane of a vector has a group of steps. The last axis of steps is padded with zeros.
         """
-        weights = weights.astype(dtype or self.right, copy=False)
+        weights = weights.astype(dtype, copy=False) if dtype else self.stored(weights)
         if self.group == 1:
             return in_strips(weights, lanes, planes)
         padding = [(0, 0)] * (weights.ndim - 2) + [(0, -weights.shape[-2] % self.group), (0, 0)]
@@ -91,7 +100,7 @@ class Microkernel:
         if self.group > 1:
             inside = step // self.group, column % lanes * self.group + step % self.group
         weight = packed(*planes, column // lanes, *outer, *inside)
-        return value.astype(self.accumulator) * weight.astype(self.accumulator)
+        return value.astype(self.accumulator) * self.restored(weight)
 
     def broadcast(self, value: tirx.Expr, lanes: int) -> tirx.Expr:
         """One group of inputs in every lane."""

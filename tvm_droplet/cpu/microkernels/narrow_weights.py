@@ -13,7 +13,7 @@ from .microkernel import Microkernel
 
 class NarrowWeights(Microkernel):
     def widen(self, weights: tirx.Expr, lanes: int) -> tirx.Expr:
-        return weights.astype(f"float32x{lanes}")
+        return self.restored(weights)
 
 
 class HalfWeights(NarrowWeights):
@@ -21,23 +21,27 @@ class HalfWeights(NarrowWeights):
         return not cpu.features.isdisjoint({"f16c", "neon"})
 
 
-def has_empty_lower_half(floats: np.ndarray) -> bool:
-    """Whether they are all bfloat16, as the weights of most language models were."""
-    return not any(x.view("uint32").astype("uint16").any() for x in (floats.flat[:64], floats))
+class BrainWeights(NarrowWeights):
+    """The upper halves of floats, as whole numbers: TVM would round a bfloat16 at every step."""
+
+    def holds(self, weights: np.ndarray) -> bool:
+        """Most language models were trained in that type, and a file has only widened it."""
+        samples = weights.flat[:64], weights
+        return not any(x.view("uint32").astype("uint16").any() for x in samples)
+
+    def stored(self, weights: np.ndarray) -> np.ndarray:
+        return (weights.view("uint32") >> 16).astype("uint16")
+
+    def restored(self, weights: tirx.Expr) -> tirx.Expr:
+        lanes = weights.ty.dtype.lanes
+        suffix, shift = f"x{lanes}" if lanes > 1 else "", tirx.const(16, "uint32")
+        words = weights.astype(f"uint32{suffix}") << (
+            tirx.Broadcast(shift, lanes) if suffix else shift
+        )
+        return tirx.reinterpret(f"float32{suffix}", words)
 
 
-def upper_half(floats: np.ndarray) -> np.ndarray:
-    return (floats.view("uint32") >> 16).astype("uint16")
-
-
-def from_upper_half(bits: tirx.Expr) -> tirx.Expr:
-    """One float or a vector of them."""
-    lanes = bits.ty.dtype.lanes
-    suffix, shift = f"x{lanes}" if lanes > 1 else "", tirx.const(16, "uint32")
-    words = bits.astype(f"uint32{suffix}") << (tirx.Broadcast(shift, lanes) if suffix else shift)
-    return tirx.reinterpret(f"float32{suffix}", words)
-
-
+BRAIN_WEIGHTS = BrainWeights("bfloat16 weights", "float32", "uint16", "float32")
 HALF_WEIGHTS = HalfWeights("half weights", left="float32", right="float16", accumulator="float32")
 WORD_WEIGHTS = NarrowWeights("word weights", left="float32", right="int16", accumulator="float32")
 BYTE_WEIGHTS = NarrowWeights("byte weights", left="float32", right="int8", accumulator="float32")
