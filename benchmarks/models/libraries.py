@@ -84,6 +84,10 @@ class Tuned(KeptRun):
         return FOLDER / self.model / self.label
 
     @property
+    def file(self) -> Path:
+        return model_file(self.model)
+
+    @property
     def library(self) -> Path:
         return self.folder / "model.so"
 
@@ -112,7 +116,7 @@ class Tuned(KeptRun):
         return self
 
     def _command(self, *budget: object) -> dict[str, float]:
-        command = ["-m", self.program, "tune", model_file(self.model), *budget, "--json"]
+        command = ["-m", self.program, "tune", self.file, *budget, "--json"]
         command += ["--work-dir", self.folder, "-o", self.library]
         for shape in self.shapes or _SHAPES.get(self.model.partition(",")[0], ()):
             command += ["--shape", shape]

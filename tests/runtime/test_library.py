@@ -105,7 +105,7 @@ def test_a_failed_check_leaves_no_file(target, tmp_path):
         (lambda data: b"", "is empty"),
         (lambda data: data[:-100], "is truncated"),
         (lambda data: b"plain text", "not a library that tvm_droplet exported"),
-        (lambda data: data.replace(b'"format": 7', b'"format": 9'), "has library format 9"),
+        (lambda data: data.replace(b'"format": 8', b'"format": 9'), "has library format 9"),
     ],
 )
 def test_unusable_files(damage, reason, subtract_file, tmp_path):

@@ -156,7 +156,7 @@ def _before_move(graph: Graph, operand: _Operand) -> _Operand | None:
     parted = repeated and graph.producer(repeated.args[0], "expand_dims", "reshape")
     if operand.is_read is not None or not (flat and repeated and parted):
         return None
-    if len(shape := sizes_of(repeated) or ()) != 5:
+    if len(shape := sizes_of(repeated) or []) != 5:
         return None
     batch, heads, group, *rest = shape
     shapes = [sizes_of(value) for value in (parted.args[0], parted, flat)]

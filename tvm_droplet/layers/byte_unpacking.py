@@ -96,8 +96,12 @@ class ByteUnpacking(Dense):
             value = Evaluation(self.formulas).value(self.sums.factors[0], [*at, term])
             code.store(floats, [term], value)
         round_runs(
-            *(code, lambda run, term: floats[code.vector(run * self._run + term)]),
-            *(self._runs, self._run // code.lanes, operand.rounded, place * self._runs),
+            code,
+            lambda run, term: floats[code.vector(run * self._run + term)],
+            self._runs,
+            self._run // code.lanes,
+            operand.rounded,
+            place * self._runs,
             lambda run, term: (place, run * self._run + term),
             keeps_signs=False,
         )

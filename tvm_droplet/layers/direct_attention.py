@@ -1,7 +1,7 @@
 """Attention for a few queries, as a decoder's step has. It reads keys and values where they lie.
 
-A job takes one query in all the heads of a group, and a part of their keys, so that each key is read
-once and any number of cores have work. The parts' results are then weighed against each other.
+A job takes one query in all the heads of a group, and a part of their keys, so that each key is
+read once and any number of cores have work. The parts' results are then weighed against each other.
 """
 
 import math
@@ -75,9 +75,9 @@ class DirectAttention:
                 code.store(results, (row, part, member, self._total), total)
             self._mix(code, Tile(*settings["tile"]), job, scores, results, (row, part))
         is_large = usual(rows) * count * parts.group * parts.width >= _MANY_RESULTS
-        with code.jobs(rows) if is_large else code.loops([rows]) as (row,):
-            with code.loop(parts.group) as member:
-                self._join(code, results, row, member)
+        extents = rows, parts.group
+        with code.jobs(*extents) if is_large else code.loops(extents) as (row, member):
+            self._join(code, results, row, member)
 
     def _score(self, code: Code, settings: Settings, job: _Job, scores: Tensor) -> None:
         """Each lane sums a share of the features, and then each key gets a lane."""

@@ -1,8 +1,8 @@
 """Round floats to small integers in the call, with a scale for each run of them.
 
-A value is ``(its integer - the run's zero) * the run's step``. Only bytes may have a zero. The steps of
-16-bit integers follow from Euclidean norms, so by Cauchy and Schwarz no sum of products of two such
-runs can pass 2^31.
+A value is ``(its integer - the run's zero) * the run's step``. Only bytes may have a zero. The
+steps of 16-bit integers follow from Euclidean norms, so by Cauchy and Schwarz no sum of products of
+two such runs can pass 2^31.
 
 Magnitudes are compared by their bits, in which a NaN is above all and so cannot get lost.
 """

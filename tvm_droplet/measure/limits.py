@@ -39,11 +39,17 @@ def peak_flops(threads: int) -> float:
                 at = chain, code.vector(0)
                 code.store(sums, at, sums[at] * factor + factor)
 
-    return 2 * _STEPS * _CHAINS * _lanes() * threads / _secs(write, _CHAINS, _lanes(), threads)
+    quickest = _timer(write, _CHAINS, _lanes(), threads)
+    return 2 * _STEPS * _CHAINS * _lanes() * threads / quickest()
 
 
 @functools.cache
 def _bandwidth(size: int, threads: int) -> float:
+    return size / bandwidth_reader(size, threads)()
+
+
+def bandwidth_reader(size: int, threads: int) -> Callable[[], float]:
+    """It gives the least seconds in which so many bytes can be read just now."""
     steps = size // (4 * _lanes() * _STREAMS * threads)
     repeats = max((4 << 20) // size, 1)
 
@@ -53,11 +59,12 @@ def _bandwidth(size: int, threads: int) -> float:
                 value = data[job, chain // 2, code.vector((2 * step + chain % 2) * code.lanes)]
                 code.store(sums, (chain, code.vector(0)), sums[chain, code.vector(0)] + value)
 
-    return repeats * size / _secs(write, _CHAINS, steps * _lanes(), threads)
+    quickest = _timer(write, _CHAINS, steps * _lanes(), threads)
+    return lambda: quickest() / repeats
 
 
-def _secs(write: Callable[..., None], rows: int, length: int, threads: int) -> float:
-    """The quickest call of a kernel in which each thread has sums, and `rows` to read."""
+def _timer(write: Callable[..., None], rows: int, length: int, threads: int) -> Callable[[], float]:
+    """For the quickest call of a kernel in which each thread has sums, and `rows` to read."""
     rows = rows if length == _lanes() else _STREAMS
     code, shape = Code(_lanes()), (threads, rows, length)
     data = tirx.decl_buffer(list(map(index, shape)), "float32", "data")
@@ -86,7 +93,7 @@ def _secs(write: Callable[..., None], rows: int, length: int, threads: int) -> f
             readings.append(time.perf_counter() - start)
         return min(readings)
 
-    return call_on_threads(threads, quickest)
+    return functools.partial(call_on_threads, threads, quickest)
 
 
 @functools.cache

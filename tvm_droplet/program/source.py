@@ -163,7 +163,8 @@ class _Writer:
             )
             return f"(Runs){{{self._address(value)} + {offset}, {pitch}}}"
 
-        sides = f"{place(move.destination, 0 if move.starts else move.to)}, {place(move.source, move.first)}"
+        to = place(move.destination, 0 if move.starts else move.to)
+        sides = f"{to}, {place(move.source, move.first)}"
         if move.starts is None:
             return f"move({sides}, {self._size(runs)}, {self._size(move.count * row)});"
         starts, each = f"(int64_t *)({self._address(move.starts)})", math.prod(shape[1:axis])

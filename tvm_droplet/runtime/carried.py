@@ -56,12 +56,11 @@ class Carried:
     def context(self, dimensions: Sequence[Dimension]) -> int | None:
         """The most positions that a state holds, if it counts any."""
         past = next((x for x in dimensions if x.name == self.past), None)
-        return past and past.most + (self.count or 1)
+        return past.most + (self.count or 1) if past else None
 
 
 def carried_from(fields: dict[str, Any]) -> Carried:
     """From its JSON."""
-    links = tuple(Link(**link) for link in fields["links"])
-    return Carried(
-        **fields | {"links": links} | {x: tuple(fields[x]) for x in ("along", "positions")}
-    )
+    lists: dict[str, Any] = {name: tuple(fields[name]) for name in ("along", "positions")}
+    lists["links"] = tuple(Link(**link) for link in fields["links"])
+    return Carried(**fields | lists)

@@ -65,7 +65,7 @@ def supplied(specs: Specs, carried: Carried, past: int) -> dict[str, np.ndarray]
 
 class Turn(NamedTuple):
     feeds: Arrays
-    count: int  # of its positions
+    positions: int
 
 
 def turns_of(
@@ -112,21 +112,13 @@ class Conversation(Reference):
 
     def through(self, library: Library) -> Run:
         assert self.signature and self.signature.carried
-        signature, carried = self.signature, self.signature.carried
+        signature, has_positions = self.signature, self.signature.carried.past is not None
 
         def run(_: Arrays) -> list[np.ndarray]:
-            state, results = library.new_state(), []
-            for turn in self.turns[:-1]:
-                free = iter(library.run(turn.feeds, state=state))
-                places = range(len(self.outputs))
-                results.append(
-                    [None if at in carried.held_outputs else next(free) for at in places]
-                )
-            names = [value.name for value in library.get_outputs()]
-            last_only = carried.past is not None
-            results.append(
-                library.run(names, self.turns[-1].feeds, state=state, last_only=last_only)
-            )
+            state, names = library.new_state(), [value.name for value in library.get_outputs()]
+            *earlier, last = (turn.feeds for turn in self.turns)
+            results = [library.run(names, feeds, state=state) for feeds in earlier]
+            results.append(library.run(names, last, state=state, last_only=has_positions))
             return _joined(signature, results)
 
         return run

@@ -20,8 +20,16 @@ class Probing:
     """Call it with the ordinary reference. `open_run` may be slow, and what it gives large."""
 
     def __init__(
-        self, open_run: Callable[[], Run], specs: Specs, probes: Sequence[Probe], seed: int
+        self,
+        open_run: Callable[[], Run],
+        specs: Specs,
+        probes: Sequence[Probe],
+        seed: int,
+        fixed: Arrays | None = None,
     ) -> None:
+        """No probe changes the `fixed` inputs."""
+        self._fixed = fixed or {}
+        specs = tuple(spec for spec in specs if spec.name not in self._fixed)
         self._open_run, self._specs, self._probes, self._seed = open_run, specs, probes, seed
         self._kept: dict[tuple[str, bool, int], list[np.ndarray] | None] = {}
 
@@ -37,7 +45,9 @@ class Probing:
             for attempt, inputs in enumerate(attempts):
                 key = probe.name, is_narrow, attempt
                 outputs = (
-                    self._kept[key] if key in self._kept else _valid(open_run(), probe, inputs)
+                    self._kept[key]
+                    if key in self._kept
+                    else _valid(open_run(), probe, {**inputs, **self._fixed})
                 )
                 if sum(array.nbytes for array in outputs or ()) <= _KEPT_BYTES:
                     self._kept[key] = outputs

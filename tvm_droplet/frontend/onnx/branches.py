@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 from ...errors import InputError
-from ...runtime.tensors import Arrays, Specs, TensorSpec
+from ...runtime.tensors import Specs, TensorSpec
 from ...verify.probes import Probe
 from ...verify.probing import Probing
 from ...verify.reference import Reference, Run, compute_reference
@@ -68,7 +68,7 @@ def switchable(
 
     def probing(first: Reference) -> Probing:
         fixed = {name: first.inputs[name] for name in names}
-        return Probing(lambda: partial(_with, open_reference(proto), fixed), specs, probes, seed)
+        return Probing(partial(open_reference, proto), specs, probes, seed, fixed)
 
     probings = list(map(probing, firsts))
 
@@ -85,10 +85,6 @@ def switchable(
         "main", mod, (*specs, *switches), again, firsts[0], all_references, ranges=ranges
     )
     return model, tuple(unchecked)
-
-
-def _with(run: Run, fixed: Arrays, inputs: Arrays) -> list[np.ndarray]:
-    return run({**inputs, **fixed})
 
 
 def _reference_in(

@@ -66,8 +66,8 @@ def require_carried(pairs: Mapping[str, str], model: Signature, carrying: Carryi
             model.inputs[link.input].name == source and link.output is not None for link in links
         ):
             raise InputError(
-                f"a state cannot pass {result!r} back as {source!r}: it must have the same type and "
-                "shape, or else be that input with the new positions, whose range starts at 0"
+                f"a state cannot pass {result!r} back as {source!r}: it must have the same type "
+                "and shape, or else be that input with the new positions, whose range starts at 0"
             )
 
 
@@ -87,8 +87,11 @@ def _by_shapes(model: Signature, roles: Roles) -> Carried | None:
     ranges = {x.name: x for x in model.dimensions if x.step == 1}
     sizes = {model.inputs[inputs[name]].shape[axis] for name, axis in roles.caches.items()}
     if not sizes:
-        links = tuple(_links(model, roles, None))
-        return Carried(links, along=(None,) * (len(inputs) + len(model.outputs))) if links else None
+        replaced, along = (
+            tuple(_links(model, roles, None)),
+            (None,) * (len(inputs) + len(model.outputs)),
+        )
+        return Carried(replaced, along=along) if replaced else None
     past = ranges.get(str(sizes.pop()))
     if sizes or not past or past.least or not roles.tokens:
         return None
@@ -120,11 +123,11 @@ def _by_shapes(model: Signature, roles: Roles) -> Carried | None:
         len(inputs) + x.output for x in links if x.output is not None
     }
     tensors = enumerate((*model.inputs, *model.outputs))
-    along = tuple(
+    axes = tuple(
         _axis_of(spec, new.name) if new and at not in linked else None for at, spec in tensors
     )
     lengths = past.name, new.name if new else None, count if isinstance(count, int) else 0
-    return Carried(tuple(links), *lengths, along, mask, positions, next(iter(switches), None))
+    return Carried(tuple(links), *lengths, axes, mask, positions, next(iter(switches), None))
 
 
 def _links(model: Signature, roles: Roles, past: str | None) -> Iterator[Link]:

@@ -105,7 +105,7 @@ def _labels(roles: Roles, names: Mapping[str, object]) -> set[str]:
 def _other_sizes(
     graph: onnx.GraphProto, roles: Roles, labels: set[str], settings: Mapping[str, Any]
 ) -> dict[str, int | range | str]:
-    """The lengths of the other caches, the size of a head, and the length of an encoder's result."""
+    """The size of a head, the length of an encoder's result, and other names for the ranges."""
     sizes: dict[str | None, int | range | str | None] = {}
     source = settings.get("max_source_positions")
     for label in labels:

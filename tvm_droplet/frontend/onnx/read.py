@@ -123,7 +123,9 @@ def read_onnx(
     signature = Signature(name, "main", general, tuple(outputs), dimensions=dimensions)
     carrying = carrying_of(signature, roles, reference, open_run, unrounded, given, seed)
     require_carried(state or {}, signature, carrying)
-    probing = Probing(open_run, specs, kinds, seed)
+    # A cache holds the model's own results. With other values every softmax would be on an edge.
+    caches = {name: reference.inputs[name] for name in roles.caches} if carrying else {}
+    probing = Probing(open_run, specs, kinds, seed, fixed=caches)
     turning = filter(None, (sizes_that_turn(x, dimensions) for x in conditions))
     other_branches = list({str(sizes): sizes for sizes in turning}.values())
 
