@@ -21,6 +21,7 @@ from tvm_droplet.verify.unscheduled import UnscheduledKernel
 
 SILU = [node("Sigmoid", ["b"], ["c"]), node("Mul", ["b", "c"], ["y"])]
 SAME = {"pads": [1] * 4}
+FOUR_BITS = {"domain": "com.microsoft", "block_size": 32, "accuracy_level": 4}
 LAYERS = {
     "matmul_add": (
         [node("MatMul", ["x", "w"], ["a"]), node("Add", ["a", "bias"], ["b"]), *SILU],
@@ -79,6 +80,19 @@ LAYERS = {
         {"q": [1, 3, 53, 10], "k": [1, 3, 10, 45], "v": [1, 3, 45, 27], "mask": [53, 45]},
         {},
     ),
+    "attention for few queries": (
+        [node("Attention", ["q", "k", "v", "mask"], ["y"])],
+        {"q": [2, 6, 3, 20], "k": [2, 2, 45, 20], "v": [2, 2, 45, 27], "mask": [3, 45]},
+        {},
+    ),
+    "byte_matmul": (
+        [node("MatMulNBits", ["x", "w", "s"], ["b"], K=96, N=75, **FOUR_BITS), *SILU],
+        {"x": [3, 7, 96]},
+        {
+            "w": np.random.default_rng(0).integers(256, size=(75, 3, 16), dtype="uint8"),
+            "s": (75, 3),
+        },
+    ),
 }
 
 
@@ -89,10 +103,10 @@ def test_random_settings(name, cpu, cores, make_model, target):
     theirs = tvm.target.Target(
         {"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": cpu, "num-cores": cores}
     )
-    graph = read_onnx(make_model(*LAYERS[name]), {}, {}).mod
+    graph = read_onnx(make_model(*LAYERS[name], opset=23), {}, {}).mod
     form = forms_for(graph, theirs)[0]
     mod, _ = as_kernels(prepared(graph, form), theirs, form, Choices(), {})
-    (func,) = (f for key, f in kernels(mod).items() if key.name_hint.startswith(name))
+    (func,) = (f for key, f in kernels(mod).items() if key.name_hint.startswith(name.split()[0]))
     kernel = tvm.IRModule({"main": func.with_attr("global_symbol", "main")})
     reference, template = (
         UnscheduledKernel(kernel).reference({}),

@@ -17,7 +17,6 @@ from ..graph.choices import Choices, Decision
 from ..graph.origins import ancestry_of
 from ..graph.relax_graph import constant_positions, kernels
 from ..graph.repeats import has_open_loops
-from ..layers.catalogue import is_layer
 from ..layers.winograd import DIRECT
 from ..program.models import has_native_runtime, in_memory
 from ..runtime.metadata import Signature
@@ -174,10 +173,10 @@ def _has_other_algorithms(model: Lowered) -> bool:
 
 
 def _tensors_passed(mod: tvm.IRModule) -> Iterator[tvm.tirx.Var]:
-    """To kernels, but for a layer's weights: those are only as narrow as holds them exactly."""
+    """To kernels, but for weights: those are only as narrow as holds them exactly."""
     constants = constant_positions(mod)
     for name, func in kernels(mod).items():
-        weights = constants.get(name.name_hint, ()) if is_layer(func) else ()
+        weights = constants.get(name.name_hint, ())
         for position, parameter in enumerate(func.params):
             if tvm.tirx.is_buffer_var(parameter) and position not in weights:
                 yield parameter

@@ -75,10 +75,18 @@ def _uses_in_c(name: str, linker: Sequence[str]) -> Iterator[str]:
 
 
 def _identifiers(name: str) -> list[str]:
-    """All that the library exports or its header declares, with ranges of sizes or without."""
+    """All that the library exports or its header declares, with a state, and with ranges or without."""
     about = {"name": name, "architecture": "", "glibc": "", "inputs": [], "outputs": []}
+    state = {"CONTEXT": 0, "TAKES_CHUNKS": 0}
     texts = [
-        render(template, **about, dimensions=dimensions, for_tvm=False, for_trials=False)
+        render(
+            template,
+            **about,
+            dimensions=dimensions,
+            constants=state,
+            for_tvm=False,
+            for_trials=False,
+        )
         for template in ("exports.map", "public.h")
         for dimensions in ([], ["any"])
     ]

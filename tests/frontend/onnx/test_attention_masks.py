@@ -8,18 +8,17 @@ from onnx.helper import make_node
 import tvm_droplet
 
 LOWEST = np.finfo("float32").min
-# Attention is one kernel from 8 queries up.
-PLAIN_AND_FUSED = pytest.mark.parametrize("queries", [6, 12], ids=["plain", "fused"])
+# Up to 4 queries, the keys are read where they lie.
+FEW_AND_MANY = pytest.mark.parametrize("queries", [4, 12], ids=["few", "many"])
 # The nodes of a model take their inputs in other orders, for shared scores would not be fused.
 ORDERS = ["q", "k", "v"], ["q", "v", "k"], ["k", "q", "v"]
 
 
 @pytest.fixture
 def compiled(tmp_path):
-    def library(model, queries):
+    def library(model):
         result = tvm_droplet.tune(model, trials=0, work_dir=tmp_path / "work", progress=False)
-        is_plain = ["attention" not in task.name for task in result.tasks]
-        assert all(is_plain) if queries < 8 else not all(is_plain)
+        assert any("attention" in task.name for task in result.tasks)
         result.export(tmp_path / "model.so")
         return tvm_droplet.load(tmp_path / "model.so")
 
@@ -56,7 +55,7 @@ def grouped(name, order, *operands, **attributes):
     )
 
 
-@PLAIN_AND_FUSED
+@FEW_AND_MANY
 def test_what_lies_beyond_a_length_does_not_matter(queries, make_model, compiled):
     nodes = [
         make_node(
@@ -70,13 +69,13 @@ def test_what_lies_beyond_a_length_does_not_matter(queries, make_model, compiled
     feeds = drawn({"q": (3, 2, queries, 8), "k": (3, 2, 20, 8), "v": (3, 2, 20, 8)})
     feeds["n"] = np.array([10, 3, 0])
     model = model_for(make_model, nodes, feeds)
-    library, beyond = compiled(model, queries), np.arange(20) >= feeds["n"][:, None]
+    library, beyond = compiled(model), np.arange(20) >= feeds["n"][:, None]
     for junk in np.nan, np.inf:
         spoilt = {x: np.where(beyond[:, None, :, None], np.float32(junk), feeds[x]) for x in "kv"}
         assert_as_onnx_runtime(library.run(feeds | spoilt), model, feeds)
 
 
-@PLAIN_AND_FUSED
+@FEW_AND_MANY
 def test_a_short_prompt_and_its_padding(queries, make_model, compiled):
     """A window leaves the last queries without keys."""
     operands = "", "", "last", "total"
@@ -86,7 +85,7 @@ def test_a_short_prompt_and_its_padding(queries, make_model, compiled):
     ]
     feeds = drawn(dict.fromkeys("qkv", (2, queries, 16))) | {"last": np.int32([1, queries - 1])}
     model = model_for(make_model, nodes, feeds, {"total": np.int32(queries)})
-    library = compiled(model, queries)
+    library = compiled(model)
     feeds["k"][0, 2:], feeds["v"][0, 2:] = np.nan, np.inf
     assert_as_onnx_runtime(library.run(feeds), model, feeds)
 
@@ -96,7 +95,7 @@ def test_keys_before_the_window_and_after_the_end_of_a_cache(make_model, compile
     feeds = drawn(dict.fromkeys("qkv", (1, 1, 16)) | dict.fromkeys(["pk", "pv"], (1, 2, 8, 8)))
     feeds["last"] = np.int32([4])
     model = model_for(make_model, nodes, feeds, {"total": np.int32(5)})
-    library = compiled(model, 1)
+    library = compiled(model)
     feeds["pk"][:, :, :3] = feeds["pk"][:, :, 5:] = feeds["pv"][:, :, 5:] = np.nan
     assert_as_onnx_runtime(library.run(feeds), model, feeds)
 
@@ -120,7 +119,7 @@ def test_a_query_that_the_lowest_float_masks_gives_zeros(queries, dtype, make_mo
     feeds["mask"] = mask = np.zeros((1, 1, queries, queries), dtype)
     feeds["last"] = np.int32([queries - 1])
     model = model_for(make_model, nodes, feeds, {"total": np.int32(queries)}, dtype)
-    library = compiled(model, queries)
+    library = compiled(model)
     mask[..., :2] = mask[..., 3, :] = np.finfo(dtype).min
     mask[..., 3, 1] = mask[..., 4, :] = -np.inf
     results = library.run(feeds)
@@ -128,7 +127,7 @@ def test_a_query_that_the_lowest_float_masks_gives_zeros(queries, dtype, make_mo
     assert_as_onnx_runtime(results, model, feeds, 1e-5 if dtype == "float32" else 5e-3)
 
 
-@PLAIN_AND_FUSED
+@FEW_AND_MANY
 def test_one_direction_with_padding_by_the_lowest_float(queries, make_model, compiled):
     """ONNX Runtime's own operators give such a query the mean of all values."""
     settings = {"domain": "com.microsoft", "num_heads": 2, "unidirectional": 1}
@@ -145,6 +144,6 @@ def test_one_direction_with_padding_by_the_lowest_float(queries, make_model, com
         "added": np.zeros((1, 1, queries, queries), "f"),
     }
     model = model_for(make_model, nodes, feeds, {"w": (16, 48), "bias": (48,)})
-    library = compiled(model, queries)
+    library = compiled(model)
     feeds["keep"][:, :2], feeds["added"][..., :2] = 0, LOWEST
     assert_as_onnx_runtime(library.run(feeds), model, feeds, 1e-3)

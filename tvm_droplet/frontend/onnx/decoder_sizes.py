@@ -52,9 +52,7 @@ def decoder_sizes(
     settings = settings_beside(path) if path else {}
     chosen: dict[str, int | range | str] = dict.fromkeys(batches - shown, 1)
     chosen |= _other_sizes(graph, roles, is_open - {past, new, total}, settings)
-    ranged = [
-        x for x in (past, new) if x and x not in named and (x not in shown or past not in shown)
-    ]
+    ranged = [label for label in (past, new) if label and label not in named]
     if past and total and total not in {*named, past, new} and (ranged or total not in shown):
         chosen[total] = f"{past}+{new or roles.shapes[roles.tokens][1]}"
 

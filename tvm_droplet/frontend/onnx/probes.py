@@ -34,6 +34,12 @@ def probes_for(graph: onnx.GraphProto) -> list[Probe]:
     return probes
 
 
+def sizes_among_inputs(graph: onnx.GraphProto) -> set[str]:
+    """Those that decide a shape. A library is for one value of each, so no probe changes it."""
+    lengths = {node.input[6] for node in nodes_in(graph) if node.op_type == "GroupQueryAttention"}
+    return lengths.intersection(value.name for value in graph.input)
+
+
 def has_steps(graph: onnx.GraphProto) -> bool:
     return any(
         node.op_type in COMPARING | ROUNDING | RANKING

@@ -39,7 +39,7 @@ from .normalise import normalised
 from .nudging import LEAST_OPSET, nudged_runs
 from .operators import QUANTISING
 from .precision import ExactRun
-from .probes import probes_for
+from .probes import probes_for, sizes_among_inputs
 from .refusal import Refusal
 from .rounding_products import UnroundedRun, rounds_activations
 from .saturation import with_unsigned_weights
@@ -87,7 +87,7 @@ def read_onnx(
     names = _output_names(proto.graph)
     computed = {name for node in proto.graph.node for name in node.output}
     is_quantised = bool(operators & QUANTISING)
-    kinds = probes_for(proto.graph)
+    kinds, sizes_given = probes_for(proto.graph), sizes_among_inputs(proto.graph)
     run = judge or partial(reference_outputs, original, packs=packs)
     tolerance = QUANTISED if is_quantised else Tolerance()
     stored = {tensor.data_type for tensor in proto.graph.initializer}
@@ -124,8 +124,10 @@ def read_onnx(
     carrying = carrying_of(signature, roles, reference, open_run, unrounded, given, seed)
     require_carried(state or {}, signature, carrying)
     # A cache holds the model's own results. With other values every softmax would be on an edge.
-    caches = {name: reference.inputs[name] for name in roles.caches} if carrying else {}
-    probing = Probing(open_run, specs, kinds, seed, fixed=caches)
+    fixed = {
+        name: reference.inputs[name] for name in [*sizes_given, *(roles.caches if carrying else ())]
+    }
+    probing = Probing(open_run, specs, kinds, seed, fixed)
     turning = filter(None, (sizes_that_turn(x, dimensions) for x in conditions))
     other_branches = list({str(sizes): sizes for sizes in turning}.values())
 

@@ -84,13 +84,24 @@ def without_padding(node: Node, values: relax.Expr, lengths: relax.Expr) -> rela
 
 
 def window(
-    node: Node, q: relax.Expr, keys: Extent, offset: relax.Expr, behind: int, ahead: int
+    node: Node,
+    q: relax.Expr,
+    keys: Extent,
+    offset: relax.Expr,
+    behind: int,
+    ahead: int,
+    ends: relax.Expr | None = None,
 ) -> list:
-    """For each bound, whether a key is that near to a query. A negative bound is none."""
+    """For each bound, whether a key is that near to a query. A negative bound is none.
+
+    Queries beyond the `ends` of their sequences take the last place.
+    """
     if behind < 0 and ahead < 0:
         return []
     rows = node.apply("Reshape", node.steps(shape_of(q)[2]), constant([-1, 1], "int64"))
     places = node.apply("Add", rows, offset)
+    if ends is not None:
+        places = node.emit(op.minimum(places, op.subtract(ends, constant(1, "int64"))))
     distance = node.apply("Sub", node.steps(keys), places)
     tests = []
     if behind >= 0:

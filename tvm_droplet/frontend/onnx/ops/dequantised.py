@@ -111,7 +111,7 @@ def _gather_of_few_bits(node: Node) -> relax.Expr:
     elif steps.dtype == np.int8:
         shift = 2 ** (bits - 1)
         steps = (steps + shift).astype("uint8")
-    zeros = (np.zeros(scales.shape) if zeros is None else zeros) + shift
+    zeros = (np.zeros(scales.shape) if zeros is None else zeros).astype("float32") + shift
     if (steps.ndim, looked_up, axis) != (2, 0, 1):
         block_of = np.arange(steps.shape[axis]) // size
         floats = (steps - zeros.take(block_of, axis)) * scales.take(block_of, axis)

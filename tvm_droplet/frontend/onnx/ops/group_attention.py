@@ -111,12 +111,13 @@ def _attended(
         node.emit(node.reshape(x, [-1, 1, 1, 1])) for x in (lengths.starts, lengths.ends)
     )
     keys, reach = lengths.keys, node.attributes.get("local_window_size", -1)
-    bounds = [op.less(node.steps(keys), ends), *window(node, q, keys, offset, reach - 1, 0)]
-    is_read = node.emit(functools.reduce(op.logical_and, bounds))
+    # Only ONNX Runtime's kernel for the usual case takes the lowest number for -inf, and lets the
+    # window move on over a prompt's padding.
+    is_usual = lengths.total != 1 and not node.is_widened and not node.attributes.get("softcap")
+    near = window(node, q, keys, offset, reach - 1, 0, None if is_usual or reach <= 0 else ends)
+    is_read = node.emit(functools.reduce(op.logical_and, [op.less(node.steps(keys), ends), *near]))
     biases = [] if added is None else [mask_bias(node, q, added, keys)]
     used = without_padding(node, v, ends) if lengths.may_be_first else v  # later, zeros follow
-    may_mask_all = added is not None or (lengths.may_be_first and reach > 0)
-    # Only ONNX Runtime's kernel for the usual case takes the lowest number for -inf.
-    is_usual = lengths.total != 1 and not node.is_widened and not node.attributes.get("softcap")
+    may_mask_all = added is not None or (lengths.may_be_first and reach > 0 and is_usual)
     closed = lowest_bias(node, q) if is_usual else -np.inf
     return attend(node, q, k, used, biases, is_read, closed if may_mask_all else None).output
