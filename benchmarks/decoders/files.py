@@ -5,6 +5,7 @@ exporters may want different versions of transformers, so --optimum can name ano
 """
 
 import argparse
+import os
 import subprocess
 import sys
 import tempfile
@@ -43,6 +44,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--optimum", default="optimum-cli")
     args = parser.parse_args()
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # both exporters load ONNX Runtime
     FILES.mkdir(parents=True, exist_ok=True)
     for precision in "int4", "fp32":
         if not (folder := FILES / f"smollm2,{precision}").exists():

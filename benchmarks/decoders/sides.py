@@ -9,6 +9,7 @@ import numpy as np
 import tvm_droplet
 from benchmarks.common.kept import THREADS
 from tvm_droplet.frontend.onnx.sessions import open_session
+from tvm_droplet.targets.telemetry import switch_off_telemetry
 
 #: Whisper's tokens that ask for an English transcript without times, and the one that ends it.
 _TRANSCRIBE, _END = [50258, 50259, 50359, 50363], 50257
@@ -41,6 +42,7 @@ class Genai:
     """It keeps one generator, as ours keeps one state, so that neither waits for new memory."""
 
     def __init__(self, folder: Path, context: int) -> None:
+        switch_off_telemetry()
         import onnxruntime_genai as genai
 
         config = genai.Config(str(folder))

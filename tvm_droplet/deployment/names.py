@@ -75,7 +75,7 @@ def _uses_in_c(name: str, linker: Sequence[str]) -> Iterator[str]:
 
 
 def _identifiers(name: str) -> list[str]:
-    """All that the library exports or its header declares, with a state, and with ranges or without."""
+    """All that a library may export, or its header declare."""
     about = {"name": name, "architecture": "", "glibc": "", "inputs": [], "outputs": []}
     state = {"CONTEXT": 0, "TAKES_CHUNKS": 0}
     texts = [

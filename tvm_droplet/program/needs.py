@@ -25,6 +25,7 @@ def needs_of(steps: Sequence[Step], inputs: int, outputs: int) -> dict[Step, Out
                 read = [value for part in parts for value in part.values]
                 for value in (value for part in parts for value in _written(part)):
                     own |= wanted[_memory(value)]
+                own = own or (1 << outputs) - 1  # it is there for something else, as a listener is
             for value in read:
                 wanted[_memory(value)] |= own
             needs[step] = own
