@@ -1,6 +1,8 @@
 """The manual's examples run, its links resolve, and the README renders."""
 
 import importlib.util
+import io
+import json
 import re
 import shlex
 from pathlib import Path
@@ -8,6 +10,7 @@ from pathlib import Path
 import docutils.core
 import onnx.parser
 import pytest
+from decoder_fixtures import VOCABULARY, genai_decoder
 
 import tvm_droplet
 from tvm_droplet.cli.entry import parse
@@ -54,6 +57,26 @@ def test_the_examples_for_a_library(tmp_path, monkeypatch):
     for example in examples("models.md") + examples("library.md") + examples("deployment.md"):
         exec(example, names)
         assert (names.pop("scores") == 1).all()
+
+
+def test_the_tutorials_chat(tmp_path, monkeypatch, capsys):
+    """With a small model that knows a few words, and babbles until its context is full."""
+    monkeypatch.chdir(tmp_path)
+    tvm_droplet.tune(genai_decoder(4), trials=0).export("llm.so")
+    vocabulary = {f"w{number}": number for number in range(VOCABULARY - 1)}
+    model = {
+        "type": "WordLevel",
+        "vocab": vocabulary | {"<|im_end|>": VOCABULARY - 1},
+        "unk_token": "w0",
+    }
+    Path("llm").mkdir()
+    Path("llm/tokenizer.json").write_text(json.dumps({"version": "1.0", "model": model}))
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hello\nAgain\n"))
+    (chat,) = examples("../tutorials/11-chat-and-transcribe.md")
+    exec(chat, names := {})
+    answers = capsys.readouterr().out.splitlines()
+    assert len(answers) == 2 and len(chat.splitlines()) <= 20
+    assert names["state"].length >= len(answers[0].split()) > 0
 
 
 def test_every_documented_command_line_parses():

@@ -211,6 +211,19 @@ def test_a_model_of_library_format_7_states_its_error_and_keeps_it():
 
 
 @on_x86
+def test_a_model_of_library_format_8_has_a_state():
+    library = tvm_droplet.load(LIBRARIES_1.with_name("libraries-8") / "model.so")
+    state, ones = library.new_state(), np.ones((1, 5, 2), "float32")
+    assert library.run({"x": ones}, state=state)[0][0, :, 0].tolist() == [1, 2, 3, 4, 5]
+    state.truncate(3)
+    assert library.run(["y"], {"x": ones}, state=state.copy(), last_only=True)[0].tolist() == [
+        [[8, 8]]
+    ]
+    assert (state.length, state.context) == (3, 8)
+    state.reset()
+
+
+@on_x86
 def test_a_model_of_library_format_6_takes_both_branches():
     library = tvm_droplet.load(LIBRARIES_1.with_name("libraries-6") / "model.so")
     assert library(X[0, :2], np.array(True)).tolist() == [0, 1, 0, 1]

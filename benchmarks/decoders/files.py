@@ -1,6 +1,6 @@
 """Write the files that `compare` takes, with the tools that people use for them.
 
-It needs PyTorch, onnxruntime-genai, optimum-onnx and espeak-ng, and not this package. The two
+It needs PyTorch, onnxruntime-genai, optimum-onnx and flite, and not this package. The two
 exporters may want different versions of transformers, so --optimum can name another environment's.
 """
 
@@ -33,7 +33,7 @@ def write_speech(path: Path) -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         sound = Path(folder, "speech.wav")
-        subprocess.run(["espeak-ng", "-s", "165", "-w", sound, _SPEECH], check=True)
+        subprocess.run(["flite", "-voice", "slt", "-o", sound, "-t", _SPEECH], check=True)
         rate, samples = wavfile.read(sound)
     samples = signal.resample_poly(samples / 2**15, _RATE, rate)
     extractor = WhisperFeatureExtractor.from_pretrained(WHISPER)

@@ -25,7 +25,7 @@ import tvm_droplet
 from tvm_droplet import InputError
 from tvm_droplet.compiler.variants import schedule
 from tvm_droplet.program import caches
-from tvm_droplet.program.steps import Move, walk
+from tvm_droplet.program.steps import Move, Value, walk
 from tvm_droplet.targets.machine import TargetMachine
 from tvm_droplet.tuner.deploying import deploy
 from tvm_droplet.tuner.export import export
@@ -331,9 +331,9 @@ def test_a_cache_that_other_kernels_read_too(exported):
 
 
 def test_the_check_finds_a_fault_that_only_a_state_shows(target, monkeypatch):
-    without_room = lambda _, value, storage, axis: type(value).new(
-        value.shape, value.dtype, storage
-    )
+    def without_room(_, value, storage, axis):
+        return Value.new(value.shape, value.dtype, storage)
+
     monkeypatch.setattr(caches._Growth, "_with_room", without_room)
     g = Builder()
     g.ReduceSum(g.Concat("past", "x", axis=1, out=["present"]), [1], out=["y"])
@@ -342,15 +342,22 @@ def test_the_check_finds_a_fault_that_only_a_state_shows(target, monkeypatch):
         read_workload(model, target)
 
 
-def test_only_the_outputs_that_are_asked_for_are_computed(exported):
+def test_only_the_outputs_that_are_asked_for_are_computed(compile_library, tmp_path):
     """A division by zero would raise."""
     g = Builder("int64")
     g.Div(g.Add("a", "a", out=["double"]), "b", out=["quotient"])
     g.Neg("double", out=["negative"])
-    library = exported(g.model({"a": [2], "b": [2]}, ["double", "quotient", "negative"]))
+    library = compile_library(g.model({"a": [2], "b": [2]}, ["double", "quotient", "negative"]))
     feeds = {"a": [1, 2], "b": [0, 1]}
     assert library.run(["negative"], feeds)[0].tolist() == [-2, -4]
     with pytest.raises(InputError, match="divided by 0"):
         library.run(["quotient"], feeds)
     with pytest.raises(InputError, match="has no state"):
         library.new_state()
+
+    # A library of an earlier release writes all its outputs, and so must be given room for them.
+    path = tmp_path / "model.so"
+    path.write_bytes(path.read_bytes().replace(b'outputs": true', b'outputs":false'))
+    assert tvm_droplet.load(path).run(["negative"], feeds | {"b": [1, 1]})[0].tolist() == [-2, -4]
+    with pytest.raises(InputError, match="divided by 0"):
+        tvm_droplet.load(path).run(["negative"], feeds)

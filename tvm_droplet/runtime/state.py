@@ -102,7 +102,7 @@ class State:
         return self.copy()
 
     def __reduce__(self) -> NoReturn:
-        raise InputError("a state cannot be pickled: ask a call for the outputs that it holds")
+        raise InputError("a state cannot be pickled, for its memory belongs to this process")
 
     def __repr__(self) -> str:
         return f"<State: {self.length} of {self.context} positions>" if self.context else "<State>"

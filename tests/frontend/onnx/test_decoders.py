@@ -69,6 +69,23 @@ def test_the_users_sizes_win():
     assert not fixed.dimensions and fixed.carried is None
 
 
+@pytest.mark.parametrize("batch", ["1..4", 2])
+def test_a_batch_of_which_onnx_runtime_takes_only_one_token_after_a_past(batch):
+    model = read_onnx(genai_decoder(), {"batch": batch, NEW: "1..8"}, {})
+    assert model.carried.takes_chunks == (batch == "1..4")
+
+
+def test_a_model_that_merely_concatenates_is_no_decoder():
+    g = Builder()
+    g.Concat("a", g.Relu("b"), axis=0, out=["present"])
+    model = read_onnx(g.model({"a": ["batch", 8], "b": ["batch", 8]}, ["present"]), {}, {})
+    assert not model.dimensions and model.carried is None
+    g = Builder()
+    g.Concat("text", "image", axis=1, out=["both"])
+    with pytest.raises(InputError, match="give their sizes"):
+        read_onnx(g.model({"text": [1, "n", 8], "image": [1, "m", 8]}, ["both"]), {}, {})
+
+
 def test_no_chunks_where_a_position_sees_later_ones():
     assert not read_onnx(optimum_decoder(is_causal=False), {}, {}).carried.takes_chunks
 
@@ -120,6 +137,26 @@ def test_other_forms(options, error, compile_library, caplog):
     parts = [library.run({"input_ids": x}, state=state)[0] for x in np.hsplit(tokens, [12, 13, 16])]
     np.testing.assert_allclose(np.hstack(parts), expected, atol=error * np.abs(expected).max())
     assert "the model keeps" not in caplog.text
+
+
+def test_a_first_prompt_counts_on_from_its_first_position(compile_and_compare):
+    g, angles = Builder(), np.outer(np.arange(64), 0.5 ** np.arange(8)).astype("float32")
+    operands = (
+        "x",
+        "",
+        "",
+        "",
+        "",
+        np.int32([7, 7]),
+        np.int32(8),
+        np.cos(angles),
+        np.sin(angles),
+        "at",
+    )
+    settings = {"num_heads": 2, "kv_num_heads": 1, "do_rotary": 1, "domain": "com.microsoft"}
+    g.GroupQueryAttention(*operands, out=["y", "k", "v"], **settings)
+    model = g.model({"x": [2, 8, 64], "at": ([2, 8], "int64")}, ["y", "k"])
+    compile_and_compare(model, inputs={"at": np.arange(32, 0, -2).reshape(2, 8)})
 
 
 def test_a_total_length_that_is_an_input(compile_library):

@@ -41,15 +41,14 @@ def carrying_of(
     try:
         if (carried := _by_values(replace(model, carried=carried), run, examples)) is None:
             return None
-        if _has_chunks(model, carried):
-            tolerance = max(
-                model_tolerance(x.dtype for x in (*model.inputs, *model.outputs)),
-                ordinary.tolerance,
-            )
-            agree = _chunks_agree(
-                replace(model, carried=carried), unrounded or run, examples, tolerance
-            )
-            carried = replace(carried, takes_chunks=agree)
+        types = (spec.dtype for spec in (*model.inputs, *model.outputs))
+        tolerance = max(model_tolerance(types), ordinary.tolerance)
+        for tried in _with_batches(model, roles) if _has_chunks(model, carried) else ():
+            if _chunks_agree(
+                replace(tried, carried=carried), unrounded or run, examples, tolerance
+            ):
+                model, carried = tried, replace(carried, takes_chunks=True)
+                break
         talk = Conversation.of(replace(model, carried=carried), ordinary, run, examples, seed)
     except InputError as error:
         logger.info("it gets no state, since it does not take its own outputs back: %s", error)
@@ -76,6 +75,7 @@ def _described(model: Signature, carried: Carried) -> str:
     text = f"a state holds {first}" + (f" and {len(others)} more" if others else "")
     if context := carried.context(model.dimensions):
         text += f", for up to {context} positions"
+        text += " (no call is cut into chunks)" if carried.new and not carried.takes_chunks else ""
     made = sorted(carried.supplied - {link.input for link in carried.links})
     return text + (
         f", and supplies {', '.join(repr(model.inputs[at].name) for at in made)}" if made else ""
@@ -180,6 +180,13 @@ def _by_values(model: Signature, run: Run, examples: Examples) -> Carried | None
                 return None
         links.append(link)
     return replace(carried, links=tuple(links))
+
+
+def _with_batches(model: Signature, roles: Roles) -> list[Signature]:
+    """The usual one, and the least: ONNX Runtime may take several new positions only in that."""
+    batch = roles.label(roles.tokens, 0)
+    least = (replace(x, usual=max(x.least, 1)) if x.name == batch else x for x in model.dimensions)
+    return list(dict.fromkeys([model, replace(model, dimensions=tuple(least))]))
 
 
 def _has_chunks(model: Signature, carried: Carried) -> bool:

@@ -1,6 +1,7 @@
 """Which of a file's inputs are a decoder's tokens, caches, mask and positions."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,10 @@ from ...errors import InputError, cause, suggest
 from .inputs import declared_shapes
 from .pairs import growing_axis, pairs_in
 
+_PRESENT, _CACHE = (
+    re.compile(r"present.*[._](key|value)s?([._].*)?"),
+    re.compile("past|cache|key|value"),
+)
 _POSITIONS = "position_ids", "cache_position"
 
 
@@ -25,6 +30,8 @@ class Roles:
     tokens: str | None = None
     mask: str | None = None
     positions: tuple[str, ...] = ()
+    #: Whether it is so surely a decoder that its sizes may be guessed. Any model may concatenate.
+    is_decoder: bool = False
 
     def label(self, name: str | None, axis: int) -> str | None:
         """The file's name for an input's size along an axis, if that is open."""
@@ -55,7 +62,10 @@ def roles_in(graph: onnx.GraphProto, state: Mapping[str, str]) -> Roles:
     pairs = [*state.items(), *(pair for pair in pairs_in(graph, shapes) if pair[0] not in state)]
     axes = {name: _axis_of(graph, name, shapes[name]) for name, _ in pairs}
     caches = {name: axis for name, axis in axes.items() if axis is not None}
-    if not caches and not any(name.startswith("present") for name in outputs):
+    is_decoder = any(map(_PRESENT.fullmatch, outputs)) or any(
+        axis > 0 and _CACHE.search(name) for name, axis in caches.items()
+    )
+    if not caches and not is_decoder:
         return Roles(shapes, pairs, {})
     others = [
         name for name in shapes if name not in axes and not name.startswith(("past", "encoder"))
@@ -66,7 +76,13 @@ def roles_in(graph: onnx.GraphProto, state: Mapping[str, str]) -> Roles:
     )
     tokens = [name for name in others if name not in (*masks, *positions) and len(shapes[name]) > 1]
     return Roles(
-        shapes, pairs, caches, next(iter(tokens), None), next(iter(masks), None), positions
+        shapes,
+        pairs,
+        caches,
+        next(iter(tokens), None),
+        next(iter(masks), None),
+        positions,
+        is_decoder,
     )
 
 

@@ -13,7 +13,6 @@ import onnx
 from ...errors import InputError
 from ...runtime.tensors import Arrays
 from ...shapes.settling import Shapes, Typical, as_given
-from ...verify.inputs import draw_inputs
 from ...verify.reference import Run
 from .decoder import Roles, settings_beside
 from .graphs import attribute_values, nodes_in
@@ -26,6 +25,7 @@ _TYPICAL_PROMPT, _TYPICAL_PAST = 128, 256
 _UNSTATED_CONTEXT, _LEAST_CONTEXT = 2048, 1024
 _MOST_CACHE_BYTES = 1 << 29  # the check holds several copies of the longest caches
 _LONGEST_ENCODING = 512
+_Chosen = dict[str, int | range | str]
 _CONTEXT_KEYS = "context_length", "max_position_embeddings", "max_target_positions", "n_positions"
 
 
@@ -40,59 +40,58 @@ def decoder_sizes(
 ) -> tuple[Shapes, Typical]:
     """The user's, completed. Where they leave nothing open, they stay as they are."""
     named = {*shapes, *_labels(roles, shapes)}
-    shown = named | _labels(roles, given)
-    past, new, total = roles.past, roles.new, roles.label(roles.mask, 1)
+    shown, past, new = named | _labels(roles, given), roles.past, roles.new
     firsts = {roles.label(name, 0) for name, shape in roles.shapes.items() if shape}
     batches = {label for label in firsts - {past, new} if label}
-    is_open = _labels(roles, roles.shapes) - shown - batches
-    if not roles.tokens or not any(
-        "+" not in label or not {past, new} <= shown for label in is_open
-    ):
+    left_open = _labels(roles, roles.shapes) - shown - batches
+    if {past, new} <= shown:  # a name such as "past + new" then speaks for itself
+        left_open = {label for label in left_open if "+" not in label}
+    if not (roles.is_decoder and roles.tokens and left_open):
         return shapes, typical
     settings = settings_beside(path) if path else {}
-    chosen: dict[str, int | range | str] = dict.fromkeys(batches - shown, 1)
-    chosen |= _other_sizes(graph, roles, is_open - {past, new, total}, settings)
-    ranged = [label for label in (past, new) if label and label not in named]
-    if past and total and total not in {*named, past, new} and (ranged or total not in shown):
+    chosen: _Chosen = dict.fromkeys(batches - shown, 1)
+    chosen |= _other_sizes(graph, roles, left_open - {past, new}, settings)
+    if past and (total := roles.label(roles.mask, 1)) and total not in {*named, past, new}:
         chosen[total] = f"{past}+{new or roles.shapes[roles.tokens][1]}"
 
-    def with_context(context: int) -> dict[str, Any]:
+    def with_context(context: int) -> _Chosen:
         ranges = {past: range(context), new: range(1, min(_CHUNK, context) + 1)}
-        return chosen | {label: ranges[label] for label in ranged}
+        return chosen | {x: sizes for x, sizes in ranges.items() if x and x not in named}
 
-    def inputs_at(context: int) -> Arrays:
-        specs, dimensions = inputs_of(graph, {**with_context(max(context, 2)), **shapes}, {})
-        ends = (
-            {past: context - 1}
-            if past in ranged
-            else {new: min(context, _CHUNK)}
-            if not past
-            else {}
-        )
-        sizes = {x.name: ends.get(x.name, max(x.least, 1)) for x in dimensions}
-        arrays = draw_inputs(
-            [spec.at(sizes) for spec in specs if spec.name not in roles.caches], {}, positive=True
-        )
-        for spec in (spec.at(sizes) for spec in specs):
-            if spec.name in roles.caches or spec.name in roles.positions:
-                arrays[spec.name] = np.zeros(spec.fixed_shape, spec.dtype)
-        for name in roles.positions:
-            arrays[name] += context - 1
-        return arrays
+    def last_call(context: int) -> Arrays:
+        return _last_call(graph, roles, {**with_context(context), **shapes}, context)
 
     context = _CHUNK
-    if past in ranged or (ranged and not past):
-        each = sum(inputs_at(2)[name].nbytes for name in roles.caches)
-        context = _longest_that_runs(open_run(), inputs_at, _context(graph, settings, each))
-    chosen = with_context(context)
-    listed = ", ".join(f"{label}={as_given(size)}" for label, size in chosen.items())
-    logger.info(
-        "it is a decoder, with %d caches: taking %s (--shape changes that)",
-        len(roles.caches),
-        listed,
-    )
-    usual = {past: [min(_TYPICAL_PAST, context // 2)], new: [1, min(_TYPICAL_PROMPT, context // 2)]}
-    return {**chosen, **shapes}, {**{label: usual[label] for label in ranged}, **typical}
+    if (past or new) not in named:
+        each = sum(array.nbytes for name, array in last_call(2).items() if name in roles.caches)
+        context = _longest_that_runs(open_run(), last_call, _context(graph, settings, each))
+    listed = ", ".join(f"{x}={as_given(size)}" for x, size in with_context(context).items())
+    logger.info("it is a decoder: taking %s (--shape changes that)", listed)
+    shapes = {**with_context(context), **shapes}
+    return shapes, {**_typical(graph, roles, shapes), **typical}
+
+
+def _typical(graph: onnx.GraphProto, roles: Roles, shapes: Shapes) -> Typical:
+    """A token and a prompt, after some past."""
+    wanted = {roles.past: [_TYPICAL_PAST], roles.new: [1, _TYPICAL_PROMPT]}
+    _, dimensions = inputs_of(graph, shapes, {})
+    return {
+        x.name: [max(min(size, (x.most + 1) // 2), x.least, 1) for size in wanted[x.name]]
+        for x in dimensions
+        if x.name in wanted and x.step == 1
+    }
+
+
+def _last_call(graph: onnx.GraphProto, roles: Roles, shapes: Shapes, context: int) -> Arrays:
+    """Inputs that reach the end of a context, and are as small as can be otherwise."""
+    specs, dimensions = inputs_of(graph, shapes, {})
+    longest = roles.past or roles.new
+    sizes = {x.name: x.most if x.name == longest else max(x.least, 1) for x in dimensions}
+    arrays = {}
+    for spec in (spec.at(sizes) for spec in specs):
+        fill = context - 1 if spec.name in roles.positions else int(spec.name not in roles.caches)
+        arrays[spec.name] = np.full(spec.fixed_shape, fill, spec.dtype)
+    return arrays
 
 
 def _labels(roles: Roles, names: Mapping[str, object]) -> set[str]:
@@ -102,7 +101,7 @@ def _labels(roles: Roles, names: Mapping[str, object]) -> set[str]:
 
 def _other_sizes(
     graph: onnx.GraphProto, roles: Roles, labels: set[str], settings: Mapping[str, Any]
-) -> dict[str, int | range | str]:
+) -> _Chosen:
     """The size of a head, the length of an encoder's result, and other names for the ranges."""
     sizes: dict[str | None, int | range | str | None] = {}
     source = settings.get("max_source_positions")

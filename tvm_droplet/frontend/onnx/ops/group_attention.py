@@ -23,7 +23,7 @@ from .attending import (
 from .caches import written_into
 from .indexing import gather
 from .lengths import checked
-from .node import Node, constant, constant_of, converts, shape_of
+from .node import Node, constant, constant_of, converts, shape_of, sliced
 from .rotary import rotated
 
 _TOTAL = 6  # the position of the input total_sequence_length
@@ -54,9 +54,7 @@ def _group_query_attention(node: Node) -> relax.Expr:
     queries = shape_of(q)[2]
     lengths = _lengths(node, queries, 0 if past_k is None else shape_of(past_k)[2])
     if settings.get("do_rotary"):
-        if positions is None:
-            firsts = node.emit(node.reshape(lengths.starts, [-1, 1]))
-            positions = node.apply("Add", firsts, node.steps(queries))
+        positions = _positions(node, positions, queries, lengths)
         cos, sin = (
             op.expand_dims(_wide(node, gather(node, table, positions, wraps=False)), 1)
             for table in (cos, sin)
@@ -97,6 +95,20 @@ def _lengths(node: Node, queries: Extent, held: Extent) -> _Lengths:
     else:
         starts = node.emit(op.maximum(op.subtract(ends, node.size(queries)), constant(0, "int64")))
     return _Lengths(keys, total, ends, starts, lower_bound(before) == 0)
+
+
+def _positions(
+    node: Node, given: relax.Expr | None, queries: Extent, lengths: _Lengths
+) -> relax.Expr:
+    """Without a past, ONNX Runtime counts on from the very first of those given."""
+    if given is None:
+        firsts = node.emit(node.reshape(lengths.starts, [-1, 1]))
+        return node.apply("Add", firsts, node.steps(queries))
+    if not lengths.may_be_first:
+        return given
+    first = node.emit(sliced(sliced(given, 0, 0, 1), 1, 0, 1))
+    has_past = op.greater(node.size(lengths.total - queries), constant(0, "int64"))
+    return node.emit(op.where(has_past, given, op.add(first, node.steps(queries))))
 
 
 def _attended(
