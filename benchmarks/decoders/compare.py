@@ -162,10 +162,10 @@ def report_costs(runs: list[Decoder]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
-    parser.add_argument("--time", default="2m", help="for each; the Llama is compiled untuned")
-    parser.add_argument("--again", action="store_true", help="forget the libraries first")
+    parser.add_argument("--time", default="90s", help="for each; the Llama is compiled untuned")
+    parser.add_argument("--fresh", action="store_true", help="forget the libraries first")
     args = parser.parse_args()
-    if args.again:
+    if args.fresh:
         forget(FOLDER, *(f"{model}/decoder,*" for model in args.models))
     header("model", "what", "ours, ms", "peer, ms", "limit, ms", "over the peer", "of the limit")
     runs = []

@@ -21,8 +21,8 @@ _SPEECH = (
     "to school. Nobody complained, because the path went past the bakery. Every morning the baker "
     "left a basket of warm bread outside his door. When the spring came, the town repaired the "
     "bridge and held a party on it. But most of the children still took the long way, and some "
-    "of their parents began to come along. The baker bought a second basket, and by the end of the summer "
-    "he had opened a small shop on the other side of the water."
+    "of their parents began to come along. The baker bought a second basket, and by the end "
+    "of the summer he had opened a small shop on the other side of the water."
 )
 
 

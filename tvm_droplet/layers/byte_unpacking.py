@@ -61,10 +61,8 @@ class ByteUnpacking(Dense):
         super().__init__(formulas, cpu)
         read = [x.source for x in formulas.nests[self.weights].block.reads]
         self.weights, self._scales, *zeros = (x for x in formulas.params if x in read)
-        self._zeros, self._shared_zero = (
-            next(iter(zeros), None),
-            int(self.anchor.block.annotations[_ZERO]),
-        )
+        self._zeros = next(iter(zeros), None)
+        self._shared_zero = int(self.anchor.block.annotations[_ZERO])
         _, words, places = self.steps
         self.microkernel = BY_BITS[8 * WORD_BYTES // places]
         self._run = math.gcd(words * places, LONGEST_RUN)  # its terms
@@ -108,7 +106,7 @@ class ByteUnpacking(Dense):
         self._offsets(code, operand, place)
 
     def _offsets(self, code: Code, operand: _Bytes, place: tirx.Expr) -> None:
-        """The sum of a run's bytes: less, times a shared zero point, or else times its step."""
+        """The sum of each run's bytes, times minus the shared zero point or else its step."""
         width, (integers, steps, _) = math.gcd(self._runs, code.lanes), operand.rounded
 
         def sums_of(run: tirx.Expr) -> tirx.Expr:
@@ -180,15 +178,12 @@ class ByteUnpacking(Dense):
     ) -> None:
         """A run's share of the weights and the scales that follow the tile's own."""
         for tensor in self.weights, self._scales:
-            in_strip, line = (
-                math.prod(map(int, tensor.shape[1:])),
-                LINE_BYTES // tensor.dtype.itemsize,
-            )
+            in_strip = math.prod(map(int, tensor.shape[1:]))
             share = vectors * in_strip // self._runs
             ahead = vectors * in_strip
             if vectors == 1 and tensor is self.weights:  # it reads them in their order
                 ahead = STREAM_AHEAD_BYTES // tensor.dtype.itemsize
-            for offset in range(0, share, line):
+            for offset in range(0, share, LINE_BYTES // tensor.dtype.itemsize):
                 place = strip * in_strip + ahead + run * share + offset
                 code.prefetch(tensor, place, is_read_once=is_read_once)
 

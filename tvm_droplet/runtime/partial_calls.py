@@ -75,8 +75,8 @@ def _plan(
     returned, sizes = wish.returned or free, _sizes(signature, carried, given, state)
     inputs = {at: signature.inputs[at].at(sizes) for at in given}
     outputs = _outputs(signature, sizes, returned, wish)
-    # The library finds the length of the past itself, but cannot make such tensors fit.
-    changing = [carried.past, carried.switch is not None and signature.inputs[carried.switch].name]
+    # Equal shapes say nothing of the past's length, or of a switch.
+    changing = [carried.past, *(spec.name for spec in signature.inputs if spec.holds)]
     specs = [*(signature.inputs[at] for at in inputs), *(signature.outputs[at] for at in outputs)]
     is_once = any(mentions(size, x) for spec in specs for size in spec.shown for x in changing if x)
     return Plan(None if is_once else key, sizes, inputs, outputs, returned)

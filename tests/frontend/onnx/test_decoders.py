@@ -90,6 +90,18 @@ def test_no_chunks_where_a_position_sees_later_ones():
     assert not read_onnx(optimum_decoder(is_causal=False), {}, {}).carried.takes_chunks
 
 
+def test_no_chunks_where_a_long_call_takes_another_branch():
+    g, sides = Builder(), {}
+    for side, factor in ("then_branch", 2), ("else_branch", 1):
+        inner = Builder(prefix=side)
+        sides[side] = inner.graph({}, [inner.Mul("x", np.float32(factor))])
+    total = g.Gather(g.Shape(g.Concat("past", "x", axis=1, out=["present"])), 1)
+    g.If(g.Greater(total, 100), out=["y"], **sides)
+    model = g.model({"x": [1, "new", 4], "past": [1, "old", 4]}, ["y", "present"])
+    assert not read_onnx(model, {}, {}).carried.takes_chunks
+    assert read_onnx(model, {"old": "0..50", "new": "1..8"}, {}).carried.takes_chunks
+
+
 def test_the_three_files_of_a_speech_decoder(tmp_path):
     settings = json.dumps({"max_source_positions": 21}).encode()
     forms = {

@@ -1,55 +1,60 @@
 """Confirm what a model carries from call to call, by running it."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from ...errors import InputError
-from ...runtime.carried import GROWS, KEPT, REPLACED, Carried, Link
-from ...runtime.dimensions import Formula, mentions
+from ...runtime.carried import KEPT, Carried, Link
 from ...runtime.metadata import Signature
-from ...runtime.tensors import Arrays, TensorSpec
+from ...runtime.tensors import Arrays
+from ...shapes.ranges import values_at
+from ...shapes.sizes import Size, value_at
 from ...verify.agreement import Tolerance, mismatch, model_tolerance
 from ...verify.conversation import Conversation, Examples, Explicit, turns_of
 from ...verify.reference import Reference, Run
 from ..model import Carrying
 from ..sized_checks import stretched
 from .decoder import Roles
+from .links import can_be_cut, carried_by_shapes
 
 logger = logging.getLogger(__name__)
 
-_WHOLE_NUMBERS = "bool", "int32", "int64"
-_FIRST, _SECOND = 3, 2  # positions of the calls that it is tried on
+_FIRST, _SECOND = 3, 2  # positions of the chunks that it is tried on
 
 
 def carrying_of(
     model: Signature,
     roles: Roles,
+    conditions: Sequence[Size],
     ordinary: Reference,
     open_run: Callable[[], Run],
     unrounded: Run | None,
     given: Arrays,
     seed: int,
 ) -> Carrying | None:
-    """`None` unless a state can stand for a caller who passes those outputs back in."""
-    if (carried := _by_shapes(model, roles)) is None:
+    """`None` unless a state can stand for a caller who passes those outputs back in.
+
+    `conditions` are the formulas by which the sizes decide a branch.
+    """
+    if (carried := carried_by_shapes(model, roles)) is None:
         return None
     run, examples = open_run(), partial(stretched, given)
+    types = (spec.dtype for spec in (*model.inputs, *model.outputs))
+    tolerance = max(model_tolerance(types), ordinary.tolerance)
     try:
-        if (carried := _by_values(replace(model, carried=carried), run, examples)) is None:
+        if (carried := _confirmed(replace(model, carried=carried), run, examples)) is None:
             return None
-        types = (spec.dtype for spec in (*model.inputs, *model.outputs))
-        tolerance = max(model_tolerance(types), ordinary.tolerance)
-        for tried in _with_batches(model, roles) if _has_chunks(model, carried) else ():
-            if _chunks_agree(
-                replace(tried, carried=carried), unrounded or run, examples, tolerance
-            ):
-                model, carried = tried, replace(carried, takes_chunks=True)
-                break
-        talk = Conversation.of(replace(model, carried=carried), ordinary, run, examples, seed)
+        model = replace(model, carried=carried)
+        if can_be_cut(model, carried) and not _branches_when_long(model, conditions):
+            agrees = partial(_chunks_agree, unrounded or run, examples, tolerance)
+            if tried := next(filter(agrees, _with_batches(model, roles)), None):
+                carried = replace(carried, takes_chunks=True)
+                model = replace(tried, carried=carried)
+        talk = Conversation.of(model, ordinary, run, examples, seed)
     except InputError as error:
         logger.info("it gets no state, since it does not take its own outputs back: %s", error)
         return None
@@ -60,10 +65,9 @@ def carrying_of(
 def require_carried(pairs: Mapping[str, str], model: Signature, carrying: Carrying | None) -> None:
     """Those that the user has asked for."""
     links = carrying.carried.links if carrying else ()
+    paired = {model.inputs[link.input].name for link in links if link.output is not None}
     for source, result in pairs.items():
-        if not any(
-            model.inputs[link.input].name == source and link.output is not None for link in links
-        ):
+        if source not in paired:
             raise InputError(
                 f"a state cannot pass {result!r} back as {source!r}: it must have the same type "
                 "and shape, or else be that input with the new positions, whose range starts at 0"
@@ -75,111 +79,66 @@ def _described(model: Signature, carried: Carried) -> str:
     text = f"a state holds {first}" + (f" and {len(others)} more" if others else "")
     if context := carried.context(model.dimensions):
         text += f", for up to {context} positions"
-        text += " (no call is cut into chunks)" if carried.new and not carried.takes_chunks else ""
-    made = sorted(carried.supplied - {link.input for link in carried.links})
-    return text + (
-        f", and supplies {', '.join(repr(model.inputs[at].name) for at in made)}" if made else ""
-    )
+    if carried.new and not carried.takes_chunks:
+        text += " (no call is cut into chunks)"
+    if made := sorted(carried.supplied - {link.input for link in carried.links}):
+        text += ", and supplies " + ", ".join(repr(model.inputs[at].name) for at in made)
+    return text
 
 
-def _by_shapes(model: Signature, roles: Roles) -> Carried | None:
-    inputs = {spec.name: at for at, spec in enumerate(model.inputs)}
-    ranges = {x.name: x for x in model.dimensions if x.step == 1}
-    sizes = {model.inputs[inputs[name]].shape[axis] for name, axis in roles.caches.items()}
-    if not sizes:
-        replaced, along = (
-            tuple(_links(model, roles, None)),
-            (None,) * (len(inputs) + len(model.outputs)),
-        )
-        return Carried(replaced, along=along) if replaced else None
-    past = ranges.get(str(sizes.pop()))
-    if sizes or not past or past.least or not roles.tokens:
-        return None
-    count = model.inputs[inputs[roles.tokens]].shape[1]
-    new = ranges.get(str(count))
-    if not (isinstance(count, int) or (new and new.least == 1 and new is not past)):
-        return None
-
-    def has_length(name: str | None, *lengths: Formula) -> bool:
-        spec = model.inputs[inputs[name]] if name else None
-        return spec is not None and spec.dtype in _WHOLE_NUMBERS and spec.shape[-1] in lengths
-
-    has_mask = has_length(roles.mask, ("+", past.name, count), ("+", count, past.name))
-    mask = inputs[str(roles.mask)] if has_mask else None
-    positions = tuple(inputs[name] for name in roles.positions if has_length(name, count))
-    switches = [at for at, spec in enumerate(model.inputs) if spec.holds and "cache" in spec.name]
-    links = list(_links(model, roles, past.name))
-    if sum(link.kind == GROWS for link in links) != len(roles.caches):
-        return None
-    for at, spec in enumerate(model.inputs):
-        is_lasting = not _mentions(spec, past.name) and not (new and _mentions(spec, new.name))
-        if (
-            is_lasting
-            and spec.name.startswith(("past", "encoder"))
-            and all(x.input != at for x in links)
-        ):
-            links.append(Link(KEPT, at))
-    linked = {x.input for x in links} | {
-        len(inputs) + x.output for x in links if x.output is not None
-    }
-    tensors = enumerate((*model.inputs, *model.outputs))
-    axes = tuple(
-        _axis_of(spec, new.name) if new and at not in linked else None for at, spec in tensors
-    )
-    lengths = past.name, new.name if new else None, count if isinstance(count, int) else 0
-    return Carried(tuple(links), *lengths, axes, mask, positions, next(iter(switches), None))
-
-
-def _links(model: Signature, roles: Roles, past: str | None) -> Iterator[Link]:
-    """Of the pairs whose types fit. Each tensor is in one at most."""
-    inputs, outputs = ([spec.name for spec in side] for side in (model.inputs, model.outputs))
-    taken = set[tuple[str, str]]()
-    has_switch = past is not None and any(spec.holds for spec in model.inputs)
-    for source, result in roles.pairs:
-        at, to = inputs.index(source), outputs.index(result)
-        old, new, axis = model.inputs[at], model.outputs[to], roles.caches.get(source)
-        is_alike = old.dtype == new.dtype and len(old.shape) == len(new.shape)
-        # A merged decoder's shapes also depend on its branch.
-        is_alike &= axis is not None or has_switch or old.shape == new.shape
-        if is_alike and taken.isdisjoint(ends := {("input", source), ("output", result)}):
-            taken |= ends
-            yield Link(REPLACED if axis is None else GROWS, at, to, axis)
-
-
-def _by_values(model: Signature, run: Run, examples: Examples) -> Carried | None:
-    """A cache must keep its past. What a later call leaves empty, or passes on, is kept."""
+def _confirmed(model: Signature, run: Run, examples: Examples) -> Carried | None:
+    """By two calls."""
     carried = model.carried
     assert carried is not None
     if carried.past is None:
         return carried
-    counts = [carried.count or 1] * 2
-    seen = list[tuple[list[np.ndarray], list[np.ndarray]]]()
+    calls = list[tuple[list[np.ndarray], list[np.ndarray]]]()
 
     def noting(inputs: Arrays) -> list[np.ndarray]:
-        seen.append(([inputs[spec.name] for spec in model.inputs], run(inputs)))
-        return seen[-1][1]
+        calls.append(([inputs[spec.name] for spec in model.inputs], run(inputs)))
+        return calls[-1][1]
 
-    state = Explicit(noting, model)
-    for turn in turns_of(model, counts, examples, seed=0):
+    state, count = Explicit(noting, model), carried.count or 1
+    for turn in turns_of(model, [count, count], examples, seed=0):
         state.step(*turn)
-    links, ((_, first), (inputs, outputs)) = [], seen
+    (first_inputs, _), (inputs, outputs) = calls
+    links: list[Link] = []
     for link in carried.links:
         if link.output is not None:
             old, new = inputs[link.input], outputs[link.output]
             if link.axis is not None:
-                lengths = old.shape[link.axis], new.shape[link.axis]
-                if lengths != (counts[0], sum(counts)):
+                if not _has_grown(old, new, link.axis, count):
                     return None
-                if not np.array_equal(new.take(range(counts[0]), link.axis), old, equal_nan=True):
-                    return None
-            elif first[link.output].shape != seen[0][0][link.input].shape:
+            elif old.shape != first_inputs[link.input].shape:
                 return None
-            elif not new.size or np.array_equal(old, new):
+            elif _stays(model.inputs[link.input].name, old, new):
                 link = replace(link, kind=KEPT)
             elif new.shape != old.shape:
                 return None
         links.append(link)
     return replace(carried, links=tuple(links))
+
+
+def _has_grown(old: np.ndarray, new: np.ndarray, axis: int, count: int) -> bool:
+    """From one call's positions to those of two, with the first as they were."""
+    if (old.shape[axis], new.shape[axis]) != (count, 2 * count):
+        return False
+    return np.array_equal(new.take(range(count), axis), old, equal_nan=True)
+
+
+def _stays(name: str, old: np.ndarray, new: np.ndarray) -> bool:
+    """Left empty, or passed on. Any other than an encoder's may be equal by chance."""
+    return not new.size or (("encoder" in name or "cross" in name) and np.array_equal(old, new))
+
+
+def _branches_when_long(model: Signature, conditions: Sequence[Size]) -> bool:
+    """As for other rotary tables. The first chunks of a long call would take the wrong way."""
+    carried, usual = model.carried, {x.name: x.usual for x in model.dimensions}
+    assert carried is not None
+    lengths = [x for x in model.dimensions if x.name in (carried.past, carried.new)]
+    short = values_at(model.dimensions, usual | {x.name: 1 for x in lengths})
+    long = values_at(model.dimensions, usual | {x.name: x.most for x in lengths})
+    return any(value_at(condition, short) != value_at(condition, long) for condition in conditions)
 
 
 def _with_batches(model: Signature, roles: Roles) -> list[Signature]:
@@ -189,21 +148,7 @@ def _with_batches(model: Signature, roles: Roles) -> list[Signature]:
     return list(dict.fromkeys([model, replace(model, dimensions=tuple(least))]))
 
 
-def _has_chunks(model: Signature, carried: Carried) -> bool:
-    """Whether all that the caller gives and gets can be cut along the new positions."""
-    if carried.new is None or carried.past is None:
-        return False
-    own = carried.supplied | {len(model.inputs) + at for at in carried.held_outputs}
-    for at, spec in enumerate((*model.inputs, *model.outputs)):
-        is_fixed = at < len(model.inputs) and not _mentions(spec, carried.new)
-        if at not in own and (
-            _mentions(spec, carried.past) or (carried.along[at] is None and not is_fixed)
-        ):
-            return False
-    return True
-
-
-def _chunks_agree(model: Signature, run: Run, examples: Examples, tolerance: Tolerance) -> bool:
+def _chunks_agree(run: Run, examples: Examples, tolerance: Tolerance, model: Signature) -> bool:
     """They do not where a position sees later ones, or where a past allows only one new one."""
     carried = model.carried
     assert carried is not None
@@ -211,30 +156,18 @@ def _chunks_agree(model: Signature, run: Run, examples: Examples, tolerance: Tol
     axes = {spec.name: axis for spec, axis in zip(model.inputs, carried.along, strict=False)}
 
     def part(start: int, count: int) -> dict[str, np.ndarray]:
-        places = range(start, start + count)
-        return {
-            x: a if axes[x] is None else a.take(places, axes[x]) for x, a in whole.feeds.items()
-        }
+        places, feeds = range(start, start + count), whole.feeds.items()
+        return {x: a if axes[x] is None else a.take(places, axes[x]) for x, a in feeds}
 
     try:
         expected, state = Explicit(run, model).step(*whole), Explicit(run, model)
         parts = state.step(part(0, _FIRST), _FIRST), state.step(part(_FIRST, _SECOND), _SECOND)
     except InputError:
         return False
-    growing = {link.output for link in carried.links if link.kind != KEPT}
+    changing = {link.output for link in carried.links if link.kind != KEPT}
     for at, axis in enumerate(carried.along[len(model.inputs) :]):
-        if axis is not None or at in growing:
+        if axis is not None or at in changing:
             joined = parts[1][at] if axis is None else np.concatenate([x[at] for x in parts], axis)
             if mismatch(joined, expected[at], tolerance):
                 return False
     return True
-
-
-def _axis_of(spec: TensorSpec, name: str) -> int | None:
-    """The one that has this dimension, if no other axis depends on it."""
-    axes = [at for at, size in enumerate(spec.shape) if mentions(size, name)]
-    return axes[0] if len(axes) == 1 and spec.shape[axes[0]] == name else None
-
-
-def _mentions(spec: TensorSpec, name: str) -> bool:
-    return any(mentions(size, name) for size in spec.shape)

@@ -13,10 +13,8 @@ from ...errors import InputError, cause, suggest
 from .inputs import declared_shapes
 from .pairs import growing_axis, pairs_in
 
-_PRESENT, _CACHE = (
-    re.compile(r"present.*[._](key|value)s?([._].*)?"),
-    re.compile("past|cache|key|value"),
-)
+_PRESENT = re.compile(r"present.*[._](key|value)s?([._].*)?")
+_CACHE = re.compile("past|cache|key|value")
 _POSITIONS = "position_ids", "cache_position"
 
 
@@ -75,29 +73,16 @@ def roles_in(graph: onnx.GraphProto, state: Mapping[str, str]) -> Roles:
         name for name in others if name.endswith(_POSITIONS) and len(shapes[name]) in (1, 2)
     )
     tokens = [name for name in others if name not in (*masks, *positions) and len(shapes[name]) > 1]
-    return Roles(
-        shapes,
-        pairs,
-        caches,
-        next(iter(tokens), None),
-        next(iter(masks), None),
-        positions,
-        is_decoder,
-    )
+    firsts = next(iter(tokens), None), next(iter(masks), None)
+    return Roles(shapes, pairs, caches, *firsts, positions, is_decoder)
 
 
 def _axis_of(graph: onnx.GraphProto, name: str, shape: list[int | str]) -> int | None:
     if len(shape) < 2:
         return None
     if (axis := growing_axis(graph, name, len(shape))) is None:
-        axis = next(
-            (
-                at
-                for at, size in enumerate(shape)
-                if str(size).startswith("past_") and "[" not in str(size)
-            ),
-            None,
-        )
+        labels = (at for at, size in enumerate(shape) if re.fullmatch(r"past_\w+", str(size)))
+        axis = next(labels, None)
     return axis if axis is not None and isinstance(shape[axis], str) else None
 
 

@@ -117,17 +117,16 @@ def read_onnx(
             )
             layers = by_layer(folded, specs, reference) if is_quantised else None
 
-    outputs = (
-        replace(x, name=name) for x, name in zip(outputs_of(mod, dimensions), names, strict=True)
-    )
+    named = zip(outputs_of(mod, dimensions), names, strict=True)
+    outputs = (replace(spec, name=own) for spec, own in named)
     signature = Signature(name, "main", general, tuple(outputs), dimensions=dimensions)
-    carrying = carrying_of(signature, roles, reference, open_run, unrounded, given, seed)
+    carrying = carrying_of(
+        signature, roles, conditions, reference, open_run, unrounded, given, seed
+    )
     require_carried(state or {}, signature, carrying)
     # A cache holds the model's own results. With other values every softmax would be on an edge.
-    fixed = {
-        name: reference.inputs[name] for name in [*sizes_given, *(roles.caches if carrying else ())]
-    }
-    probing = Probing(open_run, specs, kinds, seed, fixed)
+    fixed = sizes_given.union(roles.caches if carrying else ())
+    probing = Probing(open_run, specs, kinds, seed, {x: reference.inputs[x] for x in fixed})
     turning = filter(None, (sizes_that_turn(x, dimensions) for x in conditions))
     other_branches = list({str(sizes): sizes for sizes in turning}.values())
 

@@ -150,6 +150,8 @@ static int supply_held(Step *step, Request *request, int number) {
   request->given[link->input] = held->copies[step->latest[number]];
   request->is_held[link->input] = 1;
   if (link->output == NOTHING) return 0;
+  if (request->bytes[link->output] > held->bytes)
+    return fail(FAILED, "at these sizes '%s' does not fit the state", tensors[link->output].name);
   int is_first = SWITCH != NOTHING && !request->sizes[SWITCH_SIZE];
   request->given[link->output] = NULL;
   if (link->kind == KEPT && !is_first) return 0;
