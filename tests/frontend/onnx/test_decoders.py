@@ -102,6 +102,23 @@ def test_no_chunks_where_a_long_call_takes_another_branch():
     assert read_onnx(model, {"old": "0..50", "new": "1..8"}, {}).carried.takes_chunks
 
 
+@pytest.mark.parametrize("form", ["plain", "by the length", "by the last position", "two tables"])
+def test_no_chunks_where_a_long_call_has_other_rotary_angles(form):
+    g = Builder()
+    total = g.Gather(g.Shape(g.Concat("past", "x", axis=1, out=["present"])), 1)
+    end = total if form in ("plain", "by the length") else g.ReduceMax("position_ids", keepdims=0)
+    is_long = g.Greater(end, 100)
+    if form == "two tables":
+        turn = g.Gather(g.Where(is_long, g.weights(128, 4), g.weights(128, 4)), "position_ids")
+    else:
+        rate = g.weights(4) if form == "plain" else g.Where(is_long, g.weights(4), g.weights(4))
+        turn = g.Cos(g.Mul(g.Cast(g.Unsqueeze("position_ids", [2]), to=1), rate))
+    g.Mul("x", turn, out=["y"])
+    inputs = {"x": [1, "new", 4], "position_ids": ([1, "new"], "int64"), "past": [1, "old", 4]}
+    model = read_onnx(g.model(inputs, ["y", "present"]), {"old": "0..127", "new": "1..8"}, {})
+    assert model.carried.takes_chunks == (form == "plain")
+
+
 def test_the_three_files_of_a_speech_decoder(tmp_path):
     settings = json.dumps({"max_source_positions": 21}).encode()
     forms = {

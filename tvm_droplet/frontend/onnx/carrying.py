@@ -49,7 +49,8 @@ def carrying_of(
         if (carried := _confirmed(replace(model, carried=carried), run, examples)) is None:
             return None
         model = replace(model, carried=carried)
-        if can_be_cut(model, carried) and not _branches_when_long(model, conditions):
+        differs_when_long = roles.rescales or _branches_when_long(model, conditions)
+        if can_be_cut(model, carried) and not differs_when_long:
             agrees = partial(_chunks_agree, unrounded or run, examples, tolerance)
             if tried := next(filter(agrees, _with_batches(model, roles)), None):
                 carried = replace(carried, takes_chunks=True)

@@ -12,6 +12,7 @@ import onnx
 from ...errors import InputError, cause, suggest
 from .inputs import declared_shapes
 from .pairs import growing_axis, pairs_in
+from .rescaling import rescales_positions
 
 _PRESENT = re.compile(r"present.*[._](key|value)s?([._].*)?")
 _CACHE = re.compile("past|cache|key|value")
@@ -30,6 +31,7 @@ class Roles:
     positions: tuple[str, ...] = ()
     #: Whether it is so surely a decoder that its sizes may be guessed. Any model may concatenate.
     is_decoder: bool = False
+    rescales: bool = False  # whether a long call has other rotary angles
 
     def label(self, name: str | None, axis: int) -> str | None:
         """The file's name for an input's size along an axis, if that is open."""
@@ -74,7 +76,8 @@ def roles_in(graph: onnx.GraphProto, state: Mapping[str, str]) -> Roles:
     )
     tokens = [name for name in others if name not in (*masks, *positions) and len(shapes[name]) > 1]
     firsts = next(iter(tokens), None), next(iter(masks), None)
-    return Roles(shapes, pairs, caches, *firsts, positions, is_decoder)
+    rescales = rescales_positions(graph, positions)
+    return Roles(shapes, pairs, caches, *firsts, positions, is_decoder, rescales)
 
 
 def _axis_of(graph: onnx.GraphProto, name: str, shape: list[int | str]) -> int | None:
