@@ -89,20 +89,13 @@ def _refusal(model: Imported, failure: Unsound, target: Target) -> str:
 def signature_of(model: Lowered) -> Signature:
     """Its library's inputs and outputs, with formulas for the sizes that vary."""
     outputs = specs_of(model.reference.output_names, model.reference.outputs)
-    if model.ranges is None:
-        return Signature(
-            model.name,
-            "main",
-            model.inputs,
-            outputs,
-            accuracy=model.accuracy,
-            carried=model.carried,
-        )
-    pairs = zip(outputs, outputs_of(model.mod, model.dimensions), strict=True)
-    outputs = tuple(replace(spec, shape=own.shape) for spec, own in pairs)
-    inputs, dimensions = model.ranges.inputs, model.dimensions
+    inputs = model.inputs
+    if model.ranges is not None:
+        pairs = zip(outputs, outputs_of(model.mod, model.dimensions), strict=True)
+        outputs = tuple(replace(spec, shape=own.shape) for spec, own in pairs)
+        inputs = model.ranges.inputs
     return Signature(
-        model.name, "main", inputs, outputs, (), dimensions, model.accuracy, model.carried
+        model.name, "main", inputs, outputs, (), model.dimensions, model.accuracy, model.carried
     )
 
 

@@ -123,8 +123,8 @@ class Attention(Layer):
         scores, factors = code.scratch((rows.most, length)), code.scratch((rows.most,))
         self._score(code, settings, head, first, rows, keys, scores)
         with code.loop(rows.height) as row:
-            if varies([self._keys]):
-                self._finish_row(code, [*head, first + row], scores, row)
+            if varies([self._keys]):  # the tiles' spare columns would read beyond a mask
+                self._parts.finish_row(code, [*head, first + row], scores, row, self._keys)
             _, total = exponentiate(code, scores, row, vectors)
             code.store(factors, [row], self._parts.factor(total))
         self._mix(code, settings, head, first, rows, scores, factors, values)
@@ -194,13 +194,6 @@ class Attention(Layer):
         for row, key, total in self.products(code, settings, tile, rows, *operands):
             value = total if is_raw else self._parts.logit([*head, first + row, key], total)
             code.store(scores, (row, key), value)
-
-    def _finish_row(self, code: Code, at: list[tirx.Expr], scores: Tensor, row: tirx.Expr) -> None:
-        """Apart from the tiles, whose spare columns would read beyond a mask."""
-        for key in code.in_lanes(self._keys):
-            code.store(scores, (row, key), self._parts.logit([*at, key], scores[row, key]))
-        beyond = code.vector(self._keys)
-        code.store(scores, (row, beyond), code.spread(tirx.const(-math.inf, "float32")))
 
     def _mix(
         self,

@@ -1,12 +1,13 @@
 """The sizes and the element-wise parts of an attention's formula, for any loops around them."""
 
+import math
 from collections.abc import Sequence
 
 from tvm import tirx
 
-from ..loops.code import Code, index, shape_of
+from ..loops.code import Code, Tensor, index, shape_of
 from ..loops.formulas import Evaluation, Formulas, written
-from ..shapes.sizes import lower_bound
+from ..shapes.sizes import Extent, lower_bound
 
 #: Begins with a sequence of the batch and a head.
 Place = Sequence[tirx.Expr]
@@ -35,6 +36,21 @@ class AttentionParts:
         """Of a query and a key: their score after its scale and its mask."""
         evaluation = Evaluation(self._formulas, {self._tensors["scores"]: score})
         return evaluation.value(self._tensors["logits"], at)
+
+    def finish_row(
+        self,
+        code: Code,
+        query: Place,
+        scores: Tensor,
+        row: tirx.Expr,
+        count: Extent | tirx.Expr,
+        first: int | tirx.Expr = 0,
+    ) -> None:
+        """Make logits of the scores of `count` keys from the `first`, and hide the spare lanes."""
+        for key in code.in_lanes(count):
+            code.store(scores, (row, key), self.logit([*query, first + key], scores[row, key]))
+        beyond = code.vector(count)
+        code.store(scores, (row, beyond), code.spread(tirx.const(-math.inf, "float32")))
 
     def factor(self, total: tirx.Expr) -> tirx.Expr:
         """For a query's results, from the sum of its weights."""

@@ -69,7 +69,8 @@ class DirectAttention:
             scores = code.scratch((parts.group, each + lanes))
             self._score(code, settings, job, scores)
             with code.loop(parts.group) as member:
-                self._mask(code, job, member, scores)
+                at = [*parts.head_in(shared, member), query]
+                parts.finish_row(code, at, scores, member, job.count, first)
                 peak, total = exponentiate(code, scores, member, ceil_div(job.count, lanes))
                 code.store(results, (row, part, member, self._peak), peak)
                 code.store(results, (row, part, member, self._total), total)
@@ -113,14 +114,6 @@ class DirectAttention:
             for load in nodes_of(value, tvm.ir.TensorLoad):
                 if "float" in str(load.ty):
                     code.prefetch_element(load, is_read_once=False)
-
-    def _mask(self, code: Code, job: _Job, member: tirx.Expr, scores: Tensor) -> None:
-        at = [*self._parts.head_in(job.shared, member), job.query]
-        for key in code.in_lanes(job.count):
-            logit = self._parts.logit([*at, job.first + key], scores[member, key])
-            code.store(scores, (member, key), logit)
-        beyond = code.vector(job.count)
-        code.store(scores, (member, beyond), code.spread(tirx.const(-math.inf, "float32")))
 
     def _mix(
         self,

@@ -11,7 +11,7 @@ from .dimensions import as_text
 from .metadata import Accuracy, Signature
 from .partial_calls import NO_STATE, Wish, run_with_state, run_without_state
 from .state import Native, State
-from .tensors import Arrays, TensorSpec, ordered_inputs, require_all
+from .tensors import Arrays, TensorSpec, as_arrays, ordered_inputs
 
 #: From the checked inputs, and the caller's arrays by the output's position, to all outputs.
 Engine = Callable[[list[np.ndarray], Mapping[int, np.ndarray]], list[np.ndarray]]
@@ -202,6 +202,5 @@ def _description(spec: TensorSpec) -> Description:
 def _at_their_sizes(
     signature: Signature, inputs: Arrays
 ) -> tuple[dict[str, np.ndarray], Signature]:
-    require_all(signature.inputs, inputs)
-    arrays = {spec.name: spec.array(inputs[spec.name]) for spec in signature.inputs}
+    arrays = as_arrays(signature.inputs, inputs)
     return arrays, signature.sized(arrays.values()).signature

@@ -13,7 +13,7 @@ from .carried import GROWS, Carried
 from .dimensions import Dimension, Sizes, mentions, sizes_in
 from .metadata import Signature
 from .state import Native, Placed, Plan, State
-from .tensors import Arrays, TensorSpec, empty_output, ordered_inputs, require_all
+from .tensors import Arrays, TensorSpec, as_arrays, empty_output, ordered_inputs, require_all
 
 NO_STATE = (
     "this library has no state. That takes a model for a CPU whose outputs come back as inputs, "
@@ -32,8 +32,7 @@ class Wish(NamedTuple):
 def run_without_state(
     engine: Native, signature: Signature, feeds: Arrays, wish: Wish
 ) -> list[np.ndarray]:
-    require_all(signature.inputs, feeds)
-    arrays = {spec.name: spec.array(feeds[spec.name]) for spec in signature.inputs}
+    arrays = as_arrays(signature.inputs, feeds)
     numbers, sized = signature.sized(arrays.values()) if signature.dimensions else ((), signature)
     sizes = {x.name: size for x, size in zip(signature.dimensions, numbers, strict=True)}
     inputs = dict(enumerate(ordered_inputs(sized.inputs, arrays)))

@@ -159,6 +159,12 @@ def ordered_inputs(specs: Sequence[TensorSpec], arrays: Arrays) -> list[np.ndarr
         raise
 
 
+def as_arrays(specs: Sequence[TensorSpec], feeds: Arrays) -> dict[str, np.ndarray]:
+    """One for each, in their order. Their sizes are not checked yet."""
+    require_all(specs, feeds)
+    return {spec.name: spec.array(feeds[spec.name]) for spec in specs}
+
+
 def require_all(specs: Sequence[TensorSpec], arrays: Arrays, optional: Container[int] = ()) -> None:
     """But for those at some positions."""
     names = [spec.name for spec in specs]
