@@ -1,7 +1,12 @@
-"""The one place that hooks into MetaSchedule, which has no registry of names."""
+"""The one place that hooks into MetaSchedule, which has no registry of names.
+
+It runs as TVM's import ends, which any module of ours may have begun. So it imports those only
+when a name is used.
+"""
 
 import contextlib
 import functools
+import importlib
 import inspect
 import sys
 import weakref
@@ -13,29 +18,23 @@ from tvm import relax
 from tvm.s_tir import meta_schedule as ms
 
 from .errors import InputError, TuningError
-from .measure.builder import WarmBuilder
-from .measure.runner import AdaptiveRunner
 from .runtime.cores import usable_cores
-from .scheduler.dynatune import DynaTune
-from .search.strategy import DropletSearch
-from .tuner import pipeline
-from .tuner.design_spaces import droplet_space
 
-Part = TypeVar("Part", WarmBuilder, AdaptiveRunner)
+Part = TypeVar("Part")
 
 _STOCK = "_tvm_droplet_stock"
 _named_parts = weakref.WeakValueDictionary[int, Any]()  # by their ids, until their run ends
 
 
 def register() -> None:
-    _add_name(ms.SearchStrategy, "droplet", DropletSearch)
-    _add_name(ms.SpaceGenerator, "droplet", droplet_space)
-    _add_name(ms.TaskScheduler, "dynatune", DynaTune)
+    _add_name(ms.SearchStrategy, "droplet", _later("search.strategy", "DropletSearch"))
+    _add_name(ms.SpaceGenerator, "droplet", _later("tuner.design_spaces", "droplet_space"))
+    _add_name(ms.TaskScheduler, "dynatune", _later("scheduler.dynatune", "DynaTune"))
     _add_name(ms.Builder, "warm", _warm_builder)
     _add_name(ms.Runner, "adaptive", _adaptive_runner)
     _wrap_the_loop()
     with contextlib.suppress(ValueError):  # it is there already if the package is loaded again
-        relax.register_pipeline(pipeline.NAME)(pipeline.droplet_tuning)
+        relax.register_pipeline("droplet_tuning")(_later("tuner.pipeline", "droplet_tuning"))
     # Any other exception comes out of MetaSchedule's native loop as a RuntimeError.
     for error in (KeyboardInterrupt, InputError, TuningError):
         tvm_ffi.register_error(error.__name__, error)
@@ -44,6 +43,15 @@ def register() -> None:
     for name in ("importlib._bootstrap", "importlib._bootstrap_external", "runpy"):
         inspect.modulesbyfile[f"<frozen {name}>"] = name
     inspect.modulesbyfile["<ast>"] = "<ast>"  # what TVMScript evaluates belongs to no module
+
+
+def _later(module: str, name: str) -> Callable[..., object]:
+    """Stands for a class or a function of this package."""
+
+    def call(*args: object, **kwargs: object) -> object:
+        return getattr(importlib.import_module(f".{module}", __package__), name)(*args, **kwargs)
+
+    return call
 
 
 def _add_name(base: Any, name: str, factory: Callable[..., object]) -> None:
@@ -66,13 +74,17 @@ def _add_name(base: Any, name: str, factory: Callable[..., object]) -> None:
             vars(sys.modules[module])["create"] = create
 
 
-def _warm_builder(**options: Any) -> WarmBuilder:
+def _warm_builder(**options: Any) -> ms.Builder:
+    from .measure.builder import WarmBuilder
+
     if "max_workers" in options:  # MetaSchedule counts the machine's cores, not those we may use
         options["max_workers"] = min(options["max_workers"], usable_cores())
     return _closed_after_its_run(WarmBuilder(**options))
 
 
-def _adaptive_runner(*, max_workers: int | None = None, **options: Any) -> AdaptiveRunner:
+def _adaptive_runner(*, max_workers: int | None = None, **options: Any) -> ms.Runner:
+    from .measure.runner import AdaptiveRunner
+
     return _closed_after_its_run(AdaptiveRunner(**options))
 
 
@@ -88,6 +100,9 @@ def _wrap_the_loop() -> None:
 
     @functools.wraps(stock)
     def tune(*args: object, **kwargs: object) -> None:
+        from .measure.runner import AdaptiveRunner
+        from .scheduler.dynatune import DynaTune
+
         given = inspect.signature(stock).bind(*args, **kwargs).arguments
         scheduler, builder, runner = given["self"], given["builder"], given["runner"]
         with contextlib.ExitStack() as stack:

@@ -121,7 +121,7 @@ def test_a_library_for_another_cpu_is_not_loaded(subtract_file, tmp_path):
         load(tmp_path / "xop.so")
 
 
-@pytest.mark.skipif(cpu.usable_threads(2) < 2, reason="needs two cores")
+@pytest.mark.skipif(cpu.usable_cores() < 2, reason="needs two cores")
 def test_the_thread_count_holds_even_after_tvm_has_started_a_smaller_pool():
     script = (
         "import tvm; from tvm_droplet.runtime.threads import call_on_threads as call;"

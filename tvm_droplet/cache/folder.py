@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 VARIABLE, OFF = "TVM_DROPLET_CACHE", "off"
-OBJECTS, MACHINES = "objects", "machines"  # its parts
+OBJECTS, MACHINES, SESSIONS = "objects", "machines", "sessions"  # its parts
 _PRIVATE = 0o700
 _WRITABLE_BY_OTHERS = stat.S_IWGRP | stat.S_IWOTH
 _CHECKSUM_BYTES = hashlib.sha256().digest_size

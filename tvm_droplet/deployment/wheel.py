@@ -5,8 +5,6 @@ import hashlib
 import zipfile
 from pathlib import Path
 
-import numpy as np
-
 from ..program.linking import glibc_of
 from ..program.source import render
 from ..runtime.metadata import read_metadata
@@ -35,10 +33,10 @@ def write_wheel(files: Files) -> Path:
     """Its version is a digest, or pip would keep an older model that is installed."""
     name, metadata = files.name, read_metadata(files.library)
     specs = [spec for function in metadata.functions for spec in function.inputs + function.outputs]
-    needs_ml_dtypes = any(np.dtype(spec.dtype).isbuiltin != 1 for spec in specs)
+    needs_ml_dtypes = any(spec.numpy_dtype.isbuiltin != 1 for spec in specs)
     contents = {f"{name}/{module}": (_PACKAGE / module).read_bytes() for module in _MODULES}
     contents |= {f"{name}/{path.name}": path.read_bytes() for path in (files.library, files.header)}
-    entry = render("package.txt", name=name, needs_ml_dtypes=needs_ml_dtypes)
+    entry = render("package.txt", name=name)
     contents[f"{name}/__init__.py"] = entry.encode()
     record = "".join(map(_record_line, contents.items()))
     version = f"0+h{hashlib.sha256(record.encode()).hexdigest()[:10]}"

@@ -5,29 +5,16 @@ import hashlib
 import itertools
 import json
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 import tvm
 import tvm_ffi
 
 from ..cache.folder import OBJECTS, private_folder, read_entry, trim, write_entry
+from ..cache.version import PACKAGE_DIGEST
 
 _MOST_BYTES = 1 << 28  # a kernel has some 10 KB, and a large model 1 or 2 MB
 _STORES_PER_TRIM = 256  # a trim looks at every entry
-
-
-def _compiler_digest() -> str:
-    """Of the programs that make the code: TVM, and this package's own files."""
-    digest = hashlib.sha256(f"{tvm.__version__} {tvm_ffi.__version__}".encode())
-    package = Path(__file__).parents[1]
-    for path in sorted(package.rglob("*")):
-        if path.suffix in (".py", ".c", ".h") and path.is_file():
-            digest.update(f"\0{path.relative_to(package)}\0".encode() + path.read_bytes())
-    return digest.hexdigest()
-
-
-# At import, or a run that outlasts an upgrade would store its code as the new version's.
-_COMPILER = _compiler_digest()
+_COMPILER = f"{tvm.__version__} {tvm_ffi.__version__} {PACKAGE_DIGEST}"
 _stores = itertools.count()
 
 

@@ -7,6 +7,7 @@ import platform
 import struct
 import weakref
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -113,6 +114,14 @@ class NativeEngine:
     def poison(self, is_on: bool) -> None:
         """While it is on, a call first fills its outputs and its scratch memory with NaN."""
         self.code[f"{self._prefix}_poison"](is_on)
+
+    def rest(self) -> None:
+        """Send its threads to sleep now. They would spin for a while, in wait for the next call."""
+        self._rest(self._model)
+
+    @cached_property
+    def _rest(self) -> Any:
+        return self.function("rest", None)
 
     def kernels(self) -> list[dict[str, Any]] | None:
         """What each entry of a profile stands for. An earlier release's library has none."""

@@ -38,6 +38,8 @@ class TensorSpec:
 
     @cached_property
     def numpy_dtype(self) -> np.dtype:
+        if not hasattr(np, self.dtype) and self.dtype != "bool":
+            import ml_dtypes  # noqa: F401 (it teaches NumPy "bfloat16", and is slow to import)
         return np.dtype(self.dtype)
 
     @property

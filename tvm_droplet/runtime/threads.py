@@ -23,17 +23,13 @@ _cpus, _cores = cache(allowed_cpus), cache(usable_cores)
 _lanes: dict[int, "LifoQueue[_Lane]"] = {}
 
 
-def usable_threads(wanted: int) -> int:
-    return min(wanted, _cores())
-
-
 def call_on_threads(threads: int, work: Callable[[], _Result]) -> _Result:
     """Call ``work`` with TVM's pool at ``threads``. As many calls as cores run side by side."""
     if (idle := _lanes.get(threads)) is None:
         # The latest first, whose pool is still spinning, and whose caches are warm.
         idle = LifoQueue()
         for _ in range(max(2, _cores())):
-            idle.put(_Lane(usable_threads(threads), idle))
+            idle.put(_Lane(min(threads, _cores()), idle))
         idle = _lanes.setdefault(threads, idle)
     return idle.get().call(work)
 

@@ -167,12 +167,22 @@ def _meaning(label: str, value: object, labels: list[str]) -> Formula | range:
 
 
 def _sum(text: str, labels: list[str], own: str) -> Formula | None:
-    """Of numbers and dimensions other than its `own`. Exporters give names such as "past + 1"."""
-    terms = [int(x) if x.isdecimal() else x for x in map(str.strip, text.split("+"))]
-    names = {x for x in terms if isinstance(x, str)}
+    """Of numbers, and of multiples of dimensions other than its `own`, as in "2*frames + -1".
+
+    Exporters give names such as "past + 1".
+    """
+    terms = [_term(x.strip()) for x in text.split("+")]
+    names = {name for term in terms for name in _terms(term)}
     if not names or not names <= set(labels) - {own}:
         return None
     return functools.reduce(lambda a, b: ("+", a, b), terms)  # type: ignore[arg-type,return-value]
+
+
+def _term(text: str) -> Formula:
+    if re.fullmatch(r"-?\d+", text):
+        return int(text)
+    multiple = re.fullmatch(r"(\d+) *\* *(.+)", text)
+    return ("*", multiple[2], int(multiple[1])) if multiple else text
 
 
 def _terms(formula: Formula) -> list[str]:

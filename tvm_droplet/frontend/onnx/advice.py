@@ -5,15 +5,14 @@ from collections.abc import Collection, Iterable, Sequence
 
 import onnx
 
-from ...errors import InputError
 from .graphs import needed_for, nodes_in, read_by, subgraphs_of
 from .operators import LAYERS
-from .refusal import Refusal
+from .refusal import Fault, PlacedRefusal, Refusal
 
 _LONGEST_FLAG = 240
 
 
-def with_advice(refusal: Refusal, graph: onnx.GraphProto, names: Collection[str]) -> InputError:
+def with_advice(refusal: Refusal, graph: onnx.GraphProto, names: Collection[str]) -> PlacedRefusal:
     """`names` are the values in the user's file, which folding may have changed."""
     outputs = [value.name for value in graph.output]
     starts = _after_the_faults(refusal, graph)
@@ -27,9 +26,23 @@ def with_advice(refusal: Refusal, graph: onnx.GraphProto, names: Collection[str]
         if values and _layers_among(nodes) and set(values) <= set(names)
         if len(",".join(values)) <= _LONGEST_FLAG
     ]
-    if not advice:
-        return InputError(f"{refusal}; export the model without that, or run it in ONNX Runtime")
-    return InputError(f"{refusal}; the model can be cut {', or '.join(advice)}")
+    cutting = f"the model can be cut {', or '.join(advice)}; " if advice else ""
+    return PlacedRefusal(
+        f"{refusal}; {cutting}tvm_droplet.InferenceSession leaves such nodes to ONNX Runtime",
+        {fault: _place_of(fault, graph, names) for fault in refusal.faults},
+    )
+
+
+def _place_of(fault: Fault, graph: onnx.GraphProto, names: Collection[str]) -> list[str]:
+    """The first values among `names` that its node spoils."""
+    spoilt: set[str] = set()
+    for node in graph.node:
+        is_its_own = any(inner.name == fault.node for inner in _with_inner_nodes(node))
+        if is_its_own or (spoilt and spoilt.intersection(read_by(node))):
+            if known := [name for name in node.output if name and name in names]:
+                return known
+            spoilt.update(node.output)
+    return []
 
 
 def _after_the_faults(refusal: Refusal, graph: onnx.GraphProto) -> list[str]:

@@ -1,6 +1,6 @@
 """Everything in a model that cannot be imported, in one message."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ...errors import InputError
@@ -17,6 +17,8 @@ class Fault:
     reason: str = ""
     #: Whether it would go if the inputs that choose a branch were dimensions.
     needs_switches: bool = False
+    #: Whether other ranges, or fixed sizes, might mend it.
+    is_of_ranges: bool = False
 
 
 class Refusal(InputError):
@@ -28,6 +30,14 @@ class Refusal(InputError):
             causes[_MOST_CAUSES:] = [f"and {len(causes) - _MOST_CAUSES} more causes"]
         super().__init__("; ".join(causes))
         self.faults, self.before = list(faults), list(before)
+
+
+class PlacedRefusal(InputError):
+    """With each fault go the nearest values of the user's own file that it spoils."""
+
+    def __init__(self, message: str, places: Mapping[Fault, Sequence[str]]) -> None:
+        super().__init__(message)
+        self.places = places
 
 
 def _causes(faults: Sequence[Fault]) -> list[str]:

@@ -104,15 +104,19 @@ class Walker:
         except Mismatch as error:
             a, b = (as_text(formula_of(size, self.dimensions)) for size in error.args)
             reason = f"needs the sizes {a} and {b} to be equal, and the ranges do not say so"
-            return [], [Fault(node.name, node.op_type, f"{reason} ({_HOW_TO_SAY})")]
+            return [], [
+                Fault(node.name, node.op_type, f"{reason} ({_HOW_TO_SAY})", is_of_ranges=True)
+            ]
         except (DependsOnData, Varies) as error:
-            return [], [Fault(node.name, node.op_type, f"is not supported: {error}")]
+            reason, is_of_ranges = f"is not supported: {error}", isinstance(error, Varies)
+            return [], [Fault(node.name, node.op_type, reason, is_of_ranges=is_of_ranges)]
         except Exception as error:
             reason = f"cannot be imported: {cause(error)}" if _is_supported(node) else ""
             inputs = [scope[name] for name in node.input if name]
-            if reason and any(map(is_varying, inputs)):
+            if is_of_ranges := bool(reason) and any(map(is_varying, inputs)):
                 reason = f"cannot be imported for a range of sizes: {cause(error)}"
-            return self._stand_ins(node, scope), [Fault(node.name, node.op_type, reason)]
+            fault = Fault(node.name, node.op_type, reason, is_of_ranges=is_of_ranges)
+            return self._stand_ins(node, scope), [fault]
 
     def _stand_ins(self, node: onnx.NodeProto, scope: Mapping[str, Value]) -> list[Value]:
         """Values with the shapes of a faulty node's outputs, if those can be found."""

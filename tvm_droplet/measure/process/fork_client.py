@@ -27,7 +27,8 @@ import sys
 from multiprocessing.connection import Connection
 from pathlib import Path
 sys.path[:] = sys.argv[4:]
-from {package} import fork_server
+import tvm_droplet.tuner.api  # all that a worker needs, so that none imports it for itself
+from tvm_droplet.measure.process import fork_server
 fork_server.serve(Connection(int(sys.argv[1])), Path(sys.argv[2]), int(sys.argv[3]))
 """
 
@@ -110,8 +111,7 @@ class ForkServer:
         arguments = [theirs.fileno(), self.scratch, self.owner, *map(os.path.abspath, sys.path)]
         with theirs, self._log.open("ab") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _SERVER_SOURCE.format(package=__package__)]
-                + [str(argument) for argument in arguments],
+                [sys.executable, "-c", _SERVER_SOURCE, *map(str, arguments)],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=log,

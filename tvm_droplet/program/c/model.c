@@ -203,6 +203,13 @@ PUBLIC(model) *PUBLIC(create_for)(int threads, const char *cpu) {
 /* For the check too. It holds for the whole library, so no call may be under way. */
 void PUBLIC(poison)(int is_on) { is_poisoning = is_on; }
 
+/* For a session, in which another pool of threads needs the cores next. Not in the header. */
+void PUBLIC(rest)(PUBLIC(model) *model) {
+  lock();
+  for (Call *call = model->idle; call; call = call->next) rest_team(call->team);
+  unlock();
+}
+
 PUBLIC(model) *PUBLIC(create)(int threads) { return PUBLIC(create_for)(threads, NULL); }
 
 void PUBLIC(destroy)(PUBLIC(model) *model) {

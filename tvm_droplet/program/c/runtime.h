@@ -62,6 +62,7 @@ int run_in_parallel(Task task, void *closure, int tasks);
 int run_team(Team *team, const Variant *variant, char *const *io, const char *wanted, char *arena,
              const int64_t *sizes);
 extern _Thread_local int is_alone; /* for a kernel that is not worth the other threads */
+void rest_team(Team *team); /* its idle workers stop spinning */
 void destroy_team(Team *team);
 
 /* workspace.c: a thread's blocks, which it keeps from kernel to kernel. */

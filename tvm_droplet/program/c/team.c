@@ -154,6 +154,10 @@ int run_team(Team *team, const Variant *variant, char *const *io, const char *wa
   return last_error.status ? last_error.status : fail(FAILED, "a kernel failed");
 }
 
+void rest_team(Team *team) {
+  for (int i = 1; i < team->started; i++) change(&team->seats[i], IDLE, ASLEEP);
+}
+
 void destroy_team(Team *team) {
   for (int i = 1; i < team->started && team->generation == generation; i++) {
     post(&team->seats[i], DISMISSED);

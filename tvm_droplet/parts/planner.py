@@ -1,0 +1,194 @@
+"""Make the plan for a model and a call: cut it, and keep the result if it is right and faster."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import onnx
+
+from ..errors import InputError
+from ..frontend.onnx.file import load_onnx
+from ..frontend.onnx.operators import QUANTISING
+from ..frontend.onnx.sessions import open_reference, open_session
+from ..frontend.onnx.weights import embedded, folder_of, is_large, set_folder, written_out
+from ..report import units
+from ..session.onnx_runtime import open_stage
+from ..session.plan import Plan, Request, Stage
+from ..session.stages import CompiledStage, Declined, ForeignStage, Outside, Stages, count_of
+from ..verify.agreement import QUANTISED, model_tolerance
+from . import timing
+from .agreement import error_between, seeded
+from .blindness import padding_of
+from .building import Builder
+from .calls import Calls
+from .cutter import MOST_TIME, Cutter, Part
+from .graph import Graph, Piece, is_numeric
+from .samples import Sample
+
+_GROWTH = 16  # of a call, for a part that did not pay to be tried again
+_OWN_ERRORS = 2.5  # times ONNX Runtime's difference from itself, without its optimisations
+_MOST_REASONS = 3  # in the report, for one stage
+
+
+def make_plan(request: Request, folder: Path, tell: Callable[[str], None] = print) -> Plan:
+    """Its files are in the `folder`. `tell` is told what is going on."""
+    tolerance = request.settings.tolerance
+    # Each part keeps to the tolerance, and their errors add up.
+    for allowed in (tolerance, tolerance / 4) if tolerance else ():
+        planner = _Planner(request, folder, tell)
+        if planner.is_within(tolerance, parts := planner.cut(allowed)):
+            return planner.plan_of(parts)
+    planner = _Planner(request, folder, tell)
+    return planner.plan_of(planner.agreeing(planner.cut(None)))
+
+
+class _Planner:
+    def __init__(self, request: Request, folder: Path, tell: Callable[[str], None]) -> None:
+        self._request, self._folder, self._tell = request, folder, tell
+        self._threads = request.settings.threads
+        tell("reading")
+        self._graph = Graph(_with_weights_in(folder, load_onnx(Path(request.model))))
+        self._builder = Builder(self._graph, folder, self._threads)
+        self._whole = ForeignStage(open_session(Path(request.model), self._threads))
+        self._calls = Calls(self._graph, request, self._whole)
+
+    def cut(self, tolerance: float | None) -> list[Part]:
+        settings = replace(self._request.settings, tolerance=tolerance)
+        try:
+            return list(
+                Cutter(self._graph, self._builder, self._calls, settings, self._tell).parts()
+            )
+        except InputError as error:
+            return [Part(self._graph.piece(self._graph.working_nodes(), ()), str(error))]
+
+    def is_within(self, tolerance: float, parts: Sequence[Part]) -> bool:
+        if _is_simple(parts):
+            return True
+        errors = (error_between(self._in_parts(parts, x), self._as_one(x)) for x in self._real())
+        return all(error <= tolerance for error in errors)
+
+    def agreeing(self, parts: list[Part]) -> list[Part]:
+        """The parts, with the first ones given back to ONNX Runtime as far as the results need."""
+        while not (_is_simple(parts) or self._agrees(parts)):
+            first = next(part for part in parts if part.library)
+            first.library = None
+            first.reason = "the rest of the model magnifies this part's rounding errors"
+        return parts
+
+    def plan_of(self, parts: Sequence[Part]) -> Plan:
+        graph, feeds = self._graph, self._request.feeds
+        plan = Plan(
+            list(self._stages_of(parts)), list(graph.inputs), graph.outputs, self._calls.seen
+        )
+        may_pay = any(part.may_pay for part in parts)
+        if not _is_simple(parts):
+            self._tell("timing the whole")
+            ours = partial(Stages(plan, self._folder, self._threads).run, None, feeds)
+            secs = timing.compared(ours, partial(self._whole, feeds), self._calls.whole_secs)
+            if secs[0] > MOST_TIME * secs[1]:
+                reason = "in parts, it takes {} against {}".format(*map(units.latency, secs))
+                whole = Part(graph.piece(graph.working_nodes(), ()), reason)
+                plan.stages, may_pay = list(self._stages_of([whole])), True
+        space = self._calls.space_of([x for x in graph.inputs if is_numeric(feeds[x])])
+        if may_pay and space.ranges:
+            plan.most_values = _GROWTH * max(count_of(feeds), 1)
+        if plan.is_compiled and (first := next(x for x in parts if x.library)).space:
+            is_own = first.space.shapes.keys() == feeds.keys()
+            if is_own and not graph.random_nodes():
+                plan.padding = padding_of(self._whole, graph.outputs, feeds, first.space)
+        return plan
+
+    def _real(self) -> list[Sample]:
+        return [{x: call[x] for x in self._graph.inputs} for call in self._calls.examples]
+
+    def _agrees(self, parts: Sequence[Part]) -> bool:
+        """On any one call. On another, two scores may swap their places by chance."""
+        self._tell("checking the whole")
+        graph = self._graph
+        made_up = [{x: call[x] for x in graph.inputs} for call in self._calls.made_up]
+        for call in [self._real()[0], *made_up]:
+            expected = self._as_one(call)
+            types = [x.dtype.name for x in (*self._calls.own.values(), *expected) if is_numeric(x)]
+            allowed = QUANTISED if graph.with_operators(QUANTISING) else model_tolerance(types)
+            error = error_between(self._in_parts(parts, call), expected)
+            if error <= allowed.relative:
+                return True
+            own = error_between(
+                open_reference(self._builder.saved(seeded(graph.model)))(call), expected
+            )
+            if own < 1 / _OWN_ERRORS and error <= _OWN_ERRORS * own:
+                return True
+        return False
+
+    def _as_one(self, call: Sample) -> list:
+        """In a new session, which draws the same random numbers as that of a part."""
+        path = self._builder.saved(seeded(self._graph.model))
+        return ForeignStage(open_stage(str(path), self._threads))(call)
+
+    def _in_parts(self, parts: Sequence[Part], call: Sample) -> list:
+        """No outputs, if the parts do not take the call."""
+        values = dict(call)
+        for piece, own in self._joined(parts):
+            run: CompiledStage | ForeignStage
+            if own[0].library:
+                run = CompiledStage(own[0].library, self._threads, rests=True)
+            else:
+                path = self._builder.saved(seeded(self._graph.model_of(piece, values)))
+                run = ForeignStage(open_stage(str(path), self._threads))
+            try:
+                values.update(zip(piece.outputs, run(values), strict=True))
+            except (Declined, Outside):
+                return []
+        return [values[name] for name in self._graph.outputs]
+
+    def _joined(self, parts: Sequence[Part]) -> Iterator[tuple[Piece, list[Part]]]:
+        """Neighbours that ONNX Runtime runs become one stage."""
+        groups = [list(group) for _, group in itertools.groupby(parts, lambda x: x.library)]
+        for at, group in enumerate(groups):
+            later = [x for other in groups[at + 1 :] for part in other for x in part.piece.inputs]
+            needed = {*later, *self._graph.outputs}
+            pieces = [part.piece for part in group]
+            yield pieces[0] if group[0].library else self._graph.joined(pieces, needed), group
+
+    def _stages_of(self, parts: Sequence[Part]) -> Iterator[Stage]:
+        graph, is_compiled = self._graph, any(part.library for part in parts)
+        for piece, own in self._joined(parts):
+            reasons = _reasons_for(graph, piece, own)
+            file = own[0].library
+            if is_compiled and not file:
+                file = self._builder.saved(embedded(graph.model_of(piece, self._calls.own)))
+            yield Stage(
+                *(bool(own[0].library), len(piece.own), graph.operators_of(piece.own), reasons),
+                *(piece.inputs, piece.outputs, file.name if file else ""),
+                ranges=str(own[0].space or "") if own[0].library else "",
+            )
+
+
+def _is_simple(parts: Sequence[Part]) -> bool:
+    """All of the model is in one place."""
+    return len(parts) == 1 or not any(part.library for part in parts)
+
+
+def _reasons_for(graph: Graph, piece: Piece, parts: Sequence[Part]) -> list[str]:
+    """The first foreign node of each operator stands for the others."""
+    foreign = sorted(piece.own & graph.foreign.keys(), reverse=True)
+    firsts = sorted({graph.nodes[at].op_type: at for at in foreign}.values())
+    reasons = [graph.foreign[at] for at in firsts[:_MOST_REASONS]]
+    for part in sorted(parts, key=lambda x: -len(x.piece.own))[:_MOST_REASONS]:
+        if part.reason:
+            which = f"{len(part.piece.own)} of its nodes: " * (part.piece.own != piece.own)
+            reasons.append(which + part.reason)
+    return reasons or ["it has no layer to gain from"]
+
+
+def _with_weights_in(folder: Path, model: onnx.ModelProto) -> onnx.ModelProto:
+    """In one file, which all pieces share. The model is then cheap to copy."""
+    large = list(filter(is_large, model.graph.initializer))
+    for tensor, stored in zip(
+        large, written_out(large, folder_of(model), folder / "weights"), strict=True
+    ):
+        tensor.CopyFrom(stored)
+    set_folder(model, folder)
+    return onnx.ModelProto.FromString(model.SerializeToString())  # protobuf frees nothing in place
