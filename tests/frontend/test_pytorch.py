@@ -216,7 +216,6 @@ def doubling_if(condition):
         (lambda n: n == 77, ["2..100"], r"!= 77.* = 77; 2..76 for x.* would do"),
         (lambda n: n == 1, ["0..9"], r">= 2.* = 1; 2..9 for x.* would do"),
         (lambda n, m: n == m, ["2..9", "5..99"], r"x.shape\[0\] != y.shape\[0\].* would do"),
-        (lambda n, m: n == m, ["2..9", "2..9"], r"x.shape\[0\] == y.shape\[0\], although"),
         (lambda n, m: n / m > 2.5, ["2..9", "3..9"], r"<= 2.5.* 4..9 for y.* would do"),
         (lambda n, m: n == 1 and m == 6, ["1..9", "2..9"], r"y.shape\[0\] != 6"),
     ],

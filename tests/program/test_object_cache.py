@@ -11,6 +11,7 @@ from support import run_command
 from tvm import te
 from tvm.target import Target
 
+from tvm_droplet.cache import version
 from tvm_droplet.cache.folder import VARIABLE
 from tvm_droplet.program import object_cache, objects
 from tvm_droplet.program.kernels import Kernel, Place
@@ -44,19 +45,22 @@ def test_an_entry_is_private_and_is_found_by_its_recipe(folder):
 
 def test_another_version_compiles_anew(folder, monkeypatch):
     ask("a", b"old")
-    monkeypatch.setattr(tvm, "__version__", "99")
-    monkeypatch.setattr(object_cache, "_COMPILER", object_cache._compiler_digest())
+    assert (
+        tvm.__version__ in object_cache._COMPILER
+        and version.PACKAGE_DIGEST in object_cache._COMPILER
+    )
+    monkeypatch.setattr(object_cache, "_COMPILER", "another")
     assert ask("a", b"new") == b"new"
 
 
 @pytest.mark.parametrize("name", ["layers/dense.py", "program/c/team.c", "program/c/runtime.h"])
 def test_our_own_source_is_a_part_of_the_version(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(object_cache, "__file__", str(tmp_path / "program" / "object_cache.py"))
+    monkeypatch.setattr(version, "__file__", str(tmp_path / "cache" / "version.py"))
     (tmp_path / name).parent.mkdir(parents=True)
     (tmp_path / name).write_text("1")
-    before = object_cache._compiler_digest()
+    before = version._digest_of_sources()
     (tmp_path / name).write_text("2")
-    assert object_cache._compiler_digest() != before
+    assert version._digest_of_sources() != before
 
 
 @pytest.mark.parametrize(

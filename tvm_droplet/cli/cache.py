@@ -4,7 +4,7 @@ import contextlib
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from ..cache.folder import MACHINES, OBJECTS, OFF, VARIABLE, cache_folder, entries_in
+from ..cache.folder import MACHINES, OBJECTS, OFF, SESSIONS, VARIABLE, cache_folder, entries_in
 from ..cache.machines import Machine, read_machine
 from ..errors import InputError
 
@@ -17,10 +17,10 @@ def run(args: Namespace) -> None:
     if (folder := cache_folder()) is None:
         print(f"there is no cache: set {VARIABLE} to a folder, and not to '{OFF}'")
         return
-    machines, objects = (entries_in(folder / part) for part in (MACHINES, OBJECTS))
+    machines, objects, sessions = (entries_in(folder / x) for x in (MACHINES, OBJECTS, SESSIONS))
     if args.clear:
         try:
-            for path in machines + objects:
+            for path in machines + objects + sessions:
                 path.unlink(missing_ok=True)
         except OSError as error:
             raise InputError(f"cannot remove {error.filename}: {error.strerror}") from None
@@ -29,7 +29,13 @@ def run(args: Namespace) -> None:
     print(folder)
     for machine in filter(None, map(read_machine, machines)):
         print(f"  {_described(machine)}")
-    print(f"  {len(objects)} compiled object(s); {_megabytes(machines + objects):.1f} MB in all")
+    if sessions:
+        print(
+            f"  {_megabytes(sessions):.1f} MB of models that sessions and torch.compile have compiled"
+        )
+    print(
+        f"  {len(objects)} compiled object(s); {_megabytes(machines + objects + sessions):.1f} MB in all"
+    )
 
 
 def _described(machine: Machine) -> str:

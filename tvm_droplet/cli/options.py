@@ -47,7 +47,9 @@ def share(text: str) -> float:
 def shape(text: str) -> tuple[str, tuple[int | str, ...]]:
     """``name=1x3x224x224``, ``name=1,3,224,224``, ``name=1..8x1..512`` or ``total=past+1``."""
     name, _, given = text.rpartition("=")
-    if name and re.match(r" *[^\W\d]|.*\+", given):  # other dimensions, which only the model knows
+    if name and re.match(
+        r" *[^\W\d]|.*\+|[\d.:x]+x[^\W\dx]", given
+    ):  # other dimensions, which only the model knows
         return name, (given,)
     words = _words(given)
     if not name or not all(_SIZE.fullmatch(word) or RANGE.fullmatch(word) for word in words):

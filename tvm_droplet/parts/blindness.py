@@ -24,7 +24,7 @@ _ROWS = 3
 def padding_of(
     run: Callable[[Sample], list], outputs: Sequence[str], call: Sample, space: Space
 ) -> Padding | None:
-    """`run` is the whole model in ONNX Runtime, and `space` has the sizes that it is compiled for."""
+    """`run` is the whole model in ONNX Runtime, and `space` has the compiled sizes."""
     if call.keys() != space.shapes.keys() or not all(map(is_numeric, call.values())):
         return None
     for mask in (name for name, array in call.items() if is_mask(array)):

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import onnx
 
+from ..compiler.lowering import Unsound
+from ..errors import InputError
 from ..report.progress import Progress
 from ..runtime.dimensions import Formula, evaluate
 from ..targets.machine import resolve_machine
@@ -14,6 +16,7 @@ from ..tuner.export import export
 from ..tuner.reading import read_workload
 from ..tuner.remembering import Remembering
 from ..tuner.workload import Workload
+from ..verify.reference import Kind
 from .graph import Graph, Piece
 from .samples import Sample
 from .spaces import Space
@@ -49,6 +52,7 @@ class Builder:
             typical={name: size for name, size in space.usual.items() if size and name in ranges},
             inputs=[{name: example[name] for name in piece.inputs} for example in examples],
             recall=memory.so_far,
+            blames=False,
         )
 
     def library_of(self, workload: Workload, secs: float | None, tolerance: float | None) -> Path:
@@ -63,6 +67,14 @@ class Builder:
 
     def _new_path(self, suffix: str) -> Path:
         return self._folder / f"part{next(self._numbers)}{suffix}"
+
+
+def is_wrong_at_the_usual_sizes(error: InputError) -> bool:
+    """Then no other ranges would help."""
+    failure = error.__cause__
+    if not isinstance(failure, Unsound) or failure.__cause__:  # with a cause, it did not even run
+        return False
+    return failure.reference.kind is not Kind.OTHER_SIZES
 
 
 def _as_label(size: Formula, fixed: dict[str, int]) -> int | str:

@@ -1,8 +1,8 @@
 """Go through a model from its inputs, and take the largest parts that compile and pay.
 
 Each round takes all that depends on no foreign node, and tries to import it. A node that fails
-becomes foreign, and the rest is tried again. ONNX Runtime then gets the foreign nodes, and the light
-ones after them up to the next layers with weights, where the next round starts.
+becomes foreign, and the rest is tried again. ONNX Runtime then gets the foreign nodes, and the
+light ones after them up to the next layers with weights, where the next round starts.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ from ..session.plan import Seen, Settings
 from ..session.stages import CompiledStage, Declined, ForeignStage
 from ..tuner.workload import Workload
 from . import timing
-from .building import Builder
+from .building import Builder, is_wrong_at_the_usual_sizes
 from .calls import Calls
 from .graph import Graph, Piece, is_numeric
 from .samples import resized
@@ -29,10 +29,7 @@ from .spaces import Space, widened
 
 #: Of the time that ONNX Runtime takes for the whole model, and at least: what a part must take.
 _LEAST_SHARE, _LEAST_SECS = 0.03, 3e-5
-#: Of ONNX Runtime's time. A smaller gain may be noise.
-MOST_TIME = 0.97
-#: A range ends so many times above the sizes seen, as far as a call there takes only so long.
-_FACTORS, _LONGEST_CALL_SECS = (2, 16), 2.0
+_LONGEST_CALL_SECS = 0.6  # at the end of a range, where a library is checked several times
 _MOST_FAILURES = 4  # of parts that import, and then fail their check; each costs a compilation
 _BY_DATA = "Compress", "NonMaxSuppression", "NonZero", "Unique"
 
@@ -106,7 +103,7 @@ class Cutter:
         graph, most = self._graph, None
         while own := self._sound_nodes(most):
             piece, known = self._piece(own), len(graph.foreign)
-            if self._settings.is_all_or_nothing and own != graph.working_nodes():
+            if self._settings.is_for_pytorch and own != graph.working_nodes():
                 return Part(self._piece(self._pending()))
             try:
                 if part := self._attempt(piece):
@@ -114,7 +111,7 @@ class Cutter:
             except InputError as error:
                 self._failures += 1
                 layers = sorted(own & graph.layers)
-                if self._failures > _MOST_FAILURES or self._settings.is_all_or_nothing:
+                if self._failures > _MOST_FAILURES or self._settings.is_for_pytorch:
                     return Part(piece, str(error))
                 # These turn a last bit into a step, so that no check of what follows can pass.
                 steps = own & graph.with_operators(COMPARING | ROUNDING | RANKING)
@@ -135,7 +132,7 @@ class Cutter:
             return None
         secs = timing.secs_of(partial(theirs, call))
         least = max(_LEAST_SHARE * self._calls.whole_secs, _LEAST_SECS)
-        if secs < least and not settings.is_all_or_nothing:
+        if secs < least and not settings.is_for_pytorch:
             return Part(piece, f"{units.latency(secs)} is too little to gain from", may_pay=True)
         self._tell(f"compiling {len(piece.own)} nodes ({self._graph.operators_of(piece.own)})")
         if (found := self._read(piece, self._widest_space(piece, theirs, secs))) is None:
@@ -146,15 +143,14 @@ class Cutter:
         for_tuning = settings.time_limit and settings.time_limit * share
         self._tell(f"{'tuning' if for_tuning else 'checking'} {len(piece.own)} nodes")
         library = self._builder.library_of(workload, for_tuning, settings.tolerance)
-        if settings.is_all_or_nothing:
+        if settings.is_for_pytorch:
             return Part(piece, "", library, space)
         ours = CompiledStage(library, settings.threads, rests=not is_whole)
         peer = self._calls.whole if is_whole else theirs
-        ours_secs, secs = timing.compared(partial(ours, call), partial(peer, call), secs)
-        reason = f"compiled, it takes {units.latency(ours_secs)} against {units.latency(secs)}"
-        if ours_secs > MOST_TIME * secs:
-            return Part(piece, reason, may_pay=True)
-        return Part(piece, reason, library, space)
+        timed = timing.compared(partial(ours, call), partial(peer, call), secs)
+        if not timed.is_won:
+            return Part(piece, f"compiled, {timed}", may_pay=True)
+        return Part(piece, str(timed), library, space)
 
     def _leave_other_values(self, names: Sequence[str], values: dict, piece: Piece) -> bool:
         """Texts, sequences and maps stay with ONNX Runtime. Says whether there were any."""
@@ -171,11 +167,9 @@ class Cutter:
             return False
 
         space = self._calls.space_of(piece.inputs)
-        factor = min(max(_LONGEST_CALL_SECS / secs, _FACTORS[0]), _FACTORS[1])
-        factor **= 2 / max(len(space.ranges), 2)  # the check also takes several large sizes at once
         sizes = self._settings.sizes
         given = {(x, at): n for x in piece.inputs for at, n in enumerate(sizes.get(x, ())) if n}
-        return widened(space, factor, runs, given)
+        return widened(space, _LONGEST_CALL_SECS / secs, runs, given)
 
     def _read(self, piece: Piece, widest: Space) -> tuple[Space, Workload] | None:
         """In the widest space that will do. If none does, the faults of the best become foreign."""
@@ -192,6 +186,8 @@ class Cutter:
                     break
             except InputError as error:
                 failure = error
+                if is_wrong_at_the_usual_sizes(error):
+                    break
         if failure or not all(refusals):
             raise failure or InputError("it cannot be imported, and no node is to blame")
         faults = max(refusals, key=lambda x: len(self._sound_nodes(None, x) & self._graph.layers))
@@ -200,7 +196,7 @@ class Cutter:
         return None
 
     def _faults_in(self, refusal: PlacedRefusal, piece: Piece) -> dict[int, str]:
-        """After one fault the shapes are guesses, and only an unknown operator is surely another."""
+        """After a fault the shapes are guesses, and only an unknown operator is surely another."""
         graph, faults = self._graph, dict[int, str]()
         for fault, values in refusal.places.items():
             for at in (graph.makers[x] for x in values[:1] if graph.makers.get(x) in piece.nodes):

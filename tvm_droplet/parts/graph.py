@@ -112,7 +112,7 @@ class Graph:
         inputs = [
             self.inputs[x]
             if x in self.inputs and shapes is None
-            else _value_info(x, values[x], shapes and shapes[x])
+            else _value_info(x, values[x], shapes[x] if shapes else None)
             for x in piece.inputs
         ]
         part = helper.make_graph(

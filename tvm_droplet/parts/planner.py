@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import onnx
@@ -13,33 +13,33 @@ from ..frontend.onnx.file import load_onnx
 from ..frontend.onnx.operators import QUANTISING
 from ..frontend.onnx.sessions import open_reference, open_session
 from ..frontend.onnx.weights import embedded, folder_of, is_large, set_folder, written_out
-from ..report import units
-from ..session.onnx_runtime import open_stage
 from ..session.plan import Plan, Request, Stage
-from ..session.stages import CompiledStage, Declined, ForeignStage, Outside, Stages, count_of
+from ..session.stages import Declined, ForeignStage, Outside, Stages, count_of
 from ..verify.agreement import QUANTISED, model_tolerance
+from ..verify.allowed_error import USELESS
 from . import timing
 from .agreement import error_between, seeded
 from .blindness import padding_of
 from .building import Builder
 from .calls import Calls
-from .cutter import MOST_TIME, Cutter, Part
+from .cutter import Cutter, Part
 from .graph import Graph, Piece, is_numeric
-from .samples import Sample
+from .samples import Sample, resized, smaller_shapes
+from .spaces import Space
 
 _GROWTH = 16  # of a call, for a part that did not pay to be tried again
+_WORTH_WATCHING_SECS = 1e-4
 _OWN_ERRORS = 2.5  # times ONNX Runtime's difference from itself, without its optimisations
 _MOST_REASONS = 3  # in the report, for one stage
 
 
 def make_plan(request: Request, folder: Path, tell: Callable[[str], None] = print) -> Plan:
     """Its files are in the `folder`. `tell` is told what is going on."""
-    tolerance = request.settings.tolerance
-    # Each part keeps to the tolerance, and their errors add up.
-    for allowed in (tolerance, tolerance / 4) if tolerance else ():
-        planner = _Planner(request, folder, tell)
-        if planner.is_within(tolerance, parts := planner.cut(allowed)):
-            return planner.plan_of(parts)
+    if tolerance := request.settings.tolerance:
+        for allowed in tolerance, tolerance / 4:  # the parts' errors add up
+            planner = _Planner(request, folder, tell)
+            if planner.is_within(tolerance, parts := planner.cut(allowed)):
+                return planner.plan_of(parts)
     planner = _Planner(request, folder, tell)
     return planner.plan_of(planner.agreeing(planner.cut(None)))
 
@@ -66,8 +66,8 @@ class _Planner:
     def is_within(self, tolerance: float, parts: Sequence[Part]) -> bool:
         if _is_simple(parts):
             return True
-        errors = (error_between(self._in_parts(parts, x), self._as_one(x)) for x in self._real())
-        return all(error <= tolerance for error in errors)
+        pairs = ((self._in_parts(parts)(x), self._as_one()(x)) for x in self._real())
+        return all(error_between(*pair) <= tolerance for pair in pairs)
 
     def agreeing(self, parts: list[Part]) -> list[Part]:
         """The parts, with the first ones given back to ONNX Runtime as far as the results need."""
@@ -79,26 +79,40 @@ class _Planner:
 
     def plan_of(self, parts: Sequence[Part]) -> Plan:
         graph, feeds = self._graph, self._request.feeds
-        plan = Plan(
-            list(self._stages_of(parts)), list(graph.inputs), graph.outputs, self._calls.seen
-        )
-        may_pay = any(part.may_pay for part in parts)
         if not _is_simple(parts):
             self._tell("timing the whole")
-            ours = partial(Stages(plan, self._folder, self._threads).run, None, feeds)
-            secs = timing.compared(ours, partial(self._whole, feeds), self._calls.whole_secs)
-            if secs[0] > MOST_TIME * secs[1]:
-                reason = "in parts, it takes {} against {}".format(*map(units.latency, secs))
-                whole = Part(graph.piece(graph.working_nodes(), ()), reason)
-                plan.stages, may_pay = list(self._stages_of([whole])), True
+            ours, theirs = (partial(run, feeds) for run in (self._in_parts(parts), self._as_one()))
+            if not (timed := timing.compared(ours, theirs, self._calls.whole_secs)).is_won:
+                whole = graph.piece(graph.working_nodes(), ())
+                parts = [Part(whole, f"in parts, {timed}", may_pay=True)]
+        plan = self._plan(parts, self._builder.saved)
         space = self._calls.space_of([x for x in graph.inputs if is_numeric(feeds[x])])
-        if may_pay and space.ranges:
+        may_pay = any(part.may_pay for part in parts) and bool(space.ranges)
+        # Looking at each call's size would show on a model of microseconds.
+        if may_pay and (plan.is_compiled or self._calls.whole_secs > _WORTH_WATCHING_SECS):
             plan.most_values = _GROWTH * max(count_of(feeds), 1)
-        if plan.is_compiled and (first := next(x for x in parts if x.library)).space:
-            is_own = first.space.shapes.keys() == feeds.keys()
-            if is_own and not graph.random_nodes():
-                plan.padding = padding_of(self._whole, graph.outputs, feeds, first.space)
+        if plan.is_compiled and not self._request.settings.is_for_pytorch:
+            plan.least_values = self._least_that_pays(parts, space)
+            first = next(part.space for part in parts if part.library)
+            if first and not graph.random_nodes():
+                plan.padding = padding_of(self._whole, graph.outputs, feeds, first)
         return plan
+
+    def _least_that_pays(self, parts: Sequence[Part], space: Space) -> int:
+        """How many input values a call needs. ONNX Runtime is quicker to begin and end one."""
+        feeds, least = self._request.feeds, 0
+        if not (smaller := smaller_shapes(space)):
+            return least
+        ours, theirs = self._in_parts(parts), self._as_one()
+        for shapes in smaller:
+            if not ours(call := resized(feeds, shapes)):
+                continue
+            ours_call, their_call = partial(ours, call), partial(theirs, call)
+            timed = timing.compared(ours_call, their_call, timing.secs_of(their_call))
+            if timed.ours <= timed.theirs:
+                return count_of(call) if least else 0
+            least = count_of(feeds)
+        return least
 
     def _real(self) -> list[Sample]:
         return [{x: call[x] for x in self._graph.inputs} for call in self._calls.examples]
@@ -109,39 +123,39 @@ class _Planner:
         graph = self._graph
         made_up = [{x: call[x] for x in graph.inputs} for call in self._calls.made_up]
         for call in [self._real()[0], *made_up]:
-            expected = self._as_one(call)
+            expected = self._as_one()(call)
             types = [x.dtype.name for x in (*self._calls.own.values(), *expected) if is_numeric(x)]
             allowed = QUANTISED if graph.with_operators(QUANTISING) else model_tolerance(types)
-            error = error_between(self._in_parts(parts, call), expected)
+            error = error_between(self._in_parts(parts)(call), expected)
             if error <= allowed.relative:
                 return True
-            own = error_between(
-                open_reference(self._builder.saved(seeded(graph.model)))(call), expected
-            )
-            if own < 1 / _OWN_ERRORS and error <= _OWN_ERRORS * own:
+            own = error_between(open_reference(self._seeded)(call), expected)
+            if error < min(_OWN_ERRORS * own, USELESS):
                 return True
         return False
 
-    def _as_one(self, call: Sample) -> list:
-        """In a new session, which draws the same random numbers as that of a part."""
-        path = self._builder.saved(seeded(self._graph.model))
-        return ForeignStage(open_stage(str(path), self._threads))(call)
+    def _as_one(self) -> Callable[[Sample], list]:
+        """A new session, which draws the same random numbers as those of the parts."""
+        return ForeignStage(open_session(self._seeded, self._threads))
 
-    def _in_parts(self, parts: Sequence[Part], call: Sample) -> list:
-        """No outputs, if the parts do not take the call."""
-        values = dict(call)
-        for piece, own in self._joined(parts):
-            run: CompiledStage | ForeignStage
-            if own[0].library:
-                run = CompiledStage(own[0].library, self._threads, rests=True)
-            else:
-                path = self._builder.saved(seeded(self._graph.model_of(piece, values)))
-                run = ForeignStage(open_stage(str(path), self._threads))
+    @cached_property
+    def _seeded(self) -> Path:
+        return self._builder.saved(seeded(self._graph.model))
+
+    def _in_parts(self, parts: Sequence[Part]) -> Callable[[Sample], list]:
+        """It gives no outputs for a call that the parts do not take."""
+        plan = self._plan(parts, lambda model: self._builder.saved(seeded(model)))
+        stages = Stages(plan, self._folder, self._request.settings)
+        for stage in (stage for stage in plan.stages if not stage.is_compiled):
+            (self._folder / stage.file).unlink()  # it has a copy of its weights
+
+        def run(call: Sample) -> list:
             try:
-                values.update(zip(piece.outputs, run(values), strict=True))
+                return stages.run(None, call)
             except (Declined, Outside):
                 return []
-        return [values[name] for name in self._graph.outputs]
+
+        return run
 
     def _joined(self, parts: Sequence[Part]) -> Iterator[tuple[Piece, list[Part]]]:
         """Neighbours that ONNX Runtime runs become one stage."""
@@ -152,18 +166,24 @@ class _Planner:
             pieces = [part.piece for part in group]
             yield pieces[0] if group[0].library else self._graph.joined(pieces, needed), group
 
-    def _stages_of(self, parts: Sequence[Part]) -> Iterator[Stage]:
-        graph, is_compiled = self._graph, any(part.library for part in parts)
+    def _plan(self, parts: Sequence[Part], save: Callable[[onnx.ModelProto], Path]) -> Plan:
+        graph, is_compiled, stages = self._graph, any(part.library for part in parts), []
         for piece, own in self._joined(parts):
-            reasons = _reasons_for(graph, piece, own)
-            file = own[0].library
-            if is_compiled and not file:
-                file = self._builder.saved(embedded(graph.model_of(piece, self._calls.own)))
-            yield Stage(
-                *(bool(own[0].library), len(piece.own), graph.operators_of(piece.own), reasons),
-                *(piece.inputs, piece.outputs, file.name if file else ""),
-                ranges=str(own[0].space or "") if own[0].library else "",
+            library, space = own[0].library, own[0].space
+            stage = Stage(
+                bool(library),
+                len(piece.own),
+                graph.operators_of(piece.own),
+                _reasons_for(graph, piece, own),
+                piece.inputs,
+                piece.outputs,
             )
+            if library:
+                stage.file, stage.ranges = library.name, str(space)
+            elif is_compiled:
+                stage.file = save(embedded(graph.model_of(piece, self._calls.own))).name
+            stages.append(stage)
+        return Plan(stages, list(graph.inputs), graph.outputs, self._calls.seen)
 
 
 def _is_simple(parts: Sequence[Part]) -> bool:

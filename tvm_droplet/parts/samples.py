@@ -1,5 +1,6 @@
 """Calls like the user's, at other sizes. They show which of the inner sizes follow each other."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -28,12 +29,21 @@ def resized(sample: Mapping[str, Any], shapes: Seen) -> Sample:
 
 def variations(call: Sample, space: Space, runs: Callable[[Sample], bool]) -> list[Sample]:
     """Where no size can change, the floats do, for an inner size may depend on those."""
-    found = []
+    found: list[Sample] = []
     for number in range(_SAMPLES):
         attempts = (resized(call, space.at(sizes)) for sizes in _sizes_to_try(space, number))
-        if (sample := next(filter(runs, attempts), None)) or runs(sample := _with_other_floats(call, _FACTORS[number])):
-            found.append(sample)
+        last = _with_other_floats(call, _FACTORS[number])
+        found += itertools.islice(filter(runs, itertools.chain(attempts, [last])), 1)
     return found
+
+
+def smaller_shapes(space: Space) -> list[Seen]:
+    """From the smallest up to below the usual ones, each a few times as large as the last."""
+    sizes, found = space.usual, list[Seen]()
+    while sizes and sizes[largest := max(sizes, key=sizes.__getitem__)] > 1:
+        sizes[largest] = max(sizes[largest] // 4, 1)
+        found.insert(0, space.at(sizes))
+    return [x for x in found if min(itertools.chain(*x.values())) >= 0]
 
 
 def _sizes_to_try(space: Space, number: int) -> Iterator[dict[str, int]]:

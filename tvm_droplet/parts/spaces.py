@@ -10,6 +10,7 @@ import math
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from ..runtime.dimensions import Formula, Sizes, evaluate
 from ..session.plan import Seen
@@ -17,7 +18,7 @@ from ..shapes.settling import as_given
 
 Axis = tuple[str, int]  # of an input
 Column = tuple[int, ...]  # an axis' size in each call
-_LARGEST_STEP = 256
+_FACTOR, _LARGEST_STEP = 16, 256
 _NARROW = 4  # a narrow range starts at this fraction of the least size seen
 
 
@@ -91,10 +92,15 @@ def space_of(calls: Sequence[Seen], made_up: Sequence[Seen], labels: Mapping[Axi
 
 
 def widened(
-    space: Space, factor: float, runs: Callable[[Seen], bool], given: Mapping[Axis, range]
+    space: Space, growth: float, runs: Callable[[Seen], bool], given: Mapping[Axis, range]
 ) -> Space:
-    """From 1 to `factor` times the sizes seen, or as `given`, as far as the model `runs` there."""
+    """From 1 to several times the sizes seen, or as `given`, as far as the model `runs` there.
+
+    A call at the end of one range should not have more than `growth` times the usual work.
+    """
     point, wanted = space.usual, {}
+    affordable = growth * math.prod(max(size, 1) for size in point.values())
+    factor = _FACTOR ** (2 / max(len(point), 2))  # the check also takes several large sizes at once
 
     def runs_with(name: str, size: int) -> bool:
         shapes = space.at(point | {name: size})
@@ -104,8 +110,9 @@ def widened(
         own = [x for (key, axis), x in given.items() if space.shapes[key][axis] == name]
         if own and all(size in own[0] for size in seen):
             wanted[name] = own[0]
-        elif step := _step_of(seen, lambda size, name=name: runs_with(name, size)):  # type: ignore[misc]
-            most = 2 ** math.ceil(math.log2(max(*seen, 2) * factor))
+        elif step := _step_of(seen, partial(runs_with, name)):
+            largest = max(*seen, 2)
+            most = max(2 ** round(math.log2(min(largest * factor, affordable))), 2 * largest)
             wanted[name] = range(min(step, *seen), max([most, *(x[-1] for x in own)]) + 1, step)
         else:
             wanted[name] = space.ranges[name]
@@ -173,7 +180,7 @@ def _relation(column: Column, bases: Mapping[str, Column]) -> Formula | None:
 
 def _new_name(label: str | None, place: Axis, taken: Collection[str]) -> str:
     """A plain word, so that a formula with it can be written as text."""
-    stem = re.sub(r"\W+", "_", label or f"{place[0]}_{place[1]}", flags=re.ASCII).strip("_")
-    stem = stem if stem[:1].isalpha() else f"size_{stem}"
+    stem = re.sub(r"\W+", "_", label or "", flags=re.ASCII).strip("_")
+    stem = stem if stem[:1].isalpha() else f"axis{place[1]}"
     names = itertools.chain([stem], (f"{stem}_{n}" for n in itertools.count(2)))
     return next(name for name in names if name not in taken)

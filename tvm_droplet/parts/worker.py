@@ -13,7 +13,7 @@ from .planner import make_plan
 
 
 def serve(folder_name: str) -> None:
-    """A line on the standard input says that the request is there. Each line of output is progress."""
+    """A line of input says that the request is there. Each line of output is progress."""
     folder, progress = Path(folder_name), os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # whatever else is printed goes to the log
     os.environ["TMPDIR"] = folder_name  # so that nothing is left, however this ends

@@ -56,7 +56,8 @@ class InferenceSession:
         **keywords: Any,
     ) -> None:
         require_names("shapes", shapes, "shapes")
-        settings = settings_of(sess_options, time_limit, tolerance, inputs)
+        threads = getattr(sess_options, "intra_op_num_threads", 0)
+        settings = settings_of(threads, time_limit, tolerance, inputs)
         given = (
             os.fspath(path_or_bytes) if isinstance(path_or_bytes, os.PathLike) else path_or_bytes
         )

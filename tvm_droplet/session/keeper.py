@@ -125,11 +125,12 @@ class Keeper:
         source.approve(stages, feeds)
         store.write(plan)
         self.stages = stages
-        took = time.monotonic() - start
-        logger.warning("%s: %s (after %.0f s)", source.name, headline(plan, source.peer), took)
+        if plan.is_compiled or not self._settings.is_for_pytorch:  # which says so itself
+            outcome, took = headline(plan, source.peer), time.monotonic() - start
+            logger.warning("%s: %s (after %.0f s)", source.name, outcome, took)
 
     def _loaded(self, plan: Plan, store: Store) -> Stages:
-        return Stages(plan, store.folder, self._settings.threads, require_whole, self._options)
+        return Stages(plan, store.folder, self._settings, require_whole, self._options)
 
 
 @contextlib.contextmanager

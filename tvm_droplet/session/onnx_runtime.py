@@ -19,6 +19,12 @@ def onnxruntime() -> Any:
     return onnxruntime
 
 
+def new_session(*arguments: Any, **keywords: Any) -> Any:
+    """By the class's own module, since a program may have put ours in its place in the package."""
+    home = onnxruntime().capi.onnxruntime_inference_collection
+    return home.InferenceSession(*arguments, **keywords)
+
+
 def open_stage(model: bytes | str, threads: int, users_options: Any = None) -> Any:
     """For some of a model's nodes. Its threads stop spinning when a call ends."""
     options = onnxruntime().SessionOptions()
@@ -29,4 +35,4 @@ def open_stage(model: bytes | str, threads: int, users_options: Any = None) -> A
         _FATAL_ONLY  # the whole model is asked again, and reports any error
     )
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    return onnxruntime().InferenceSession(model, options, providers=[CPU])
+    return new_session(model, options, providers=[CPU])

@@ -17,8 +17,8 @@ class Settings:
     time_limit: float | None = None
     tolerance: float | None = None
     examples: list[dict[str, Any]] = field(default_factory=list)
-    #: For PyTorch: all of the model in one library or nothing, whatever ONNX Runtime's speed.
-    is_all_or_nothing: bool = False
+    #: Then all of the model goes into one library or nothing does, whatever ONNX Runtime's speed.
+    is_for_pytorch: bool = False
 
 
 @dataclass
@@ -57,6 +57,8 @@ class Plan:
     number: int = 1
     #: A call with more input values gets a new plan, for a part that did not pay may pay then.
     most_values: int | None = None
+    #: One with fewer is left to the peer, which was timed faster there.
+    least_values: int = 0
     padding: Padding | None = None
     #: What its caller needs for a start that does not read the model.
     notes: dict[str, Any] = field(default_factory=dict)

@@ -28,6 +28,10 @@ def lines_of(plan: Plan, peer: str) -> list[str]:
         lines.append(f"{number}. {who}: {stage.nodes} node(s): {stage.operators}")
         lines += [f"   for {stage.ranges}"] if stage.ranges else []
         lines += [f"   {reason}" for reason in stage.reasons]
+    if plan.least_values:
+        lines.append(
+            f"{peer} is faster for calls of under {plan.least_values} values, and gets them"
+        )
     if plan.padding:
         outputs = ", ".join(map(repr, plan.padding.outputs))
         lines.append(f"padding after the end of {plan.padding.mask!r} is skipped, for {outputs}")

@@ -18,13 +18,13 @@ _SECS_FOR_A_TOLERANCE = 60.0
 
 
 def settings_of(
-    options: Any, time_limit: float | None, tolerance: float | None, inputs: object
+    threads: int, time_limit: float | None, tolerance: float | None, inputs: object
 ) -> Settings:
+    """With 0 `threads`, it takes all that it may."""
     tolerance = None if tolerance is None else require_share("tolerance", tolerance)
     secs = _SECS_FOR_A_TOLERANCE if tolerance else None
     secs = secs if time_limit is None else require_seconds("time_limit", time_limit)
-    asked = options.intra_op_num_threads if options is not None else 0
-    threads = min(thread_count(asked if asked > 0 else None), usable_cores())
+    threads = min(thread_count(threads if threads > 0 else None), usable_cores())
     return Settings(threads, {}, secs, tolerance, _examples_in(inputs))
 
 
@@ -45,7 +45,7 @@ def why_not_compiled(options: Any, providers: Sequence[Any] | None) -> str | Non
     return None
 
 
-def _examples_in(inputs: object) -> list[dict[str, np.ndarray]]:
+def _examples_in(inputs: Any) -> list[dict[str, np.ndarray]]:
     feeds = [] if inputs is None else inputs if isinstance(inputs, list | tuple) else [inputs]
     for feed in feeds:
         require_names("inputs", feed, "arrays")

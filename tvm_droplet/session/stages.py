@@ -1,7 +1,6 @@
 """Run a plan: its stages in turn, each on the arrays that the earlier ones have left."""
 
 import contextlib
-import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from ..runtime.snapshot import snapshot_of
 from ..runtime.tensors import ordered_inputs
 from .onnx_runtime import open_stage
 from .padding import run_without_padding
-from .plan import Plan, Seen, Stage
+from .plan import Plan, Seen, Settings, Stage
 
 Values = Mapping[str, Any]
 #: Raises `InputError` unless this is the file's true content.
@@ -87,17 +86,17 @@ class Stages:
         self,
         plan: Plan,
         folder: Path,
-        threads: int,
+        settings: Settings,
         vouch: Vouch = _trust,
         users_options: Any = None,
     ) -> None:
         self.plan, self._inputs = plan, set(plan.inputs)
-        self._rests = len(plan.stages) > 1
+        threads, rests = settings.threads, len(plan.stages) > 1 or settings.is_for_pytorch
 
         def opened(stage: Stage) -> CompiledStage | ForeignStage:
             path = folder / stage.file
             if stage.is_compiled:
-                return CompiledStage(path, threads, vouch, rests=self._rests)
+                return CompiledStage(path, threads, vouch, rests=rests)
             vouch(path, content := path.read_bytes())
             return ForeignStage(open_stage(content, threads, users_options))
 
@@ -116,8 +115,10 @@ class Stages:
             raise Declined
         if names and (isinstance(names, str) or any(x not in plan.outputs for x in names)):
             raise Declined
-        if plan.most_values is not None and count_of(feeds) > plan.most_values:
+        if plan.most_values and count_of(feeds) > plan.most_values:
             raise Outside(feeds)
+        if plan.least_values and count_of(feeds) < plan.least_values:
+            raise Declined
         if not self._stages:
             raise Declined
         wanted = names or plan.outputs
@@ -143,4 +144,4 @@ def shapes_of(values: Values) -> Seen:
 
 
 def count_of(feeds: Values) -> int:
-    return sum(map(math.prod, shapes_of(feeds).values()))
+    return sum(getattr(value, "size", 1) for value in feeds.values())

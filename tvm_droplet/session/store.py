@@ -77,7 +77,7 @@ def key_of(model_digest: str, settings: Settings) -> str:
         [(name, x.shape, x.dtype.name, _digest_of_array(x)) for name, x in sorted(feed.items())]
         for feed in (settings.examples if settings.tolerance else ())
     ]
-    options = settings.threads, settings.time_limit, settings.tolerance, settings.is_all_or_nothing
+    options = settings.threads, settings.time_limit, settings.tolerance, settings.is_for_pytorch
     recipe = PACKAGE_DIGEST, _cpu(), model_digest, options, sorted(settings.sizes.items()), examples
     return digest_of(repr(recipe).encode())
 

@@ -6,7 +6,7 @@ from typing import Any
 from ..errors import InputError
 from ..runtime.library import Description
 from .model_file import ModelFile
-from .onnx_runtime import NAME, onnxruntime
+from .onnx_runtime import NAME, new_session
 from .stages import Stages, Values
 
 _METADATA = (
@@ -41,7 +41,7 @@ class WholeModel:
     def session(self) -> Any:
         if (session := self._session) is None:
             model = self._file.content() if self._file else self._given
-            session = onnxruntime().InferenceSession(model, *self._arguments, **self._keywords)
+            session = new_session(model, *self._arguments, **self._keywords)
             self._session = session
         return session
 

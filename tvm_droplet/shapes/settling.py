@@ -175,7 +175,7 @@ def _sum(text: str, labels: list[str], own: str) -> Formula | None:
     names = {name for term in terms for name in _terms(term)}
     if not names or not names <= set(labels) - {own}:
         return None
-    return functools.reduce(lambda a, b: ("+", a, b), terms)  # type: ignore[arg-type,return-value]
+    return functools.reduce(lambda a, b: ("+", a, b), terms)
 
 
 def _term(text: str) -> Formula:

@@ -39,10 +39,12 @@ def read_workload(
     seed: int = 0,
     progress: Progress | None = None,
     recall: Callable[[Imported | None], Experience | None] = lambda _: None,
+    blames: bool = True,
 ) -> Workload:
     """A model comes out lowered, and checked against its reference.
 
-    `recall` gives what is known of the machine, for a model or for kernels.
+    `recall` gives what is known of the machine, for a model or for kernels. If a model fails its
+    check, it `blames` the nodes at fault, for which it compiles each alone.
     """
     require_names("shapes", shapes, "shapes")
     require_names("typical", typical, "sizes")
@@ -68,7 +70,7 @@ def read_workload(
             raise InputError("state is for ONNX models")
         feeds = feeds_in(inputs, is_pytorch=_is_pytorch(source))
         if _is_pytorch(source):
-            from ..frontend.pytorch import arrays_in, read_pytorch
+            from ..frontend.pytorch.read import arrays_in, read_pytorch
 
             model = read_pytorch(source, shapes or {}, next(iter(feeds), None), seed, typical)
             feeds = [arrays_in(feed, [spec.name for spec in model.inputs]) for feed in feeds]
@@ -91,7 +93,7 @@ def read_workload(
                 return replace(kernels, experience=recall(None))
     experience = recall(model)
     with progress.stage("compiling and checking"):
-        lowered = lower(model, target, experience)
+        lowered = lower(model if blames else replace(model, nodes=lambda _: ()), target, experience)
         workload = of_model(name or model.name, lowered, target)
         return replace(workload, examples=checked_feeds(lowered, feeds))
 

@@ -50,7 +50,7 @@ def test_every_cause_is_named_at_once(make_model, target, capfd):
     assert str(caught.value) == (
         "the model uses operators that are not supported: Multinomial, RandomNormalLike, "
         "RandomUniformLike; node 'where' (NonZero), like 1 more, is not supported: its output's "
-        "shape depends on data; export the model without that, or run it in ONNX Runtime"
+        "shape depends on data; tvm_droplet.InferenceSession leaves such nodes to ONNX Runtime"
     )
     assert capfd.readouterr() == ("", "")
 

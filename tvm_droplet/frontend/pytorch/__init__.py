@@ -9,7 +9,3 @@ except ImportError as missing:
     raise InputError(
         f"PyTorch models need {missing.name}: install this package with its extra 'torch'"
     ) from None
-
-from .read import arrays_in, read_pytorch
-
-__all__ = ["arrays_in", "read_pytorch"]

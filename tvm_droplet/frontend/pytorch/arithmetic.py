@@ -3,6 +3,7 @@
 Its own divide integers in float32, and take the floor of a quotient that is already rounded.
 """
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -91,6 +92,14 @@ def _hardtanh(x: Operand, min_val: Operand = -1, max_val: Operand = 1) -> ir.Val
     return op.Clip(x, _constant(min_val, x.dtype), _constant(max_val, x.dtype))
 
 
+def _clamp(x: Operand, min: Operand = None, max: Operand = None) -> ir.Value:
+    """Without a bound, ONNX's Clip would make an infinity finite."""
+    if x.dtype.is_floating_point():
+        min, max = -math.inf if min is None else min, math.inf if max is None else max
+    low, high = (None if bound is None else _as_values(x, bound)[1] for bound in (min, max))
+    return op.Clip(x, low, high)
+
+
 def _scalar_tensor(number: Operand, dtype: int = -1, **_placement: object) -> ir.Value:
     """The exporter's own takes a Python float through float32, even into a float64."""
     wanted = ir.DataType.FLOAT if dtype == -1 else ir.DataType(dtype)
@@ -133,6 +142,9 @@ TRANSLATIONS: dict[object, Callable[..., ir.Value]] = {
     **dict.fromkeys([aten.pow.Tensor_Tensor, aten.pow.Tensor_Scalar, aten.pow.Scalar], _power),
     aten.addcmul.default: _add_product,
     aten.hardtanh.default: _hardtanh,
+    aten.clamp.default: _clamp,
+    aten.clamp_min.default: lambda x, min: _clamp(x, min=min),
+    aten.clamp_max.default: lambda x, max: _clamp(x, max=max),
     aten.scalar_tensor.default: _scalar_tensor,
 }
 #: Only where it is needed, since fewer shapes can be shown to agree with its longer formula.

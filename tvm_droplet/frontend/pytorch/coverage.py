@@ -34,9 +34,15 @@ class Coverage:
         shapes: Shapes,
         arrays: Mapping[str, Sequence[int]],
         typical: Typical | None,
+        labels: Mapping[str, str],
     ) -> None:
+        """`labels` are the user's names for the exporter's symbols.
+
+        Sizes that share a name, or that the exporter found equal, become one dimension. The library
+        refuses a call in which they differ.
+        """
         declared = {
-            key: [n if isinstance(n, int) else str(n) for n in shape]
+            key: [n if isinstance(n, int) else labels.get(str(n), str(n)) for n in shape]
             for key, shape in sizes.shapes.items()
         }
         self._name, self._sizes = name, sizes
@@ -54,7 +60,6 @@ class Coverage:
         self._to_check += (_example_in(box) for box in self._boxes() if not _is_general(box))
 
     def require_of_module(self, exporter: Exporter) -> None:
-        self._require_no_branch_on_equal_sizes(exporter)
         for box in self._boxes():
             example = _example_in(box)
             if _is_general(box):
@@ -136,32 +141,6 @@ class Coverage:
                         f"{as_given(given)}: give both the same range"
                     )
 
-    def _require_no_branch_on_equal_sizes(self, exporter: Exporter) -> None:
-        """Sizes that the exporter found equal become one dimension.
-
-        That is right where the module needs it. It does not if it runs with either one the larger.
-        """
-        usual = self._shapes_at(_example_in(self._box))
-        for name, sizes in self._box.items():
-            general = [n for n in sizes[:4] if n >= LEAST_GENERAL_SIZE][:2]
-            places = [
-                (key, axis)
-                for key, shape in self._shapes.items()
-                for axis, size in enumerate(shape)
-                if size == name
-            ]
-            for odd in places[1:] if len(general) == 2 else ():
-                trials = (
-                    _with_sizes(usual, dict.fromkeys(places, a) | {odd: b})
-                    for a, b in itertools.permutations(general)
-                )
-                if all(map(exporter.runs_at, trials)):
-                    raise InputError(
-                        f"the export of {self._name} holds only where {size_name(*places[0])} == "
-                        f"{size_name(*odd)}, although it also runs where they differ: if they "
-                        "never do, export it yourself with one torch.export.Dim for both"
-                    )
-
     def _refuse(
         self, broken: Condition, box: Box, regions: Sequence[Sequence[Condition]]
     ) -> NoReturn:
@@ -194,13 +173,6 @@ def _example_in(box: Box) -> Sizes:
 
 def _box_of(sizes: Sizes) -> Box:
     return {name: range(n, n + 1) for name, n in sizes.items()}
-
-
-def _with_sizes(shapes: InputShapes, sizes: Mapping[tuple[str, int], int]) -> InputShapes:
-    return {
-        name: tuple(sizes.get((name, axis), n) for axis, n in enumerate(shape))
-        for name, shape in shapes.items()
-    }
 
 
 def _are_close(ours: Any, right: Any) -> bool:

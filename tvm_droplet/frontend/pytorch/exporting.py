@@ -10,6 +10,7 @@ from ...shapes.settling import Shapes, has_ranges, shape_from, spread
 from .conditions import LEAST_GENERAL_SIZE, ProgramSizes, user_inputs
 from .evaluation import Evaluated
 from .steps import step
+from .tensors import tensor_of
 
 InputShapes = Mapping[str, tuple[int, ...]]
 
@@ -17,7 +18,7 @@ InputShapes = Mapping[str, tuple[int, ...]]
 class Exporter:
     def __init__(self, module: torch.nn.Module, inputs: object, shapes: Shapes) -> None:
         self.name = type(module).__name__
-        self._args, self.keywords = _example(inputs, shapes)
+        self._args, self.keywords = _example(inputs, shapes, _input_type(module))
         named = inputs if isinstance(inputs, Mapping) else {}
         self._blank = [name for name in shapes if name not in named] if self.keywords else []
         self._ranged_axes = {
@@ -37,18 +38,13 @@ class Exporter:
     def drawn(self, shapes: InputShapes) -> dict[str, torch.Tensor]:
         """With seeded values for the inputs that the user gave none for."""
         inputs, generator = self._resized(shapes), torch.Generator().manual_seed(0)
-        return inputs | {x: torch.rand(inputs[x].shape, generator=generator) for x in self._blank}
+        return inputs | {
+            x: torch.rand(inputs[x].shape, generator=generator).to(inputs[x]) for x in self._blank
+        }
 
     def run(self, inputs: Mapping[str, torch.Tensor]) -> object:
         with step(f"run {self.name}"), self.evaluated.in_use() as module, torch.no_grad():
             return module(**copied(inputs))
-
-    def runs_at(self, shapes: InputShapes) -> bool:
-        try:
-            self.run(self.drawn(shapes))
-        except InputError:
-            return False
-        return True
 
     def _resized(self, shapes: InputShapes) -> dict[str, torch.Tensor]:
         return self.keywords | {
@@ -82,7 +78,15 @@ def copied(inputs: Mapping[str, object]) -> dict[str, torch.Tensor]:
     return {name: _tensor(value) for name, value in inputs.items()}
 
 
-def _example(inputs: object, shapes: Shapes) -> tuple[tuple, dict[str, torch.Tensor]]:
+def _input_type(module: torch.nn.Module) -> torch.dtype:
+    """Of an input for which there is only a shape."""
+    is_narrow = {x.dtype for x in module.parameters()} == {torch.bfloat16}
+    return torch.bfloat16 if is_narrow else torch.float32
+
+
+def _example(
+    inputs: object, shapes: Shapes, dtype: torch.dtype
+) -> tuple[tuple, dict[str, torch.Tensor]]:
     if inputs is None and not shapes:
         raise InputError(
             "a PyTorch module needs an example: give inputs (--inputs FILE.npz), or the shapes of "
@@ -93,7 +97,10 @@ def _example(inputs: object, shapes: Shapes) -> tuple[tuple, dict[str, torch.Ten
             raise InputError("with ranges, give the inputs by the names of forward()'s parameters")
         return tuple(map(_tensor, positional(inputs))), {}
     with step("make tensors of these shapes"):
-        blanks = {name: torch.zeros(_example_shape(name, shape)) for name, shape in shapes.items()}
+        blanks = {
+            name: torch.zeros(_example_shape(name, shape), dtype=dtype)
+            for name, shape in shapes.items()
+        }
     examples = copied(inputs or {})
     for name in blanks.keys() & examples.keys() if has_ranges(shapes) else ():
         examples[name] = _resized(name, examples[name], blanks[name].shape)
@@ -118,4 +125,4 @@ def _tensor(value: object) -> torch.Tensor:
     """A copy, for the exporter takes one tensor that is given twice for one input."""
     if isinstance(value, torch.Tensor):
         return value.detach().clone()
-    return torch.tensor(value) if isinstance(value, np.ndarray) else value
+    return tensor_of(value) if isinstance(value, np.ndarray) else value

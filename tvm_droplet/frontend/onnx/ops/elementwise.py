@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 
+import ml_dtypes
 import numpy as np
 from onnx import helper
 from tvm import relax, te, tirx
@@ -49,6 +50,9 @@ def _clip(node: Node) -> relax.Expr:
         if bound is not None and constant_of(bound) is None and "float" in str(bound.ty.dtype):
             none = constant_like(bound, -np.inf if name == "min" else np.inf)
             bound = node.emit(op.where(op.isnan(bound), none, bound))  # a NaN limits nothing
+        if bound is None and "float" in (dtype := str(node.inputs[0].ty.dtype)):
+            # By the specification, an infinity becomes the largest finite value.
+            bound = constant_like(node.inputs[0], float(getattr(ml_dtypes.finfo(dtype), name)))
         if bound is not None:
             result = _limited(node, limit, result, bound)
     return result

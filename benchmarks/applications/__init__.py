@@ -1,0 +1,1 @@
+"""Real programs, with `InferenceSession` or `torch.compile` as their one changed line."""

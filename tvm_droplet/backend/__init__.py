@@ -1,0 +1,1 @@
+"""``torch.compile(module, backend="tvm_droplet")``. Like a session, it imports no TVM."""
