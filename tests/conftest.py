@@ -25,7 +25,7 @@ from tvm_droplet.targets.telemetry import switch_off_telemetry
 switch_off_telemetry()  # before the fixtures and the tests import ONNX Runtime
 # XGBoost's threads spin while they wait for each other, for seconds if another test has the core.
 os.environ.setdefault("OMP_THREAD_LIMIT", "1")
-pytest_plugins = ["model_fixtures"]
+pytest_plugins = ["model_fixtures", "session_fixtures"]
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")

@@ -96,7 +96,13 @@ def detector(name: str) -> Work:
     """`detectors.py` makes its files."""
     session = onnxruntime.InferenceSession(FOLDER / f"{name}.onnx")
     images = np.load(FOLDER / f"{name}.npy")
-    return lambda: [x for image in images for x in session.run(None, {"image": image})]
+
+    def detect(image: np.ndarray) -> list[np.ndarray]:
+        boxes, scores, labels = session.run(None, {"image": image})
+        order = np.lexsort([boxes.sum(axis=1), labels])  # scores within 1e-6 may swap their places
+        return [boxes[order], scores[order], labels[order]]
+
+    return lambda: [x for image in images for x in detect(image)]
 
 
 def pipeline(kind: str, rows: int) -> Work:

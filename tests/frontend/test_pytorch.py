@@ -1,5 +1,6 @@
 """PyTorch's modules and programs, compared with PyTorch. `ci/test-torch` runs these."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -307,3 +308,50 @@ def test_a_list_of_examples(form, target):
     workload = read_workload(classifier(), target, inputs=list(map(form, images)))
     for feed, image in zip(workload.examples, images, strict=True):
         assert_same(feed["input"], image)
+
+
+class Masked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(4, 4)
+
+    def forward(self, x, mask):
+        y = self.linear(x) * mask[..., None]
+        return {"logits": y.clamp(min=0), "states": (y + 1, None, y - 1), "x": x * 2}
+
+
+def test_outputs_keep_their_keys_and_named_sizes_are_one_dimension(tmp_path):
+    module = Masked()
+    shapes = {
+        "x": ("batch", "length", 4),
+        "mask": "batchxlength",
+        "batch": "1..3",
+        "length": "2..9",
+    }
+    result = tvm_droplet.tune(module, shapes=shapes, trials=0, work_dir=tmp_path, progress=False)
+    result.export(tmp_path / "masked.so")
+    library, x = tvm_droplet.load(tmp_path / "masked.so"), torch.randn(3, 5, 4)
+    assert [x.name for x in library.get_outputs()] == ["logits", "states.0", "states.2", "x_out"]
+    assert library.get_inputs()[1].shape == ["batch", "length"]
+    mask = torch.full((3, 5), np.inf)
+    (logits,) = library.run(["logits"], {"x": x.numpy(), "mask": mask.numpy()})
+    assert_same(logits, module(x, mask)["logits"])
+
+
+def test_sizes_that_the_export_found_equal_are_refused_where_they_differ(tmp_path, target):
+    module, shapes = doubling_if(lambda n, m: n == m), {"x": "2..9", "y": "2..9"}
+    result = tvm_droplet.tune(module, shapes=shapes, trials=0, work_dir=tmp_path, progress=False)
+    result.export(tmp_path / "equal.so")
+    with pytest.raises(InputError, match="is 3 in input 'x', but 4 in input 'y'"):
+        tvm_droplet.load(tmp_path / "equal.so")(np.ones(3, "float32"), np.ones(4, "float32"))
+    with pytest.raises(InputError, match="named 'n' and 'm'"):
+        read_workload(module, target, shapes={"x": "n", "y": "m", "n": "2..9", "m": "2..9"})
+
+
+def test_a_module_in_bfloat16_takes_and_gives_that_type(tmp_path):
+    module, x = classifier().bfloat16().eval(), torch.randn(2, 3, 6, 6).bfloat16()
+    result = tvm_droplet.tune(module, inputs=(x,), trials=2, work_dir=tmp_path, progress=False)
+    result.export(tmp_path / "narrow.so")
+    ours = tvm_droplet.load(tmp_path / "narrow.so")(x.float().numpy().astype(ml_dtypes.bfloat16))
+    assert ours.dtype == ml_dtypes.bfloat16
+    np.testing.assert_allclose(ours.astype("float32"), module(x).detach().float(), atol=2e-2)

@@ -29,13 +29,10 @@ def run(args: Namespace) -> None:
     print(folder)
     for machine in filter(None, map(read_machine, machines)):
         print(f"  {_described(machine)}")
+    size = _megabytes(machines + objects + sessions)
+    print(f"  {len(objects)} compiled object(s); {size:.1f} MB in all")
     if sessions:
-        print(
-            f"  {_megabytes(sessions):.1f} MB of models that sessions and torch.compile have compiled"
-        )
-    print(
-        f"  {len(objects)} compiled object(s); {_megabytes(machines + objects + sessions):.1f} MB in all"
-    )
+        print(f"  {_megabytes(sessions):.1f} MB of that for InferenceSession and torch.compile")
 
 
 def _described(machine: Machine) -> str:

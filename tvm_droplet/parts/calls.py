@@ -8,7 +8,7 @@ from ..errors import InputError
 from ..session.plan import Request, Seen
 from ..session.stages import Declined, ForeignStage, shapes_of
 from . import timing
-from .graph import Graph, Piece, is_numeric
+from .graph import Graph, Piece
 from .samples import Sample, variations
 from .spaces import Axis, Space, space_of
 
@@ -34,8 +34,10 @@ class Calls:
     @cached_property
     def made_up(self) -> list[Sample]:
         """They cost several runs, and a model that is all one part needs none."""
-        tensors = [name for name in self._graph.inputs if is_numeric(self.own[name])]
-        return variations(self.own, self.space_of(tensors), self._runs)
+        return variations(self.own, self.space_of_inputs(), self._runs)
+
+    def space_of_inputs(self) -> Space:
+        return self.space_of([x for x in self._graph.inputs if x in shapes_of(self.own)])
 
     def space_of(self, names: Sequence[str]) -> Space:
         """What the calls so far say about these values."""

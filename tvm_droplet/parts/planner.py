@@ -86,12 +86,14 @@ class _Planner:
                 whole = graph.piece(graph.working_nodes(), ())
                 parts = [Part(whole, f"in parts, {timed}", may_pay=True)]
         plan = self._plan(parts, self._builder.saved)
-        space = self._calls.space_of([x for x in graph.inputs if is_numeric(feeds[x])])
+        space = self._calls.space_of_inputs()
         may_pay = any(part.may_pay for part in parts) and bool(space.ranges)
         # Looking at each call's size would show on a model of microseconds.
         if may_pay and (plan.is_compiled or self._calls.whole_secs > _WORTH_WATCHING_SECS):
             plan.most_values = _GROWTH * max(count_of(feeds), 1)
-        if plan.is_compiled and not self._request.settings.is_for_pytorch:
+        if not plan.is_compiled:
+            plan.least_values = plan.most_values or 0
+        elif not self._request.settings.is_for_pytorch:
             plan.least_values = self._least_that_pays(parts, space)
             first = next(part.space for part in parts if part.library)
             if first and not graph.random_nodes():

@@ -16,7 +16,7 @@ from .onnx_runtime import CPU, NAME
 from .plan import Seen
 from .report import Report, headline, lines_of
 from .settings import given_sizes, settings_of, why_not_compiled
-from .stages import Declined, Outside, Values
+from .stages import Declined, Outside, Values, count_of
 from .whole_model import WholeModel
 
 
@@ -79,6 +79,9 @@ class InferenceSession:
     ) -> list[Any]:
         """As ONNX Runtime's. A call that is wrong raises that one's errors."""
         keeper = self._keeper
+        least = keeper.stages.plan.least_values if keeper and keeper.stages else 0
+        if least and count_of(input_feed) < least:
+            return self._source.session.run(output_names, input_feed, run_options)
         # Run options can name an adapter, which replaces some of the weights.
         if keeper is None or (run_options and self.get_overridable_initializers()):
             return self._source.session.run(output_names, input_feed, run_options)

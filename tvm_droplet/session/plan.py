@@ -57,7 +57,7 @@ class Plan:
     number: int = 1
     #: A call with more input values gets a new plan, for a part that did not pay may pay then.
     most_values: int | None = None
-    #: One with fewer is left to the peer, which was timed faster there.
+    #: One with fewer is left to the peer, which was timed faster there. Its caller sees to that.
     least_values: int = 0
     padding: Padding | None = None
     #: What its caller needs for a start that does not read the model.

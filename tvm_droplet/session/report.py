@@ -28,7 +28,7 @@ def lines_of(plan: Plan, peer: str) -> list[str]:
         lines.append(f"{number}. {who}: {stage.nodes} node(s): {stage.operators}")
         lines += [f"   for {stage.ranges}"] if stage.ranges else []
         lines += [f"   {reason}" for reason in stage.reasons]
-    if plan.least_values:
+    if plan.least_values and plan.is_compiled:
         lines.append(
             f"{peer} is faster for calls of under {plan.least_values} values, and gets them"
         )

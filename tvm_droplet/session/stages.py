@@ -117,8 +117,6 @@ class Stages:
             raise Declined
         if plan.most_values and count_of(feeds) > plan.most_values:
             raise Outside(feeds)
-        if plan.least_values and count_of(feeds) < plan.least_values:
-            raise Declined
         if not self._stages:
             raise Declined
         wanted = names or plan.outputs
@@ -144,4 +142,7 @@ def shapes_of(values: Values) -> Seen:
 
 
 def count_of(feeds: Values) -> int:
-    return sum(getattr(value, "size", 1) for value in feeds.values())
+    count = 0
+    for value in feeds.values():  # a generator would take a microsecond more
+        count += getattr(value, "size", 1)
+    return count

@@ -164,7 +164,8 @@ def _session(
             "session.model_external_initializers_file_folder_path", folder
         )
     try:
-        return onnxruntime.InferenceSession(
+        # From its own module: a program may have put ours in its place in the package.
+        return onnxruntime.capi.onnxruntime_inference_collection.InferenceSession(
             model, options, providers=["CPUExecutionProvider"], enable_fallback=False, **settings
         )
     except Exception as error:
