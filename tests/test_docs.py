@@ -43,6 +43,12 @@ def test_python_example(example, tmp_path, monkeypatch):
     assert any(tmp_path.rglob("database_tuning_record.json"))
 
 
+def test_the_example_of_a_session(compiler, capsys):
+    (example,) = examples("sessions.md")
+    exec(example, {})
+    assert "(NonZero) has a shape that depends on data" in capsys.readouterr().out
+
+
 def test_the_examples_for_a_library(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     source = onnx.parser.parse_model(

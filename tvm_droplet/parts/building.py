@@ -55,15 +55,23 @@ class Builder:
             blames=False,
         )
 
-    def library_of(self, workload: Workload, secs: float | None, tolerance: float | None) -> Path:
-        """Tuned for so many seconds, if for any."""
+    def library_of(
+        self, workload: Workload, secs: float | None, tolerance: float | None
+    ) -> tuple[Path, list[str]]:
+        """Tuned for so many seconds, if for any. With it goes what its check had to leave out."""
         path = self._new_path(".so")
         if secs is None:
-            export(workload, None, self._machine, path, {})
-            return path
-        options = {"threads": self._threads, "time_limit": secs, "tolerance": tolerance}
-        tune(workload, work_dir=self._new_path(""), progress=False, **options).export(path)  # type: ignore[arg-type]
-        return path
+            return path, export(workload, None, self._machine, path, {})
+        result = tune(
+            workload,
+            work_dir=self._new_path(""),
+            threads=self._threads,
+            time_limit=secs,
+            tolerance=tolerance,
+            progress=False,
+        )
+        result.export(path)
+        return path, result.unchecked
 
     def _new_path(self, suffix: str) -> Path:
         return self._folder / f"part{next(self._numbers)}{suffix}"

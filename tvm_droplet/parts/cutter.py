@@ -142,7 +142,7 @@ class Cutter:
         share = 1.0 if is_whole else min(secs / self._calls.whole_secs, 1.0)
         for_tuning = settings.time_limit and settings.time_limit * share
         self._tell(f"{'tuning' if for_tuning else 'checking'} {len(piece.own)} nodes")
-        library = self._builder.library_of(workload, for_tuning, settings.tolerance)
+        library, unchecked = self._builder.library_of(workload, for_tuning, settings.tolerance)
         if settings.is_for_pytorch:
             return Part(piece, "", library, space)
         ours = CompiledStage(library, settings.threads, rests=not is_whole)
@@ -150,7 +150,8 @@ class Cutter:
         timed = timing.compared(partial(ours, call), partial(peer, call), secs)
         if not timed.is_won:
             return Part(piece, f"compiled, {timed}", may_pay=True)
-        return Part(piece, str(timed), library, space)
+        gaps = "".join(f"; its check left out {gap}" for gap in unchecked[:1])
+        return Part(piece, f"{timed}{gaps}", library, space)
 
     def _leave_other_values(self, names: Sequence[str], values: dict, piece: Piece) -> bool:
         """Texts, sequences and maps stay with ONNX Runtime. Says whether there were any."""
