@@ -25,7 +25,7 @@ MODELS = {
 _BACKENDS = "inductor", "tvm_droplet"
 
 
-def measure(name: str) -> dict[str, object]:
+def measure(name: str, *, freezing: bool) -> dict[str, object]:
     import torch
     import transformers
 
@@ -45,7 +45,10 @@ def measure(name: str) -> dict[str, object]:
         )  # both pay for Dynamo's start
         expected, calls = model(**inputs)[0], {}
         for backend in _BACKENDS:
-            compiled, start = torch.compile(model, backend=backend), time.monotonic()
+            compiled, start = (
+                torch.compile(model, backend=backend, options={"freezing": freezing}),
+                time.monotonic(),
+            )
             calls[backend] = lambda compiled=compiled: compiled(**inputs)[0]
             calls[backend]()
             facts[backend] = time.monotonic() - start
@@ -57,18 +60,27 @@ def measure(name: str) -> dict[str, object]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(MODELS))
-    parser.add_argument("--freezing", action="store_true", help="let Inductor fold the weights too")
+    parser.add_argument(
+        "--freezing", action="store_true", help="promise both that no weight changes"
+    )
     parser.add_argument("--alone", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.alone:
-        print(json.dumps(measure(*options.names)))
+        print(json.dumps(measure(*options.names, freezing=options.freezing)))
         return
     header("model", "Inductor compiles in", "ours in", "Inductor, ms", "ours", "ratio", "error")
     for name in options.names or MODELS:
         with tempfile.TemporaryDirectory() as theirs, tempfile.TemporaryDirectory() as ours:
             environment = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": theirs, VARIABLE: ours}
             environment["TORCHINDUCTOR_FREEZING"] = str(int(options.freezing))
-            command = [sys.executable, "-m", __spec__.name, "--alone", name]
+            command = [
+                sys.executable,
+                "-m",
+                __spec__.name,
+                "--alone",
+                name,
+                *["--freezing"] * options.freezing,
+            ]
             facts = json.loads(subprocess.check_output(command, env=environment).splitlines()[-1])
         our_secs, their_secs, ratio = facts["times"]
         waits = (f"{facts[backend]:.0f} s" for backend in _BACKENDS)

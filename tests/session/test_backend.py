@@ -64,13 +64,38 @@ def test_it_follows_weights_that_change_and_gives_up_on_those_that_keep_on(
     if is_numpys:  # as that of a file, such memory cannot be marked
         weight.data = torch.from_numpy(np.array(weight.numpy()))
     compiled = torch.compile(module, backend="tvm_droplet")
-    for change in lambda: None, lambda: weight.data.add_(1.5), lambda: weight[3, 5].add_(1):
+    for change in lambda: None, lambda: weight.data[3, 5].add_(1), lambda: weight[2].add_(1):
         change()
         assert_compiled_gives(compiled, module, x, native_calls)
     for _ in range(2):
         weight.add_(1)
         torch.testing.assert_close(compiled(x), module(x))
     assert len(compiler.requests) == 3 and caplog.text.count("keep changing") == 1
+
+
+def test_it_follows_weights_that_are_swapped_or_written_through_numpy(compiler, native_calls):
+    module, x = nn.Sequential(nn.Linear(8, 8)), torch.randn(3, 8)
+    weight, bias = module[0].weight, module[0].bias.detach().numpy()
+    compiled, own = torch.compile(module, backend="tvm_droplet"), weight.data
+    for data in own, torch.randn(8, 8), own:
+        weight.data = data
+        assert_compiled_gives(compiled, module, x, native_calls)
+    bias[3] = 9
+    assert_compiled_gives(compiled, module, x, native_calls)
+    assert len(compiler.requests) == 3
+
+
+@pytest.mark.parametrize("masked", [False, -torch.inf])
+def test_a_query_that_sees_no_key_gives_zeros_in_pytorchs_layout(masked, compiler, native_calls):
+    q, mask = torch.randn(1, 2, 4, 8), torch.full((4, 4), 0.0 if masked else True)
+
+    def attend(mask):
+        return nn.functional.scaled_dot_product_attention(q, q, q, mask).transpose(1, 3) * 2
+
+    compiled = torch.compile(attend, backend="tvm_droplet")
+    compiled(mask)
+    mask[1] = masked
+    assert_compiled_gives(compiled, attend, mask, native_calls, check_stride=True)
 
 
 def test_two_modules_in_bfloat16_share_a_graph_and_not_their_weights(compiler, native_calls):
@@ -99,6 +124,7 @@ def test_gradients_flow_through_pytorch(compiler, caplog):
         (lambda x: x.add_(1) * 2, "writes to its inputs"),
         (lambda x: (x.sin(), x[1:]), "is a view"),
         (lambda x: nn.functional.dropout(x, 1e-9) * 2, "random numbers"),
+        (lambda x: (torch._assert_async(x.min() > 0), x.log())[1], "asserts"),
         (lambda x: torch.special.bessel_j0(x), "cannot translate"),
     ],
 )

@@ -144,10 +144,11 @@ def test_an_early_part_is_given_back_if_the_rest_magnifies_its_last_bits(compile
 def test_padding_is_skipped_only_for_the_outputs_that_cannot_tell(compiler):
     model = parsed(
         """(int64[b, n] ids, int64[b, n] mask) => (float[b, 16] pooled, float[b, 16] mean,
-                float[b, n, 16] states) {
+                float[b, n, 16] states, float[b, 16] largest) {
             rows = Gather(w, ids)  states = MatMul(rows, v)
             kept = Cast <to = 1> (mask)  weights = Unsqueeze(kept, two)
             masked = Mul(states, weights)
+            largest = ReduceMax <keepdims = 0> (states, one)
             pooled = ReduceSum <keepdims = 0> (masked, one)
             mean = ReduceMean <keepdims = 0> (masked, one) }""",
         **{"w": W, "v": V, "one": np.array([1]), "two": np.array([2])},
@@ -157,7 +158,8 @@ def test_padding_is_skipped_only_for_the_outputs_that_cannot_tell(compiler):
     holes, empty = mask.copy(), mask.copy()
     holes[1, 10:70], empty[2] = 0, 0
     calls = [{"ids": ids, "mask": x} for x in (mask, holes, empty, 2 * mask)]
-    session = session_for(model, *calls, names=["pooled"])
+    warm_up = {"ids": 0 * ids, "mask": 0 * ids + 1}  # on which no output could tell
+    session = session_for(model, warm_up, *calls, names=["pooled"])
     assert session._keeper.stages.plan.padding.outputs == ["pooled"]
     session_for(model, *calls)
     with patch.object(

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tempfile
 import threading
 from pathlib import Path
 from unittest.mock import patch
@@ -160,15 +161,34 @@ def test_a_session_keeps_its_model_when_the_file_is_replaced(compiler, path):
     assert "has changed" in other.report()
 
 
+def test_a_session_outlives_the_folder_with_its_weights(compiler):
+    with tempfile.TemporaryDirectory() as folder:
+        onnx.save(perceptron(), path := Path(folder, "model.onnx"), save_as_external_data=True)
+        session = used(path)
+    assert_right(session, {"x": normal(500, 16)})
+    assert len(compiler.requests) == 2
+
+
+@pytest.mark.parametrize("how", ["add_initializer", "add_external_initializers"])
+def test_weights_that_the_options_replace_are_used(how, compiler, path):
+    onnx.save(perceptron(), path, save_as_external_data=True)
+    options = onnxruntime.SessionOptions()
+    assert "all of it is compiled" in used(path, sess_options=options).report()
+    weights = onnxruntime.OrtValue.ortvalue_from_numpy(normal(16, 96, seed=1))
+    getattr(options, how)(*(("w", weights) if how == "add_initializer" else (["w"], [weights])))
+    assert_right(session := tvm_droplet.InferenceSession(path, options), seed=1)
+    assert "replace some of its weights" in session.report()
+
+
 def test_a_damaged_entry_is_built_again(compiler, path, own_cache):
     used(path)
-    for count, size in enumerate([0, 1, 2], 2):
-        entries = sorted(entries_in(own_cache / SESSIONS), key=os.path.getsize)
-        content = bytearray(entries[size].read_bytes())
+    for place in range(4):  # two facts about the model's file, the plan, and the library
+        entry = sorted(entries_in(own_cache / SESSIONS), key=os.path.getsize)[place]
+        content = bytearray(entry.read_bytes())
         content[len(content) // 2] ^= 1
-        entries[size].write_bytes(content)
+        entry.write_bytes(content)
         assert "all of it is compiled" in used(path).report()
-        assert len(compiler.requests) == count - 1  # the smallest only lists the model's files
+    assert len(compiler.requests) == 3
     assert main(["cache", "--clear"]) == 0 and not entries_in(own_cache / SESSIONS)
 
 

@@ -18,7 +18,7 @@ from .weights import Watch
 
 logger = logging.getLogger(__name__)
 
-_OPTIONS = "time_limit", "tolerance"
+_OPTIONS = "time_limit", "tolerance", "freezing"
 _MOST_VARIANTS = 3  # of one module's weights and settings; each takes a compilation
 _MOST_MODULES = 64  # that share a graph, as the blocks of a transformer may
 _TYPES = {
@@ -34,26 +34,26 @@ def compile_graph(
     options: Mapping[str, float] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    """It compiles in the first call. The `options` are `time_limit` and `tolerance`.
+    """It compiles in the first call. The `options` are `time_limit`, `tolerance` and `freezing`.
 
     The `mode` is for PyTorch's own compiler, and changes nothing here.
     """
     options = options or {}
     for name in options.keys() - set(_OPTIONS):
         raise InputError(f"tvm_droplet has no option {name!r}{suggest(name, _OPTIONS)}")
-    time_limit, tolerance = map(options.get, _OPTIONS)
+    time_limit, tolerance, freezing = map(options.get, _OPTIONS)
     settings = settings_of(torch.get_num_threads(), time_limit, tolerance, inputs=None)
     if reason := why_not_compiled(None, None) or _obstacle(graph, examples):
         logger.warning("tvm_droplet leaves a graph to PyTorch: %s", reason)
         return graph.forward
     if not (roles := arguments_of(graph.graph, examples)).inputs:
         return graph.forward  # it has next to nothing to do
-    return CompiledGraph(graph, roles, replace(settings, is_for_pytorch=True))
+    return CompiledGraph(graph, roles, replace(settings, is_for_pytorch=True), bool(freezing))
 
 
 @dataclass
 class _Module:
-    watch: Watch = field(default_factory=Watch)
+    watch: Watch
     variants: dict[tuple, Variant] = field(default_factory=dict)
     is_eager: bool = False
 
@@ -61,7 +61,10 @@ class _Module:
 class CompiledGraph:
     """Dynamo passes a module's weights in every call, and another module's to the same graph."""
 
-    def __init__(self, graph: torch.fx.GraphModule, roles: Arguments, settings: Settings) -> None:
+    def __init__(
+        self, graph: torch.fx.GraphModule, roles: Arguments, settings: Settings, is_frozen: bool
+    ) -> None:
+        self._is_frozen = is_frozen
         self._graph, self._roles, self._settings = graph, roles, settings
         self._modules: dict[tuple[int, ...], _Module] = {}
         self._modules_so_far = 0
@@ -93,7 +96,7 @@ class CompiledGraph:
         key = tuple(map(id, weights))
         for weight in weights:  # its id may then be another's
             weakref.finalize(weight, self._modules.pop, key, None)
-        return self._modules.setdefault(key, _Module())
+        return self._modules.setdefault(key, _Module(Watch(is_frozen=self._is_frozen)))
 
 
 def _give_up() -> None:

@@ -52,8 +52,13 @@ class GraphSource:
                 module = _Frozen(self._graph, self._roles, self.arguments).eval()
                 program = torch.export.export(module, examples, dynamic_shapes=(tuple(varying),))
             sizes = ProgramSizes(program, list(feeds))
+            if any("_assert_async" in str(node.target) for node in program.graph.nodes):
+                raise InputError("it asserts something of its tensors' values")
+            is_narrow = any(getattr(x, "dtype", None) == torch.bfloat16 for x in self.arguments)
             signed = bool(sizes.positive_quotients())
-            result = translated(program, "the graph", list(feeds), has_negative_sizes=signed)
+            result = translated(
+                program, "the graph", list(feeds), has_negative_sizes=signed, is_narrow=is_narrow
+            )
         if result.exported_program.graph_signature.user_inputs_to_mutate:
             raise InputError("it writes to its inputs")
         if any(node.op_type.startswith(_RANDOM) for node in result.model.graph.all_nodes()):

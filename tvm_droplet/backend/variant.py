@@ -1,7 +1,7 @@
 """A graph with one set of weights and settings, and the library that stands in for it."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -33,7 +33,7 @@ class Variant:
         self._keeper, self._tolerance = Keeper(source, settings), settings.tolerance or 0.0
         #: The plan that has agreed with PyTorch here, and whether it holds at some sizes.
         self._checked: tuple[Stages, Any] | None = None
-        self._types: list[torch.dtype | None] = []  # of the outputs; a size has none
+        self._forms: list[Callable[[np.ndarray], object]] = []  # of the outputs
         self._is_refused = False
 
     def __call__(self, arguments: Sequence) -> Sequence:
@@ -95,18 +95,28 @@ class Variant:
             raise InputError("its export gives outputs of other shapes or types")
         if (error := max(map(relative_error, outputs, expected))) > allowed:
             raise InputError(f"its export differs from PyTorch's results by {error:.2g}")
-        self._types = [x.dtype if torch.is_tensor(x) else None for x in results]
+        self._forms = list(map(_form_of, results))
         holds_at = partial(_holds_at, stages.plan.notes["conditions"], list(feeds))
         self._checked = stages, lru_cache(_KEPT_SHAPES)(holds_at)
 
     def _as_results(self, outputs: Sequence[np.ndarray]) -> tuple:
-        pairs = zip(outputs, self._types, strict=True)
-        return tuple(torch.from_numpy(x).to(kind) if kind else int(x) for x, kind in pairs)
+        return tuple(form(x) for form, x in zip(self._forms, outputs, strict=True))
+
+
+def _form_of(result: object) -> Callable[[np.ndarray], object]:
+    """Makes its like of an array. What follows may count on the order of its axes in memory."""
+    if not isinstance(result, torch.Tensor):
+        return int
+    dtype, order = result.dtype, result.dim_order()
+    if result.is_contiguous():
+        return lambda array: torch.from_numpy(array).to(dtype)
+    return lambda x: torch.empty_permuted(x.shape, order, dtype=dtype).copy_(torch.from_numpy(x))
 
 
 def _array_of(tensor: torch.Tensor) -> np.ndarray:
+    """By DLPack, for after `numpy()` the caller's tensor could not be resized."""
     wide = tensor.float() if tensor.dtype == torch.bfloat16 else tensor
-    return np.asarray(wide.numpy(force=True), order="C")
+    return np.asarray(np.from_dlpack(wide.detach().resolve_neg()), order="C")
 
 
 def _holds_at(conditions: list, names: Sequence[str], shapes: Sequence[Sequence[int]]) -> bool:

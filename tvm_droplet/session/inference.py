@@ -83,7 +83,9 @@ class InferenceSession:
         if least and count_of(input_feed) < least:
             return self._source.session.run(output_names, input_feed, run_options)
         # Run options can name an adapter, which replaces some of the weights.
-        if keeper is None or (run_options and self.get_overridable_initializers()):
+        if keeper is None or (
+            run_options and (run_options.terminate or self.get_overridable_initializers())
+        ):
             return self._source.session.run(output_names, input_feed, run_options)
         answer = None
         for _ in range(3):  # another process's plan may be for other sizes, and then ours follows

@@ -7,6 +7,7 @@ from ..errors import InputError
 from ..runtime.library import Description
 from .model_file import ModelFile
 from .onnx_runtime import NAME, new_session
+from .replaced_weights import replaces_weights
 from .stages import Stages, Values
 
 _METADATA = (
@@ -22,20 +23,22 @@ class WholeModel:
         self._given, self._arguments, self._keywords = given, arguments, keywords
         self._file: ModelFile | None = None
         self._session: Any = None
-        self._is_read_in_place = False
+        self._handed_over: str | bytes = ""  # to the compiler
         self._notes: dict[str, Any] | None = None
         self.name, self.digest = "the model", ""
 
     def read(self) -> str | None:
         """Says why the model cannot be compiled, if that shows already."""
+        if not isinstance(self._given, str | bytes):
+            return "it is neither a path nor bytes"
         try:
-            if isinstance(self._given, str | bytes):
-                self._file = ModelFile(self._given)
-                self.name, self.digest = self._file.name, self._file.digest
-                return None
+            self._file = ModelFile(self._given)
+            self.name, self.digest, options = self._file.name, self._file.digest, self._arguments[0]
+            if options is not None and replaces_weights(options, self._file.stand_in):
+                return "its options replace some of its weights"
         except (InputError, OSError) as error:
             return str(error)
-        return "it is neither a path nor bytes"
+        return None
 
     @property
     def session(self) -> Any:
@@ -65,8 +68,7 @@ class WholeModel:
 
     def onnx_file(self, folder: Path, feeds: Values) -> Path:
         assert self._file is not None
-        content = self._file.content()
-        self._is_read_in_place = isinstance(content, str)
+        content = self._handed_over = self._file.content()
         if isinstance(content, str):
             return Path(content)
         (folder / "model.onnx").write_bytes(content)
@@ -74,7 +76,7 @@ class WholeModel:
 
     def approve(self, stages: Stages, feeds: Values) -> None:
         assert self._file is not None
-        if self._is_read_in_place and not isinstance(self._file.content(), str):
+        if self._file.content() != self._handed_over:
             raise InputError("its file has changed while it was being compiled")
         stages.plan.notes = self.notes
         if stages.plan.is_compiled:

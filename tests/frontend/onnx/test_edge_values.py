@@ -19,6 +19,12 @@ def theirs(model, **feeds):
     return onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
 
 
+def test_a_clip_without_a_bound_makes_an_infinity_finite(make_model, compile_and_compare):
+    model = make_model([node("Clip", ["x", "low"], ["y"])], {"x": [3]}, {"low": np.float32(1)})
+    result = compile_and_compare(model)(np.float32([INF, -INF, 2]))
+    assert result.tolist() == [np.finfo("float32").max, 1, 2]
+
+
 def test_nan_passes_every_activation(make_model, compile_and_compare):
     unary = "Relu LeakyRelu HardSigmoid HardSwish Elu Selu Erf Tanh Sigmoid Softplus"
     operands = {name: (name, ["x"]) for name in unary.split()}

@@ -63,11 +63,13 @@ def read_pytorch(
             coverage.require_of_program()
     path = Path(call.folder.name, f"{name}.onnx")
     signed = bool(coverage and coverage.divides_negative_sizes())
-    in_onnx = translated(program, name, list(call.examples), has_negative_sizes=signed)
+    is_narrow = is_in_bfloat16(program)
+    in_onnx = translated(
+        program, name, list(call.examples), has_negative_sizes=signed, is_narrow=is_narrow
+    )
     name_outputs(in_onnx, program)
     name_dimensions(in_onnx, labels)
     save(in_onnx, path)
-    is_narrow = is_in_bfloat16(program)
     if coverage and exporter:
         coverage.require_of_module(exporter)  # it runs the module, now known to keep no state
     doubtful = coverage.shapes_to_check() if coverage else []

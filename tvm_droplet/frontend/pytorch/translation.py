@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 
 from ...errors import InputError
 from .arithmetic import FOR_NEGATIVE_SIZES, TRANSLATIONS
+from .attention import ATTENTION
 from .steps import step
 
 _NARROW, _WIDE = ir.DataType.BFLOAT16, ir.DataType.FLOAT
@@ -22,17 +23,17 @@ def translated(
     name: str,
     inputs: Sequence[str],
     *,
-    has_negative_sizes: bool = False,
+    has_negative_sizes: bool,
+    is_narrow: bool,
 ) -> torch.onnx.ONNXProgram:
-    """A program in bfloat16 computes in float32, between inputs and outputs of its own types."""
-    is_narrow = is_in_bfloat16(program)
+    """One that `is_narrow` computes in float32 in place of bfloat16, but keeps its interface."""
+    translations = TRANSLATIONS | ATTENTION | (FOR_NEGATIVE_SIZES if has_negative_sizes else {})
     with step(f"translate {name} to ONNX"):
         result = torch.onnx.export(
             program,
             input_names=list(inputs),
             verbose=False,
-            custom_translation_table=TRANSLATIONS
-            | (FOR_NEGATIVE_SIZES if has_negative_sizes else {}),
+            custom_translation_table=translations,
             optimize=False,
         )
         if is_narrow:  # first, or folding would round the weights again
