@@ -20,8 +20,9 @@ from tvm_droplet.cache.folder import VARIABLE
 from tvm_droplet.measure.turns import block, take_turns
 from tvm_droplet.parts.agreement import error_between
 from tvm_droplet.report import units
+from tvm_droplet.session.onnx_runtime import new_session
 
-_ROUNDS, _SECS = 11, 8.0
+_ROUNDS, _SECS, _LARGE_ERROR = 11, 8.0, 1e-3
 
 
 def on_our_session(name: str) -> tuple[Work, list[tvm_droplet.InferenceSession]]:
@@ -55,6 +56,19 @@ def ratio_in_turns(ours: Work, theirs: Work) -> tuple[float, float, str]:
     return first, second, f"{middle:.2f} ({low:.2f} to {high:.2f})"
 
 
+def _with_the_peers_own(name: str, error: float) -> str:
+    """Beside a large error, how far ONNX Runtime is from itself without its optimisations."""
+    if error < _LARGE_ERROR:
+        return f"{error:.0e}"
+    usual, options = PROGRAMS[name](), onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    with patch.object(
+        onnxruntime, "InferenceSession", lambda path, **_: new_session(path, options)
+    ):
+        plain = PROGRAMS[name]()
+    return f"{error:.2g} (its own: {error_between(plain(), usual()):.2g})"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(PROGRAMS))
@@ -74,7 +88,14 @@ def main() -> None:
             our_secs, their_secs, ratio = ratio_in_turns(ours, theirs)
             parts = session.report().count(". tvm_droplet:")
             times = map(units.latency, (their_secs, our_secs))
-            row(name, units.duration(first_secs), f"{parts} part(s)", *times, ratio, f"{error:.0e}")
+            row(
+                name,
+                units.duration(first_secs),
+                f"{parts} part(s)",
+                *times,
+                ratio,
+                _with_the_peers_own(name, error),
+            )
 
 
 if __name__ == "__main__":

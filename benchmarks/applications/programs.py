@@ -82,14 +82,19 @@ def piper() -> Work:
 
 
 def kokoro() -> Work:
-    """With a style of zeros. The last bits decide its phases, so this gives the spectrogram."""
+    """With a style of zeros. The last bits decide its phases, so this gives a log spectrogram."""
     from kokoro_onnx import Kokoro
     from scipy import signal
 
     np.savez(voices := FOLDER / "voices.npz", plain=np.zeros((510, 1, 256), "float32"))
     model = hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")
     speaker = Kokoro(model, str(voices))
-    return lambda: [np.abs(signal.stft(speaker.create(_SPOKEN, "plain", trim=False)[0])[2])]
+
+    def speak() -> list[np.ndarray]:
+        samples, _ = speaker.create(_SPOKEN, "plain", trim=False)
+        return [np.log(np.abs(signal.stft(samples, nperseg=1024)[2]) + 1e-4)]
+
+    return speak
 
 
 def detector(name: str) -> Work:

@@ -98,6 +98,18 @@ def test_a_query_that_sees_no_key_gives_zeros_in_pytorchs_layout(masked, compile
     assert_compiled_gives(compiled, attend, mask, native_calls, check_stride=True)
 
 
+def test_results_that_are_views_stay_views(compiler, native_calls):
+    def function(x):
+        return (y := x.sin() + 1), y[:, x.shape[1] - 1].unsqueeze(0), x[1:]
+
+    compiled = torch.compile(function, backend="tvm_droplet", dynamic=True)
+    for x in torch.randn(3, 4), torch.randn(5, 7):
+        assert_compiled_gives(compiled, function, x, native_calls)
+    whole, last, rest = compiled(x)
+    last.zero_(), rest.zero_()
+    assert not whole[:, -1].any() and not x[1:].any() and len(compiler.requests) == 1
+
+
 def test_two_modules_in_bfloat16_share_a_graph_and_not_their_weights(compiler, native_calls):
     modules = [nn.Sequential(nn.Linear(8, 8), nn.GELU()).bfloat16() for _ in range(2)]
     compiled = torch.compile(lambda module, x: module(x), backend="tvm_droplet")
@@ -122,7 +134,7 @@ def test_gradients_flow_through_pytorch(compiler, caplog):
     ("function", "reason"),
     [
         (lambda x: x.add_(1) * 2, "writes to its inputs"),
-        (lambda x: (x.sin(), x[1:]), "is a view"),
+        (lambda x: ((y := x[1:]), y.sin()), "is a view"),
         (lambda x: nn.functional.dropout(x, 1e-9) * 2, "random numbers"),
         (lambda x: (torch._assert_async(x.min() > 0), x.log())[1], "asserts"),
         (lambda x: torch.special.bessel_j0(x), "cannot translate"),

@@ -14,6 +14,7 @@ from ..session.settings import settings_of, why_not_compiled
 from .arguments import Arguments, arguments_of
 from .source import GraphSource
 from .variant import Variant
+from .views import with_views_apart
 from .weights import Watch
 
 logger = logging.getLogger(__name__)
@@ -46,9 +47,14 @@ def compile_graph(
     if reason := why_not_compiled(None, None) or _obstacle(graph, examples):
         logger.warning("tvm_droplet leaves a graph to PyTorch: %s", reason)
         return graph.forward
-    if not (roles := arguments_of(graph.graph, examples)).inputs:
-        return graph.forward  # it has next to nothing to do
-    return CompiledGraph(graph, roles, replace(settings, is_for_pytorch=True), bool(freezing))
+    settings = replace(settings, is_for_pytorch=True)
+
+    def compiled(rest: torch.fx.GraphModule) -> Callable[..., Any]:
+        if not (roles := arguments_of(rest.graph, examples)).inputs:
+            return rest.forward  # it has next to nothing to do
+        return CompiledGraph(rest, roles, settings, bool(freezing))
+
+    return with_views_apart(graph, compiled)
 
 
 @dataclass

@@ -10,7 +10,7 @@ from ..errors import InputError
 from ..session.stages import Stages, Values
 from ..session.store import digest_of
 from .arguments import Arguments
-from .weights import digest_of_tensor
+from .weights import digest_of_tensor, for_numpy
 
 _RANDOM = "Random", "Bernoulli", "Dropout", "Multinomial"
 
@@ -80,7 +80,7 @@ class _Frozen(torch.nn.Module):
         self._types = [arguments[at].dtype for at in roles.inputs]
         self._fixed: list[object] = [None] * len(arguments)
         for at in roles.weights:
-            self.register_buffer(f"weight_{at}", arguments[at].detach().clone())
+            self.register_buffer(f"weight_{at}", for_numpy(arguments[at]))
         for at, number in zip(roles.numbers, roles.numbers_in(arguments), strict=True):
             is_boxed = torch.is_tensor(arguments[at])
             self._fixed[at] = SimpleNamespace(item=lambda x=number: x) if is_boxed else number

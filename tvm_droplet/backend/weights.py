@@ -59,9 +59,14 @@ class Watch:
 
 
 def digest_of_tensor(tensor: torch.Tensor) -> str:
-    # Of a copy, for NumPy's view of the tensor itself would count as a write.
-    copy = tensor.detach().clone(memory_format=torch.contiguous_format)
-    return f"{tensor.dtype} {list(tensor.shape)} {digest_of(_bytes_of(copy).data)}"
+    content = _bytes_of(for_numpy(tensor).contiguous())
+    return f"{tensor.dtype} {list(tensor.shape)} {digest_of(content.data)}"
+
+
+def for_numpy(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy, if NumPy's view of the tensor itself would keep it from being marked."""
+    needs_copy = tensor.untyped_storage().resizable() or tensor.is_inference()
+    return tensor.detach().clone() if needs_copy else tensor.detach()
 
 
 def _mark(tensor: torch.Tensor) -> bool:

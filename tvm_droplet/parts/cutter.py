@@ -127,7 +127,8 @@ class Cutter:
         call, settings = self._calls.own, self._settings
         if self._leave_other_values(piece.inputs, call, piece):
             return None
-        theirs = self._in_onnx_runtime(piece)
+        is_whole = piece.own == self._graph.working_nodes() and piece.outputs == self._graph.outputs
+        theirs = self._calls.whole if is_whole else self._in_onnx_runtime(piece)
         if self._leave_other_values(piece.outputs, self._calls.after(piece, theirs), piece):
             return None
         secs = timing.secs_of(partial(theirs, call))
@@ -138,7 +139,6 @@ class Cutter:
         if (found := self._read(piece, self._widest_space(piece, theirs, secs))) is None:
             return None
         space, workload = found
-        is_whole = piece.own == self._graph.working_nodes()
         share = 1.0 if is_whole else min(secs / self._calls.whole_secs, 1.0)
         for_tuning = settings.time_limit and settings.time_limit * share
         self._tell(f"{'tuning' if for_tuning else 'checking'} {len(piece.own)} nodes")
@@ -146,8 +146,7 @@ class Cutter:
         if settings.is_for_pytorch:
             return Part(piece, "", library, space)
         ours = CompiledStage(library, settings.threads, rests=not is_whole)
-        peer = self._calls.whole if is_whole else theirs
-        timed = timing.compared(partial(ours, call), partial(peer, call), secs)
+        timed = timing.compared(partial(ours, call), partial(theirs, call), secs)
         if not timed.is_won:
             return Part(piece, f"compiled, {timed}", may_pay=True)
         gaps = "".join(f"; its check left out {gap}" for gap in unchecked[:1])

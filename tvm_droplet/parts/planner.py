@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from pathlib import Path
 
 import onnx
+from onnx.external_data_helper import uses_external_data
 
 from ..errors import InputError
 from ..frontend.onnx.file import load_onnx
@@ -208,6 +209,8 @@ def _reasons_for(graph: Graph, piece: Piece, parts: Sequence[Part]) -> list[str]
 def _with_weights_in(folder: Path, model: onnx.ModelProto) -> onnx.ModelProto:
     """In one file, which all pieces share. The model is then cheap to copy."""
     large = list(filter(is_large, model.graph.initializer))
+    if folder_of(model) == str(folder) and all(map(uses_external_data, large)):
+        return model
     for tensor, stored in zip(
         large, written_out(large, folder_of(model), folder / "weights"), strict=True
     ):
