@@ -98,6 +98,15 @@ def test_a_query_that_sees_no_key_gives_zeros_in_pytorchs_layout(masked, compile
     assert_compiled_gives(compiled, attend, mask, native_calls, check_stride=True)
 
 
+def test_weights_that_dynamo_leaves_in_the_graph_are_followed_too(compiler, native_calls):
+    module, x = nn.Sequential(nn.Linear(8, 8)), torch.randn(3, 8)
+    with torch._inductor.config.patch(freezing=True):
+        compiled = torch.compile(module, backend="tvm_droplet")
+        for _ in range(2):
+            assert_compiled_gives(compiled, module, x, native_calls)
+            module[0].bias.add_(1)
+
+
 def test_results_that_are_views_stay_views(compiler, native_calls):
     def function(x):
         return (y := x.sin() + 1), y[:, x.shape[1] - 1].unsqueeze(0), x[1:]

@@ -74,9 +74,12 @@ class CompiledGraph:
         self._graph, self._roles, self._settings = graph, roles, settings
         self._modules: dict[tuple[int, ...], _Module] = {}
         self._modules_so_far = 0
+        # Under some of its settings, Dynamo leaves the weights in the graph.
+        plain = [x for part in graph.modules() for x in vars(part).values() if torch.is_tensor(x)]
+        self._held = [*graph.parameters(), *graph.buffers(), *plain]
 
     def __call__(self, *arguments: Any) -> Sequence:
-        weights = [arguments[at] for at in self._roles.weights]
+        weights = [arguments[at] for at in self._roles.weights] + self._held
         module = self._modules.get(tuple(map(id, weights))) or self._new_module(weights)
         if module is None or module.is_eager:
             return self._graph(*arguments)

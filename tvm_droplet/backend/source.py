@@ -10,7 +10,7 @@ from ..errors import InputError
 from ..session.stages import Stages, Values
 from ..session.store import digest_of
 from .arguments import Arguments
-from .weights import digest_of_tensor, for_numpy
+from .weights import for_numpy
 
 _RANDOM = "Random", "Bernoulli", "Dropout", "Multinomial"
 
@@ -26,8 +26,6 @@ class GraphSource:
         #: Those of the call that wants a plan. They are held only for so long.
         self.arguments: Sequence = ()
         parts = [x for x in graph.modules() if isinstance(x, torch.fx.GraphModule)]
-        held = [x for part in graph.modules() for x in vars(part).values() if torch.is_tensor(x)]
-        held += [*graph.parameters(), *graph.buffers()]
         inputs = [
             (
                 arguments[at].dtype,
@@ -36,7 +34,7 @@ class GraphSource:
             for at, axes in roles.inputs.items()
         ]
         code = torch.__version__, [part.code for part in parts], roles, inputs
-        values = weights, list(map(digest_of_tensor, held)), roles.numbers_in(arguments)
+        values = weights, roles.numbers_in(arguments)
         self.digest = digest_of(repr((code, values)).encode())
 
     def onnx_file(self, folder: Path, feeds: Values) -> Path:
@@ -76,7 +74,7 @@ class _Frozen(torch.nn.Module):
 
     def __init__(self, graph: torch.fx.GraphModule, roles: Arguments, arguments: Sequence) -> None:
         super().__init__()
-        self.graph, self._roles = graph, roles
+        self.inner, self._roles = graph, roles  # as `graph`, it would hide that of its export
         self._types = [arguments[at].dtype for at in roles.inputs]
         self._fixed: list[object] = [None] * len(arguments)
         for at in roles.weights:
@@ -96,7 +94,7 @@ class _Frozen(torch.nn.Module):
             arguments[at] = getattr(self, f"weight_{at}")
         for at, (source, axis) in roles.sizes.items():
             arguments[at] = tensors[source].shape[axis]
-        return tuple(map(_as_output, self.graph(*arguments)))
+        return tuple(map(_as_output, self.inner(*arguments)))
 
 
 def _as_output(value: object) -> torch.Tensor:
