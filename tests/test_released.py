@@ -33,7 +33,7 @@ def model_file(tmp_path, monkeypatch, warm_workers):
 def test_the_names():
     parts = {"AdaptiveRunner", "DropletSearch", "DynaTune", "WarmBuilder"}
     rest = {"InputError", "TuningError", "host_target", "load", "refine", "tune"}
-    assert set(tvm_droplet.__all__) == parts | rest
+    assert set(tvm_droplet.__all__) == parts | rest | {"InferenceSession"}
     assert issubclass(tvm_droplet.InputError, ValueError)
     assert issubclass(tvm_droplet.TuningError, RuntimeError)
 

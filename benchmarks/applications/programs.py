@@ -3,11 +3,13 @@
 It gives one piece of work, whose result is a list of arrays.
 """
 
+import os
 import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 import numpy as np
 import onnxruntime
 from huggingface_hub import hf_hub_download, snapshot_download

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ..errors import InputError, cause
 from ..targets.telemetry import switch_off_telemetry
 
 NAME, CPU = "ONNX Runtime", "CPUExecutionProvider"
@@ -35,4 +36,7 @@ def open_stage(model: bytes | str, threads: int, users_options: Any = None) -> A
         _FATAL_ONLY  # the whole model is asked again, and reports any error
     )
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    return new_session(model, options, providers=[CPU])
+    try:
+        return new_session(model, options, providers=[CPU], enable_fallback=False)
+    except Exception as error:  # its errors share no class
+        raise InputError(f"{NAME} cannot load a part of it: {cause(error)}") from None

@@ -26,9 +26,10 @@ def with_advice(refusal: Refusal, graph: onnx.GraphProto, names: Collection[str]
         if values and _layers_among(nodes) and set(values) <= set(names)
         if len(",".join(values)) <= _LONGEST_FLAG
     ]
-    cutting = f"the model can be cut {', or '.join(advice)}; " if advice else ""
+    # The flags come last, to be copied.
+    cutting = f"; or the model can be cut {', or '.join(advice)}" if advice else ""
     return PlacedRefusal(
-        f"{refusal}; {cutting}tvm_droplet.InferenceSession leaves such nodes to ONNX Runtime",
+        f"{refusal}; tvm_droplet.InferenceSession leaves such nodes to ONNX Runtime{cutting}",
         {fault: _place_of(fault, graph, names) for fault in refusal.faults},
     )
 
