@@ -7,12 +7,11 @@ from types import SimpleNamespace
 import torch
 
 from ..errors import InputError
-from ..session.stages import Stages, Values
+from ..session.plan import Plan
+from ..session.stages import Values
 from ..session.store import digest_of
 from .arguments import Arguments
 from .weights import for_numpy
-
-_RANDOM = "Random", "Bernoulli", "Dropout", "Multinomial"
 
 
 class GraphSource:
@@ -39,6 +38,7 @@ class GraphSource:
 
     def onnx_file(self, folder: Path, feeds: Values) -> Path:
         # These take seconds to import, and a start from the cache needs none of them.
+        from ..frontend.onnx.operators import RANDOM
         from ..frontend.pytorch.conditions import ProgramSizes
         from ..frontend.pytorch.steps import step
         from ..frontend.pytorch.translation import save, translated
@@ -59,14 +59,14 @@ class GraphSource:
             )
         if result.exported_program.graph_signature.user_inputs_to_mutate:
             raise InputError("it writes to its inputs")
-        if any(node.op_type.startswith(_RANDOM) for node in result.model.graph.all_nodes()):
+        if any(node.op_type in RANDOM for node in result.model.graph.all_nodes()):
             raise InputError("it draws random numbers")
         self._conditions = [x.formula for x in (*sizes.conditions(), *sizes.later_conditions())]
         save(result, path := folder / "model.onnx")
         return path
 
-    def approve(self, stages: Stages, feeds: Values) -> None:
-        stages.plan.notes = {"conditions": self._conditions}
+    def approve(self, plan: Plan) -> None:
+        plan.notes = {"conditions": self._conditions}
 
 
 class _Frozen(torch.nn.Module):

@@ -13,7 +13,7 @@ from ..runtime.dimensions import evaluate
 from ..session.keeper import Keeper
 from ..session.plan import Seen, Settings
 from ..session.stages import Declined, Outside, Stages
-from ..verify.allowed_error import relative_error
+from ..verify.allowed_error import error_of
 from .arguments import Arguments
 from .source import GraphSource
 
@@ -40,7 +40,7 @@ class Variant:
         if self._is_refused:
             return self._graph(*arguments)
         feeds = {f"input_{at}": _array_of(arguments[at]) for at in self._roles.inputs}
-        stages, seen = None, Seen()
+        seen = Seen()
         if self._checked:
             stages, holds_at = self._checked
             try:
@@ -93,7 +93,7 @@ class Variant:
         expected = [_array_of(x) if torch.is_tensor(x) else np.array(x) for x in results]
         if [(x.shape, x.dtype) for x in outputs] != [(x.shape, x.dtype) for x in expected]:
             raise InputError("its export gives outputs of other shapes or types")
-        if (error := max(map(relative_error, outputs, expected))) > allowed:
+        if (error := error_of(outputs, expected)) > allowed:
             raise InputError(f"its export differs from PyTorch's results by {error:.2g}")
         self._forms = list(map(_form_of, results))
         holds_at = partial(_holds_at, stages.plan.notes["conditions"], list(feeds))

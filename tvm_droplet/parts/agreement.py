@@ -13,7 +13,7 @@ from onnx import helper
 
 from ..frontend.onnx.graphs import nodes_in
 from ..frontend.onnx.operators import RANDOM
-from ..verify.allowed_error import USELESS, relative_error
+from ..verify.allowed_error import USELESS, error_of
 
 
 def seeded(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -32,7 +32,7 @@ def error_between(outputs: Sequence[Any], expected: Sequence[Any]) -> float:
     ours, theirs = (list(_arrays_in(list(side))) for side in (outputs, expected))
     if [x.shape for x in ours] != [x.shape for x in theirs]:
         return USELESS
-    return max(map(relative_error, ours, theirs), default=0.0)
+    return error_of(ours, theirs)
 
 
 def _arrays_in(value: Any) -> Iterator[np.ndarray]:

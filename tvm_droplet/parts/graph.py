@@ -11,7 +11,7 @@ from onnx import TensorProto, helper
 
 from ..errors import InputError
 from ..frontend.onnx.cutting import with_graph
-from ..frontend.onnx.graphs import nodes_in, read_by, subgraphs_of
+from ..frontend.onnx.graphs import read_by, with_inner_nodes
 from ..frontend.onnx.operators import LAYERS, RANDOM
 
 _READ_SHAPES = "Shape", "Size"
@@ -38,7 +38,7 @@ class Graph:
         self._weights.update(x.values.name for x in graph.sparse_initializer)
         self.inputs = {x.name: x for x in graph.input if x.name not in self._weights}
         self.outputs = [x.name for x in graph.output]
-        self._operators = [{x.op_type for x in _with_inner_nodes(node)} for node in self.nodes]
+        self._operators = [{x.op_type for x in with_inner_nodes(node)} for node in self.nodes]
         self.layers = self.with_operators(LAYERS)
         #: The nodes that must be left to ONNX Runtime, and why.
         self.foreign: dict[int, str] = {}
@@ -177,10 +177,6 @@ def _in_order(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
     if all(other < at for at, others in needs.items() for other in others):
         return list(nodes)
     return [nodes[at] for at in graphlib.TopologicalSorter(needs).static_order()]
-
-
-def _with_inner_nodes(node: onnx.NodeProto) -> list[onnx.NodeProto]:
-    return [node, *(inner for graph in subgraphs_of(node) for inner in nodes_in(graph))]
 
 
 def _once_each(names: Iterable[str]) -> list[str]:

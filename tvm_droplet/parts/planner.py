@@ -52,8 +52,8 @@ class _Planner:
         tell("reading")
         self._graph = Graph(_with_weights_in(folder, load_onnx(Path(request.model))))
         self._builder = Builder(self._graph, folder, self._threads)
-        self._whole = ForeignStage(open_session(Path(request.model), self._threads))
-        self._calls = Calls(self._graph, request, self._whole)
+        whole = ForeignStage(open_session(Path(request.model), self._threads))
+        self._calls = Calls(self._graph, request, whole)
 
     def cut(self, tolerance: float | None) -> list[Part]:
         settings = replace(self._request.settings, tolerance=tolerance)
@@ -98,7 +98,7 @@ class _Planner:
             plan.least_values = self._least_that_pays(parts, space)
             first = next(part.space for part in parts if part.library)
             if first and not graph.random_nodes():
-                plan.padding = padding_of(self._whole, graph.outputs, feeds, first)
+                plan.padding = padding_of(self._calls.whole, graph.outputs, feeds, first)
         return plan
 
     def _least_that_pays(self, parts: Sequence[Part], space: Space) -> int:

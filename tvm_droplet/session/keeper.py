@@ -35,7 +35,7 @@ class Source(Protocol):
     def onnx_file(self, folder: Path, feeds: Values) -> Path:
         """Raises `InputError` for a model that cannot be compiled."""
 
-    def approve(self, stages: Stages, feeds: Values) -> None:
+    def approve(self, plan: Plan) -> None:
         """Complete a new plan's notes. Raises `InputError` if it must not be used."""
 
 
@@ -122,7 +122,7 @@ class Keeper:
                 stage.file = stage.file and store.take(folder / stage.file)
         plan.number = last.number + 1 if last else 1
         stages = self._loaded(plan, store)
-        source.approve(stages, feeds)
+        source.approve(plan)
         store.write(plan)
         self.stages = stages
         if plan.is_compiled or not self._settings.is_for_pytorch:  # which says so itself

@@ -7,8 +7,9 @@ from ..errors import InputError
 from ..runtime.library import Description
 from .model_file import ModelFile
 from .onnx_runtime import NAME, new_session
+from .plan import Plan
 from .replaced_weights import replaces_weights
-from .stages import Stages, Values
+from .stages import Values
 
 _METADATA = (
     *("producer_name", "graph_name", "graph_description", "domain", "description", "version"),
@@ -74,10 +75,10 @@ class WholeModel:
         (folder / "model.onnx").write_bytes(content)
         return folder / "model.onnx"
 
-    def approve(self, stages: Stages, feeds: Values) -> None:
+    def approve(self, plan: Plan) -> None:
         assert self._file is not None
         if self._file.content() != self._handed_over:
             raise InputError("its file has changed while it was being compiled")
-        stages.plan.notes = self.notes
-        if stages.plan.is_compiled:
+        plan.notes = self.notes
+        if plan.is_compiled:
             self._session = None  # it holds a second copy of the weights

@@ -1,11 +1,11 @@
 """Where to cut a model so that what is left can be compiled, and is worth compiling."""
 
 import shlex
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 
 import onnx
 
-from .graphs import needed_for, nodes_in, read_by, subgraphs_of
+from .graphs import needed_for, read_by, with_inner_nodes
 from .operators import LAYERS
 from .refusal import Fault, PlacedRefusal, Refusal
 
@@ -38,7 +38,7 @@ def _place_of(fault: Fault, graph: onnx.GraphProto, names: Collection[str]) -> l
     """The first values among `names` that its node spoils."""
     spoilt: set[str] = set()
     for node in graph.node:
-        is_its_own = any(inner.name == fault.node for inner in _with_inner_nodes(node))
+        is_its_own = any(inner.name == fault.node for inner in with_inner_nodes(node))
         if is_its_own or (spoilt and spoilt.intersection(read_by(node))):
             if known := [name for name in node.output if name and name in names]:
                 return known
@@ -53,7 +53,7 @@ def _after_the_faults(refusal: Refusal, graph: onnx.GraphProto) -> list[str]:
     the next layer is light and often as bad, so it is left out too.
     """
     faulty = {fault.node for fault in refusal.faults}
-    nodes = [x for x in graph.node if any(inner.name in faulty for inner in _with_inner_nodes(x))]
+    nodes = [x for x in graph.node if any(inner.name in faulty for inner in with_inner_nodes(x))]
     before = {
         name
         for node in needed_for((x for n in nodes for x in n.output), graph)
@@ -75,9 +75,5 @@ def _after_the_faults(refusal: Refusal, graph: onnx.GraphProto) -> list[str]:
     return list(dict.fromkeys(starts)) if is_whole else []
 
 
-def _with_inner_nodes(node: onnx.NodeProto) -> Iterable[onnx.NodeProto]:
-    return node, *(inner for graph in subgraphs_of(node) for inner in nodes_in(graph))
-
-
 def _layers_among(nodes: Sequence[onnx.NodeProto]) -> int:
-    return sum(inner.op_type in LAYERS for node in nodes for inner in _with_inner_nodes(node))
+    return sum(inner.op_type in LAYERS for node in nodes for inner in with_inner_nodes(node))

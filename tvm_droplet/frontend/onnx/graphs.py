@@ -21,11 +21,14 @@ def nodes_in(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
     return [node for inner in graphs_in(graph) for node in inner.node]
 
 
+def with_inner_nodes(node: onnx.NodeProto) -> list[onnx.NodeProto]:
+    return [node, *(inner for graph in subgraphs_of(node) for inner in nodes_in(graph))]
+
+
 def operators_in(model: onnx.ModelProto) -> set[str]:
     """Those of its graph, of its own functions, and of the graphs inside either."""
     outer = [node for body in (model.graph, *model.functions) for node in body.node]
-    inner = [x for node in outer for graph in subgraphs_of(node) for x in nodes_in(graph)]
-    return {node.op_type for node in (*outer, *inner)}
+    return {inner.op_type for node in outer for inner in with_inner_nodes(node)}
 
 
 def tensors_in(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
