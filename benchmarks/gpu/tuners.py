@@ -22,6 +22,7 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
 import tvm_droplet
+from benchmarks.common.progress import first_time_within, total_at
 from tvm_droplet.measure.kernel_host import KernelHost, built_kernel
 from tvm_droplet.measure.libraries import compare as time_library
 from tvm_droplet.measure.turns import in_turns
@@ -31,9 +32,6 @@ from tvm_droplet.tuner.reading import read_workload
 from tvm_droplet.tuner.workload import Task
 from tvm_droplet.workdir.database import mean_secs, ranked_records
 from tvm_droplet.workdir.trial_log import TaskLog, read_trials
-
-#: When each of a task's successive winners was found, and the seconds of its calls.
-Curve = Sequence[tuple[float, float]]
 
 _STOCK_BATCH = 64
 _TUNING_SHARE = 0.6  # of what is left for tuning and exporting a kernel, or half that for a model
@@ -107,16 +105,6 @@ def compare(folder: Path, target: Target) -> None:
         + ("" if reached is None else f" after {reached:.1f} s ({reached / spent:.2f} of its time)")
         + f", and ended {f'at {latency(final)}' if final < math.inf else 'with some untuned'}"
     )
-
-
-def total_at(moment: float, curves: Sequence[Curve]) -> float:
-    """With each task's latest winner, which timing it again may have shown to be no gain."""
-    return sum([math.inf, *(secs for at, secs in curve if at <= moment)][-1] for curve in curves)
-
-
-def first_time_within(goal_secs: float, curves: Sequence[Curve]) -> float | None:
-    moments = sorted(at for curve in curves for at, _ in curve)
-    return next((at for at in moments if total_at(at, curves) <= goal_secs), None)
 
 
 def _tasks(folder: Path) -> list[Task]:

@@ -8,45 +8,62 @@ from __future__ import annotations
 import json
 import math
 import os
-from dataclasses import asdict
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from tvm.s_tir import meta_schedule as ms
 
 from benchmarks.common.kept import TARGET, THREADS
+from benchmarks.common.progress import Progress
 from benchmarks.tuning.model_runs import ModelRun
 from benchmarks.tuning.policies import Curve
 from tvm_droplet import WarmBuilder
 from tvm_droplet.measure.kernel_host import KernelHost, built_kernel
 from tvm_droplet.workdir.manifest import read_manifest
 from tvm_droplet.workdir.records import RecordFiles
-from tvm_droplet.workdir.trial_log import RETIMING, read_trials
+from tvm_droplet.workdir.trial_log import RETIMING, Trial, read_trials
 
 TRIALS = 40  # about what a task of these models gets in five minutes
 _PASSES, _ROUNDS = 3, 3
 
 
+@dataclass
+class _Winner:
+    """A trial that was its task's best when it ran."""
+
+    number: int
+    trial: Trial
+    candidate: ms.MeasureCandidate
+    secs: float = math.inf  # timed again
+
+
 def recorded(model: str) -> list[Curve]:
+    """Of a run in which all tasks have the same number of trials, to replay policies on."""
     folder = ModelRun(model, "round-robin", trials_per_task=TRIALS).ensure().folder
     path = folder / "curves.json"
     if not path.exists():
-        path.write_text(json.dumps([asdict(curve) for curve in _retimed(folder)]))
+        path.write_text(json.dumps([asdict(curve) for curve in _curves_in(folder)]))
     return [Curve(**fields) for fields in json.loads(path.read_text())]
 
 
-def _retimed(folder: Path) -> list[Curve]:
-    # The default schedules are timed after the search, and so end both files.
-    trials = [trial for _, trial in read_trials(folder) if trial.phase != RETIMING]
-    files = RecordFiles(folder)
-    records = list(files.records())[: len(trials)]
-    winners: dict[int, object] = {}  # by the trial's number
-    best: dict[int, float] = {}
-    for number, (trial, (line, record)) in enumerate(zip(trials, records, strict=True)):
-        if trial.secs and trial.secs < best.get(line, math.inf):
-            best[line] = trial.secs
-            winners[number] = ms.database.TuningRecord.from_json(record, files.workloads[line])
-    secs = _quickest(winners, {number: trials[number].workload for number in winners})
-    curves = []
+def progress_of(runs: Sequence[ModelRun]) -> list[list[Progress]]:
+    """For each of one model's runs, that of each task. They are timed together, and so compare."""
+    winners = [_winners_in(run.folder) for run in runs]
+    _time_again([winner for own in winners for winner in own])
+    return [
+        [
+            [(x.trial.instant, task.calls * x.secs) for x in own if x.trial.task == task.name]
+            for task in read_manifest(run.folder).tasks
+        ]
+        for run, own in zip(runs, winners, strict=True)
+    ]
+
+
+def _curves_in(folder: Path) -> list[Curve]:
+    trials, winners, curves = _trials_in(folder), _winners_in(folder), []
+    _time_again(winners)
+    secs = {winner.number: winner.secs for winner in winners}
     for task in read_manifest(folder).tasks:
         own = [number for number, trial in enumerate(trials) if trial.workload == task.workload]
         costs = [sum(trials[number].spent.values()) for number in own]
@@ -54,22 +71,36 @@ def _retimed(folder: Path) -> list[Curve]:
     return curves
 
 
-def _quickest(records: dict[int, object], tasks: dict[int, int]) -> dict[int, float]:
+def _trials_in(folder: Path) -> list[Trial]:
+    return [trial for _, trial in read_trials(folder) if trial.phase != RETIMING]
+
+
+def _winners_in(folder: Path) -> list[_Winner]:
+    trials, files = _trials_in(folder), RecordFiles(folder)
+    # The default schedules are timed after the search, and so end both files.
+    records = list(files.records())[: len(trials)]
+    winners, best = [], dict[int, float]()
+    for number, (trial, (line, stored)) in enumerate(zip(trials, records, strict=True)):
+        if trial.secs and trial.secs < best.get(line, math.inf):
+            best[line] = trial.secs
+            record = ms.database.TuningRecord.from_json(stored, files.workloads[line])
+            winners.append(_Winner(number, trial, record.as_measure_candidate()))
+    return winners
+
+
+def _time_again(winners: Sequence[_Winner]) -> None:
     """A task's winners take turns, in passes that are far apart. Noise only slows a kernel."""
     os.environ["TVM_NUM_THREADS"] = str(THREADS)
-    candidates = {number: record.as_measure_candidate() for number, record in records.items()}
-    secs, host = dict.fromkeys(records, math.inf), KernelHost()
+    host = KernelHost()
     with WarmBuilder(timeout_sec=120) as builder:
         builder.finishing = True
-        built = builder.build(
-            [ms.builder.BuilderInput(c.sch.mod, TARGET) for c in candidates.values()]
-        )
-        kernels = {
-            number: built_kernel(artifact.artifact_path, candidates[number].args_info, "cpu", None)
-            for number, artifact in zip(candidates, built, strict=True)
-        }
-        for task in sorted(set(tasks.values())) * _PASSES:
-            for number in [n for n in records if tasks[n] == task] * _ROUNDS:
-                readings = [host.sample(kernels[number], {}) for _ in range(2)]
-                secs[number] = min(secs[number], *readings)
-    return secs
+        jobs = [ms.builder.BuilderInput(winner.candidate.sch.mod, TARGET) for winner in winners]
+        kernels = [
+            (winner, built_kernel(built.artifact_path, winner.candidate.args_info, "cpu", None))
+            for winner, built in zip(winners, builder.build(jobs), strict=True)
+        ]
+        for task in sorted({winner.trial.task for winner in winners}) * _PASSES:
+            for winner, kernel in [
+                pair for pair in kernels if pair[0].trial.task == task
+            ] * _ROUNDS:
+                winner.secs = min(winner.secs, host.sample(kernel, {}), host.sample(kernel, {}))

@@ -1,4 +1,4 @@
-"""Tune a model with one part of `tune()` exchanged, and all else equal."""
+"""Tune a model's plain layers in MetaSchedule's loop, with a scheduler and all else equal."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ import tvm
 from tvm.s_tir import meta_schedule as ms
 
 from benchmarks.common.kept import RUNS, TARGET, KeptRun
+from benchmarks.common.plain_layers import without_templates
 from tvm_droplet import DynaTune
 from tvm_droplet.experience.experience import Experience
 from tvm_droplet.report.progress import Progress
 from tvm_droplet.targets.machine import TargetMachine
 from tvm_droplet.tuner.budget import Budget
-from tvm_droplet.tuner.reading import read_workload
 from tvm_droplet.tuner.run import Run
 from tvm_droplet.workdir.directory import open_directory
 from tvm_droplet.workdir.trial_log import read_trials
@@ -45,8 +45,8 @@ class ModelRun(KeptRun):
         if self.is_done:
             return self
         self._begin(resume=not self.secs)  # a budget of trials goes on from where it was cut off
+        read = without_templates(workload or self.model)
         start, stored = time.monotonic(), len(list(read_trials(self.folder)))
-        read = read_workload(workload or self.model, TARGET)
         trials = self.trials_per_task and self.trials_per_task * len(read.tasks) - stored
         budget = Budget(start, self.secs or math.inf, trials)
         kind = Run if self.scheduler == "dynatune" else partial(_UnderStock, self.scheduler)
@@ -67,12 +67,13 @@ class _UnderStock(Run):
         self._scheduler_name = scheduler
 
     def _scheduler(self, deadline: float) -> ms.TaskScheduler:
+        self._deadline = deadline
         return ms.TaskScheduler.create(self._scheduler_name)
 
     def _begin_batch(self, line: int) -> int:
         self._runner.begin_task(self._context(line))
         super()._begin_batch(line)
-        return self._sizer.full_batch * (time.monotonic() < self.budget.deadline)
+        return self._sizer.full_batch * (time.monotonic() < self._deadline)
 
 
 @contextmanager

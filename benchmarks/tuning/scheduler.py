@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import inspect
+import math
 import statistics
 from itertools import product
 
@@ -16,19 +17,44 @@ from scipy import stats
 
 import tvm_droplet
 from benchmarks.common.kept import RUNS, forget
+from benchmarks.common.progress import first_time_within, total_at
 from benchmarks.common.tables import header, row
+from benchmarks.kernels.compare import mean_with_interval
 from benchmarks.tuning import policies
-from benchmarks.tuning.curves import recorded
+from benchmarks.tuning.curves import progress_of, recorded
 from benchmarks.tuning.model_runs import ModelRun
 from tvm_droplet.scheduler.selection import RULES
 from tvm_droplet.zoo.kernels import make_kernel
 
 MODELS = ("resnet18", "squeezenet", "mobilenetv2")  # the defaults are chosen on the first
 SEEDS = range(5)
+LIVE_SEEDS, LIVE_SECS = (1, 2), 90
 DEFAULTS = {
     name: parameter.default
     for name, parameter in inspect.signature(tvm_droplet.DynaTune._cls).parameters.items()
 }
+
+
+def live() -> None:
+    """Both must reach the goal, so it is within 3% of the end of the one that ends slower."""
+    sides = "gradient", "dynatune"
+    header("live", *(f"{side}: s to the goal (ms at the end)" for side in sides), "less time")
+    ratios = []
+    for model in MODELS[1:]:
+        runs = [
+            ModelRun(model, side, secs=LIVE_SECS, seed=seed).ensure()
+            for seed in LIVE_SEEDS
+            for side in (sides if seed % 2 else reversed(sides))
+        ]
+        progress = dict(zip(((x.seed, x.scheduler) for x in runs), progress_of(runs), strict=True))
+        for seed in LIVE_SEEDS:
+            ends = [total_at(math.inf, progress[seed, side]) for side in sides]
+            goal = policies.MARGIN * max(ends)
+            secs = [first_time_within(goal, progress[seed, side]) for side in sides]
+            ratios.append(secs[0] / secs[1])
+            cells = (f"{at:.0f} ({1000 * end:.2f})" for at, end in zip(secs, ends, strict=True))
+            row(f"{model}, seed {seed}", *cells, f"{ratios[-1]:.2f}x")
+    row("geometric mean", "", "", mean_with_interval(ratios))
 
 
 def replay() -> None:
@@ -81,7 +107,7 @@ def _median_and_interval(samples: list[float]) -> str:
 
 
 def main() -> None:
-    figures = {figure.__name__: figure for figure in (replay, overhead)}
+    figures = {figure.__name__: figure for figure in (live, replay, overhead)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--figures", nargs="+", choices=figures, default=list(figures))
     parser.add_argument("--fresh", action="store_true", help="forget the runs that are done")

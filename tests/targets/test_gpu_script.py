@@ -5,8 +5,8 @@ import time
 import psutil
 from support import is_alive, wait_until
 
+from benchmarks.common.progress import first_time_within
 from benchmarks.gpu.stages import Step, run_all
-from benchmarks.gpu.tuners import first_time_within
 
 HANGING = """
 import signal, subprocess, time
