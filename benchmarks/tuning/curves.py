@@ -25,7 +25,7 @@ from tvm_droplet.workdir.records import RecordFiles
 from tvm_droplet.workdir.trial_log import RETIMING, Trial, read_trials
 
 TRIALS = 40  # about what a task of these models gets in five minutes
-_PASSES, _ROUNDS = 3, 3
+_PASSES, _ROUNDS = 6, 2
 
 
 @dataclass
