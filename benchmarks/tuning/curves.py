@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 import math
 import os
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -15,11 +16,11 @@ from pathlib import Path
 from tvm.s_tir import meta_schedule as ms
 
 from benchmarks.common.kept import TARGET, THREADS
-from benchmarks.common.progress import Progress
+from benchmarks.common.progress import TaskProgress
 from benchmarks.tuning.model_runs import ModelRun
 from benchmarks.tuning.policies import Curve
 from tvm_droplet import WarmBuilder
-from tvm_droplet.measure.kernel_host import KernelHost, built_kernel
+from tvm_droplet.measure.kernel_host import Kernel, KernelHost, built_kernel
 from tvm_droplet.workdir.manifest import read_manifest
 from tvm_droplet.workdir.records import RecordFiles
 from tvm_droplet.workdir.trial_log import RETIMING, Trial, read_trials
@@ -47,9 +48,9 @@ def recorded(model: str) -> list[Curve]:
     return [Curve(**fields) for fields in json.loads(path.read_text())]
 
 
-def progress_of(runs: Sequence[ModelRun]) -> list[list[Progress]]:
+def progress_of(runs: Sequence[ModelRun]) -> list[list[TaskProgress]]:
     """For each of one model's runs, that of each task. They are timed together, and so compare."""
-    winners = [_winners_in(run.folder) for run in runs]
+    winners = [_winners_among(_trials_in(run.folder), run.folder) for run in runs]
     _time_again([winner for own in winners for winner in own])
     return [
         [
@@ -61,7 +62,8 @@ def progress_of(runs: Sequence[ModelRun]) -> list[list[Progress]]:
 
 
 def _curves_in(folder: Path) -> list[Curve]:
-    trials, winners, curves = _trials_in(folder), _winners_in(folder), []
+    trials, curves = _trials_in(folder), []
+    winners = _winners_among(trials, folder)
     _time_again(winners)
     secs = {winner.number: winner.secs for winner in winners}
     for task in read_manifest(folder).tasks:
@@ -75,8 +77,8 @@ def _trials_in(folder: Path) -> list[Trial]:
     return [trial for _, trial in read_trials(folder) if trial.phase != RETIMING]
 
 
-def _winners_in(folder: Path) -> list[_Winner]:
-    trials, files = _trials_in(folder), RecordFiles(folder)
+def _winners_among(trials: Sequence[Trial], folder: Path) -> list[_Winner]:
+    files = RecordFiles(folder)
     # The default schedules are timed after the search, and so end both files.
     records = list(files.records())[: len(trials)]
     winners, best = [], dict[int, float]()
@@ -95,12 +97,10 @@ def _time_again(winners: Sequence[_Winner]) -> None:
     with WarmBuilder(timeout_sec=120) as builder:
         builder.finishing = True
         jobs = [ms.builder.BuilderInput(winner.candidate.sch.mod, TARGET) for winner in winners]
-        kernels = [
-            (winner, built_kernel(built.artifact_path, winner.candidate.args_info, "cpu", None))
-            for winner, built in zip(winners, builder.build(jobs), strict=True)
-        ]
-        for task in sorted({winner.trial.task for winner in winners}) * _PASSES:
-            for winner, kernel in [
-                pair for pair in kernels if pair[0].trial.task == task
-            ] * _ROUNDS:
+        by_task: dict[str, list[tuple[_Winner, Kernel]]] = defaultdict(list)
+        for winner, built in zip(winners, builder.build(jobs), strict=True):
+            kernel = built_kernel(built.artifact_path, winner.candidate.args_info, "cpu", None)
+            by_task[winner.trial.task].append((winner, kernel))
+        for task in sorted(by_task) * _PASSES:
+            for winner, kernel in by_task[task] * _ROUNDS:
                 winner.secs = min(winner.secs, host.sample(kernel, {}), host.sample(kernel, {}))
